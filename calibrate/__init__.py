@@ -1,0 +1,1 @@
+"""Text to token samples, and the activation statistics that solvers need."""

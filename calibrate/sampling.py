@@ -1,0 +1,84 @@
+"""`calibration.data=self`: text that the source model writes itself."""
+
+import random
+
+import torch
+
+from quantgate.calibrate.samples import Samples
+from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.errors import RunFailed
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.decoder import Decoder
+from quantgate.model.device import free_memory
+from quantgate.model.stored import StoredModel
+from quantgate.model.taps import Point
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.progress import Progress
+
+SEQUENCES_AT_ONCE = 32
+# A few words to start from, so that the samples spread over subjects and kinds of text.
+OPENINGS = (
+    "The", "In 1874, the", "Once upon a time", "import", "Researchers at", "The album was", "How to",
+    "Dear", "The city of", "Chapter 3", "Theorem 1.", "Last week", "The species", "# Installation",
+    "During the war", "She was born in", "Ingredients:", "The court ruled", "function", "I think",
+    "The season began", "Patients with", "Shares of", "La historia de",
+)  # fmt: skip
+REQUESTS = (
+    "Tell me about an event that changed history.",
+    "Write a Python function that parses a date, and explain it.",
+    "Help me plan a week of travel on a small budget.",
+    "A train covers 180 km in 2.5 hours. Work out its speed, step by step.",
+    "Write a short story about a musician.",
+    "Explain how vaccines work.",
+    "Draft an email that asks for a later deadline.",
+    "Compare two programming languages.",
+)
+
+
+def sample_from_model(
+    model: StoredModel, tokenizer: Tokenizer, settings: CalibrationSettings, device: torch.device, progress: Progress
+) -> Samples:
+    decoder = Decoder(model, torch.float32, device, keep_bytes=free_memory(device) // 3)
+    generator = torch.Generator().manual_seed(settings.seed)
+    beginnings = _beginnings(tokenizer, settings)
+    sequences = []
+    with progress.stage("Sampling calibration text", settings.samples * settings.length) as advance:
+        for first in range(0, settings.samples, SEQUENCES_AT_ONCE):
+            batch = beginnings[first : first + SEQUENCES_AT_ONCE]
+            caches = [KvCache(settings.length) for _ in batch]
+            for position in range(settings.length - 1):
+                spans = [Span(1, position, cache) for cache in caches]
+                logits = decoder.logits(decoder.forward(spans, [tokens[position] for tokens in batch])).cpu()
+                if not logits.isfinite().all():
+                    raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], device)
+                # Inverting the distribution takes one random number a token; multinomial takes one a word.
+                cumulative = logits.softmax(-1).cumsum(-1)
+                draws = torch.rand(len(batch), 1, generator=generator) * cumulative[:, -1:]
+                for tokens, drawn in zip(batch, torch.searchsorted(cumulative, draws), strict=True):
+                    if len(tokens) == position + 1:
+                        tokens.append(int(drawn))
+                advance(len(batch))
+            sequences += [tokens[: settings.length] for tokens in batch]
+    return Samples(sequences)
+
+
+def _beginnings(tokenizer: Tokenizer, settings: CalibrationSettings) -> list[list[int]]:
+    starts = [tokenizer.encode(text) for text in OPENINGS]
+    if tokenizer.has_chat_template:
+        starts += [tokenizer.encode_chat([{"role": "user", "content": text}], True) for text in REQUESTS]
+    random.Random(settings.seed).shuffle(starts)
+    return [list(starts[index % len(starts)]) for index in range(settings.samples)]
+
+
+def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torch.device) -> RunFailed:
+    """Run the tokens again under watch, which is too slow to do on every step."""
+    faulty = []
+
+    def observe(point: Point, values: torch.Tensor) -> None:
+        if not values.isfinite().all():
+            faulty.append(point)
+
+    decoder = Decoder(model, torch.float32, device, observer=observe)
+    decoder.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
+    module, place = faulty[0] if faulty else Point(model.architecture.family.head, "output")
+    return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")

@@ -1,0 +1,27 @@
+"""The `calibration.*` keys of a recipe."""
+
+from dataclasses import dataclass
+
+from quantgate.errors import BadInput, require_between
+
+SELF = "self"
+
+
+@dataclass(kw_only=True)
+class CalibrationSettings:
+    data: str = SELF
+    samples: int = 32
+    length: int = 512
+    column: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.data.strip():
+            raise BadInput("calibration.data is empty. Give a file, a Hub dataset or `self`.")
+        if self.data.strip().lower() == SELF:
+            self.data = SELF
+        require_between("calibration.samples", self.samples, 1, 65_536)
+        require_between("calibration.length", self.length, 2, 131_072)
+        require_between("calibration.seed", self.seed, 0, 2**32 - 1)

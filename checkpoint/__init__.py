@@ -1,0 +1,1 @@
+"""Checkpoints on disk: lazy reading, shard writing, and one codec per format."""

@@ -1,0 +1,78 @@
+"""The files of a model folder other than its tensors, and the hashes of all."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from quantgate.errors import DamagedCheckpoint, first_line
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MAX_JSON_BYTES = 64 << 20
+# What travels unchanged from a source to its checkpoint. No code does.
+SIDE_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise DamagedCheckpoint(f"{path.name} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{path.name} is missing.") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path.name} is not valid JSON: {first_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(f"{path.name} does not hold a JSON object.")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace the file in one step, so that a kill leaves the old text or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    partial.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def side_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file())
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def judged_files(folder: Path) -> list[Path]:
+    """Every file but those of git and the download cache."""
+    tops = [path for path in folder.iterdir() if path.name not in (".git", ".cache")]
+    return [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
+
+
+def hash_files(folder: Path, paths: Iterable[Path] | None = None) -> dict[str, str]:
+    """SHA-256 by relative name."""
+    names = sorted(path.relative_to(folder).as_posix() for path in (judged_files(folder) if paths is None else paths))
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(names, pool.map(_sha256, (folder / name for name in names)), strict=True))

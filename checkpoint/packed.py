@@ -1,0 +1,67 @@
+"""The one in-memory form of a quantized weight, whichever format it comes from or goes to."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from quantgate.kernels import ops, twins
+
+
+def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(inputs, dtype=torch.int32, device=device) // length
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """`weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs."""
+
+    words: Tensor  # int32 [ceil(K * bits / 32), N]
+    scales: Tensor  # float [G, N]
+    zeros: Tensor  # uint8 [G, N]
+    groups: Tensor  # int32 [K]
+    bits: int  # Of a field in a word. 3-bit codes sit in 4-bit fields.
+
+    @classmethod
+    def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> "PackedWeight":
+        width = min(width for width in ops.FIELD_WIDTHS if width >= bits)
+        return cls(ops.pack(codes, width), scales, zeros.to(torch.uint8), groups.to(torch.int32), width)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.groups), self.words.shape[1]
+
+    @cached_property
+    def run_length(self) -> int:
+        """The group size if groups are consecutive, else 1."""
+        length = max(1, int((self.groups == 0).sum()))
+        in_order = consecutive_groups(len(self.groups), length, self.groups.device)
+        return length if torch.equal(self.groups, in_order) else 1
+
+    def codes(self) -> Tensor:
+        return ops.unpack(self.words, self.bits, len(self.groups))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return twins.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return ops.dequant_matmul(x, self.words, self.scales, self.zeros, self.groups, self.bits, self.run_length)
+
+    def to(self, device: torch.device) -> "PackedWeight":
+        tensors = (self.words, self.scales, self.zeros, self.groups)
+        words, scales, zeros, groups = (tensor.to(device).contiguous() for tensor in tensors)
+        return PackedWeight(words, scales, zeros, groups, self.bits)
+
+    def outputs(self, part: slice) -> "PackedWeight":
+        return replace(
+            self,
+            words=self.words[:, part].contiguous(),
+            scales=self.scales[:, part].contiguous(),
+            zeros=self.zeros[:, part].contiguous(),
+        )
+
+    def inputs(self, part: slice) -> "PackedWeight":
+        """Keep some inputs and the groups they use. The cut may fall inside a word or a group."""
+        used, groups = self.groups[part].unique(return_inverse=True)
+        return self.from_codes(self.codes()[part], self.scales[used], self.zeros[used], groups, self.bits)

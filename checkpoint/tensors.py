@@ -1,0 +1,106 @@
+"""Lazy reading of a folder's safetensors files, and writing them shard by shard."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
+from quantgate.errors import DamagedCheckpoint, first_line
+
+
+@dataclass(frozen=True)
+class Header:
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class TensorFiles:
+    """Reads headers when made, and a tensor only when asked for it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.headers: dict[str, Header] = {}
+        listed = _weight_map(folder)
+        self.files = sorted(set(listed.values())) or [SINGLE_FILE]
+        for file in self.files:
+            self._read_headers(file)
+        for name, file in listed.items():
+            if name not in self.headers or self.headers[name].file != file:
+                raise DamagedCheckpoint(f"{name} is not in {file}, as the index says.", module_of(name))
+        if listed and (unlisted := sorted(self.headers.keys() - listed.keys())):
+            # Some loaders go by the index and some by the files, so they would load different models.
+            raise DamagedCheckpoint(f"{unlisted[0]} is not in the index.", module_of(unlisted[0]))
+
+    def _read_headers(self, file: str) -> None:
+        if not (self.folder / file).is_file():
+            raise DamagedCheckpoint(f"{file} is missing.")
+        try:
+            with safe_open(self.folder / file, "pt") as shard:
+                for name in list(shard.keys()):
+                    if name in self.headers:
+                        raise DamagedCheckpoint(
+                            f"{name} is in both {self.headers[name].file} and {file}.", module_of(name)
+                        )
+                    entry = shard.get_slice(name)
+                    self.headers[name] = Header(file, entry.get_dtype(), tuple(entry.get_shape()))
+        except SafetensorError as error:
+            raise DamagedCheckpoint(f"{file} is cut short or corrupt: {first_line(error)}.") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.headers
+
+    def load(self, name: str) -> Tensor:
+        # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
+        with safe_open(self.folder / self.headers[name].file, "pt") as shard:
+            return shard.get_tensor(name).clone()
+
+
+def module_of(tensor_name: str) -> str:
+    return tensor_name.rpartition(".")[0] or tensor_name
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    if not (folder / INDEX).exists():
+        return {}
+    listed = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise DamagedCheckpoint(f"{INDEX} has no weight_map.")
+    for file in listed.values():
+        if not isinstance(file, str) or Path(file).name != file or not file.endswith(".safetensors"):
+            raise DamagedCheckpoint(f"{INDEX} names {file!r:.80}, which is no safetensors file beside it.")
+    if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in listed.values():
+        raise DamagedCheckpoint(
+            f"There are two sets of weights: transformers would load {SINGLE_FILE}, and vLLM the shards "
+            "in the index. Delete the stale set."
+        )
+    return listed
+
+
+class ShardWriter:
+    """Writes each shard at once, so that no finished block stays in memory."""
+
+    def __init__(self, folder: Path, shards: int) -> None:
+        self.folder = folder
+        self.shards = shards
+        self.written = 0
+        self.total_bytes = 0
+        self.weight_map: dict[str, str] = {}
+
+    def write(self, tensors: Mapping[str, Tensor]) -> None:
+        self.written += 1
+        file = f"model-{self.written:05d}-of-{self.shards:05d}.safetensors"
+        on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(on_host, self.folder / file, metadata={"format": "pt"})
+        # safetensors writes for the owner alone, which a server under another account cannot read.
+        (self.folder / file).chmod(self.folder.stat().st_mode & 0o666)
+        self.total_bytes += sum(tensor.nbytes for tensor in on_host.values())
+        self.weight_map |= dict.fromkeys(on_host, file)
+
+    def write_index(self) -> None:
+        weight_map = dict(sorted(self.weight_map.items()))
+        write_json(self.folder / INDEX, {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map})

@@ -1,0 +1,62 @@
+"""Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
+
+import torch
+from torch import Tensor
+
+WORD_BITS = 32
+# Weights are widened this many at a time, so that a large layer never exists whole in fp32.
+SLAB_WEIGHTS = 1 << 24
+
+
+def _shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, WORD_BITS, bits, dtype=torch.int32, device=device)[:, None]
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    per_word = WORD_BITS // bits
+    padded = torch.nn.functional.pad(codes, (0, 0, 0, -codes.shape[0] % per_word))
+    fields = padded.to(torch.int32).reshape(-1, per_word, codes.shape[1]) << _shifts(bits, codes.device)
+    # The fields share no bit, so their sum is their union.
+    return fields.sum(1, dtype=torch.int32)
+
+
+def _fields(words: Tensor, bits: int, rows: int) -> Tensor:
+    fields = (words[:, None, :] >> _shifts(bits, words.device)).bitwise_and_((1 << bits) - 1)
+    return fields.flatten(0, 1)[:rows]
+
+
+def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
+    return _fields(words, bits, rows).to(torch.uint8)
+
+
+def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+    codes = _fields(words, bits, len(groups)).float()
+    codes -= zeros.float().index_select(0, groups)
+    return codes.mul_(scales.to(dtype).float().index_select(0, groups)).to(dtype)
+
+
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cuda and x.dtype == weight.dtype:
+        # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
+        widened = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
+        return torch.mm(x, weight, **widened).to(x.dtype)
+    if weight.dtype == torch.float32:
+        return _fp32_matmul(x.float(), weight).to(x.dtype)
+    wide = x.float()
+    slabs = weight.split(max(1, SLAB_WEIGHTS // weight.shape[0]), dim=1)
+    return torch.cat([_fp32_matmul(wide, slab.float()) for slab in slabs], dim=1).to(x.dtype)
+
+
+def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cpu and x.numel() and torch.backends.mkldnn.is_available():
+        # torch.mm goes to MKL, which leaves AVX-512 unused on AMD processors; oneDNN does not.
+        # oneDNN is fast only on a weight without gaps, in either order.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.T, None, "none", [], "")
+    return x @ weight
+
+
+def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Tensor:
+    width = max(1, SLAB_WEIGHTS // len(groups))
+    slabs = zip(words.split(width, 1), scales.split(width, 1), zeros.split(width, 1), strict=True)
+    return torch.cat([matmul(x, dequantize(*slab, groups, bits, x.dtype)) for slab in slabs], dim=1)

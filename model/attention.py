@@ -1,0 +1,105 @@
+"""Attention over sequences that are laid end to end in one batch, as serving engines lay them.
+
+transformers' blocks call `attend` in place of their own attention. The KV cache lives here, so
+nothing depends on transformers' cache classes, and no full matrix of scores is ever held.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+IMPLEMENTATION = "quantgate"
+
+
+@dataclass(eq=False)
+class KvCache:
+    """Keys and values of one sequence, by block. Writing at a position discards all that followed it."""
+
+    capacity: int
+    # Tokens at the start that later ones must not see, as in a left-padded batch.
+    padding: int = 0
+    blocks: dict[int, Tensor] = field(default_factory=dict)
+
+    def write(self, block: int, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if block not in self.blocks:
+            self.blocks[block] = keys.new_empty((2, 1, keys.shape[1], self.capacity, keys.shape[3]))
+        all_keys, all_values = self.blocks[block].narrow(3, 0, start + keys.shape[2])
+        all_keys[:, :, start:] = keys
+        all_values[:, :, start:] = values
+        return all_keys, all_values
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence. Only a whole sequence can do without a cache."""
+
+    length: int
+    start: int = 0
+    cache: KvCache | None = None
+
+    @property
+    def padding(self) -> int:
+        return self.cache.padding if self.cache else 0
+
+    def positions(self) -> Tensor:
+        return (torch.arange(self.start, self.start + self.length) - self.padding).clamp(min=0)
+
+
+def register() -> str:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    return IMPLEMENTATION
+
+
+def attend(
+    module: nn.Module,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: None,
+    *,
+    spans: list[Span],
+    scaling: float,
+    sliding_window: int | None = None,
+    on_rotated: Callable[[Tensor, Tensor], None] | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, tokens, head_dim] in, [1, tokens, heads, head_dim] out."""
+    if on_rotated:
+        on_rotated(queries, keys)
+    dtype = queries.dtype
+    if queries.is_cpu:
+        # Faster than the CPU's 16-bit kernels, and the fp32 sums that a GPU's kernels make.
+        queries, keys, values = queries.float(), keys.float(), values.float()
+    lengths = [span.length for span in spans]
+    outputs = []
+    for span, q, k, v in zip(spans, *(part.split(lengths, 2) for part in (queries, keys, values)), strict=True):
+        if span.cache:
+            k, v = span.cache.write(int(module.layer_idx), span.start, k, v)  # type: ignore[arg-type]
+        outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
+    return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype), None
+
+
+def _mask(span: Span, window: int | None, device: torch.device) -> Tensor | None:
+    """Which keys each query sees, or None where causal attention needs no telling."""
+    end = span.start + span.length
+    if not span.padding and (window is None or end <= window) and (span.start == 0 or span.length == 1):
+        return None
+    query, key = torch.arange(span.start, end, device=device)[:, None], torch.arange(end, device=device)
+    visible = (key <= query) & (key > query - (window or end)) & (key >= span.padding)
+    return visible | (key == query)
+
+
+def _attend_span(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+    if q.shape[2] == 1:
+        # The heads that share a KV head become its queries, so the cache is read once.
+        shared = q.reshape(1, k.shape[1], -1, q.shape[3])
+        return scaled_dot_product_attention(shared, k, v, mask, scale=scaling).reshape(q.shape)
+    # With enable_gqa, CUDA falls back to a full score matrix for fp32 and for masks.
+    k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling)

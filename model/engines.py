@@ -1,0 +1,201 @@
+"""Will it load? What each serving engine refuses or misreads, as rules read from its source."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
+from quantgate.model.architecture import Architecture, LinearShape
+from quantgate.model.engine_names import ENGINE_VERSIONS
+from quantgate.model.sharding import Rank, slice_of
+
+KERNEL_GROUP_SIZES = (PER_OUTPUT, 32, 64, 128)
+SERVERS = ("vllm", "sglang")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One quantized linear, as one rank holds it."""
+
+    scheme: Scheme
+    inputs: int
+    outputs: int
+
+    def stored_as(self, *formats: str) -> bool:
+        return self.scheme.format in formats
+
+    @property
+    def grouped(self) -> bool:
+        return self.scheme.group_size != PER_OUTPUT
+
+
+@dataclass(frozen=True)
+class Rule:
+    engines: tuple[str, ...]
+    applies: Callable[[Shard], bool]
+    reason: str  # Formatted with the fields of the shard and its scheme.
+    cure: str
+    # False where the behaviour is inferred rather than read or run. Such a rule only warns.
+    verified: bool = True
+
+
+RULES = (
+    Rule(
+        SERVERS,
+        lambda s: s.stored_as("gptq") and not s.scheme.sym,
+        "it refuses asymmetric weights in the GPTQ format",
+        "use format=compressed-tensors or sym=true",
+    ),
+    Rule(SERVERS, lambda s: s.stored_as("gptq") and s.scheme.bits < 4, "it refuses {bits}-bit GPTQ", "use bits=4"),
+    Rule(
+        SERVERS,
+        lambda s: s.stored_as("gptq") and s.scheme.group_size not in KERNEL_GROUP_SIZES,
+        "it refuses GPTQ groups of {group_size}",
+        "use a group_size of 32, 64, 128 or -1",
+    ),
+    Rule(
+        SERVERS,
+        lambda s: not s.stored_as("gptq") and s.scheme.group_size not in KERNEL_GROUP_SIZES,
+        "its fast kernels take no groups of {group_size}",
+        "use a group_size of 32, 64, 128 or -1",
+        verified=False,
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: s.scheme.shuffled and s.grouped,
+        "it refuses groups in activation order (desc_act with a g_idx)",
+        "use static_groups=true",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.stored_as("compressed-tensors") and s.scheme.shuffled,
+        "compressed-tensors 0.21 refuses actorder: group",
+        "use static_groups=true",
+    ),
+    Rule(
+        ("sglang",),
+        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits < 4,
+        "it refuses {bits}-bit compressed-tensors",
+        "use bits=4",
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits < 4,
+        "{bits}-bit compressed-tensors needs the Humming kernel",
+        "use bits=4",
+        verified=False,
+    ),
+    Rule(
+        SERVERS,
+        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits == 8 and not s.scheme.sym,
+        "few of its kernels take asymmetric 8-bit weights",
+        "use sym=true",
+        verified=False,
+    ),
+    Rule(
+        SERVERS,
+        lambda s: s.grouped and s.inputs % s.scheme.group_size != 0,
+        "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or "
+        "reads the wrong scales",
+        "use a group_size that divides {inputs:,}, or another validate.tp",
+    ),
+    Rule(
+        SERVERS,
+        lambda s: (not s.stored_as("compressed-tensors") or not s.scheme.sym) and s.outputs * s.scheme.bits % 32 != 0,
+        "a rank's {outputs:,} outputs do not fill whole 32-bit words",
+        "use format=compressed-tensors with sym=true, or another validate.tp",
+    ),
+    Rule(
+        ("sglang",),
+        lambda s: s.stored_as("gptq") and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
+        "its GPTQ kernel needs multiples of 128 inputs and 64 outputs, and a rank has {inputs:,} and {outputs:,}",
+        "use format=compressed-tensors",
+    ),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objection:
+    engine: str
+    tp: int
+    reason: str
+    cure: str
+    module: str | None = None
+    # Whether it is certain, and quantization is to blame. Other objections only warn.
+    decisive: bool
+
+    @property
+    def message(self) -> str:
+        return f"{self.engine} {ENGINE_VERSIONS[self.engine]} at TP={self.tp}: {self.reason}."
+
+
+def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | None:
+    """Why the engine would refuse the model at this TP even unquantized."""
+    heads, kv_heads = architecture.heads, architecture.kv_heads
+    copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
+    if heads % tp or (kv_heads % tp and not copies_kv_heads):
+        return f"{heads} heads with {kv_heads} KV heads do not split {tp} ways"
+    for linear in architecture.block_linears:
+        if linear.is_writer and linear.inputs % tp:
+            return f"a width of {linear.inputs:,} does not split {tp} ways"
+    return None
+
+
+def _shard(architecture: Architecture, linear: LinearShape, scheme: Scheme, tp: int) -> Shard:
+    def kept(member: LinearShape) -> int:
+        part = slice_of(architecture, member, Rank(0, tp))
+        return part.stop - part.start
+
+    if linear.is_writer:
+        return Shard(scheme, kept(linear), linear.outputs)
+    return Shard(scheme, linear.inputs, kept(linear))
+
+
+def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tp: int) -> Iterator[Objection]:
+    """Each rule that applies, once, at the first module that it applies to."""
+    if refusal := source_refusal(architecture, engine, tp):
+        reason = f"{refusal}, with or without quantization"
+        yield Objection(engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False)
+        return
+    shards = {
+        name: _shard(architecture, linear, schemes[name], tp)
+        for name, linear in architecture.linears()
+        if name in schemes
+    }
+    for rule in (rule for rule in RULES if engine in rule.engines):
+        if module := next((name for name, shard in shards.items() if rule.applies(shard)), None):
+            fields = vars(shards[module]) | vars(shards[module].scheme)
+            yield Objection(
+                engine=engine,
+                tp=tp,
+                reason=rule.reason.format(**fields) + ("" if rule.verified else " (unverified)"),
+                cure=rule.cure.format(**fields),
+                module=module,
+                decisive=rule.verified,
+            )
+    if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
+        yield Objection(
+            engine=engine,
+            tp=tp,
+            reason="it fuses the linears that share an input, and these are not quantized alike",
+            cure="quantize q, k and v alike, and gate and up alike",
+            module=module,
+            decisive=True,
+        )
+
+
+def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:
+    for name, linear in architecture.linears():
+        first = name.removesuffix(linear.name) + linear.branch.readers[0]
+        if not linear.is_writer and schemes.get(name) != schemes.get(first):
+            return name
+    return None
+
+
+def all_objections(
+    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tps: list[int]
+) -> Iterator[Objection]:
+    """Objections at each TP. Where the engine would run none of them, what it says to TP=1 counts too."""
+    if all(source_refusal(architecture, engine, tp) for tp in tps):
+        tps = [1, *tps]
+    for tp in tps:
+        yield from objections(architecture, schemes, engine, tp)

@@ -1,0 +1,44 @@
+"""Linear layers on dense or packed weights, rounding where serving engines round."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.kernels import ops
+
+
+class Linear(nn.Module):
+    """`weight` is [inputs, outputs], the transpose of what torch's own layer holds."""
+
+    def __init__(self, weight: Tensor | PackedWeight, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        packed = self.weight
+        product = packed.multiply(rows) if isinstance(packed, PackedWeight) else ops.matmul(rows, packed)
+        return (product if self.bias is None else product + self.bias).reshape(*x.shape[:-1], -1)
+
+    def dense(self) -> Tensor:
+        return self.weight.dequantize() if isinstance(self.weight, PackedWeight) else self.weight.float()
+
+
+class SummedOverRanks(nn.Module):
+    """A writer under tensor parallelism. Each rank's partial sum is rounded before they are added."""
+
+    def __init__(self, partial: Linear) -> None:
+        super().__init__()
+        self.partial = partial
+
+    def forward(self, x: Tensor) -> Tensor:
+        total = self.partial(x).to(collective_device(x.device), torch.float32)
+        dist.all_reduce(total)
+        return total.to(x.device, x.dtype)
+
+
+def collective_device(device: torch.device) -> torch.device:
+    """Ranks that share a GPU talk through gloo, by way of the host."""
+    return device if dist.get_backend() == "nccl" else torch.device("cpu")

@@ -1,0 +1,181 @@
+"""From a recipe and `key=value` overrides to typed settings. Hydra goes no further than this file."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from quantgate.errors import BadInput, first_line, nearest
+from quantgate.schema import Recipe, Validation
+from quantgate.text import read_text
+
+SHIPPED = Path(__file__).parent / "recipes"
+MAX_RECIPE_BYTES = 1 << 20
+Settings = TypeVar("Settings", Recipe, Validation)
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = _find(name)
+    groups = [override for override in overrides if (SHIPPED / _split(override)[0]).is_dir()]
+    config = _compose(path, groups)
+    recipe = _typed(Recipe, config, [override for override in overrides if override not in groups])
+    recipe.output = recipe.output or f"outputs/{path.stem}"
+    return recipe
+
+
+def load_validation(overrides: Sequence[str]) -> Validation:
+    return _typed(Validation, OmegaConf.create(), overrides)
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if name.lower() in shipped_recipes():
+        return SHIPPED / f"{name.lower()}.yaml"
+    if path.is_file():
+        return path
+    if path.suffix.lower() in (".yaml", ".yml") or "/" in name:
+        raise BadInput(f"There is no recipe file {name}.")
+    names = shipped_recipes()
+    raise BadInput(f"There is no recipe {name}. Nearest: {nearest(name, names)} (one of {', '.join(names)}).")
+
+
+def _compose(path: Path, groups: list[str]) -> DictConfig:
+    text = read_text(path, MAX_RECIPE_BYTES)
+    try:
+        # Aliases multiply: a few lines of them can expand to more than memory holds.
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 16:
+            raise BadInput(f"{path} has more than 16 YAML aliases.")
+        if not isinstance(yaml.safe_load(text), dict):
+            raise BadInput(f"{path} is not a recipe: it should hold lines such as `model: org/name`.")
+        content = OmegaConf.create(text)
+        if "defaults" in content and "_self_" not in content.defaults:
+            content.defaults.append("_self_")
+        content["hydra"] = {"searchpath": [f"file://{SHIPPED}", f"file://{path.parent.resolve()}"]}
+        # Hydra reads only plain UTF-8 from *.yaml, so it gets a clean copy.
+        with tempfile.TemporaryDirectory() as folder, _own_hydra(folder):
+            OmegaConf.save(content, Path(folder) / "quantgate-recipe.yaml")
+            return compose("quantgate-recipe", groups)
+    except (
+        yaml.YAMLError,
+        HydraException,
+        OmegaConfBaseException,
+        ValueError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        reason = " ".join(str(error).split("Config search path")[0].split())
+        reason = reason.replace('in "<unicode string>", ', "at ").replace("In 'quantgate-recipe': ", "")
+        raise BadInput(f"{path.name} cannot be read as a recipe: {reason:.400}") from error
+
+
+@contextmanager
+def _own_hydra(folder: str) -> Iterator[None]:
+    """Hydra is a singleton, and the program that calls us may be using it."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(folder, version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _keys(schema: type, prefix: str = "") -> dict[str, Any]:
+    """Each dotted key with its type."""
+    keys = {}
+    for name, kind in get_type_hints(schema).items():
+        keys |= _keys(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}  # type: ignore[arg-type]
+    return keys
+
+
+def _known(key: str, keys: Mapping[str, Any]) -> str:
+    if (folded := key.strip().lower()) in keys:
+        return folded
+    if members := [known for known in keys if known.startswith(f"{folded}.")]:
+        raise BadInput(f"{key} is a section, not a value. Nearest: {members[0]}.")
+    in_a_section = [known for known in keys if known.endswith(f".{folded}")]
+    raise BadInput(f"There is no key {key:.100}. Nearest: {nearest(key, in_a_section or keys)}.")
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals or not re.fullmatch(r"\+{0,2}\w[\w.-]*", key):
+        raise BadInput(f"{override} is not of the form key=value.")
+    return key.lstrip("+"), value
+
+
+def _parse(key: str, value: str, kind: Any) -> Any:
+    if kind in (str, str | None):
+        # Taken as typed: Hydra's grammar refuses `~`, spaces and non-ASCII letters in a path.
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        return value[1:-1] if quoted else None if value == "null" else value
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException as error:
+        raise BadInput(f"{key}={value} cannot be parsed. A list is written as [a,b].") from error
+    if parsed.is_sweep_override():
+        hint = f"Nearest: {key}=[{value}]." if get_origin(kind) is list else "Give one."
+        raise BadInput(f"{key}={value} has several values. {hint}")
+    return parsed.value()
+
+
+def _flat(content: Mapping[Any, Any], keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        key = f"{prefix}{name}"
+        is_section = any(known.startswith(f"{key.lower()}.") for known in keys)
+        if isinstance(value, Mapping) and key.lower() not in keys and (value or is_section):
+            yield from _flat(value, keys, f"{key}.")
+        elif not (is_section and value is None):
+            yield _known(key, keys), value
+
+
+def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str]) -> Settings:
+    keys = _keys(schema)
+    merged = OmegaConf.create()
+    written = OmegaConf.to_container(config)
+    assert isinstance(written, dict)
+    values = list(_flat(written, keys))
+    for name, value in map(_split, overrides):
+        key = _known(name, keys)
+        parsed = _parse(key, value, keys[key])
+        values.append((key, re.sub(r"(\\*)\$\{", r"\1\1\\${", parsed) if isinstance(parsed, str) else parsed))
+    for key, value in values:
+        is_lone_item = (
+            get_origin(keys[key]) is list and isinstance(value, str | int) and not str(value).startswith("${")
+        )
+        OmegaConf.update(merged, key, [value] if is_lone_item else value, merge=False)
+    try:
+        settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _resolved(merged, keys)))
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{error.full_key or 'The recipe'}: {first_line(error)}.") from error
+    assert isinstance(settings, schema)
+    return settings
+
+
+def _resolved(merged: DictConfig, keys: Mapping[str, Any]) -> DictConfig:
+    """Check the kinds of value that OmegaConf would convert too readily, or refuse without naming the key."""
+    for key, kind in keys.items():
+        value = OmegaConf.select(merged, key, default=None)
+        wanted = get_args(kind)[0] if get_args(kind) else kind
+        for item in value if get_origin(kind) is list and OmegaConf.is_list(value) else [value]:
+            if OmegaConf.is_config(item) or (wanted is bool and type(item) is int and item not in (0, 1)):
+                raise BadInput(f"{key}={value} is not valid: it takes {wanted.__name__} values.")
+            if wanted is int and isinstance(item, float) and item == item and abs(item) < 1e18:
+                raise BadInput(f"{key}={item} is not valid: it takes whole numbers. Nearest: {round(item)}.")
+    return merged

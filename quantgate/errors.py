@@ -1,0 +1,47 @@
+"""The errors that quantgate raises on purpose, and the wording of a refused value."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+
+
+class QuantgateError(Exception):
+    """An error whose message is meant for the user."""
+
+
+class BadInput(QuantgateError):
+    """A recipe, model or data file that cannot be used as given. Exit code 2."""
+
+
+class DamagedCheckpoint(BadInput):
+    """Model files that are broken. Bad input in a source; the gate turns it into a rejection."""
+
+    def __init__(self, message: str, module: str | None = None) -> None:
+        super().__init__(message)
+        self.module = module
+
+
+class RunFailed(QuantgateError):
+    """The input was fine, but the run could not finish. Exit code 3."""
+
+
+def nearest(word: str, candidates: Iterable[str]) -> str:
+    by_folded = {candidate.lower(): candidate for candidate in candidates}
+    return by_folded[get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0)[0]]
+
+
+def choose(key: str, value: str, choices: Collection[str]) -> str:
+    """Return the choice that `value` names, in any letter case."""
+    if (folded := value.strip().lower()) in choices:
+        return folded
+    raise BadInput(f"{key}={value} is not valid. Nearest: {nearest(value, choices)} (one of {', '.join(choices)}).")
+
+
+def require_between(key: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        closest = high if value > high else low
+        raise BadInput(f"{key}={value} is not valid. Nearest: {closest} (from {low} to {high}).")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

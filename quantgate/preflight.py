@@ -1,0 +1,53 @@
+"""Refuses what cannot work, from the config alone, before any weight is downloaded or read."""
+
+from quantgate.errors import BadInput
+from quantgate.model import engines
+from quantgate.model.architecture import Architecture
+from quantgate.model.sharding import require_splittable
+from quantgate.model.stored import require_unquantized
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.quantize.settings import GROUP_SIZES
+from quantgate.schema import Recipe
+from quantgate.validate.gate import require_known_tokens
+from quantgate.validate.probes import build_probes
+
+
+def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> None:
+    require_unquantized(architecture)
+    _check_shapes(recipe, architecture)
+    if recipe.method != "rtn" and recipe.calibration.length > architecture.context:
+        raise BadInput(
+            f"calibration.length={recipe.calibration.length} is more than the model takes. "
+            f"Nearest: {architecture.context}."
+        )
+    gate = recipe.validate
+    tps = gate.tp if gate.enabled else [1]
+    require_splittable(architecture, max(tps))
+    schemes = {name: recipe.scheme for name, _ in architecture.linears()}
+    for engine in gate.engines:
+        for objection in engines.all_objections(architecture, schemes, engine, tps):
+            if objection.decisive:
+                raise BadInput(
+                    f"The checkpoint would not work in {objection.message} This shows first in "
+                    f"{objection.module}. Either {objection.cure}, or name other validate.engines."
+                )
+    if gate.enabled:
+        # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
+        require_known_tokens(build_probes(tokenizer, architecture.context, gate), architecture.vocabulary)
+
+
+def _check_shapes(recipe: Recipe, architecture: Architecture) -> None:
+    linears, scheme = architecture.block_linears, recipe.scheme
+    for linear in linears:
+        if recipe.group_size > 0 and linear.inputs % recipe.group_size:
+            fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]
+            closest = min(fitting, key=lambda size: abs(size - recipe.group_size), default=-1)
+            raise BadInput(
+                f"group_size={recipe.group_size} does not divide the {linear.inputs:,} inputs of "
+                f"{linear.name}. Nearest: {closest}."
+            )
+        if scheme.format != "compressed-tensors" and (linear.inputs | linear.outputs) * scheme.bits % 32:
+            raise BadInput(
+                f"{linear.name} is {linear.inputs} × {linear.outputs}, which does not fill the 32-bit words "
+                f"of format={scheme.format}. Nearest: format=compressed-tensors."
+            )

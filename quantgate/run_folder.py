@@ -1,0 +1,75 @@
+"""A run folder: one report, and the weights under a name that tells their standing."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from quantgate.checkpoint.files import write_atomically
+from quantgate.errors import BadInput
+from quantgate.validate.html import render_html
+from quantgate.validate.report import Report, Verdict
+
+FOLDER_BY_VERDICT = {"accepted": "checkpoint", "rejected": "rejected", "unvalidated": "unvalidated"}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.report_file = self.path / "report" / "report.json"
+        self.partial = self.path / ".partial"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.report_file.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.report_file.with_name(".lock")).acquire(blocking=False)
+        except Timeout as error:
+            raise BadInput(f"Another run is using {self.path}. Wait for it, or choose another output.") from error
+        except OSError as error:
+            raise BadInput(f"output={self.path} cannot be written: {error.strerror}.") from error
+        with lock:
+            yield
+
+    def weight_folders(self) -> list[Path]:
+        return [self.path / name for name in FOLDER_BY_VERDICT.values() if (self.path / name).exists()]
+
+    def last_report(self) -> Report | None:
+        try:
+            return Report.load(self.report_file)
+        except BadInput:
+            return None
+
+    def write_report(self, report: Report) -> None:
+        write_atomically(self.report_file.with_suffix(".html"), render_html(report))
+        write_atomically(self.report_file, report.to_json())
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder for new weights, gone afterwards unless `replace_weights` took it."""
+        shutil.rmtree(self.partial, ignore_errors=True)
+        (self.partial / "new").mkdir(parents=True)
+        try:
+            yield self.partial / "new"
+        finally:
+            shutil.rmtree(self.partial, ignore_errors=True)
+
+    def replace_weights(self, staged: Path, report: Report) -> Path:
+        for old in self.weight_folders():
+            old.rename(self.partial / old.name)
+        self.write_report(report)
+        return self.move(staged, "unvalidated")
+
+    def move(self, weights: Path, verdict: Verdict) -> Path:
+        return weights.rename(self.path / FOLDER_BY_VERDICT[verdict])
+
+    def settle(self, weights: Path, report: Report) -> Path:
+        """Whenever this is interrupted, a `checkpoint/` has an accepting report beside it."""
+        if report.verdict == "accepted":
+            self.write_report(report)
+            return self.move(weights, report.verdict)
+        weights = self.move(weights, report.verdict)
+        self.write_report(report)
+        return weights

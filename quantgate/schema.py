@@ -1,0 +1,49 @@
+"""The typed keys of each command. Each stage's own keys live beside its code."""
+
+from dataclasses import dataclass, field
+
+from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.errors import BadInput
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.validate.settings import GateSettings
+
+RECIPE_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class RepairSettings:
+    enabled: bool = False
+
+    def __post_init__(self) -> None:
+        if self.enabled:
+            raise BadInput("repair.enabled=true: this release cannot repair checkpoints. Nearest: false.")
+
+
+@dataclass(kw_only=True)
+class Recipe(QuantizeSettings):
+    version: int = RECIPE_VERSION
+    model: str = ""
+    revision: str | None = None
+    output: str | None = None
+    overwrite: bool = False
+    calibration: CalibrationSettings = field(default_factory=CalibrationSettings)
+    validate: GateSettings = field(default_factory=GateSettings)
+    repair: RepairSettings = field(default_factory=RepairSettings)
+
+    def __post_init__(self) -> None:
+        if self.version != RECIPE_VERSION:
+            raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
+        if not self.model.strip():
+            raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        super().__post_init__()
+
+
+@dataclass(kw_only=True)
+class Validation:
+    revision: str | None = None
+    output: str | None = None
+    validate: GateSettings = field(default_factory=GateSettings)
+
+    def __post_init__(self) -> None:
+        if not self.validate.enabled:
+            raise BadInput("validate.enabled=false leaves `quantgate validate` nothing to do.")

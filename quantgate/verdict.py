@@ -1,0 +1,88 @@
+"""The verdict on a terminal: what failed, in which cell, where, and what to do next."""
+
+import io
+import shlex
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quantgate.api import Result
+from quantgate.text import printable
+from quantgate.validate.report import Cell, Report
+from quantgate.validate.summary import figure, narrowed_settings, problems, tightest_range
+
+COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
+MAX_PROBLEMS = 4
+
+
+def print_verdict(result: Result, arguments: list[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console, report = Console(highlight=False, soft_wrap=True), result.report
+
+    def say(label: str, message: str, style: str = "bold") -> None:
+        console.print(Text.assemble((label, style), " ", printable(message)))
+
+    console.print()
+    say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
+    if report.cells:
+        console.print(_grid(report), soft_wrap=False)
+    for severity, label, colour in (("reject", "FAIL", "red"), ("warn", "warn", "yellow")):
+        found = problems(report, severity)
+        for finding, where in found[:MAX_PROBLEMS]:
+            say(f"{label} {finding.check}{f' ({where})' if where else ''}:", finding.message, colour)
+        if len(found) > MAX_PROBLEMS:
+            say(label, f"and {len(found) - MAX_PROBLEMS} more in the report", colour)
+    if (tightest := tightest_range(report)) and result.accepted:
+        say("fp16 headroom:", f"{tightest['headroom']:.1f}×, at the {tightest['place']} of {tightest['module']}")
+    if report.quality.get("kl_source") is not None:
+        quality = report.quality
+        say(
+            f"On {quality['text']}:",
+            f"KL {quality['kl_source']:.3g} from the source, top-1 {quality['top1_source']:.0%}",
+        )
+    say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
+    say("Report:", str(result.folder / "report" / "report.html"))
+    for step in _next_steps(result, arguments):
+        say("Next:", step)
+
+
+def _grid(report: Report) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("", "short prompts", "long prompts"):
+        table.add_column(heading)
+    rows: dict[str, list[Cell]] = {}
+    for cell in report.cells:
+        rows.setdefault(cell.label, []).append(cell)
+    for label, cells in rows.items():
+        table.add_row(Text(printable(label)), *(_entry(cell, report) for cell in cells))
+    return table
+
+
+def _entry(cell: Cell, report: Report) -> Text:
+    if cell.passed:
+        kl = cell.metrics.get("kl_source")
+        return Text.assemble(("pass", "green"), ("" if kl is None else f"  KL {figure(kl, '.3f')}", "dim"))
+    return Text(f"FAIL  {', '.join(report.failed_checks(cell))}", "bold red")
+
+
+def _next_steps(result: Result, arguments: list[str]) -> list[str]:
+    def command(changes: list[str]) -> str:
+        replaced = {change.partition("=")[0] for change in changes} | {"overwrite"}
+        kept = [word for word in arguments[2:] if word.partition("=")[0].lstrip("+").lower() not in replaced]
+        return "\n  " + shlex.join(["quantgate", *arguments[:2], *kept, *changes])
+
+    reuse = ", reusing the weights" if arguments[0] == "quantize" else ""
+    if result.verdict == "unvalidated":
+        return [f"to put it through the gate{reuse}:{command(['validate.enabled=true'])}"]
+    if result.accepted:
+        return []
+    steps = list(dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice))[
+        :2
+    ]
+    if changes := narrowed_settings(result.report):
+        return [*steps, f"if you will serve it only where it passed, validate it for that{reuse}:{command(changes)}"]
+    return [*steps, f"to judge it again with other validate.* keys{reuse}:{command([])}"]

@@ -1,0 +1,42 @@
+"""AWQ (Lin et al., 2023): enlarge the weights of busy inputs before rounding, then clip.
+
+Output errors come from the Hessian, which gives what running the calibration tokens again would.
+"""
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.kernels import ops
+from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid
+
+EXPONENTS = tuple(step / 20 for step in range(20))
+# Bounds what folding can do to the 16-bit range of the tensors on either side.
+MAX_FACTOR = 32.0
+
+
+def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme) -> Tensor:
+    """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
+    relative = (magnitude / magnitude.mean().clamp(min=1e-30)).clamp(min=1e-4)
+
+    def factors(exponent: float) -> Tensor:
+        powers = relative**exponent
+        return (powers / (powers.max() * powers.min()).sqrt()).clamp(1 / MAX_FACTOR, MAX_FACTOR)
+
+    def output_error(exponent: float) -> float:
+        rows = factors(exponent)[:, None]
+        groups = in_groups(weight * rows, scheme)
+        error = covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1) / rows
+        return float((ops.matmul(hessian, error) * error).sum())
+
+    return factors(min(EXPONENTS, key=output_error))
+
+
+def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme) -> Solution:
+    """Choose each group's range for the least error in that group's share of the output."""
+    length = scheme.group_length(len(weight))
+    blocks = torch.stack(
+        [hessian[start : start + length, start : start + length] for start in range(0, len(weight), length)]
+    )
+    grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error)
+    return round_to_grid(weight, grid, scheme)

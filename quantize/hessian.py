@@ -1,0 +1,53 @@
+"""One damped factorization of the Hessian, which serves both the refit and GPTQ's column loop."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.errors import RunFailed
+
+MAX_DAMP = 10.0
+SMALLEST_RETRY_DAMP = 1e-3
+# A pivot this small beside the mean diagonal is rounding noise in fp32.
+SMALLEST_PIVOT = 1e-6
+# A full step fits the calibration text too closely.
+REFIT_STEP = 0.5
+
+
+class Factor(NamedTuple):
+    """`root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
+
+    root: Tensor  # Upper triangular.
+    order: Tensor
+    unit: float
+    damp: float
+
+
+def factorize(hessian: Tensor, damp: float, by_activation: bool) -> Factor:
+    """Add `damp` times the mean diagonal, and more for as long as the factorization fails."""
+    energy = hessian.diagonal()
+    unit = float(energy.double().mean()) or 1.0
+    order = energy.argsort(descending=True, stable=True) if by_activation else torch.arange(len(energy))
+    order = order.to(hessian.device)
+    # The Cholesky factor of the reversed matrix, reversed, is the inverse of GPTQ's factor of H⁻¹.
+    backwards = order.flip(0)
+    damped = hessian[backwards[:, None], backwards].div_(unit)
+    undamped = damped.diagonal().clone()
+    while damp <= MAX_DAMP:
+        damped.diagonal().copy_(undamped + damp)
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        if not failed and lower.diagonal().square().min() > SMALLEST_PIVOT:
+            return Factor(lower.flip(0, 1), order, unit, damp)
+        damp = max(10 * damp, SMALLEST_RETRY_DAMP)
+    raise RunFailed(f"its Hessian cannot be factorized, even with a damping of {MAX_DAMP}")
+
+
+def refit(weight: Tensor, factor: Factor, cross: Tensor) -> Tensor:
+    """Move toward the least-squares weights that make up for the error of all that ran before.
+
+    `cross` is Xᵀ·(the source model's output − X·weight), where X is the quantized model's input.
+    """
+    half = torch.linalg.solve_triangular(factor.root, cross[factor.order] / factor.unit, upper=True)
+    step = torch.linalg.solve_triangular(factor.root.T, half, upper=False)
+    return weight.index_add(0, factor.order, step, alpha=REFIT_STEP)

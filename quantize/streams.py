@@ -1,0 +1,63 @@
+"""The calibration tokens on their way through the model, and the parts of a branch run on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from quantgate.calibrate.statistics import require_finite
+from quantgate.model.attention import Span
+from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
+from quantgate.model.families import Branch
+from quantgate.model.linear import Linear
+
+
+@dataclass
+class Stream:
+    """A chunk's residual in the model as quantized so far, and in the source. Both wait on the host."""
+
+    chunk: Chunk
+    source: Tensor | None
+
+
+def start_streams(decoder: Decoder, sequences: list[list[int]], follow_source: bool) -> Iterator[Stream]:
+    at_once = max(1, CHUNK_TOKENS // max(map(len, sequences), default=1))
+    for first in range(0, len(sequences), at_once):
+        batch = sequences[first : first + at_once]
+        for chunk in decoder.embed([Span(len(tokens)) for tokens in batch], [t for row in batch for t in row]):
+            chunk.hidden = chunk.hidden.cpu()
+            yield Stream(chunk, chunk.hidden if follow_source else None)
+
+
+class OpenBranch:
+    """A branch of a loaded block, with its writer taken out so that the inner activation shows."""
+
+    def __init__(self, block: nn.Module, prefix: str, branch: Branch, device: torch.device) -> None:
+        self.branch, self.prefix, self.device = branch, prefix, device
+        self.norm = block.get_submodule(branch.norm)
+        self._mixer = block.get_submodule(branch.mixer)
+        self.linears: dict[str, Linear] = {}
+        for name in branch.linears:
+            linear = block.get_submodule(name)
+            assert isinstance(linear, Linear)
+            self.linears[name] = linear
+        self.writer = self.linears[branch.writer]
+        block.set_submodule(branch.writer, nn.Identity())
+
+    def read(self, hidden: Tensor) -> Tensor:
+        """The readers' input, [tokens, width]."""
+        return self.norm(hidden.to(self.device))[0]
+
+    def mix(self, normed: Tensor, chunk: Chunk) -> Tensor:
+        """The writer's input, [tokens, inner width]."""
+        if self.branch.kind == "attention":
+            return self._mixer(normed[None], **chunk.context)[0][0]
+        return self._mixer(normed)
+
+    def write(self, hidden: Tensor, inner: Tensor) -> Tensor:
+        """The residual after this branch, [1, tokens, width]."""
+        require_finite(inner, f"the input of {self.prefix}.{self.branch.writer}")
+        updated = hidden.to(self.device) + self.writer(inner)
+        require_finite(updated, f"the output of {self.prefix}.{self.branch.writer}")
+        return updated

@@ -1,0 +1,3 @@
+data: self
+samples: 32
+length: 512

@@ -1,0 +1,4 @@
+data: HuggingFaceH4/ultrachat_200k
+split: train_sft
+samples: 256
+length: 2048

@@ -1,0 +1,4 @@
+# @package _global_
+method: awq
+bits: 4
+sym: false

@@ -1,0 +1,63 @@
+"""Finds answers that have stopped being text."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from quantgate.validate import limits
+
+
+class Loop(NamedTuple):
+    start: int
+    period: int
+
+    @property
+    def entry(self) -> slice:
+        """The tokens that commit to the loop. Any model goes on with one after these."""
+        if self.period <= limits.STUTTER_PERIOD:
+            return slice(self.start, self.start + 2 * self.period + 2)
+        return slice(self.start + self.period, self.start + 2 * self.period)
+
+
+def find_loop(tokens: Sequence[Hashable]) -> Loop | None:
+    """The shortest period with which the answer repeats itself up to its end."""
+    for period in range(1, len(tokens) // limits.LOOP_REPEATS + 1):
+        start = len(tokens) - period
+        while start > 0 and tokens[start - 1] == tokens[start - 1 + period]:
+            start -= 1
+        if len(tokens) - start >= max(limits.LOOP_TOKENS, limits.LOOP_REPEATS * period):
+            return Loop(start, period)
+    return None
+
+
+class Symptom(NamedTuple):
+    description: str
+    loop: Loop | None
+    # Whether it is something other than a looping sentence, which healthy small models also produce.
+    degenerate: bool
+
+
+def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -> Symptom | None:
+    """`tokens` is an answer without its stop token, and `pieces` the text of each token."""
+    if stopped:
+        return None if "".join(pieces).strip() else Symptom("it stops without a word", None, True)
+    loop = find_loop(tokens)
+    written = max((index + 1 for index, piece in enumerate(pieces) if piece.strip()), default=0)
+    if len(tokens) - written >= limits.LOOP_TOKENS:
+        return Symptom("it writes blanks without end", Loop(written, 1), True)
+    tail = tokens[-2 * limits.LOOP_TOKENS :]
+    if loop is None and len(tail) == 2 * limits.LOOP_TOKENS and len(set(tail)) <= limits.STUTTER_PERIOD:
+        return Symptom(f"it writes only {len(set(tail))} different tokens", Loop(len(tokens) - len(tail), 1), True)
+    if loop is None:
+        return None
+    kind = {1: "one token repeats", 2: "two tokens alternate"}.get(loop.period, f"{loop.period} tokens loop")
+    text = "".join(pieces[loop.start : loop.start + loop.period])
+    return Symptom(f"{kind} ({text[:60]!r})", loop, loop.period <= limits.STUTTER_PERIOD)
+
+
+def widespread(symptoms: Sequence[Symptom | None]) -> bool:
+    """Whether more answers fail than a working model's do, whatever its source does."""
+    found = [symptom for symptom in symptoms if symptom]
+    degenerate = sum(symptom.degenerate for symptom in found)
+    if degenerate >= max(2, limits.DEGENERATE_SHARE * len(symptoms)):
+        return True
+    return len(found) >= max(4, limits.LOOPING_SHARE * len(symptoms))

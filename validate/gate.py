@@ -1,0 +1,198 @@
+"""The gate from end to end: audit, engine rules, matrix, verdict."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from quantgate.checkpoint.files import hash_files, judged_files
+from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
+from quantgate.kernels import ops
+from quantgate.model import engines
+from quantgate.model.device import default_device, describe
+from quantgate.model.engine_names import ENGINE_VERSIONS
+from quantgate.model.sharding import require_splittable
+from quantgate.model.stored import StoredModel, open_source
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.progress import SILENT, Progress
+from quantgate.validate import inheritance
+from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, damage
+from quantgate.validate.matrix import PROMPT_KINDS, Matrix
+from quantgate.validate.modules import WeightComparison
+from quantgate.validate.probes import Probe, build_probes
+from quantgate.validate.report import Finding, Report, installed_versions
+from quantgate.validate.settings import SERVING_DTYPES, GateSettings
+
+MAX_ALIKE = 5
+
+
+def new_report() -> Report:
+    device = default_device()
+    return Report(versions=installed_versions(), device=describe(device), kernels=ops.backend(device))
+
+
+@torch.no_grad()
+def run_gate(folder: Path, source_folder: Path | None, settings: GateSettings, progress: Progress = SILENT) -> Report:
+    """Judge the files in `folder`, and change none. An error means that there is no verdict."""
+    if settings.max_kl is not None and source_folder is None:
+        raise BadInput("validate.max_kl needs validate.source, the model to measure the KL from.")
+    started, report, device = time.monotonic(), new_report(), default_device()
+    source = _open_source(source_folder) if source_folder else None
+    before = _file_states(folder)
+    with progress.stage("Auditing the files", 1):
+        report.files = hash_files(folder)
+        try:
+            matrix = _audit(folder, source, settings, device, progress, report)
+        except DamagedCheckpoint as error:
+            report.findings.append(damage(error))
+            matrix = None
+    report.seconds["audit"] = time.monotonic() - started
+    if matrix:
+        matrix.run(report)
+        _list_unchecked(matrix, report)
+    else:
+        report.leave_unchecked("everything that needs the model to run", "the files are damaged")
+    if _file_states(folder) != before:
+        raise RunFailed(f"Files in {folder} changed while they were being judged, so there is no verdict.")
+    ran = {(cell.dtype, cell.tp, cell.prompts) for cell in report.cells}
+    complete = all((dtype, tp, kind) in ran for dtype in settings.dtypes for tp in settings.tp for kind in PROMPT_KINDS)
+    passed = complete and all(cell.passed for cell in report.cells) and not report.rejections
+    report.verdict = "accepted" if passed else "rejected"
+    report.seconds["gate"] = time.monotonic() - started
+    return report
+
+
+def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:
+    try:
+        return open_source(folder), Tokenizer(folder)
+    except DamagedCheckpoint as error:
+        # Not the checkpoint's fault, so no rejection.
+        raise BadInput(f"validate.source: {error}") from error
+
+
+def _file_states(folder: Path) -> dict[Path, tuple[int, int]]:
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in judged_files(folder)}
+
+
+def _audit(
+    folder: Path,
+    source: tuple[StoredModel, Tokenizer] | None,
+    settings: GateSettings,
+    device: torch.device,
+    progress: Progress,
+    report: Report,
+) -> Matrix | None:
+    """Return the matrix to run, or None if the checkpoint cannot be run."""
+    model = StoredModel(folder)
+    require_splittable(model.architecture, max(settings.tp))
+    schemes = [{**vars(scheme), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
+    report.checkpoint = {"model_type": model.architecture.config.model_type, "schemes": schemes}
+    report.findings += _abridged(audit_tensors(model, settings, device))
+    if source:
+        report.findings += inheritance.compare_config(model, source[0])
+    if any(finding.check == DAMAGE for finding in report.findings):
+        return None
+    tokenizer = Tokenizer(folder)
+    report.findings += audit_metadata(model, tokenizer, settings)
+    _apply_engine_rules(model, settings, report)
+    comparable = source[0] if source and inheritance.same_structure(model, source[0]) else None
+    if source:
+        report.findings += inheritance.compare_tokenizers(tokenizer, source[1], model.architecture.context)
+    if comparable:
+        weights = WeightComparison(model, comparable, device)
+        report.findings += [
+            *_abridged(weights.findings),
+            *inheritance.compare_epsilon(model, comparable, weights.residual_factor),
+        ]
+        report.modules = weights.table()
+    probes = build_probes(tokenizer, model.architecture.context, settings)
+    for own in filter(None, (model, comparable)):
+        require_known_tokens(probes, own.architecture.vocabulary)
+    if comparable and comparable.architecture.vocabulary < model.architecture.vocabulary:
+        report.leave_unchecked("the tokens added to the vocabulary", "the source model has none to compare with")
+    return Matrix(
+        model=model,
+        source=comparable,
+        tokenizer=tokenizer,
+        probes=probes,
+        settings=settings,
+        device=device,
+        progress=progress,
+    )
+
+
+def require_known_tokens(probes: list[Probe], vocabulary: int) -> None:
+    for probe in probes:
+        if max(probe.tokens) >= vocabulary:
+            raise DamagedCheckpoint(
+                f"The tokenizer turns {probe.name!r} into token {max(probe.tokens)}, "
+                f"but the embedding has only {vocabulary} rows."
+            )
+
+
+def _abridged(findings: Iterable[Finding]) -> list[Finding]:
+    """One mistake in a config can fault every module. Keep the first few of each kind, and count the rest."""
+    kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in findings:
+        kinds.setdefault((finding.check, finding.severity, finding.advice), []).append(finding)
+    kept = []
+    for alike in kinds.values():
+        if len(alike) > MAX_ALIKE:
+            alike = [
+                replace(alike[0], message=f"{alike[0].message} There are {len(alike) - 1:,} more like it.")
+            ] + alike[1:MAX_ALIKE]
+        kept += alike
+    return kept
+
+
+def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
+    for engine, version in ENGINE_VERSIONS.items():
+        objections = list(engines.all_objections(model.architecture, model.schemes, engine, settings.tp))
+        for tp in sorted({*settings.tp, *(objection.tp for objection in objections)}):
+            own = [objection for objection in objections if objection.tp == tp]
+            refused = engines.source_refusal(model.architecture, engine, tp) or any(
+                objection.decisive for objection in own
+            )
+            loads = "no" if refused else "doubtful" if own else "yes"
+            reasons = [objection.reason for objection in own]
+            report.engines.append({"engine": engine, "version": version, "tp": tp, "loads": loads, "reasons": reasons})
+        if engine in settings.engines:
+            report.findings += [
+                Finding(
+                    check="engine",
+                    severity="reject" if objection.decisive else "warn",
+                    message=objection.message,
+                    advice=f"Quantize again and {objection.cure}, or name other validate.engines."
+                    if objection.decisive
+                    else None,
+                    module=objection.module,
+                    tp=objection.tp,
+                )
+                for objection in objections
+            ]
+
+
+def _list_unchecked(matrix: Matrix, report: Report) -> None:
+    settings = matrix.settings
+    for engine in settings.engines:
+        report.leave_unchecked(f"not run on {engine}", "its load rules were applied and its arithmetic emulated")
+    if not matrix.source:
+        report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
+    if not settings.language:
+        report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
+    for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
+        report.leave_unchecked(dtype, "it is not in validate.dtypes")
+    if not matrix.tokenizer.has_chat_template:
+        report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
+    longest, context = (
+        max(len(probe.tokens) + probe.answer_tokens for probe in matrix.probes),
+        matrix.model.architecture.context,
+    )
+    if longest < context:
+        report.leave_unchecked(
+            f"sequences over {longest:,} tokens", f"the model takes {context:,}; see validate.lengths"
+        )
+    report.leave_unchecked("FP8 KV caches and RoPE extension", "the gate runs neither")

@@ -1,0 +1,182 @@
+"""Decides one cell. Each test is written so that a NaN fails it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+import torch
+
+from quantgate.model.architecture import Architecture
+from quantgate.model.taps import PARTIAL_SUM, Point
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate import limits
+from quantgate.validate.collapse import Symptom, diagnose, widespread
+from quantgate.validate.generation import Outcome
+from quantgate.validate.probes import Probe
+from quantgate.validate.ranges import Ranges, describe_token
+from quantgate.validate.report import Finding
+from quantgate.validate.scores import FP32, SOURCE, SUBJECT, Scored, perplexity
+from quantgate.validate.watch import parting_block
+
+REFERENCE_NAMES = {FP32: "the same checkpoint in fp32", SOURCE: "the source model"}
+REQUANTIZE = "Check the source model, then quantize again, with more bits or a smaller group_size."
+
+
+@dataclass(frozen=True)
+class Judge:
+    architecture: Architecture
+    tokenizer: Tokenizer
+    fewest_bits: int
+    language: bool
+    source_ranges: Ranges | None
+
+    def faults(self, cases: list[tuple[Probe, Outcome]], dtype: str) -> Iterator[Finding]:
+        """One finding for each place where values first stopped being finite."""
+        firsts: dict[Point, tuple[Probe, Outcome]] = {}
+        for probe, outcome in cases:
+            if outcome.fault:
+                firsts.setdefault(outcome.fault.point, (probe, outcome))
+        for point, (probe, outcome) in list(firsts.items())[:3]:
+            assert outcome.fault
+            position = outcome.fault.position
+            token = (*probe.tokens, *outcome.answer)[position]
+            place = f"{point.place} on rank {outcome.fault.rank}" if point.place == PARTIAL_SUM else point.place
+            inherited = dtype == "fp16" and self.source_ranges and self.source_ranges.overflows(point)
+            yield Finding(
+                check="overflow",
+                message=f"The {place} of {point.module} is not finite, at "
+                f"{describe_token(self.tokenizer, probe, position, token)}."
+                + (" The source model overflows there too." if inherited else ""),
+                module=point.module,
+                probe=probe.name,
+                token=position,
+            )
+
+    def predictions(self, scored: list[Scored]) -> Iterator[Finding]:
+        """Judge the probes that stayed finite."""
+        if not scored:
+            return
+        yield from self._logits(scored)
+        yield from self._collapse(scored)
+        yield from self._drift(scored, FP32, limits.ARITHMETIC_KL, limits.ARITHMETIC_WINDOW_KL)
+        if SOURCE in scored[0].readings:
+            limit = limits.SOURCE_KL[self.fewest_bits]
+            yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
+            yield from self._recall(scored)
+            yield from self._stopping(scored)
+        if self.language:
+            yield from self._perplexity(scored)
+
+    def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
+        for own in scored:
+            if (bad := ~own.readings[SUBJECT].peak.isfinite()).any():
+                position, head = int(own.positions[bad][0]) - 1, self.architecture.family.head
+                where = describe_token(self.tokenizer, own.probe, position, (*own.probe.tokens, *own.answer)[position])
+                message = f"The output of {head} is not finite, at {where}."
+                yield Finding(check="overflow", message=message, module=head, probe=own.probe.name, token=position)
+                return
+
+    def symptom(self, answer: tuple[int, ...]) -> Symptom | None:
+        said = list(takewhile(lambda token: token not in self.tokenizer.stop_tokens, answer))
+        pieces = [self.tokenizer.decode([token], special_tokens=False) for token in said]
+        return diagnose(said, pieces, stopped=len(said) < len(answer))
+
+    def _collapse(self, scored: list[Scored]) -> Iterator[Finding]:
+        symptoms = [self.symptom(own.answer) for own in scored]
+        ill = [(own, symptom) for own, symptom in zip(scored, symptoms, strict=True) if symptom]
+
+        def finding(own: Scored, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
+            offset = symptom.loop.start if symptom.loop else 0
+            return Finding(
+                check="collapse",
+                message=f"The answer to {own.probe.name!r} collapses from its token {offset}: "
+                f"{symptom.description}. {evidence}",
+                advice=advice,
+                probe=own.probe.name,
+                token=len(own.probe.tokens) + offset,
+            )
+
+        for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
+            for own, symptom in ill:
+                entry = own.of_answer(own.readings[name].shortfall)[symptom.loop.entry if symptom.loop else slice(1)]
+                limit = max(limits.LOOP_ENTRY_NATS, limits.LOOP_ENTRY_NATS_PER_TOKEN * len(entry))
+                if not entry.sum() <= limit:
+                    evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
+                    yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
+                    return
+        # A user's prompt may well ask for repetition, and many of them must not outvote the rest.
+        built_in = [symptom for own, symptom in zip(scored, symptoms, strict=True) if not own.probe.from_user]
+        if self.language and widespread(built_in):
+            own, symptom = max(ill, key=lambda case: (not case[0].probe.from_user, case[1].degenerate))
+            evidence = f"{sum(map(bool, built_in))} of {len(built_in)} answers collapse."
+            if SOURCE in own.readings and own.of_answer(own.readings[SOURCE].shortfall)[:8].mean() < 0.5:
+                evidence += " The source model does the same."
+            yield finding(own, symptom, evidence, REQUANTIZE)
+
+    def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
+        mean = float(torch.cat([own.readings[name].kl for own in scored]).mean())
+        windows = [_worst_window(own.readings[name].kl) for own in scored]
+        (worst, rows), own = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
+        if mean <= mean_limit and worst <= window_limit:
+            return
+        subject, reference = (own.traces[model].at(rows) for model in (SUBJECT, name))
+        block = self.architecture.block_name(parting_block(subject, reference))
+        position = int(own.positions[rows][0])
+        yield Finding(
+            check="drift" if name == FP32 else "fidelity",
+            message=f"Predictions part from {REFERENCE_NAMES[name]}, first in {block}: KL {mean:.3g} on average "
+            f"(limit {mean_limit:g}), and {worst:.3g} from token {position} of {own.probe.name!r} "
+            f"(limit {window_limit:g}).",
+            advice=REQUANTIZE if name == SOURCE else None,
+            module=block,
+            probe=own.probe.name,
+            token=position,
+        )
+
+    def _recall(self, scored: list[Scored]) -> Iterator[Finding]:
+        for own in (own for own in scored if own.probe.fact):
+            rows = own.within(own.probe.fact)
+            source, subject = (float(own.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
+            if _lost(source, subject):
+                yield Finding(
+                    check="recall",
+                    message=f"A fact from the start of {own.probe.name!r} is lost: the source model recalls it "
+                    f"with probability {source:.2f}, the checkpoint with {subject:.2g}.",
+                    advice="Quantize again with longer calibration samples (calibration.length), or more bits.",
+                    probe=own.probe.name,
+                    token=own.probe.fact.start,
+                )
+
+    def _stopping(self, scored: list[Scored]) -> Iterator[Finding]:
+        source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
+        ends = source >= limits.SURE
+        if ends.sum() >= 2 and _lost(float(source[ends].mean()), float(subject[ends].mean())):
+            yield Finding(
+                check="stopping",
+                message=f"Answers no longer stop: at {int(ends.sum())} places where the source model ends its "
+                f"turn, the checkpoint does so with probability {float(subject[ends].mean()):.2g}.",
+                advice="Quantize again with chat messages as calibration data.",
+                probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.SURE),
+            )
+
+    def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
+        measured, limit = (perplexity(scored, SUBJECT), self.architecture.vocabulary**limits.PERPLEXITY_EXPONENT)
+        if measured is not None and not measured <= limit:
+            source = perplexity(scored, SOURCE) if SOURCE in scored[0].readings else None
+            yield Finding(
+                check="perplexity",
+                message=f"Perplexity on plain English is {measured:.4g}, over the limit of {limit:.0f}."
+                + (f" The source model's is {source:.4g}." if source else ""),
+                advice=f"{REQUANTIZE} For a test model with random weights, set validate.language=false.",
+            )
+
+
+def _lost(source: float, subject: float) -> bool:
+    return source >= limits.SURE and not subject > limits.LOST * source
+
+
+def _worst_window(kl: torch.Tensor) -> tuple[float, slice]:
+    """A probe shorter than the window counts as if zeros followed, so that one token cannot fail it."""
+    padded = torch.nn.functional.pad(kl.nan_to_num(torch.inf, torch.inf), (0, max(0, limits.WINDOW - len(kl))))
+    worst, start = padded.unfold(0, limits.WINDOW, 1).mean(-1).max(0)
+    return float(worst), slice(int(start), int(start) + limits.WINDOW)

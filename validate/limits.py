@@ -1,0 +1,42 @@
+"""Every threshold of the gate. docs/gate.md gives the measurements behind them."""
+
+FP16_MAX = 65_504.0
+WARN_HEADROOM = 2.0
+
+# Mean KL divergence, in nats, over a cell's tokens and over its worst run of WINDOW tokens.
+WINDOW = 32
+ARITHMETIC_KL = 0.05
+ARITHMETIC_WINDOW_KL = 0.5
+# From the source, by the fewest bits in the checkpoint. 16 stands for unquantized.
+SOURCE_KL = {16: 0.1, 8: 0.25, 4: 1.5, 3: 3.0, 2: 4.0}
+SOURCE_WINDOW_FACTOR = 3.0
+WARN_SOURCE_KL = 0.2
+
+# Perplexity on plain English may not pass the vocabulary size to this power.
+PERPLEXITY_EXPONENT = 0.65
+
+# A loop is a tail of at least this many tokens that repeats at least this often.
+LOOP_TOKENS = 16
+LOOP_REPEATS = 3
+# A loop of so few tokens is no sentence.
+STUTTER_PERIOD = 4
+# How much less likely than its own choices a reference may find the way into a loop, in nats.
+LOOP_ENTRY_NATS = 12.0
+LOOP_ENTRY_NATS_PER_TOKEN = 1.5
+# The share of a cell's answers that may not be reached.
+DEGENERATE_SHARE = 0.5
+LOOPING_SHARE = 0.9
+
+# A fact or a stop is lost where the source gives it SURE and the checkpoint at most LOST times that.
+SURE = 0.5
+LOST = 0.02
+
+# A module's weight error, over the error that its bits and group size predict.
+MODULE_ERROR_RATIO = 5.0
+CHANNEL_ERROR_RATIO = 8.0
+# Beyond this relative error, a weight says next to nothing about its source at any bit width.
+UNRELATED_ERROR = 0.95
+# The error that a change of dtype, or folding a factor in 16 bits, explains.
+ROUNDING_ERROR = 0.01
+GAIN_ERROR = 0.15
+ZERO_POINT_BIAS = 0.6

@@ -1,0 +1,190 @@
+"""The prompts that the gate runs, as tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from quantgate.errors import BadInput, DamagedCheckpoint
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.text import Document, holds_records, read_documents, read_text
+from quantgate.validate import probe_text as words
+from quantgate.validate.settings import GateSettings
+
+SHORT_LIMIT = 512
+ANSWER_TOKENS = 40
+PADDING_TOKENS = 8
+MAX_USER_PROMPTS = 256
+MAX_PROMPT_FILE_BYTES = 16 << 20
+TEXT_WINDOW = 512
+# Of a long prompt, this many tokens at the end and as many again along the way are scored.
+SCORED_TOKENS = 128
+_MARK = "QUANTGATELOG"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    name: str
+    kind: str  # "short", "long", or "text" for held-out text, which is scored and not answered.
+    tokens: tuple[int, ...]
+    answer_tokens: int
+    padding: int = 0
+    # Positions of the tokens that are plain English, and of those that recall an early fact.
+    prose: range = range(0)
+    fact: range = range(0)
+    # What a server is sent. None where the probe cannot be put as a request.
+    request: Document | None = None
+    from_user: bool = False
+
+    @property
+    def scored(self) -> list[int]:
+        """The prompt positions whose predictions are compared. The last one is always among them."""
+        first, end = self.padding, len(self.tokens)
+        if end <= SHORT_LIMIT:
+            return list(range(first, end))
+        tail = end - SCORED_TOKENS
+        return [*range(first, tail, -(-tail // SCORED_TOKENS)), *range(tail, end)]
+
+
+def build_probes(tokenizer: Tokenizer, context: int, settings: GateSettings) -> list[Probe]:
+    probes = [_fit(probe, context) for probe in _built_in(tokenizer, context, settings)]
+    if settings.prompts:
+        probes += _user_probes(Path(settings.prompts).expanduser(), tokenizer, context)
+    if settings.text:
+        probes += _text_windows(Path(settings.text).expanduser(), tokenizer, context, settings.text_tokens)
+    return probes
+
+
+def _encode(tokenizer: Tokenizer, document: Document) -> tuple[int, ...]:
+    if isinstance(document, str):
+        return tuple(tokenizer.encode(document))
+    return tuple(tokenizer.encode_chat(document, open_answer=True))
+
+
+def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Iterator[Probe]:
+    try:
+        for name, document in (words.SHORT | words.ESSAYS).items():
+            if isinstance(document, str) or tokenizer.has_chat_template:
+                tokens = _encode(tokenizer, document)
+                if not tokens:
+                    raise BadInput(f"The tokenizer or chat template turns the probe {name!r} into nothing.")
+                yield Probe(
+                    name=name,
+                    kind="short",
+                    tokens=tokens[:SHORT_LIMIT],
+                    answer_tokens=settings.answer_tokens if name in words.ESSAYS else ANSWER_TOKENS,
+                    prose=range(1, len(tokens)) if document == words.PROSE else range(0),
+                    request=document if len(tokens) <= SHORT_LIMIT else None,
+                )
+        if (pad := tokenizer.pad_token) is not None:
+            padded = (pad,) * PADDING_TOKENS + _encode(tokenizer, words.PADDED)
+            yield Probe(name="padded", kind="short", tokens=padded, answer_tokens=ANSWER_TOKENS, padding=PADDING_TOKENS)
+        room = context - _answer_room(ANSWER_TOKENS, context)
+        lengths = sorted({min(length, room) for length in settings.lengths})
+        yield from (_long_raw(tokenizer, length) for length in lengths)
+        if tokenizer.has_chat_template:
+            yield _long_chat(tokenizer, lengths[-1])
+    except BadInput as error:
+        raise DamagedCheckpoint(str(error)) from error
+
+
+def _log(tokenizer: Tokenizer, count: int) -> list[int]:
+    # No tokenizer makes fewer than 8 tokens of a day.
+    return tokenizer.encode("".join(islice(words.log_days(), max(0, count) // 8 + 1)), False)[: max(0, count)]
+
+
+def _long_raw(tokenizer: Tokenizer, length: int) -> Probe:
+    head = tokenizer.encode(words.FACT_STATEMENT)
+    prose, question, fact = (
+        tokenizer.encode(text, False) for text in (words.CLOSING_PROSE, words.FACT_QUESTION, words.FACT)
+    )
+    lead = head + _log(tokenizer, length - len(head) - len(prose) - len(question) - len(fact))
+    tokens = (lead + prose + question + fact)[:length]
+    fact_start = len(lead) + len(prose) + len(question)
+    return Probe(
+        name=f"long text {length}",
+        kind="long",
+        tokens=tuple(tokens),
+        answer_tokens=ANSWER_TOKENS,
+        prose=range(len(lead) + 4, len(lead) + len(prose)),
+        fact=range(fact_start, fact_start + len(fact)) if fact_start + len(fact) <= length else range(0),
+        request=tokenizer.decode(tokens, special_tokens=False),
+    )
+
+
+def _long_chat(tokenizer: Tokenizer, length: int) -> Probe:
+    rendered = tokenizer.render_chat([{"role": "user", "content": _MARK.join(words.LOG_REQUEST)}], True)
+    if _MARK not in rendered:
+        raise BadInput("The chat template leaves out what the user wrote.")
+    before, after = (tokenizer.encode(part, False) for part in rendered.split(_MARK, 1))
+    log = _log(tokenizer, length - len(before) - len(after))
+    request = [{"role": "user", "content": tokenizer.decode(log).join(words.LOG_REQUEST)}]
+    return Probe(
+        name=f"long chat {length}",
+        kind="long",
+        tokens=tuple((before + log + after)[-length:]),
+        answer_tokens=ANSWER_TOKENS,
+        request=request if log else None,
+    )
+
+
+def _answer_room(wanted: int, context: int) -> int:
+    return min(wanted, max(2, context // 4))
+
+
+def _fit(probe: Probe, context: int) -> Probe:
+    """Shorten a built-in probe for a model with a very small context."""
+    answer_tokens = _answer_room(probe.answer_tokens, context)
+    tokens = probe.tokens[: max(probe.padding + 1, context - answer_tokens)]
+    request = probe.request if tokens == probe.tokens else None
+    return replace(probe, tokens=tokens, answer_tokens=answer_tokens, request=request)
+
+
+def _user_probes(path: Path, tokenizer: Tokenizer, context: int) -> Iterator[Probe]:
+    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
+        raise BadInput(f"{path} is larger than the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB for prompts.")
+    records = read_documents(path) if holds_records(path) else (line.strip() for line in read_text(path).split("\n"))
+    documents = [document for document in records if not isinstance(document, str) or document.strip()]
+    if not 0 < len(documents) <= MAX_USER_PROMPTS:
+        raise BadInput(f"{path} holds {len(documents):,} prompts; validate.prompts takes 1 to {MAX_USER_PROMPTS}.")
+    for number, document in enumerate(documents, 1):
+        # Plain text is served both as it is and as a chat message.
+        forms = {"": document}
+        if isinstance(document, str) and tokenizer.has_chat_template:
+            forms[" as chat"] = [{"role": "user", "content": document}]
+        for suffix, form in forms.items():
+            tokens = _encode(tokenizer, form)
+            if not 0 < len(tokens) <= context - 2:
+                raise BadInput(f"{path}: prompt {number} has {len(tokens):,} tokens; the model takes {context:,}.")
+            yield Probe(
+                name=f"your prompt {number}{suffix}",
+                kind="short" if len(tokens) <= SHORT_LIMIT else "long",
+                tokens=tokens,
+                answer_tokens=min(ANSWER_TOKENS, context - len(tokens)),
+                request=form,
+                from_user=True,
+            )
+
+
+def _text_windows(path: Path, tokenizer: Tokenizer, context: int, count: int) -> Iterator[Probe]:
+    tokens: list[int] = []
+    for document in read_documents(path) if holds_records(path) else [read_text(path)]:
+        if not isinstance(document, str):
+            tokens += tokenizer.encode_chat(document, open_answer=False)
+        elif document.strip():
+            tokens += tokenizer.encode_start(document, count)
+        if len(tokens) >= count:
+            break
+    if len(tokens) < 2:
+        raise BadInput(f"validate.text: {path} holds no text to score.")
+    tokens, window = tokens[:count], min(TEXT_WINDOW, context)
+    for start in range(0, len(tokens), window):
+        part = tuple(tokens[start : start + window])
+        yield Probe(
+            name=f"your text from token {start}",
+            kind="text",
+            tokens=part,
+            answer_tokens=0,
+            prose=range(1, len(part)),
+            from_user=True,
+        )

@@ -1,0 +1,114 @@
+"""The range pass: every point's peak in fp32, where an fp16 run stops telling after its first NaN."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.kernels import ops
+from quantgate.model.sharding import Rank, slice_of
+from quantgate.model.stored import StoredModel
+from quantgate.model.taps import INNER, PARTIAL_SUM, RESIDUAL_SUM, Point
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate import limits
+from quantgate.validate.probes import Probe
+from quantgate.validate.reference import Row
+from quantgate.validate.report import Finding
+from quantgate.validate.settings import GateSettings
+
+MAX_FINDINGS = 4
+
+
+class Peak(NamedTuple):
+    value: float
+    row: Row
+
+    @property
+    def headroom(self) -> float:
+        return limits.FP16_MAX / self.value if self.value else torch.inf
+
+    def entry(self, point: Point, tp: int) -> dict[str, Any]:
+        where = {"probe": self.row.probe.name, "token": self.row.position}
+        return {**point._asdict(), "tp": tp, "peak": self.value, "headroom": self.headroom, **where}
+
+
+def describe_token(tokenizer: Tokenizer, probe: Probe, position: int, token: int) -> str:
+    phase = "padding" if position < probe.padding else "prefill" if position < len(probe.tokens) else "decoding"
+    return f"token {position} ({tokenizer.decode([token])!r}) of {probe.name!r}, in {phase}"
+
+
+class Ranges:
+    """An observer of a pass over `rows`. For each TP it also works out the ranks' partial sums."""
+
+    def __init__(self, model: StoredModel, rows: Sequence[Row], tps: Sequence[int]) -> None:
+        self.model, self.rows = model, rows
+        # By point and TP, in order of execution. The TP is 1 for all but partial sums.
+        self.peaks: dict[tuple[Point, int], Peak] = {}
+        self._seen: dict[tuple[Point, int], int] = {}
+        self._tps = [tp for tp in tps if tp > 1]
+        self._shapes = dict(model.architecture.linears())
+
+    def __call__(self, point: Point, values: Tensor) -> None:
+        self._record(point, 1, values[0].abs().amax(-1))
+        for tp in self._tps if point.place in INNER.values() else ():
+            weight, bias = self.model.dense(point.module, values.device), self.model.bias(point.module)
+            peaks = []
+            for index in range(tp):
+                part = slice_of(self.model.architecture, self._shapes[point.module], Rank(index, tp))
+                partial = ops.matmul(values[0, :, part], weight[part])
+                peaks.append((partial if bias is None or index else partial + bias.to(partial)).abs().amax(-1))
+            self._record(Point(point.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0))
+
+    def _record(self, point: Point, tp: int, peaks: Tensor) -> None:
+        first = self._seen.get((point, tp), 0)
+        self._seen[point, tp] = first + len(peaks)
+        value, row = peaks.nan_to_num(torch.inf, torch.inf).max(0)
+        self.add(point, Peak(float(value), self.rows[first + int(row)]), tp)
+
+    def add(self, point: Point, peak: Peak, tp: int = 1) -> None:
+        if (point, tp) not in self.peaks or peak.value > self.peaks[point, tp].value:
+            self.peaks[point, tp] = peak
+
+    def overflows(self, point: Point) -> bool:
+        return any(own == point and peak.headroom < 1 for (own, _), peak in self.peaks.items())
+
+    def table(self) -> list[dict[str, Any]]:
+        return [peak.entry(point, tp) for (point, tp), peak in self.peaks.items()]
+
+    def findings(self, source: "Ranges | None", settings: GateSettings, tokenizer: Tokenizer) -> Iterator[Finding]:
+        """Where headroom first runs out. The table has every point that follows from those."""
+        tight = list(self._hot_spots(settings.min_headroom))
+        # With fp16 not asked for, only values that fp32 itself cannot hold are fatal.
+        fatal = "fp16" in settings.dtypes
+        spots = tight or list(self._hot_spots(limits.WARN_HEADROOM))
+        for point, tp, peak in spots[:MAX_FINDINGS]:
+            row, place = peak.row, f"{point.place} at TP={tp}" if tp > 1 else point.place
+            inherited = peak.headroom < 1 and source and source.overflows(point)
+            yield Finding(
+                check="range",
+                severity="reject" if tight and (fatal or peak.value == torch.inf) else "warn",
+                message=f"The {place} of {point.module} reaches {peak.value:,.0f}, which leaves fp16 "
+                f"{peak.headroom:.2f}× headroom, at {describe_token(tokenizer, row.probe, row.position, row.token)}."
+                + (" The source model overflows there too." if inherited else ""),
+                module=point.module,
+                dtype="fp16",
+                tp=tp if tp > 1 else None,
+                probe=row.probe.name,
+                token=row.position,
+            )
+
+    def _hot_spots(self, headroom: float) -> Iterator[tuple[Point, int, Peak]]:
+        hot = {key: peak for key, peak in self.peaks.items() if not peak.headroom >= headroom}
+        stream_is_hot = False
+        for (point, tp), peak in hot.items():
+            total_is_hot = (Point(point.module, "output"), 1) in hot
+            if point.place == RESIDUAL_SUM:
+                # Once the stream is hot, every later sum is.
+                if not stream_is_hot and not total_is_hot:
+                    yield point, tp, peak
+                stream_is_hot = True
+            elif point.place != PARTIAL_SUM or not total_is_hot:
+                yield point, tp, peak
+            if peak.value == torch.inf:
+                return

@@ -1,0 +1,128 @@
+"""The record of a run, and its JSON form."""
+
+import json
+import math
+import platform
+from dataclasses import asdict, dataclass, field, fields
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from quantgate import __version__
+from quantgate.errors import BadInput, first_line
+
+SCHEMA = 1
+Verdict = Literal["accepted", "rejected", "unvalidated"]
+LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    check: str
+    severity: Literal["reject", "warn"] = "reject"
+    message: str
+    advice: str | None = None
+    module: str | None = None
+    dtype: str | None = None
+    tp: int | None = None
+    prompts: str | None = None
+    probe: str | None = None
+    token: int | None = None  # Its position, from 0.
+    emulated: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    dtype: str
+    tp: int
+    prompts: str
+    passed: bool
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    # For each reference: [position, mean KL] along the probes.
+    drift: dict[str, list[list[float]]] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.dtype} TP={self.tp}"
+
+    def produced(self, finding: Finding) -> bool:
+        return (finding.dtype, finding.tp, finding.prompts) == (self.dtype, self.tp, self.prompts)
+
+
+@dataclass(kw_only=True)
+class Report:
+    schema: int = SCHEMA
+    verdict: Verdict = "unvalidated"
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    source: dict[str, Any] | None = None
+    cells: list[Cell] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[dict[str, str]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    device: str = ""
+    kernels: str = ""
+    seconds: dict[str, float] = field(default_factory=dict)
+    quantization: dict[str, Any] | None = None
+    quality: dict[str, Any] = field(default_factory=dict)
+    engines: list[dict[str, Any]] = field(default_factory=list)
+    ranges: list[dict[str, Any]] = field(default_factory=list)
+    modules: list[dict[str, Any]] = field(default_factory=list)
+    answers: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def rejections(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "reject"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warn"]
+
+    def failed_checks(self, cell: Cell) -> list[str]:
+        return list(dict.fromkeys(finding.check for finding in self.rejections if cell.produced(finding)))
+
+    def leave_unchecked(self, what: str, why: str) -> None:
+        self.unchecked.append({"what": what, "why": why})
+
+    def to_json(self) -> str:
+        content = asdict(self)
+        content["findings"] = [
+            {key: value for key, value in finding.items() if value is not None} for finding in content["findings"]
+        ]
+        return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            content = json.loads(Path(path).read_bytes())
+            if content["schema"] != SCHEMA:
+                raise BadInput(f"{path} has schema {content['schema']}; this quantgate reads {SCHEMA}.")
+            content["cells"] = [Cell(**_known(Cell, cell)) for cell in content["cells"]]
+            content["findings"] = [Finding(**_known(Finding, finding)) for finding in content["findings"]]
+            return cls(**_known(cls, content))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadInput(f"{path} is not a readable report: {first_line(error)}") from error
+
+
+def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
+    """Later releases may add keys without a new schema number."""
+    return {entry.name: content[entry.name] for entry in fields(kind) if entry.name in content}
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"quantgate": __version__, "python": platform.python_version()}
+    for library in LIBRARIES:
+        versions |= {library: found.version for found in metadata.distributions(name=library)}
+    return versions

@@ -1,0 +1,58 @@
+"""The `validate.*` keys."""
+
+from dataclasses import dataclass, field
+
+from quantgate.errors import BadInput, choose, require_between
+from quantgate.model.engine_names import ENGINE_VERSIONS
+
+SERVING_DTYPES = ("fp16", "bf16")
+DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+HARDWARE = ("any", "rocm", "sm70", "sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
+HARDWARE_ALIASES = {
+    "v100": "sm70", "t4": "sm75", "a100": "sm80", "a10": "sm86", "l4": "sm89", "l40s": "sm89",
+    "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300": "rocm",
+}  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class GateSettings:
+    enabled: bool = True
+    dtypes: list[str] = field(default_factory=lambda: list(SERVING_DTYPES))
+    tp: list[int] = field(default_factory=lambda: [1, 2])
+    engines: list[str] = field(default_factory=lambda: ["vllm"])
+    hardware: str = "any"
+    source: str | None = None
+    language: bool = True
+    # Of the long probes. fp16 cannot count past 2,048, so the default goes further.
+    lengths: list[int] = field(default_factory=lambda: [2176])
+    answer_tokens: int = 160
+    prompts: str | None = None
+    text: str | None = None
+    text_tokens: int = 8192
+    max_kl: float | None = None
+    max_perplexity: float | None = None
+    min_headroom: float = 1.0
+    timeout: float = 120.0
+
+    def __post_init__(self) -> None:
+        dtypes = (DTYPE_ALIASES.get(name.lower(), name) for name in self.dtypes)
+        self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in dtypes))
+        self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_VERSIONS) for name in self.engines))
+        hardware = choose("validate.hardware", self.hardware, (*HARDWARE, *HARDWARE_ALIASES))
+        self.hardware = HARDWARE_ALIASES.get(hardware, hardware)
+        self.tp, self.lengths = sorted(set(self.tp)), sorted(set(self.lengths))
+        for key, example in (("dtypes", "[bf16]"), ("tp", "[1]"), ("lengths", "[2176]")):
+            if not getattr(self, key):
+                raise BadInput(f"validate.{key} is empty, so nothing would be checked. Nearest: {example}.")
+        for tp in self.tp:
+            require_between("validate.tp", tp, 1, 64)
+        for length in self.lengths:
+            require_between("validate.lengths", length, 64, 1 << 20)
+        require_between("validate.answer_tokens", self.answer_tokens, 32, 8192)
+        require_between("validate.text_tokens", self.text_tokens, 2, 1 << 20)
+        require_between("validate.min_headroom", self.min_headroom, 0, 65_504)
+        require_between("validate.timeout", self.timeout, 1, 86_400)
+        if self.max_kl is not None:
+            require_between("validate.max_kl", self.max_kl, 0, 100)
+        if self.max_perplexity is not None:
+            require_between("validate.max_perplexity", self.max_perplexity, 1, 1e9)

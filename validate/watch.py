@@ -1,0 +1,68 @@
+"""What the gate keeps of a forward pass: peaks at every point, and a sketch of every block's output."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.model.decoder import Chunk
+from quantgate.model.taps import Point
+
+SKETCH_WIDTH = 64
+
+
+class Watch:
+    """An observer that keeps each token's largest magnitude at each point. A NaN stays a NaN."""
+
+    def __init__(self, on_activity: Callable[[], None] = lambda: None) -> None:
+        self._peaks: dict[Point, list[Tensor]] = defaultdict(list)
+        self._on_activity = on_activity
+
+    def __call__(self, point: Point, values: Tensor) -> None:
+        self._peaks[point].append(values.abs().amax(-1))
+        self._on_activity()
+
+    def take(self) -> tuple[list[Point], Tensor]:
+        """The points in order of execution and their peaks, [points, tokens], since the last call."""
+        taken, self._peaks = self._peaks, defaultdict(list)
+        peaks = torch.cat([part for parts in taken.values() for part in parts], dim=1)
+        return list(taken), peaks.view(len(taken), -1).float().cpu()
+
+
+class Trace(NamedTuple):
+    """A model's state at some tokens: enough to compute its logits, and to see where two runs part."""
+
+    final: Tensor  # [tokens, width]
+    sketches: Tensor  # [tokens, blocks, SKETCH_WIDTH]
+
+    def at(self, rows: slice | list[int]) -> "Trace":
+        return Trace(self.final[rows], self.sketches[rows])
+
+    @staticmethod
+    def join(traces: list["Trace"]) -> "Trace":
+        return Trace(*(torch.cat(parts) for parts in zip(*traces, strict=True)))
+
+
+class Sketcher:
+    """Projects residuals at random to a few numbers, which keeps the angles between them."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._projection = torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+        self._sketches: list[Tensor] = []
+
+    def add(self, chunks: list[Chunk], rows: Tensor) -> None:
+        hidden = torch.cat([chunk.hidden[0] for chunk in chunks])[rows]
+        self._sketches.append(hidden.float() @ self._projection)
+
+    def finish(self, final: Tensor) -> Trace:
+        sketches, self._sketches = self._sketches, []
+        return Trace(final.cpu(), torch.nn.functional.normalize(torch.stack(sketches, dim=1), dim=-1).cpu())
+
+
+def parting_block(one: Trace, other: Trace) -> int:
+    """The first block that drives two runs apart about as much as any does."""
+    distance = (one.sketches - other.sketches).square().sum(-1).nan_to_num(4.0).mean(0).sqrt()
+    growth = distance.diff(prepend=torch.zeros(1))
+    return int((growth >= growth.max() / 2).int().argmax())
