@@ -81,7 +81,9 @@ class Decoder:
                 self._room -= weight.words.nbytes + weight.scales.nbytes + weight.zeros.nbytes
                 return weight
             weight = weight.dequantize(self.dtype)
-        weight = weight.to(self.device, self.dtype).to(torch.float32 if self._widen else self.dtype)
+        weight = weight.to(self.device, self.dtype)
+        if self._widen:
+            weight = weight.contiguous().float()
         self._room -= weight.nbytes
         return weight
 

@@ -1,5 +1,7 @@
 """The device to run on, and how much of its memory may hold weights."""
 
+import ctypes
+import gc
 import platform
 from pathlib import Path
 
@@ -29,3 +31,11 @@ def free_memory(device: torch.device) -> int:
     limits = [Path(path).read_text().strip() for path in CGROUP_LIMITS if Path(path).exists()]
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available] + [int(limit) - used for limit in limits if limit.isdigit()])
+
+
+def release_memory() -> None:
+    """Hand freed memory back, so that the next stage or another process can have it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -67,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # By default OpenMP's idle threads spin for so long that one busy core slows a run tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # A scheduler's SIGTERM unwinds as Ctrl-C does, so that ranks and scratch files are cleaned up.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

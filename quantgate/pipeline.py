@@ -18,7 +18,7 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.errors import BadInput, RunFailed
 from quantgate.model.architecture import CONFIG_DTYPES, Architecture
-from quantgate.model.device import default_device
+from quantgate.model.device import default_device, release_memory
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.preflight import check_recipe
@@ -97,9 +97,9 @@ def _quantize(
     if samples is None and recipe.method != "rtn":
         samples = sample_from_model(source, tokenizer, recipe.calibration, device, progress)
     if samples:
+        release_memory()
         progress.note(samples.summary(recipe.calibration.samples))
     log = quantize_model(source, samples.sequences if samples else [], recipe, folder, device, progress)
-    torch.cuda.empty_cache()
     return {
         "calibration": samples.account() if samples else None,
         "widest_input": max(linear.inputs for linear in source.architecture.block_linears),

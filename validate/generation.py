@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantgate.model.attention import KvCache, Span
-from quantgate.model.decoder import Decoder
-from quantgate.model.device import free_memory
+from quantgate.model.decoder import Chunk, Decoder
+from quantgate.model.device import free_memory, release_memory
 from quantgate.model.linear import collective_device
 from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
@@ -55,6 +55,7 @@ def generate(
     advance: Callable[[float], None] = lambda amount: None,
 ) -> list[Outcome]:
     """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life."""
+    release_memory()
     watch, sketcher = Watch(lambda: advance(0)), Sketcher(model.architecture.width, device)
     share = free_memory(device) * (0.7 if device.type == "cuda" else 0.4)
     neighbours = -(-rank.count // (torch.cuda.device_count() if device.type == "cuda" else 1))
@@ -70,7 +71,7 @@ def generate(
             [start + row for start, own in zip(starts, kept, strict=False) for row in own], device=device
         )
 
-        def after_block(index: int, chunks: list) -> None:
+        def after_block(index: int, chunks: list[Chunk]) -> None:
             sketcher.add(chunks, rows)
             advance(block_share)
 

@@ -7,7 +7,7 @@ import torch
 
 from quantgate.model.architecture import DTYPES
 from quantgate.model.decoder import Decoder
-from quantgate.model.device import free_memory
+from quantgate.model.device import free_memory, release_memory
 from quantgate.model.stored import StoredModel
 from quantgate.model.taps import Point
 from quantgate.model.tokenizer import Tokenizer
@@ -87,6 +87,7 @@ class Matrix:
     def _generate(self) -> Iterator[tuple[tuple[str, int], list[Outcome]]]:
         dtypes, stops = self.settings.dtypes, self.tokenizer.stop_tokens
         for tp in self.settings.tp:
+            release_memory()
             with self.progress.stage(f"Running {' and '.join(dtypes)} at TP={tp}", len(dtypes)) as advance:
                 if tp == 1:
                     by_dtype = {
@@ -94,7 +95,6 @@ class Matrix:
                         for dtype in dtypes
                     }
                 else:
-                    torch.cuda.empty_cache()
                     job = Job(
                         self.model.folder, self.answered, stops, dtypes, tp, max(1, torch.get_num_threads() // tp)
                     )

@@ -13,6 +13,7 @@ from quantgate.validate.settings import GateSettings
 
 SHORT_LIMIT = 512
 ANSWER_TOKENS = 40
+MIN_LONG_CHAT = 640
 PADDING_TOKENS = 8
 MAX_USER_PROMPTS = 256
 MAX_PROMPT_FILE_BYTES = 16 << 20
@@ -83,7 +84,7 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
         lengths = sorted({min(length, room) for length in settings.lengths})
         yield from (_long_raw(tokenizer, length) for length in lengths)
         if tokenizer.has_chat_template:
-            yield _long_chat(tokenizer, lengths[-1])
+            yield _long_chat(tokenizer, min(lengths[-1], max(MIN_LONG_CHAT, lengths[-1] // 4)))
     except BadInput as error:
         raise DamagedCheckpoint(str(error)) from error
 

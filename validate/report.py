@@ -122,7 +122,5 @@ def _strict(value: Any) -> Any:
 
 
 def installed_versions() -> dict[str, str]:
-    versions = {"quantgate": __version__, "python": platform.python_version()}
-    for library in LIBRARIES:
-        versions |= {library: found.version for found in metadata.distributions(name=library)}
-    return versions
+    found = {name: own.version for name in LIBRARIES for own in list(metadata.distributions(name=name))[:1]}
+    return {"quantgate": __version__, "python": platform.python_version(), **found}

@@ -25,7 +25,7 @@ class GateSettings:
     language: bool = True
     # Of the long probes. fp16 cannot count past 2,048, so the default goes further.
     lengths: list[int] = field(default_factory=lambda: [2176])
-    answer_tokens: int = 160
+    answer_tokens: int = 128
     prompts: str | None = None
     text: str | None = None
     text_tokens: int = 8192
