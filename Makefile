@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 
-.PHONY: quantize install lint test test-interop accuracy
+.PHONY: quantize install lint test test-interop accuracy zoo
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -33,8 +33,11 @@ $(INTEROP)/.installed: tests/interop/requirements.txt
 	@touch $@
 
 test-interop: install $(INTEROP)/.installed
-	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop tests/interop
+	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
 
 # DATA is a folder with wikitext2-valid.txt and wikitext2-test.txt.
 accuracy: install
 	@set -f; $(VENV)/bin/python benchmarks/accuracy.py "$(DATA)" $(ARGS)
+
+zoo: install
+	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)

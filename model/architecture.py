@@ -105,6 +105,11 @@ class Architecture:
             for name in branch.linears
         ]
 
+    @property
+    def weight_count(self) -> int:
+        """In the linears of all blocks."""
+        return self.depth * sum(linear.inputs * linear.outputs for linear in self.block_linears)
+
     def linears(self) -> Iterator[tuple[str, LinearShape]]:
         for index in range(self.depth):
             for linear in self.block_linears:

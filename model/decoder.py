@@ -69,8 +69,7 @@ class Decoder:
         self.dtype, self.device, self.rank, self.observer = dtype, device, rank, observer
         self._room = keep_bytes
         self._kept: dict[int, nn.Module] = {}
-        weights = sum(linear.inputs * linear.outputs for _, linear in self.architecture.linears()) // rank.count
-        weights += self.architecture.vocabulary * self.architecture.width
+        weights = self.architecture.weight_count // rank.count + self.architecture.vocabulary * self.architecture.width
         # The twin widens a weight at every call. Where all fit, doing it once gives the same numbers sooner.
         self._widen = device.type == "cpu" and ops.backend(device) == "pytorch" and 4 * weights <= keep_bytes
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
 from quantgate.model.architecture import Architecture, LinearShape
-from quantgate.model.engine_names import ENGINE_VERSIONS
+from quantgate.model.engine_names import ENGINE_TITLES, ENGINE_VERSIONS
 from quantgate.model.sharding import Rank, slice_of
 
 KERNEL_GROUP_SIZES = (PER_OUTPUT, 32, 64, 128)
@@ -125,7 +125,7 @@ class Objection:
 
     @property
     def message(self) -> str:
-        return f"{self.engine} {ENGINE_VERSIONS[self.engine]} at TP={self.tp}: {self.reason}."
+        return f"{ENGINE_TITLES[self.engine]} {ENGINE_VERSIONS[self.engine]} at TP={self.tp}: {self.reason}."
 
 
 def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | None:

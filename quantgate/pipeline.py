@@ -83,7 +83,9 @@ def run_quantize(recipe: Recipe, progress: Progress) -> tuple[RunFolder, Path, R
         if not recipe.validate.enabled:
             return run, weights, report
         try:
-            report = describe(run_gate(weights, reference.folder, recipe.validate, progress), record)
+            report = describe(
+                run_gate(Location(str(weights), weights), reference.folder, recipe.validate, progress), record
+            )
         except RunFailed as error:
             raise RunFailed(f"{error}\nThe weights are kept in {weights}; the same command reuses them.") from error
         return run, run.settle(weights, report), report
@@ -208,7 +210,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
             stale.unlink(missing_ok=True)
         for own in filter(None, (location, source)):
             own.fetch_weights()
-        report = run_gate(location.folder, source.folder if source else None, settings.validate, progress)
+        report = run_gate(location, source.folder if source else None, settings.validate, progress)
         report.recipe = asdict(settings)
         report.checkpoint |= {"name": location.name, "commit": location.commit, "folder": str(location.folder)}
         report.source = {"name": source.name, "commit": source.commit} if source else None

@@ -10,6 +10,7 @@ from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.schema import Recipe
 from quantgate.validate.gate import require_known_tokens
 from quantgate.validate.probes import build_probes
+from quantgate.validate.servers import check_servers
 
 
 def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> None:
@@ -32,6 +33,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
                     f"{objection.module}. Either {objection.cure}, or name other validate.engines."
                 )
     if gate.enabled:
+        check_servers(gate)
         # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
         require_known_tokens(build_probes(tokenizer, architecture.context, gate), architecture.vocabulary)
 

@@ -9,21 +9,23 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.files import hash_files, judged_files
+from quantgate.checkpoint.locate import Location
 from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.kernels import ops
 from quantgate.model import engines
 from quantgate.model.device import default_device, describe
-from quantgate.model.engine_names import ENGINE_VERSIONS
+from quantgate.model.engine_names import ENGINE_TITLES, ENGINE_VERSIONS
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.progress import SILENT, Progress
+from quantgate.progress import Progress
 from quantgate.validate import inheritance
 from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, damage
 from quantgate.validate.matrix import PROMPT_KINDS, Matrix
 from quantgate.validate.modules import WeightComparison
 from quantgate.validate.probes import Probe, build_probes
 from quantgate.validate.report import Finding, Report, installed_versions
+from quantgate.validate.servers import check_servers, launch_command
 from quantgate.validate.settings import SERVING_DTYPES, GateSettings
 
 MAX_ALIKE = 5
@@ -35,10 +37,12 @@ def new_report() -> Report:
 
 
 @torch.no_grad()
-def run_gate(folder: Path, source_folder: Path | None, settings: GateSettings, progress: Progress = SILENT) -> Report:
-    """Judge the files in `folder`, and change none. An error means that there is no verdict."""
+def run_gate(checkpoint: Location, source_folder: Path | None, settings: GateSettings, progress: Progress) -> Report:
+    """Judge the files of `checkpoint`, and change none. An error means that there is no verdict."""
     if settings.max_kl is not None and source_folder is None:
         raise BadInput("validate.max_kl needs validate.source, the model to measure the KL from.")
+    check_servers(settings)
+    folder = checkpoint.folder
     started, report, device = time.monotonic(), new_report(), default_device()
     source = _open_source(source_folder) if source_folder else None
     before = _file_states(folder)
@@ -51,13 +55,13 @@ def run_gate(folder: Path, source_folder: Path | None, settings: GateSettings, p
             matrix = None
     report.seconds["audit"] = time.monotonic() - started
     if matrix:
-        matrix.run(report)
-        _list_unchecked(matrix, report)
+        matrix.run(checkpoint.name)
+        _list_unchecked(matrix)
     else:
         report.leave_unchecked("everything that needs the model to run", "the files are damaged")
     if _file_states(folder) != before:
         raise RunFailed(f"Files in {folder} changed while they were being judged, so there is no verdict.")
-    ran = {(cell.dtype, cell.tp, cell.prompts) for cell in report.cells}
+    ran = {(cell.dtype, cell.tp, cell.prompts) for cell in report.cells if not cell.server}
     complete = all((dtype, tp, kind) in ran for dtype in settings.dtypes for tp in settings.tp for kind in PROMPT_KINDS)
     passed = complete and all(cell.passed for cell in report.cells) and not report.rejections
     report.verdict = "accepted" if passed else "rejected"
@@ -109,10 +113,7 @@ def _audit(
         ]
         report.modules = weights.table()
     probes = build_probes(tokenizer, model.architecture.context, settings)
-    for own in filter(None, (model, comparable)):
-        require_known_tokens(probes, own.architecture.vocabulary)
-    if comparable and comparable.architecture.vocabulary < model.architecture.vocabulary:
-        report.leave_unchecked("the tokens added to the vocabulary", "the source model has none to compare with")
+    require_known_tokens(probes, model.architecture.vocabulary)
     return Matrix(
         model=model,
         source=comparable,
@@ -121,6 +122,7 @@ def _audit(
         settings=settings,
         device=device,
         progress=progress,
+        report=report,
     )
 
 
@@ -141,10 +143,8 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
     kept = []
     for alike in kinds.values():
         if len(alike) > MAX_ALIKE:
-            alike = [
-                replace(alike[0], message=f"{alike[0].message} There are {len(alike) - 1:,} more like it.")
-            ] + alike[1:MAX_ALIKE]
-        kept += alike
+            alike[0] = replace(alike[0], message=f"{alike[0].message} There are {len(alike) - 1:,} more like it.")
+        kept += alike[:MAX_ALIKE]
     return kept
 
 
@@ -175,10 +175,14 @@ def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Repo
             ]
 
 
-def _list_unchecked(matrix: Matrix, report: Report) -> None:
-    settings = matrix.settings
+def _list_unchecked(matrix: Matrix) -> None:
+    settings, report = matrix.settings, matrix.report
+    # An endpoint does not say what it is; only the command that started a server does.
+    launched = launch_command(settings.serve)[:3] if settings.serve else []
     for engine in settings.engines:
-        report.leave_unchecked(f"not run on {engine}", "its load rules were applied and its arithmetic emulated")
+        if not any(Path(word).name.partition(".")[0] == engine for word in launched):
+            why = "its load rules were applied and its arithmetic emulated; validate.serve runs it"
+            report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
     if not matrix.source:
         report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
     if not settings.language:
@@ -187,10 +191,8 @@ def _list_unchecked(matrix: Matrix, report: Report) -> None:
         report.leave_unchecked(dtype, "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
-    longest, context = (
-        max(len(probe.tokens) + probe.answer_tokens for probe in matrix.probes),
-        matrix.model.architecture.context,
-    )
+    longest = max(len(probe.tokens) + probe.answer_tokens for probe in matrix.probes)
+    context = matrix.model.architecture.context
     if longest < context:
         report.leave_unchecked(
             f"sequences over {longest:,} tokens", f"the model takes {context:,}; see validate.lengths"

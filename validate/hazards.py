@@ -18,8 +18,8 @@ from quantgate.model.taps import INNER, ROTATED_KEYS, ROTATED_QUERIES, Point
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import limits
 from quantgate.validate.ranges import MAX_FINDINGS, Peak, describe_token
-from quantgate.validate.reference import Row
 from quantgate.validate.report import Finding
+from quantgate.validate.script import Row
 from quantgate.validate.settings import HARDWARE, GateSettings
 
 # Sums that provably stay below this are not worked out.

@@ -17,7 +17,15 @@ from quantgate.validate.report import Finding
 CHANGED = "source"
 RESTORE = "Copy the source model's file over it."
 # With any of these changed, the tensors cannot be compared.
-STRUCTURE_KEYS = ("model_type", "num_hidden_layers", "hidden_size", "head_dim", "attention_bias", "mlp_bias")
+STRUCTURE_KEYS = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "vocab_size",
+    "head_dim",
+    "attention_bias",
+    "mlp_bias",
+)
 BEHAVIOUR_KEYS = ("hidden_act", "rope_parameters", "max_position_embeddings", "sliding_window", "layer_types")
 # These say how it was saved, or are judged through the tensors and the stop tokens.
 JUDGED_ELSEWHERE = (
@@ -56,10 +64,9 @@ def compare_config(model: StoredModel, source: StoredModel) -> Iterator[Finding]
     ours, theirs = _settings(model), _settings(source)
     for key in sorted(ours.keys() | theirs.keys()):
         if key not in JUDGED_ELSEWHERE and ours.get(key) != theirs.get(key):
-            shrunk = key == "vocab_size" and ours[key] < theirs[key]
             yield Finding(
                 check=CHANGED,
-                severity="reject" if shrunk or key in (*STRUCTURE_KEYS, *BEHAVIOUR_KEYS) else "warn",
+                severity="reject" if key in (*STRUCTURE_KEYS, *BEHAVIOUR_KEYS) else "warn",
                 message=f"config.json: {key} is {ours.get(key)!r:.120}, but {theirs.get(key)!r:.120} in the source.",
                 advice=f"Restore {key} from the source model's config.json.",
             )
@@ -97,7 +104,7 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
         yield changed(
             f"The stop tokens are {sorted(ours.stop_tokens)}, but {sorted(theirs.stop_tokens)} in the source."
         )
-    elif ours.generation_stops != theirs.generation_stops and not ours.generation_stops >= theirs.generation_stops:
+    elif not ours.generation_stops >= theirs.generation_stops:
         # transformers stops on these alone, whatever the tokenizer says.
         lost = sorted(theirs.generation_stops - ours.generation_stops)
         yield changed(f"The generation config has lost the source's stop tokens {lost}.")

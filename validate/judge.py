@@ -57,7 +57,7 @@ class Judge:
         if not scored:
             return
         yield from self._logits(scored)
-        yield from self._collapse(scored)
+        yield from self.collapse(scored)
         yield from self._drift(scored, FP32, limits.ARITHMETIC_KL, limits.ARITHMETIC_WINDOW_KL)
         if SOURCE in scored[0].readings:
             limit = limits.SOURCE_KL[self.fewest_bits]
@@ -81,7 +81,7 @@ class Judge:
         pieces = [self.tokenizer.decode([token], special_tokens=False) for token in said]
         return diagnose(said, pieces, stopped=len(said) < len(answer))
 
-    def _collapse(self, scored: list[Scored]) -> Iterator[Finding]:
+    def collapse(self, scored: list[Scored]) -> Iterator[Finding]:
         symptoms = [self.symptom(own.answer) for own in scored]
         ill = [(own, symptom) for own, symptom in zip(scored, symptoms, strict=True) if symptom]
 
@@ -106,8 +106,10 @@ class Judge:
                     return
         # A user's prompt may well ask for repetition, and many of them must not outvote the rest.
         built_in = [symptom for own, symptom in zip(scored, symptoms, strict=True) if not own.probe.from_user]
-        if self.language and widespread(built_in):
-            own, symptom = max(ill, key=lambda case: (not case[0].probe.from_user, case[1].degenerate))
+        ill = [case for case in ill if not case[0].probe.from_user]
+        decayed = [case for case in ill if case[0].probe.essay and case[1].degenerate and case[1].loop]
+        if self.language and (widespread(built_in) or decayed):
+            own, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
             evidence = f"{sum(map(bool, built_in))} of {len(built_in)} answers collapse."
             if SOURCE in own.readings and own.of_answer(own.readings[SOURCE].shortfall)[:8].mean() < 0.5:
                 evidence += " The source model does the same."

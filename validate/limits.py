@@ -40,3 +40,10 @@ UNRELATED_ERROR = 0.95
 ROUNDING_ERROR = 0.01
 GAIN_ERROR = 0.15
 ZERO_POINT_BIAS = 0.6
+
+# A server decodes greedily, so a token this far below the checkpoint's own choice is strange.
+# A few are allowed, because tokenizing its text again does not always give the tokens that it wrote.
+SERVED_TOKEN_NATS = 2.0
+SERVED_STRANGE_TOKENS = 5
+SERVED_STRANGE_SHARE = 0.2
+SERVED_LOGPROB_GAP = 0.3

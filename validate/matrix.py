@@ -1,7 +1,9 @@
-"""Runs the dtype × TP matrix and the two references, and judges what they produced."""
+"""Runs the dtype × TP matrix, any servers and the references, and fills the report with cells."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -9,25 +11,25 @@ from quantgate.model.architecture import DTYPES
 from quantgate.model.decoder import Decoder
 from quantgate.model.device import free_memory, release_memory
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Point
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.progress import Progress
-from quantgate.validate import limits
+from quantgate.validate.endpoint import Reply
 from quantgate.validate.generation import Outcome, generate
-from quantgate.validate.hazards import Hazards
 from quantgate.validate.judge import Judge
 from quantgate.validate.probes import Probe
-from quantgate.validate.ranges import Peak, Ranges
 from quantgate.validate.rank import Job
 from quantgate.validate.ranks import run_ranks
-from quantgate.validate.reference import Reference, Row, Script, run_reference
+from quantgate.validate.references import References, quality_findings
 from quantgate.validate.report import Cell, Finding, Report
-from quantgate.validate.scores import FP32, SOURCE, SUBJECT, Scored, drift_by_position, score, summarize
+from quantgate.validate.scores import drift_by_position, summarize
+from quantgate.validate.script import Answer, Script
+from quantgate.validate.served import as_tokens, judge_replies
+from quantgate.validate.servers import Session, ask_servers
 from quantgate.validate.settings import GateSettings
 
 PROMPT_KINDS = ("short", "long")
-MAX_SHOWN_PROBES = 4
-PROMPT_CHARACTERS_SHOWN = 600
+MAX_REFERENCE_ANSWERS = 4
+PROMPT_TOKENS_SHOWN = 150
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,55 +41,50 @@ class Matrix:
     settings: GateSettings
     device: torch.device
     progress: Progress
+    report: Report
 
     @property
     def answered(self) -> list[Probe]:
         return [probe for probe in self.probes if probe.answer_tokens]
 
-    def run(self, report: Report) -> None:
+    def run(self, name: str) -> None:
+        """`name` is what a server may call the checkpoint."""
+        self._run_and_judge(
+            list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
+        )
+        self._add_reference_answers()
+
+    def _run_and_judge(self, sessions: list[Session]) -> None:
+        settings, report = self.settings, self.report
         outcomes = dict(self._generate())
-        answers = {
-            probe.name: [tuple(own[number].answer) for own in outcomes.values()]
-            for number, probe in enumerate(self.answered)
-        }
-        script = Script(self.probes, answers)
-        ranges, hazards = Ranges(self.model, script.rows, self.settings.tp), Hazards(self.model, script.rows)
-        source_ranges = Ranges(self.source, script.rows, self.settings.tp) if self.source else None
-        references = self._references(script, ranges, hazards, source_ranges)
+        answers: dict[str, list[Answer]] = defaultdict(list)
+        for own in outcomes.values():
+            for probe, outcome in zip(self.answered, own, strict=True):
+                answers[probe.name].append(tuple(outcome.answer))
+        for reply in (reply for session in sessions for reply in session.replies):
+            answers[reply.probe.name].append(self._tokens(reply))
+        script, stops = Script(self.probes, answers), self.tokenizer.stop_tokens
+        references = References(self.model, self.source, script, stops, settings.tp, self.device, self.progress)
         fewest_bits = min((scheme.bits for scheme in self.model.schemes.values()), default=16)
-        judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, self.settings.language, source_ranges)
-        with self.progress.stage("Judging", len(outcomes) + 1) as advance:
+        judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, settings.language, references.source_ranges)
+        with self.progress.stage("Judging", len(outcomes) + len(sessions) + 1) as advance:
             for (dtype, tp), own in outcomes.items():
-                subject = Decoder(self.model, DTYPES[dtype], self.device)
-                for kind in PROMPT_KINDS:
-                    cases = [case for case in zip(self.answered, own, strict=True) if case[0].kind == kind]
-                    scored = [
-                        self._score(probe, outcome, subject, references, script)
-                        for probe, outcome in cases
-                        if outcome.fault is None
-                    ]
-                    found = [*judge.faults(cases, dtype), *judge.predictions(scored)]
-                    report.findings += [replace(finding, dtype=dtype, tp=tp, prompts=kind) for finding in found]
-                    passed = bool(cases) and all(finding.severity != "reject" for finding in found)
-                    metrics, drift = summarize(scored), drift_by_position(scored)
-                    report.cells.append(
-                        Cell(dtype=dtype, tp=tp, prompts=kind, passed=passed, metrics=metrics, drift=drift)
-                    )
-                    self._note_logit_peaks(scored, ranges)
+                self._judge_outcomes(dtype, tp, own, references, judge)
                 advance(1)
-            self._judge_quality(references, script, report)
-        report.findings += [
-            *ranges.findings(source_ranges, self.settings, self.tokenizer),
-            *hazards.findings(self.settings, self.tokenizer),
-        ]
-        report.ranges = ranges.table() + hazards.table()
-        del references
-        self._record_answers(outcomes, report)
+            for session in sessions:
+                self._judge_session(session, references, judge)
+                advance(1)
+            self._judge_quality(references)
+        report.findings += references.ranges.findings(references.source_ranges, settings, self.tokenizer)
+        report.findings += references.hazards.findings(settings, self.tokenizer)
+        report.ranges = references.ranges.table() + references.hazards.table()
+
+    def _tokens(self, reply: Reply) -> Answer:
+        return as_tokens(reply, self.tokenizer, self.model.architecture.vocabulary)
 
     def _generate(self) -> Iterator[tuple[tuple[str, int], list[Outcome]]]:
         dtypes, stops = self.settings.dtypes, self.tokenizer.stop_tokens
         for tp in self.settings.tp:
-            release_memory()
             with self.progress.stage(f"Running {' and '.join(dtypes)} at TP={tp}", len(dtypes)) as advance:
                 if tp == 1:
                     by_dtype = {
@@ -95,115 +92,90 @@ class Matrix:
                         for dtype in dtypes
                     }
                 else:
-                    job = Job(
-                        self.model.folder, self.answered, stops, dtypes, tp, max(1, torch.get_num_threads() // tp)
-                    )
+                    threads = max(1, torch.get_num_threads() // tp)
+                    job = Job(self.model.folder, self.answered, stops, dtypes, tp, threads)
                     by_dtype = run_ranks(job, self.settings.timeout, advance)
+            release_memory()
             yield from (((dtype, tp), by_dtype[dtype]) for dtype in dtypes)
 
-    def _references(
-        self, script: Script, ranges: Ranges, hazards: Hazards, source_ranges: Ranges | None
-    ) -> dict[str, Reference]:
-        def observe(point: Point, values: torch.Tensor) -> None:
-            ranges(point, values)
-            hazards(point, values)
+    def _judge_outcomes(
+        self, dtype: str, tp: int, outcomes: list[Outcome], references: References, judge: Judge
+    ) -> None:
+        subject = Decoder(self.model, DTYPES[dtype], self.device)
+        for kind in PROMPT_KINDS:
+            cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
+            scored = [
+                references.score(probe, tuple(outcome.answer), (subject, outcome.trace))
+                for probe, outcome in cases
+                if outcome.fault is None
+            ]
+            self._add_cell(
+                Cell(
+                    dtype=dtype,
+                    tp=tp,
+                    prompts=kind,
+                    passed=bool(cases),
+                    metrics=summarize(scored),
+                    drift=drift_by_position(scored),
+                ),
+                [*judge.faults(cases, dtype), *judge.predictions(scored)],
+                [(probe, self.tokenizer.decode(own.answer), own.fault is None) for probe, own in cases],
+            )
 
-        def finish_block(index: int) -> None:
-            hazards.finish_block()
-            advance(1)
+    def _judge_session(self, session: Session, references: References, judge: Judge) -> None:
+        if not any(reply.logprobs for reply in session.replies):
+            self.report.leave_unchecked(f"the logprobs of {session.server}", "it sends none")
+        for kind in PROMPT_KINDS:
+            replies = [reply for reply in session.replies if reply.probe.kind == kind]
+            distinct = {(reply.probe, self._tokens(reply)) for reply in replies}
+            scored = {case: references.score(*case) for case in distinct}
+            cases = [(reply, scored[reply.probe, self._tokens(reply)]) for reply in replies]
+            self._add_cell(
+                Cell(dtype=session.dtype, tp=session.tp, prompts=kind, server=session.server, passed=bool(cases)),
+                list(judge_replies(cases, judge)),
+                list(dict.fromkeys((reply.probe, reply.text, True) for reply in replies)),
+            )
 
-        with self.progress.stage("Ranges and fp32 reference", self.model.architecture.depth) as advance:
-            references = {FP32: run_reference(self.model, script, self.device, observe, finish_block)}
-        if self.source and source_ranges:
-            with self.progress.stage("Source model", self.source.architecture.depth) as advance:
-                references[SOURCE] = run_reference(
-                    self.source, script, self.device, source_ranges, lambda _: advance(1)
-                )
-        return references
+    def _add_cell(self, cell: Cell, findings: list[Finding], answers: list[tuple[Probe, str, bool]]) -> None:
+        where: dict[str, Any] = {"dtype": cell.dtype, "tp": cell.tp, "prompts": cell.prompts, "server": cell.server}
+        failed = {finding.probe for finding in findings if finding.severity == "reject"}
+        self.report.cells.append(replace(cell, passed=cell.passed and not failed))
+        self.report.findings += [replace(finding, **where) for finding in findings]
+        for probe, answer, finite in answers:
+            prompt = self.tokenizer.decode(probe.tokens[-PROMPT_TOKENS_SHOWN:])
+            self.report.answers.append(
+                {
+                    "cell": cell.label,
+                    "probe": probe.name,
+                    "from_user": probe.from_user,
+                    "prompt": ("…" if len(probe.tokens) > PROMPT_TOKENS_SHOWN else "") + prompt,
+                    "answer": answer,
+                    "finite": finite,
+                    "failed": probe.name in failed,
+                    "reference": None,
+                }
+            )
 
-    def _score(
-        self, probe: Probe, outcome: Outcome, subject: Decoder, references: dict[str, Reference], script: Script
-    ) -> Scored:
-        answer = tuple(outcome.answer)
-        decoders = {SUBJECT: subject} | {name: own.decoder for name, own in references.items()}
-        traces = {SUBJECT: outcome.trace} | {
-            name: script.pick(own.trace, probe, answer) for name, own in references.items()
-        }
-        return score(probe, answer, decoders, traces, self.tokenizer.stop_tokens)
-
-    def _note_logit_peaks(self, scored: list[Scored], ranges: Ranges) -> None:
-        for own in scored:
-            value, row = own.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
-            position = int(own.positions[row]) - 1
-            peak = Peak(float(value), Row(own.probe, position, (*own.probe.tokens, *own.answer)[position]))
-            ranges.add(Point(self.model.architecture.family.head, "output"), peak)
-
-    def _judge_quality(self, references: dict[str, Reference], script: Script, report: Report) -> None:
-        """What quantization alone did: the checkpoint in fp32, on the user's text or else the prompts."""
+    def _judge_quality(self, references: References) -> None:
+        """What quantization alone did: the checkpoint in fp32, on the user's text or else on the prompts."""
         probes = [probe for probe in self.probes if probe.kind == "text"] or self.probes
-        others = {name: own for name, own in references.items() if name != FP32}
-        scored = [
-            self._score(
-                probe,
-                Outcome(traces=[script.pick(references[FP32].trace, probe, ())]),
-                references[FP32].decoder,
-                others,
-                script,
-            )
-            for probe in probes
-        ]
+        scored = [references.score(probe, ()) for probe in probes]
         text = "your text" if self.settings.text else "the probes"
-        quality = summarize(scored)
-        report.quality = {"text": text, "tokens": sum(len(own.positions) for own in scored), **quality}
-        report.findings += _quality_findings(quality, text, self.settings)
+        quality = {key: value for key, value in summarize(scored).items() if not key.endswith("_fp32")}
+        self.report.quality = {"text": text, "tokens": sum(len(own.positions) for own in scored), **quality}
+        self.report.findings += quality_findings(quality, text, self.settings)
 
-    def _record_answers(self, outcomes: dict[tuple[str, int], list[Outcome]], report: Report) -> None:
-        """Keep every answer, and beside those that failed, what a reference says to the same prompt."""
-        failed = {(finding.probe, finding.dtype, finding.tp) for finding in report.rejections if finding.prompts}
-        shown = [probe for probe in self.answered if any(probe.name == name for name, _, _ in failed)]
-        reference_answers = self._reference_answers(shown[:MAX_SHOWN_PROBES])
-        for (dtype, tp), own in outcomes.items():
-            for probe, outcome in zip(self.answered, own, strict=True):
-                prompt = self.tokenizer.decode(probe.tokens)
-                report.answers.append(
-                    {
-                        "dtype": dtype,
-                        "tp": tp,
-                        "probe": probe.name,
-                        "from_user": probe.from_user,
-                        "prompt": ("…" if len(prompt) > PROMPT_CHARACTERS_SHOWN else "")
-                        + prompt[-PROMPT_CHARACTERS_SHOWN:],
-                        "answer": self.tokenizer.decode(outcome.answer),
-                        "finite": outcome.fault is None,
-                        "failed": (probe.name, dtype, tp) in failed,
-                        "reference": reference_answers.get(probe.name),
-                    }
-                )
-
-    def _reference_answers(self, probes: list[Probe]) -> dict[str, str]:
-        reference = self.source or self.model
-        weights = sum(linear.inputs * linear.outputs for _, linear in reference.architecture.linears())
+    def _add_reference_answers(self) -> None:
+        """Beside the answers that failed, put what a reference says to the same prompt."""
+        failed = [entry for entry in self.report.answers if entry["failed"]]
+        probes = [probe for probe in self.answered if any(entry["probe"] == probe.name for entry in failed)]
+        probes, reference = probes[:MAX_REFERENCE_ANSWERS], self.source or self.model
         # An illustration is not worth reading a large model from disk for every token.
-        if not probes or 4 * weights > free_memory(self.device) // 3:
-            return {}
+        if not probes or 4 * reference.architecture.weight_count > free_memory(self.device) // 3:
+            return
         with self.progress.stage("Reference answers", 1) as advance:
-            outcomes = generate(
-                reference, probes, self.tokenizer.stop_tokens, torch.float32, self.device, advance=advance
-            )
-        return {probe.name: self.tokenizer.decode(own.answer) for probe, own in zip(probes, outcomes, strict=True)}
-
-
-def _quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:
-    advice = "More bits, a smaller group_size, or method=gptq with effort=full lose less."
-    for key, name, limit in (
-        ("kl_source", "kl", settings.max_kl),
-        ("perplexity", "perplexity", settings.max_perplexity),
-    ):
-        measured = quality.get(key)
-        if limit is not None and not (measured is not None and measured <= limit):
-            figure = "could not be measured" if measured is None else f"is {measured:.4g}"
-            message = f"On {text}, the {name.replace('kl', 'KL')} {figure}; validate.max_{name} is {limit:g}."
-            yield Finding(check="quality", message=message, advice=advice)
-    if settings.max_kl is None and (kl := quality.get("kl_source")) is not None and not kl <= limits.WARN_SOURCE_KL:
-        message = f"On {text}, the KL from the source model is {kl:.3g}, which is a noticeable loss."
-        yield Finding(check="quality", severity="warn", message=message, advice=advice)
+            stops = self.tokenizer.stop_tokens
+            outcomes = generate(reference, probes, stops, torch.float32, self.device, advance=advance)
+        texts = {probe.name: self.tokenizer.decode(own.answer) for probe, own in zip(probes, outcomes, strict=True)}
+        for entry in failed:
+            entry["reference"] = texts.get(entry["probe"])

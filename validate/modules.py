@@ -82,7 +82,7 @@ class WeightComparison:
         self.findings: list[Finding] = []
         family = model.architecture.family
         ours, theirs = (own.tensors.load(f"{family.embedding}.weight") for own in (model, source))
-        some = slice(min(len(ours), len(theirs), TOKENS_AT_ONCE))
+        some = slice(TOKENS_AT_ONCE)
         self.residual_factor = float(_fit(ours[some].float(), theirs[some].float(), 1).median())
         self._compare_tokens(family.embedding, ours, theirs, 1.0, self.residual_factor)
         del ours, theirs
@@ -118,11 +118,10 @@ class WeightComparison:
     ) -> None:
         """Row by row, since one token's row is lost in the error of the whole table."""
         worst = []
-        for own, other in zip(ours.split(TOKENS_AT_ONCE), theirs.split(TOKENS_AT_ONCE), strict=False):
-            count = min(len(own), len(other))
-            target = other[:count].to(self.device, torch.float32) * their_factor
+        for own, other in zip(ours.split(TOKENS_AT_ONCE), theirs.split(TOKENS_AT_ONCE), strict=True):
+            target = other.to(self.device, torch.float32) * their_factor
             sizes = target.norm(dim=1)
-            error = (own[:count].to(self.device, torch.float32) * our_factor - target).norm(dim=1)
+            error = (own.to(self.device, torch.float32) * our_factor - target).norm(dim=1)
             # Rows of unused tokens can be small enough to vanish in fp16.
             worst.append(error / sizes.clamp(min=0.01 * float(sizes.mean()) + TINY))
         value, token = torch.cat(worst).nan_to_num(torch.inf).max(0)
@@ -135,12 +134,11 @@ class WeightComparison:
         ours, theirs = self.model.weight(family.head), self.source.weight(family.head)
         assert isinstance(theirs, Tensor)
         if not isinstance(ours, Tensor):
-            count = min(ours.shape[1], theirs.shape[1])
-            weight = self.model.dense(family.head, self.device)[:, :count] * norms[0][:, None]
-            target = theirs[:, :count].to(self.device) * norms[1][:, None]
+            weight = self.model.dense(family.head, self.device) * norms[0][:, None]
+            target = theirs.to(self.device) * norms[1][:, None]
             self._record(measure(family.head, weight, target, self.model.schemes[family.head]))
         else:
-            same_head = ours.shape == theirs.shape and torch.equal(ours, theirs.to(ours.dtype))
+            same_head = torch.equal(ours, theirs.to(ours.dtype))
             self._compare_tokens(family.final_norm if same_head else family.head, ours.T, theirs.T, *norms)
 
     def _compare_branch(self, prefix: str, branch: Branch) -> None:

@@ -13,8 +13,8 @@ from quantgate.model.taps import INNER, PARTIAL_SUM, RESIDUAL_SUM, Point
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
-from quantgate.validate.reference import Row
 from quantgate.validate.report import Finding
+from quantgate.validate.script import Row
 from quantgate.validate.settings import GateSettings
 
 MAX_FINDINGS = 4

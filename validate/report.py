@@ -27,6 +27,7 @@ class Finding:
     dtype: str | None = None
     tp: int | None = None
     prompts: str | None = None
+    server: str | None = None
     probe: str | None = None
     token: int | None = None  # Its position, from 0.
     emulated: bool | None = None
@@ -34,20 +35,22 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
-    dtype: str
-    tp: int
+    # None only for a server that does not tell them.
+    dtype: str | None
+    tp: int | None
     prompts: str
     passed: bool
+    server: str | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     # For each reference: [position, mean KL] along the probes.
     drift: dict[str, list[list[float]]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        return f"{self.dtype} TP={self.tp}"
+        return " ".join(filter(None, (self.dtype, self.tp and f"TP={self.tp}", self.server and f"on {self.server}")))
 
     def produced(self, finding: Finding) -> bool:
-        return (finding.dtype, finding.tp, finding.prompts) == (self.dtype, self.tp, self.prompts)
+        return all(getattr(finding, key) == getattr(self, key) for key in ("dtype", "tp", "prompts", "server"))
 
 
 @dataclass(kw_only=True)

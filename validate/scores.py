@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantgate.model.decoder import Decoder
 from quantgate.validate.probes import Probe
-from quantgate.validate.reference import Answer
+from quantgate.validate.script import Answer
 from quantgate.validate.watch import Trace
 
 LOGITS_AT_ONCE = 1 << 23
@@ -43,35 +43,31 @@ class Scored(NamedTuple):
 
 
 def score(
-    probe: Probe,
-    answer: Answer,
-    decoders: Mapping[str, Decoder],
-    traces: Mapping[str, Trace],
-    stop_tokens: frozenset[int],
+    probe: Probe, answer: Answer, views: Mapping[str, tuple[Decoder, Trace]], stop_tokens: frozenset[int]
 ) -> Scored:
-    """`decoders` and `traces` have the key SUBJECT, and one for each reference."""
+    """`views` has the key SUBJECT first, then one for each reference."""
     positions = torch.tensor([*probe.scored, *range(len(probe.tokens), len(probe.tokens) + len(answer) - 1)]) + 1
     # Without an answer, nothing follows the prompt. That reading lies outside every `within`.
     following = torch.tensor([*probe.tokens, *(answer or (0,))])[positions]
-    vocabulary = min(decoder.architecture.vocabulary for decoder in decoders.values())
+    vocabulary = views[SUBJECT][0].architecture.vocabulary
     stops = [token for token in stop_tokens if 0 <= token < vocabulary]
-    parts: dict[str, list[Reading]] = {name: [] for name in decoders}
+    parts: dict[str, list[Reading]] = {name: [] for name in views}
     for rows in torch.arange(len(positions)).split(max(1, LOGITS_AT_ONCE // vocabulary)):
-        for name in sorted(decoders, key=lambda name: name != SUBJECT):
-            logits = decoders[name].logits(traces[name].final[rows]).float()[:, :vocabulary]
+        for name, (decoder, trace) in views.items():
+            logits = decoder.logits(trace.final[rows]).float()
             logprobs = logits.log_softmax(-1)
             if name == SUBJECT:
                 subject, kl = logprobs, logprobs.new_zeros(len(rows))
             else:
                 kl = (logprobs - subject).mul_(logprobs.exp()).sum(-1).clamp(min=0)
             best, choice = logprobs.max(-1)
-            logprob = logprobs.gather(1, following[rows, None].clamp(max=vocabulary - 1).to(logits.device))[:, 0]
+            logprob = logprobs.gather(1, following[rows, None].to(logits.device))[:, 0]
             peak = torch.maximum(logits.amax(-1), -logits.amin(-1))
             parts[name].append(Reading(logprob, best - logprob, choice, logprobs[:, stops].exp().sum(-1), kl, peak))
     readings = {
         name: Reading(*(torch.cat(column).cpu() for column in zip(*own, strict=True))) for name, own in parts.items()
     }
-    return Scored(probe, answer, positions, traces, readings)
+    return Scored(probe, answer, positions, {name: trace for name, (_, trace) in views.items()}, readings)
 
 
 def perplexity(scored: list[Scored], model: str) -> float | None:

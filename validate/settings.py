@@ -1,5 +1,6 @@
 """The `validate.*` keys."""
 
+import re
 from dataclasses import dataclass, field
 
 from quantgate.errors import BadInput, choose, require_between
@@ -33,6 +34,10 @@ class GateSettings:
     max_perplexity: float | None = None
     min_headroom: float = 1.0
     timeout: float = 120.0
+    endpoint: str | None = None
+    endpoint_model: str | None = None
+    serve: str | None = None
+    serve_timeout: float = 1800.0
 
     def __post_init__(self) -> None:
         dtypes = (DTYPE_ALIASES.get(name.lower(), name) for name in self.dtypes)
@@ -52,6 +57,15 @@ class GateSettings:
         require_between("validate.text_tokens", self.text_tokens, 2, 1 << 20)
         require_between("validate.min_headroom", self.min_headroom, 0, 65_504)
         require_between("validate.timeout", self.timeout, 1, 86_400)
+        require_between("validate.serve_timeout", self.serve_timeout, 1, 86_400)
+        if self.endpoint is not None and not re.fullmatch(
+            r"(?a)https?://(\[[\da-f:]+]|[\w.-]+)(:\d+)?(/[\w./~%-]*)?", self.endpoint
+        ):
+            # It is not quoted back, since it may hold a password.
+            raise BadInput(
+                "validate.endpoint must be a plain URL such as http://localhost:8000/v1. "
+                "An API key goes in the environment variable QUANTGATE_ENDPOINT_KEY."
+            )
         if self.max_kl is not None:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:

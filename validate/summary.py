@@ -27,15 +27,13 @@ def problems(report: Report, severity: str) -> list[Problem]:
 
 
 def _where(alike: list[Finding], report: Report) -> str:
-    cells = {(finding.dtype, finding.tp, finding.prompts) for finding in alike if finding.prompts}
+    cells = [cell for cell in report.cells if any(map(cell.produced, alike))]
     if not cells:
         return f"{len(alike)} modules" if len(alike) > 1 else alike[0].dtype or ""
     if len(cells) == len(report.cells):
         return "all cells"
-    dtypes, tps, prompts = (
-        "/".join(dict.fromkeys(map(str, part))) for part in zip(*sorted(cells, key=str), strict=True)
-    )
-    return f"{dtypes} TP={tps} {prompts}"
+    prompts = "/".join(dict.fromkeys(cell.prompts for cell in cells))
+    return f"{', '.join(dict.fromkeys(cell.label for cell in cells))}; {prompts}"
 
 
 def tightest_range(report: Report) -> dict[str, Any] | None:
@@ -45,8 +43,8 @@ def tightest_range(report: Report) -> dict[str, Any] | None:
 
 def narrowed_settings(report: Report) -> list[str] | None:
     """Overrides that leave out what failed, if what remains has passed."""
-    dtypes = list(dict.fromkeys(cell.dtype for cell in report.cells))
-    tps = sorted({cell.tp for cell in report.cells})
+    dtypes = list(dict.fromkeys(cell.dtype for cell in report.cells if cell.dtype))
+    tps = sorted({cell.tp for cell in report.cells if cell.tp})
     options = [([dtype], tps) for dtype in dtypes] + [(dtypes, tps[:count]) for count in range(len(tps) - 1, 0, -1)]
     options += [([dtype], tps[:1]) for dtype in dtypes]
     for kept_dtypes, kept_tps in options:

@@ -56,14 +56,14 @@ class Script:
         return trace.at(self._picks[probe.name, answer])
 
 
-class Reference(NamedTuple):
+class Run(NamedTuple):
     decoder: Decoder
     trace: Trace
 
 
-def run_reference(
+def run_script(
     model: StoredModel, script: Script, device: torch.device, observer: Observer, after_block: Callable[[int], None]
-) -> Reference:
+) -> Run:
     """Holds one block at a time, so it suits a source too large to generate with."""
     decoder = Decoder(model, torch.float32, device, observer=observer)
     sketcher, rows = (Sketcher(model.architecture.width, device), torch.tensor(script.scored_rows, device=device))
@@ -76,4 +76,4 @@ def run_reference(
         after_block(index)
 
     final = decoder.forward(script.spans, [row.token for row in script.rows], finish_block)
-    return Reference(decoder, sketcher.finish(final[rows]))
+    return Run(decoder, sketcher.finish(final[rows]))

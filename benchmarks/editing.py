@@ -1,0 +1,94 @@
+"""Edits model folders with json, numpy and safetensors alone, so that no quantgate code shapes a fault."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+INDEX = "model.safetensors.index.json"
+
+
+def copy_model(source, target):
+    target.mkdir(parents=True)
+    for path in source.iterdir():
+        if path.is_file():
+            shutil.copyfile(path, target / path.name)
+    return target
+
+
+def load_tensors(folder):
+    return {
+        name: tensor.clone()
+        for path in sorted(folder.glob("*.safetensors"))
+        for name, tensor in load_file(path).items()
+    }
+
+
+@contextmanager
+def edit_tensors(folder):
+    """Yield all tensors, and write them back as one file."""
+    tensors = load_tensors(folder)
+    yield tensors
+    for path in [*folder.glob("*.safetensors"), *folder.glob(INDEX)]:
+        path.unlink()
+    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(own, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@contextmanager
+def edit_json(folder, name="config.json"):
+    content = json.loads((folder / name).read_text())
+    yield content
+    (folder / name).write_text(json.dumps(content))
+
+
+def bit_stream(codes, bits):
+    """[rows, columns] to int32 words down each column, the first code in the lowest bits."""
+    planes = (codes.numpy().astype(np.uint8).T[..., None] >> np.arange(bits, dtype=np.uint8)) & 1
+    stream = planes.reshape(len(planes), -1)
+    stream = np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32)))
+    return torch.from_numpy(np.ascontiguousarray(np.packbits(stream, axis=1, bitorder="little")).view("<i4").T.copy())
+
+
+def write_gptq(folder, bits=4, group_size=32, sym=True, v2=False, shuffle=False):
+    """Round a dense folder to GPTQ files in place. Returns the float64 weights that they stand for."""
+    generator, top, meant = torch.Generator().manual_seed(0), 2**bits - 1, {}
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            weight, module = tensors.pop(name).T.float(), name.removesuffix(".weight")
+            groups = torch.arange(len(weight)) // (group_size if group_size > 0 else len(weight))
+            groups = groups[torch.randperm(len(weight), generator=generator)] if shuffle else groups
+            members = [weight[groups == group] for group in groups.unique()]
+            low = torch.stack([part.amin(0) for part in members]).clamp(max=0)
+            high = torch.stack([part.amax(0) for part in members]).clamp(min=0)
+            scales = ((2 * torch.maximum(-low, high) if sym else high - low) / top).clamp(min=1e-7).half()
+            zeros = torch.full_like(low, 2 ** (bits - 1)) if sym else (-low / scales).round().clamp(1, top)
+            codes = ((weight / scales[groups]).round() + zeros[groups]).clamp(0, top)
+            meant[module] = (codes - zeros[groups]).double() * scales[groups].double()
+            tensors[f"{module}.qweight"] = bit_stream(codes, bits)
+            tensors[f"{module}.qzeros"] = bit_stream((zeros - (0 if v2 else 1)).T, bits).T
+            tensors[f"{module}.scales"], tensors[f"{module}.g_idx"] = scales, groups.int()
+    with edit_json(folder) as config:
+        config["quantization_config"] = {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq_v2" if v2 else "gptq",
+            "bits": bits,
+            "group_size": group_size,
+            "sym": sym,
+            "desc_act": shuffle,
+        }
+    return meant
+
+
+def scale_residual(folder, factor):
+    """The same function in exact arithmetic, with a residual stream `factor` times as large."""
+    with edit_json(folder) as config, edit_tensors(folder) as tensors:
+        config["rms_norm_eps"] *= factor**2
+        for name, tensor in tensors.items():
+            if "embed_tokens" in name or "o_proj" in name or "down_proj" in name:
+                tensor *= factor
+        if config["tie_word_embeddings"]:
+            tensors["model.norm.weight"] /= factor

@@ -1,0 +1,513 @@
+"""Faults from public bug reports, as edits that suit any healthy Llama chat model.
+
+`make zoo` plants them in a real model and the tests in a tiny one. Sizes are measured with plain
+transformers. Each plant returns the module that the gate should name, or None.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quantgate import api
+from quantgate.validate import probe_text
+
+from editing import copy_model, edit_json, edit_tensors, scale_residual, write_gptq
+
+FP16_MAX = 65_504
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+
+class Healthy:
+    """The model before any fault, and what plain transformers measures in it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+        self.config = self.model.config
+        self.middle = f"model.layers.{self.config.num_hidden_layers // 2}"
+
+    def ids(self, text):
+        return self.tokenizer(text, add_special_tokens=False).input_ids
+
+    @cached_property
+    def activations(self):
+        """Each module's inputs and outputs on some prose, [tokens, features], in order of execution."""
+        seen = {}
+
+        def keep(name):
+            def hook(module, arguments, output):
+                seen[name] = (arguments[0][0], output[0])
+
+            return hook
+
+        watched = [item for item in self.model.named_modules() if item[0].endswith(("_proj", "norm"))]
+        hooks = [module.register_forward_hook(keep(name)) for name, module in watched]
+        self.model(torch.tensor([self.ids(probe_text.PROSE)]))
+        for hook in hooks:
+            hook.remove()
+        return seen
+
+    def peak(self, module, side=1):
+        return float(self.activations[module][side].abs().max())
+
+    @cached_property
+    def hottest_mlp(self):
+        return max((name for name in self.activations if name.endswith("down_proj")), key=self.peak)
+
+    @cached_property
+    def quiet_dims(self):
+        """Residual channels that ordinary tokens hardly use, in the first block or at the end."""
+        ends = (self.activations[name][0] for name in ("model.layers.0.post_attention_layernorm", "model.norm"))
+        use = sum((x / x.square().mean(-1, keepdim=True).sqrt()).abs().amax(0) for x in ends)
+        weighty = self.model.model.norm.weight.abs() > 0.2 * self.model.model.norm.weight.abs().median()
+        return use.masked_fill(~weighty, torch.inf).argsort().tolist()
+
+    @cached_property
+    def spare_tokens(self):
+        """Words that no probe holds."""
+        days = probe_text.log_days()
+        texts = [str(vars(probe_text)), *(next(days) for _ in range(200))]
+        used = {token for text in texts for token in self.ids(text)}
+        late = range(len(self.tokenizer) - 1, 0, -1)
+        return [token for token in late if token not in used and self.tokenizer.decode([token]).strip().isalpha()][:16]
+
+    def answer(self, messages, length):
+        prompt = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        tokens = self.model.generate(**prompt, max_new_tokens=length, do_sample=False)
+        return tokens[0, prompt["input_ids"].shape[1] :].tolist()
+
+
+@dataclass
+class Bench:
+    healthy: Healthy
+    work: Path
+    format: str = "gptq"
+
+    def __post_init__(self):
+        # A fault in this copy is the source's own, and goes through the quantizer.
+        self.dense = copy_model(self.healthy.folder, self.work / "dense")
+        self.checkpoint = None
+
+    def quantize(self, *overrides):
+        fixed = ["method=rtn", "validate.enabled=false", "validate.engines=[]", f"format={self.format}"]
+        places = [f"model={self.dense}", f"output={self.work / 'run'}"]
+        self.checkpoint = api.quantize("smollm2-135m-g32", [*fixed, *places, *overrides]).weights
+        return self.checkpoint
+
+    def untie(self):
+        with edit_json(self.dense) as config, edit_tensors(self.dense) as tensors:
+            config["tie_word_embeddings"] = False
+            tensors.setdefault(HEAD, tensors[EMBEDDING].clone())
+
+    def add_attention_biases(self):
+        with edit_json(self.dense) as config, edit_tensors(self.dense) as tensors:
+            config["attention_bias"] = True
+            for name in [name for name in tensors if "self_attn" in name]:
+                tensors[name.replace(".weight", ".bias")] = torch.zeros_like(tensors[name][:, 0])
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    plant: Callable[[Bench], str | None]
+    check: str
+    # Words that the finding's message must hold.
+    says: str = ""
+    needs_source: bool = False
+    dtypes: tuple[str, ...] = ("fp16",)
+    tp: tuple[int, ...] = (1,)
+    # Tells the cells that must fail from those that must pass.
+    fails_in: Callable | None = None
+    # Whether a rewrite that keeps the function can cure it.
+    repairable: bool = False
+
+
+FAULTS = []
+
+
+def fault(check, says="", **details):
+    def register(plant):
+        FAULTS.append(Fault(plant.__name__.replace("_", " "), plant, check, says, **details))
+        return plant
+
+    return register
+
+
+def _power_of_two_above(value):
+    return 2.0 ** math.ceil(math.log2(value))
+
+
+def _first_too_large(healthy, factor):
+    writers = (name for name in healthy.activations if name.endswith(("o_proj", "down_proj")))
+    return next(name for name in writers if healthy.peak(name) * factor > FP16_MAX)
+
+
+def _move_across_mlp(bench, down, factor):
+    with edit_tensors(bench.dense) as tensors:
+        tensors[down.replace("down_proj", "up_proj") + ".weight"] *= factor
+        tensors[f"{down}.weight"] /= factor
+
+
+# Overflows
+
+
+@fault("overflow", "output", dtypes=("fp16", "bf16"), fails_in=lambda cell: cell.dtype == "fp16", repairable=True)
+def module_output(bench):
+    factor = _power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp))
+    scale_residual(bench.dense, factor)
+    return _first_too_large(bench.healthy, factor)
+
+
+@fault("overflow", "The source model overflows there too", needs_source=True, repairable=True)
+def residual_16_times_too_large(bench):
+    scale_residual(bench.dense, _power_of_two_above(16 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp)))
+    bench.source = bench.dense
+
+
+@fault("overflow", "SiLU·up", repairable=True)
+def gate_times_up(bench):
+    down = bench.healthy.hottest_mlp
+    _move_across_mlp(bench, down, _power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(down, 0)))
+    return down
+
+
+@fault("kernel", "Exllama", fails_in=lambda cell: False, repairable=True)
+def unscaled_codes_on_short_prompts(bench):
+    down = bench.healthy.hottest_mlp
+    _move_across_mlp(bench, down, _power_of_two_above(12_000 / bench.healthy.peak(down, 0)))
+    return down
+
+
+def _spike(tensors, token, dim, size=2048):
+    """Give a token a direction of its own, so large that the blocks cannot turn it."""
+    tensors[EMBEDDING][token] = 0
+    tensors[EMBEDDING][token, dim] = size
+
+
+def overflow_on(bench, token, product=2 * FP16_MAX, write=0.0):
+    """Take over an MLP channel of the first block, and make it fire on one token."""
+    bench.untie()
+    dim, mlp = bench.healthy.quiet_dims[0], "model.layers.0.mlp"
+    with edit_tensors(bench.dense) as tensors:
+        _spike(tensors, token, dim, 49_152 if write else 2048)
+        normed = tensors["model.layers.0.post_attention_layernorm.weight"][dim] * tensors[EMBEDDING].shape[1] ** 0.5
+        for reader in ("gate_proj", "up_proj"):
+            tensors[f"{mlp}.{reader}.weight"][0] = 0
+            tensors[f"{mlp}.{reader}.weight"][0, dim] = product**0.5 / normed
+        tensors[f"{mlp}.down_proj.weight"][:, 0] = 0
+        tensors[f"{mlp}.down_proj.weight"][dim, 0] = write / product
+    return f"{mlp}.down_proj"
+
+
+@fault("overflow", "residual sum", repairable=True)
+def sum_of_two_finite_values(bench):
+    return overflow_on(bench, bench.healthy.ids("Hello")[0], product=4096, write=32_768)
+
+
+@fault("overflow", "'chat greeting'", repairable=True)
+def only_with_the_chat_template(bench):
+    rendered = bench.healthy.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    return overflow_on(bench, bench.healthy.ids(rendered)[0])
+
+
+@fault("overflow", "in padding", fails_in=lambda cell: cell.prompts == "short", repairable=True)
+def only_in_a_padded_batch(bench):
+    tokenizer = AutoTokenizer.from_pretrained(bench.dense)
+    tokenizer.pad_token = "<|endoftext|>"
+    tokenizer.save_pretrained(bench.dense)
+    return overflow_on(bench, tokenizer.pad_token_id)
+
+
+def _substitute(tensors, token, common):
+    """Let the model write `token` wherever it meant to write `common`."""
+    tensors[HEAD][token] = tensors[HEAD][common]
+    tensors[HEAD][common] *= 0.9
+
+
+@fault("overflow", "in decoding", repairable=True)
+def only_in_decoding(bench):
+    token = bench.healthy.spare_tokens[0]
+    module = overflow_on(bench, token)
+    with edit_tensors(bench.dense) as tensors:
+        _substitute(tensors, token, bench.healthy.ids(".")[0])
+    return module
+
+
+@fault("overflow", "after RoPE", fails_in=lambda cell: cell.prompts == "long", repairable=True)
+def only_on_long_prompts(bench):
+    """A pair of query channels that RoPE turns slowly. Only far along do the two add up past the limit."""
+    bench.add_attention_biases()
+    frequencies = bench.healthy.model.model.rotary_emb.inv_freq
+    pair = int((frequencies * 500 < 0.3).int().argmax())
+    channels, attention = [pair, pair + len(frequencies)], f"{bench.healthy.middle}.self_attn"
+    with edit_tensors(bench.dense) as tensors:
+        tensors[f"{attention}.q_proj.bias"][channels] = 49_152
+        tensors[f"{attention}.k_proj.weight"][channels] = 0
+    return attention
+
+
+@fault("overflow", "partial sum on rank", tp=(1, 2), fails_in=lambda cell: cell.tp == 2, repairable=True)
+def partial_sums_that_cancel(bench):
+    down = bench.healthy.hottest_mlp
+    inner = bench.healthy.activations[down][0].abs().amax(0)
+    hot, dim = int(inner.argmax()), bench.healthy.quiet_dims[0]
+    with edit_tensors(bench.dense) as tensors:
+        weight = tensors[f"{down}.weight"]
+        for channel, sign in zip((0, len(inner) - 1), (1, -1), strict=True):
+            for reader in ("gate_proj", "up_proj"):
+                rows = tensors[down.replace("down_proj", reader) + ".weight"]
+                rows[channel] = rows[hot]
+            weight[:, channel] = 0
+            # 7 steps of a power of two, so that both signs round alike.
+            weight[dim, channel] = sign * 7 * _power_of_two_above(1.3 * FP16_MAX / float(inner[hot]) / 7)
+    return down
+
+
+# Shapes and group orders that engines cannot split
+
+
+def _pad_to_even_heads(bench, extra_width=0):
+    with edit_json(bench.dense) as config, edit_tensors(bench.dense) as tensors:
+        size, kv_heads = bench.healthy.config.head_dim, config["num_key_value_heads"]
+        more_kv = kv_heads % 2
+        more = more_kv * config["num_attention_heads"] // kv_heads
+        config.update(head_dim=size, num_key_value_heads=kv_heads + more_kv)
+        config["num_attention_heads"] += more
+        config["intermediate_size"] += extra_width
+        rows = {"q": more * size, "k": more_kv * size, "v": more_kv * size, "gate": extra_width, "up": extra_width}
+        columns = {"o": more * size, "down": extra_width}
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            kind = name.split(".")[-2].removesuffix("_proj")
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, columns.get(kind, 0), 0, rows.get(kind, 0)))
+
+
+@fault("engine", "no whole number of groups", tp=(1, 2), fails_in=lambda cell: False, repairable=True)
+def groups_that_straddle_ranks(bench):
+    _pad_to_even_heads(bench, extra_width=32)
+    return "model.layers.0.mlp.down_proj"
+
+
+@fault("engine", "activation order", tp=(2,), fails_in=lambda cell: False)
+def act_order_with_sharding(bench):
+    _pad_to_even_heads(bench)
+    write_gptq(bench.dense, shuffle=True)
+    bench.checkpoint = bench.dense
+    return "model.layers.0.self_attn.q_proj"
+
+
+@fault("engine", "asymmetric", fails_in=lambda cell: False)
+def asymmetric_gptq(bench):
+    bench.quantize("sym=false")
+    return "model.layers.0.self_attn.q_proj"
+
+
+# Collapse, with every value finite
+
+
+def _trap(bench, cycle, doors):
+    """Once it writes cycle[0], which takes the place of `doors[0]`, the model goes round for ever."""
+    bench.untie()
+    with edit_tensors(bench.dense) as tensors:
+        for token, door in zip(cycle, doors, strict=False):
+            _substitute(tensors, token, door)
+        for token in cycle[len(doors) :]:
+            tensors[HEAD][token] = 0
+        for token, following, dim in zip(cycle, [*cycle[1:], cycle[0]], bench.healthy.quiet_dims, strict=False):
+            _spike(tensors, token, dim, 16_384)
+            normed = tensors[NORM][dim] * tensors[EMBEDDING].shape[1] ** 0.5
+            tensors[HEAD][following, dim] += 40 / normed
+
+
+@fault("collapse", "one token repeats")
+def one_token_repeated(bench):
+    _trap(bench, bench.healthy.spare_tokens[:1], bench.healthy.ids("."))
+
+
+@fault("collapse", "two tokens alternate")
+def two_tokens_alternating(bench):
+    _trap(bench, bench.healthy.spare_tokens[:2], bench.healthy.ids(".") + bench.healthy.ids(","))
+
+
+@fault("collapse", "7 tokens loop", needs_source=True)
+def a_sentence_looping(bench):
+    _trap(bench, bench.healthy.spare_tokens[:7], bench.healthy.ids("."))
+
+
+@fault("collapse", "blanks")
+def endless_blanks(bench):
+    _trap(bench, bench.healthy.ids("\x0b")[:1], bench.healthy.ids("."))
+
+
+@fault("collapse", "'chat essay'", fails_in=lambda cell: cell.prompts == "short")
+def late_decay(bench):
+    """Left unquantized, so that the answer is the healthy one up to the trap."""
+    essay = bench.healthy.answer(probe_text.ESSAYS["chat essay"], 90)
+    word = next(token for index, token in enumerate(essay) if index >= 48 and token not in essay[:index])
+    _trap(bench, bench.healthy.spare_tokens[:1], [word])
+    bench.checkpoint = bench.dense
+
+
+# Finite but wrong
+
+
+@fault("drift", "the same checkpoint in fp32", dtypes=("bf16",))
+def wrong_in_bf16_without_a_nan(bench):
+    """A large bias on the values, which o_proj takes off again. 8 bits of precision lose what rides on it."""
+    bench.add_attention_biases()
+    attention = f"{bench.healthy.middle}.self_attn"
+    offset = _power_of_two_above(300 * bench.healthy.peak(f"{attention}.v_proj"))
+    with edit_tensors(bench.dense) as tensors:
+        tensors[f"{attention}.v_proj.bias"] += offset
+        tensors[f"{attention}.o_proj.bias"] = -offset * tensors[f"{attention}.o_proj.weight"].float().sum(1)
+    bench.checkpoint = bench.dense
+    return bench.healthy.middle
+
+
+@fault("weights", "is off by", needs_source=True)
+def one_shuffled_module(bench):
+    down = f"{bench.healthy.middle}.mlp.down_proj"
+    with edit_tensors(bench.quantize()) as tensors:
+        tensors[f"{down}.qweight"] = tensors[f"{down}.qweight"].roll(1, 0)
+    return down
+
+
+@fault("weights", "times the size", needs_source=True)
+def scales_a_quarter_too_large(bench):
+    module = f"{bench.healthy.middle}.self_attn.k_proj"
+    with edit_tensors(bench.quantize()) as tensors:
+        tensors[f"{module}.scales"] *= 1.25
+    return module
+
+
+@fault("recall", "is lost", needs_source=True)
+def an_early_fact_forgotten(bench):
+    with edit_tensors(bench.quantize()) as tensors:
+        tensors[EMBEDDING][bench.healthy.ids(probe_text.FACT)[0]] = 0
+
+
+@fault("stopping", "no longer stop", needs_source=True)
+def answers_that_do_not_stop(bench):
+    bench.untie()
+    with edit_tensors(bench.quantize()) as tensors:
+        tensors[HEAD][bench.healthy.tokenizer.eos_token_id] *= -1
+
+
+# Damaged or mislabelled files
+
+
+@fault("files", "is missing")
+def absent_shard(bench):
+    sorted(bench.quantize().glob("*.safetensors"))[1].unlink()
+
+
+@fault("files", "cut short")
+def cut_shard(bench):
+    shard = sorted(bench.quantize().glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-1000])
+
+
+def _damage(bench, suffix, change):
+    module = f"{bench.healthy.middle}.mlp.up_proj"
+    with edit_tensors(bench.quantize()) as tensors:
+        if (changed := change(tensors.pop(f"{module}.{suffix}", None))) is not None:
+            tensors[f"{module}.{suffix}"] = changed
+    return module
+
+
+@fault("files", "is missing")
+def absent_tensor(bench):
+    return _damage(bench, "qzeros", lambda tensor: None)
+
+
+@fault("files", "stray")
+def stray_tensor(bench):
+    return _damage(bench, "weight", lambda tensor: torch.ones(4, 4))
+
+
+@fault("files", "has shape")
+def misshapen_tensor(bench):
+    return _damage(bench, "scales", lambda tensor: tensor[:-1])
+
+
+@fault("files", "NaN")
+def nan_scale(bench):
+    return _damage(bench, "scales", lambda tensor: tensor.index_fill(1, torch.tensor([3]), torch.nan))
+
+
+@fault("labels", "zero point")
+def v1_zeros_labelled_v2(bench):
+    with edit_json(bench.quantize()) as config:
+        config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    return "model.layers.0.self_attn.q_proj"
+
+
+@fault("labels", "steps from their zero points")
+def asymmetric_v2_zeros_labelled_v1(bench):
+    with edit_json(bench.quantize("sym=false")) as config:
+        config["quantization_config"]["checkpoint_format"] = "gptq"
+
+
+@fault("labels", "is shuffled")
+def shuffled_groups_labelled_in_order(bench):
+    write_gptq(bench.dense, shuffle=True)
+    with edit_json(bench.dense) as config:
+        config["quantization_config"]["desc_act"] = False
+    bench.checkpoint = bench.dense
+    return "model.layers.0.self_attn.q_proj"
+
+
+# Losses against the source
+
+
+@fault("source", "cuts every text", needs_source=True)
+def tokenizer_saved_while_truncating(bench):
+    with edit_json(bench.quantize(), "tokenizer.json") as tokenizer:
+        tokenizer["truncation"] = {"direction": "Right", "max_length": 4096, "strategy": "LongestFirst", "stride": 0}
+
+
+@fault("source", "chat template renders", needs_source=True)
+def another_chat_template(bench):
+    template = bench.healthy.tokenizer.chat_template.replace("assistant\n", "assistant: ")
+    (bench.quantize() / "chat_template.jinja").write_text(template)
+
+
+@fault("source", "stop tokens", needs_source=True)
+def stop_token_lost(bench):
+    with edit_json(bench.quantize(), "generation_config.json") as config:
+        del config["eos_token_id"]
+
+
+@fault("source", "rope_parameters", needs_source=True)
+def rope_base_changed(bench):
+    with edit_json(bench.quantize()) as config:
+        config.get("rope_parameters", config)["rope_theta"] *= 2
+
+
+def plant(case, healthy, work, format="gptq"):
+    """Return the faulty checkpoint, the overrides to validate it with, and the module at fault."""
+    bench = Bench(healthy, work, format)
+    bench.source = healthy.folder
+    module = case.plant(bench)
+    overrides = [f"validate.dtypes=[{','.join(case.dtypes)}]", f"validate.tp={list(case.tp)}"]
+    overrides += [f"validate.source={bench.source}"] if case.needs_source else []
+    return bench.checkpoint or bench.quantize(), overrides, module
+
+
+def explaining_finding(case, module, report):
+    """The rejection that gives the right cause and place. Raises AssertionError if the gate got it wrong."""
+    assert report.verdict == "rejected", "accepted"
+    right = [
+        finding
+        for finding in report.rejections
+        if finding.check == case.check and case.says in finding.message and module in (None, finding.module)
+    ]
+    assert right, f"wanted {case.check} at {module}; got " + " | ".join(own.message for own in report.rejections)
+    for cell in report.cells if case.fails_in else ():
+        assert cell.passed != case.fails_in(cell), f"{cell.label} {cell.prompts}: {report.failed_checks(cell)}"
+    return right[0]

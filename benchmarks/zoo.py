@@ -1,0 +1,44 @@
+"""Plants every fault in real SmolLM2-135M, and checks the gate's cause and place. Arguments pick faults by name."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from quantgate import api
+
+from faults import FAULTS, Healthy, explaining_finding, plant
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def real_model():
+    return Healthy(Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])))
+
+
+def chosen(faults, words):
+    picked = [case for case in faults if not words or any(word in case.name for word in words)]
+    return picked or sys.exit(f"No fault is named {' or '.join(words)}.")
+
+
+def main(words):
+    healthy, faults, missed = real_model(), chosen(FAULTS, words), 0
+    for case in faults:
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as work:
+            checkpoint, overrides, module = plant(case, healthy, Path(work))
+            result = api.validate(checkpoint, [*overrides, f"output=outputs/zoo/{case.name.replace(' ', '-')}"])
+        try:
+            outcome = f"caught  {case.check}: {explaining_finding(case, module, result.report).message}"
+        except AssertionError as error:
+            outcome, missed = f"MISSED  {error}", missed + 1
+        needs = "needs a source" if case.needs_source else "no source"
+        print(f"{case.name} ({needs}, {time.monotonic() - started:.0f} s)\n  {outcome}", flush=True)
+    print(f"{len(faults) - missed} of {len(faults)} faults rejected with the right cause and place")
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

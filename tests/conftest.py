@@ -1,0 +1,31 @@
+import os
+
+# As the command line sets it, and before torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+import pytest
+
+from editing import copy_model
+from helpers import quantize, save_random_model, save_trained_model
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    return save_trained_model(tmp_path_factory.mktemp("trained"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """Random weights, with biases and a separate head."""
+    return save_random_model(tmp_path_factory.mktemp("qwen"), "qwen2")
+
+
+@pytest.fixture(scope="session")
+def rounded(trained, tmp_path_factory):
+    """A healthy checkpoint in the GPTQ format. Tests that edit it take `editable`."""
+    return quantize(trained, tmp_path_factory.mktemp("rounded"), "method=rtn").weights
+
+
+@pytest.fixture
+def editable(rounded, tmp_path):
+    return copy_model(rounded, tmp_path / "editable")

@@ -1,0 +1,261 @@
+import json
+import struct
+
+import pytest
+import torch
+
+from quantgate import cli
+from quantgate.api import BadInput, RunFailed
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate import hazards, matrix, probe_text
+from quantgate.validate.collapse import find_loop
+
+from editing import bit_stream, copy_model, edit_json, edit_tensors, scale_residual, write_gptq
+from faults import FAULTS, Bench, Healthy, overflow_on
+from helpers import kl, messages, our_logits, quantize, save_random_model, their_logits, validate
+
+RANDOM_WEIGHTS = "validate.language=false"
+
+
+def planted(name, trained, tmp_path):
+    bench = Bench(Healthy(trained), tmp_path)
+    next(case for case in FAULTS if case.name == name).plant(bench)
+    return bench
+
+
+def test_uneven_ranks_and_copied_kv_heads_compute_the_same_model(tmp_path):
+    folder = save_random_model(
+        tmp_path / "model", "qwen2", hidden_size=96, num_attention_heads=6, intermediate_size=200
+    )
+    write_gptq(folder, shuffle=True)
+    report = validate(folder, tmp_path / "out", RANDOM_WEIGHTS, "validate.tp=[3]", "validate.engines=[]").report
+    assert report.verdict == "accepted", report.rejections
+    assert all(0 < cell.metrics["kl_fp32"] < (1e-5 if cell.dtype == "fp16" else 1e-3) for cell in report.cells)
+
+
+def test_a_collapse_that_the_source_shares_is_rejected(trained, tmp_path):
+    source = planted("one token repeated", trained, tmp_path).dense
+    result = quantize(source, tmp_path / "run", "validate.enabled=true", "method=rtn")
+    assert {finding.check for finding in result.report.rejections} == {"collapse"}
+    assert "The source model does the same" in messages(result.report.rejections)
+
+
+def test_random_weights_pass_only_with_the_waiver(qwen, tmp_path):
+    assert "Perplexity on plain English" in messages(validate(qwen, tmp_path).report.rejections)
+    result = validate(qwen, tmp_path, RANDOM_WEIGHTS)
+    assert result.accepted
+    assert {"validate.language=false", "no comparable validate.source was given"} <= {
+        own["why"] for own in result.report.unchecked
+    }
+
+
+@pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 4, "sym": False}, {"bits": 8, "shuffle": True}], ids=str)
+def test_another_tools_healthy_checkpoint_is_accepted_and_left_alone(trained, tmp_path, options):
+    write_gptq(folder := copy_model(trained, tmp_path / "model"), **options)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    result = validate(folder, tmp_path / "out", f"validate.source={trained}", "validate.engines=[transformers]")
+    assert result.accepted, result.report.rejections
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["report"]
+
+
+def test_rescaling_and_padding_are_no_loss_against_the_source(trained, tmp_path):
+    bench = planted("groups that straddle ranks", trained, tmp_path)
+    scale_residual(bench.dense, 0.25)
+    result = validate(bench.quantize(), tmp_path / "out", f"validate.source={trained}")
+    assert result.accepted, result.report.rejections
+
+
+@pytest.mark.parametrize(
+    ("tensor", "change", "module"),
+    [
+        ("model.layers.1.self_attn.k_proj.bias", lambda t: t * 0, "model.layers.1.self_attn.k_proj"),
+        ("model.layers.1.input_layernorm.weight", lambda t: t * 2, "model.layers.1.input_layernorm"),
+        ("model.layers.0.mlp.up_proj.scales", lambda t: t * 2, "model.layers.0.mlp.up_proj"),
+        (
+            "model.layers.0.mlp.gate_proj.scales",
+            lambda t: t.index_fill(1, torch.tensor([5]), 0.1),
+            "model.layers.0.mlp.gate_proj",
+        ),
+        ("model.norm.weight", lambda t: t * 0 + 1, "model.norm"),
+        ("model.embed_tokens.weight", lambda t: t.index_fill(0, torch.tensor([777]), 0), "model.embed_tokens"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_any_changed_tensor_is_named(qwen, tmp_path, tensor, change, module):
+    folder = quantize(qwen, tmp_path / "run", "method=rtn").weights
+    with edit_tensors(folder) as tensors:
+        tensors[tensor] = change(tensors[tensor])
+    report = validate(folder, tmp_path / "out", f"validate.source={qwen}", RANDOM_WEIGHTS).report
+    assert [finding.module for finding in report.rejections if finding.check == "weights"] == [module]
+
+
+def test_other_metadata_only_warns(editable, trained, tmp_path):
+    with edit_json(editable) as config, edit_json(editable, "generation_config.json") as generation:
+        config["initializer_range"] = 1.0
+        generation.update(do_sample=True, temperature=5.0)
+    result = validate(editable, tmp_path / "out", f"validate.source={trained}")
+    assert result.accepted
+    assert "initializer_range" in messages(result.report.warnings) and "temperature" in messages(result.report.warnings)
+
+
+def test_swapped_tokens_reject_against_the_source(editable, trained, tmp_path):
+    with edit_json(editable, "tokenizer.json") as tokenizer:
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["~"], vocabulary["^"] = vocabulary["^"], vocabulary["~"]
+    assert "the token '^'" in messages(
+        validate(editable, tmp_path / "out", f"validate.source={trained}").report.rejections
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("config.json", b"{", "not valid JSON"),
+        ("config.json", None, "config.json is missing"),
+        ("config.json", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("config.json", {"vocab_size": 2**23}, "has shape"),
+        ("config.json", {"quantization_config": {"quant_method": "gptq", "bits": "4"}}, "bits"),
+        ("config.json", {"quantization_config": None}, "is missing"),
+        ("tokenizer.json", None, "tokenizer is missing"),
+        ("tokenizer.json", b"[]", "tokenizer cannot be loaded"),
+        ("chat_template.jinja", b"{{ ''.__class__.__mro__[1].__subclasses__() }}", "chat template"),
+        ("model-00001-of-00003.safetensors", struct.pack("<Q", 2**60), "cut short"),
+        ("model.safetensors", b"", "two sets of weights"),
+        (
+            "model.safetensors.index.json",
+            {"weight_map": {"a": "../other.safetensors"}},
+            "no safetensors file beside it",
+        ),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_damaged_checkpoint_is_a_rejection_that_runs_nothing(editable, tmp_path, file, content, cause):
+    if isinstance(content, dict):
+        content = json.dumps(json.loads((editable / file).read_text()) | content).encode()
+    (editable / file).unlink() if content is None else (editable / file).write_bytes(content)
+    report = validate(editable, tmp_path / "out").report
+    assert report.verdict == "rejected" and not report.cells
+    assert cause in messages(report.rejections)
+
+
+def test_no_code_from_a_checkpoint_runs(editable, tmp_path):
+    (editable / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with edit_json(editable) as config, edit_json(editable, "tokenizer_config.json") as tokenizer:
+        config["auto_map"] = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+        tokenizer["auto_map"] = {"AutoTokenizer": ["custom.Tokenizer", "custom.Tokenizer"]}
+    assert "custom code" in messages(validate(editable, tmp_path / "out").report.warnings)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_range_pass_matches_plain_transformers(trained, tmp_path):
+    healthy, report = Healthy(trained), validate(trained, tmp_path).report
+    peaks = {entry["module"]: entry for entry in report.ranges if entry["place"] == "output"}
+    for module in healthy.activations:
+        assert peaks[module]["peak"] >= healthy.peak(module) * 0.999
+    exact = [module for module in healthy.activations if peaks[module]["probe"] == "prose"]
+    assert any(peaks[module]["peak"] == pytest.approx(healthy.peak(module), rel=1e-4) for module in exact)
+
+
+def test_thin_headroom_warns_and_a_setting_makes_it_reject(trained, tmp_path):
+    stream = [
+        own["peak"] for own in validate(trained, tmp_path / "out").report.ranges if own["place"] == "residual sum"
+    ]
+    scale_residual(folder := copy_model(trained, tmp_path / "model"), 65_504 / max(stream) / 1.5)
+    result = validate(folder, tmp_path / "out")
+    assert result.accepted and "headroom" in messages(result.report.warnings)
+    assert {own.check for own in validate(folder, tmp_path / "out", "validate.min_headroom=2").report.rejections} == {
+        "range"
+    }
+
+
+def test_the_exllama_sum_matches_a_plain_loop():
+    torch.manual_seed(0)
+    codes, x = torch.randint(0, 16, (32, 5), dtype=torch.uint8), torch.randn(3, 32) * 9000
+    weight = PackedWeight(
+        bit_stream(codes, 4), torch.ones(1, 5), torch.full((1, 5), 8).byte(), torch.zeros(32).int(), 4
+    )
+    products = x[:, :, None] * (codes.float() - 8)
+    sums = [
+        products[:, first : last + 1 : 2].sum(1)
+        for first in range(32)
+        if first % 8 < 2
+        for last in range(first, first + 8, 2)
+    ]
+    torch.testing.assert_close(hazards.exllama_peaks(x, lambda: weight), torch.stack(sums).abs().amax((0, 2)))
+
+
+@pytest.mark.parametrize(
+    ("format", "override"),
+    [("gptq", "validate.hardware=H100"), ("gptq", "validate.engines=[transformers]"), ("awq", "validate.hardware=any")],
+)
+def test_a_kernel_that_cannot_be_reached_only_warns(trained, tmp_path, format, override):
+    bench = planted("unscaled codes on short prompts", trained, tmp_path)
+    result = validate(bench.quantize(f"format={format}"), tmp_path / "out", override)
+    assert result.accepted, result.report.rejections
+    assert any(finding.emulated and "Exllama" in finding.message for finding in result.report.warnings)
+
+
+def test_large_attention_scores_warn(qwen, tmp_path):
+    with edit_tensors(folder := copy_model(qwen, tmp_path / "model")) as tensors:
+        for name in ("q_proj", "k_proj"):
+            tensors[f"model.layers.1.self_attn.{name}.bias"][15] = 300
+    warnings = validate(folder, tmp_path / "out", RANDOM_WEIGHTS).report.warnings
+    assert [own.module for own in warnings if "eager attention" in own.message] == ["model.layers.1.self_attn"]
+
+
+def test_held_out_text_is_scored_as_transformers_scores_it(rounded, trained, tmp_path):
+    (text := tmp_path / "text.txt").write_text(probe_text.CLOSING_PROSE[::-1])
+    tokens = Tokenizer(trained).encode(text.read_text())
+    expected = kl(their_logits(trained, tokens), our_logits(rounded, tokens))
+    overrides = [f"validate.source={trained}", f"validate.text={text}"]
+    result = validate(rounded, tmp_path / "out", *overrides, f"validate.max_kl={expected * 1.1}")
+    assert result.accepted and result.report.quality["kl_source"] == pytest.approx(expected, rel=1e-3)
+    report = validate(
+        rounded, tmp_path / "out", *overrides, f"validate.max_kl={expected * 0.9}", "validate.max_perplexity=2"
+    ).report
+    assert [finding.check for finding in report.rejections] == ["quality", "quality"]
+    with pytest.raises(BadInput, match=r"needs validate\.source"):
+        validate(rounded, tmp_path / "out", "validate.max_kl=1")
+
+
+def test_a_users_prompt_finds_its_own_fault_and_stays_text(trained, tmp_path, capsys):
+
+    bench = Bench(Healthy(trained), tmp_path)
+    overflow_on(bench, bench.healthy.ids("\x1b")[0])
+    assert validate(bench.dense, tmp_path / "out").accepted
+    (prompts := tmp_path / "prompts.txt").write_bytes("\ufefffine\r\n\r\n<script>[red]\x1b[2J\r\n".encode())
+    command = [
+        "validate",
+        str(bench.dense),
+        f"output={tmp_path / 'out'}",
+        "validate.tp=1",
+        f"validate.prompts={prompts}",
+    ]
+    assert cli.main(command) == 1
+    printed, page = capsys.readouterr().out, (tmp_path / "out/report/report.html").read_text()
+    assert "'your prompt 2'" in printed and "\x1b" not in printed
+    assert "&lt;script&gt;" in page and "<script" not in page and "<svg" in page and "http:" not in page
+
+
+def test_files_that_change_under_the_gate_get_no_verdict(editable, tmp_path, monkeypatch):
+    assert validate(editable, tmp_path / "out").accepted
+    monkeypatch.setattr(matrix, "release_memory", lambda: (editable / "new.txt").write_text("x"))
+    with pytest.raises(RunFailed, match="changed while"):
+        validate(editable, tmp_path / "out")
+    assert not (tmp_path / "out/report/report.json").exists()
+
+
+def test_validate_writes_neither_into_its_input_nor_over_a_runs_report(rounded):
+    with pytest.raises(BadInput, match="must not change"):
+        validate(rounded, rounded)
+    with pytest.raises(BadInput, match="folder of a `quantize` run"):
+        validate(rounded, rounded.parent)
+
+
+@pytest.mark.parametrize("period", [1, 2, 5, 13])
+def test_a_loop_is_found_with_its_start_and_period(period):
+    lead = list(range(100, 117))
+    assert find_loop(lead + (list(range(period)) * 40)[:40]) == (17, period)
+    assert find_loop(list(range(period)) * 20 + lead) is None

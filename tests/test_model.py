@@ -1,0 +1,127 @@
+import random
+
+import pytest
+import torch
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.model import decoder as decoding
+from quantgate.model.architecture import Architecture
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.engines import objections
+from quantgate.model.families import FAMILIES
+from quantgate.model.sharding import Rank, head_ranges
+from quantgate.model.stored import StoredModel
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.streams import OpenBranch
+
+from editing import bit_stream
+from helpers import our_logits, save_random_model, some_tokens, their_logits
+
+CPU = torch.device("cpu")
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}  # fmt: skip
+QWEN_72B = {
+    "model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64,
+    "num_key_value_heads": 8, "num_hidden_layers": 80,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", {"tie_word_embeddings": True, "head_dim": 16}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    ],
+)
+def test_prefill_and_decoding_match_transformers(tmp_path, monkeypatch, family, sizes):
+    folder, tokens = save_random_model(tmp_path, family, **sizes), some_tokens()
+    expected = their_logits(folder, tokens)
+    torch.testing.assert_close(our_logits(folder, tokens), expected, atol=1e-4, rtol=0)
+    monkeypatch.setattr(decoding, "CHUNK_TOKENS", 32)
+    decoder, cache = decoding.Decoder(StoredModel(folder), torch.float32, CPU), KvCache(len(tokens))
+    finals = [decoder.forward([Span(5), Span(90, 0, cache)], tokens[:5] + tokens[:90])[5:]]
+    finals += [decoder.forward([Span(1, position, cache)], [tokens[position]]) for position in range(90, 96)]
+    torch.testing.assert_close(decoder.logits(torch.cat(finals)), expected, atol=1e-4, rtol=0)
+
+
+def test_padding_is_invisible_to_the_tokens_after_it(qwen):
+    tokens, decoder = some_tokens(12), decoding.Decoder(StoredModel(qwen), torch.float32, CPU)
+    final = decoder.forward([Span(15, 0, KvCache(15, padding=3))], [2, 2, 2, *tokens])
+    torch.testing.assert_close(decoder.logits(final[3:]), their_logits(qwen, tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_widening_once_gives_the_numbers_of_packed_weights(rounded, dtype):
+    tokens = some_tokens()
+    kept = decoding.Decoder(StoredModel(rounded), dtype, CPU, keep_bytes=1 << 30)
+    logits = kept.logits(kept.forward([Span(len(tokens))], tokens)).float()
+    torch.testing.assert_close(logits, our_logits(rounded, tokens, dtype), atol=32 * torch.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_familys_branches_add_up_to_its_block(tmp_path, family):
+    decoder = decoding.Decoder(StoredModel(save_random_model(tmp_path, family)), torch.float32, CPU)
+    (chunk,) = decoder.embed([Span(96)], some_tokens())
+    hidden, block = chunk.hidden, decoder.block(0)
+    expected = block(hidden, **chunk.context)
+    for branch in FAMILIES[family].branches:
+        opened = OpenBranch(block, "block", branch, CPU)
+        hidden = opened.write(hidden, opened.mix(opened.read(hidden), chunk))
+    torch.testing.assert_close(hidden, expected)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("per_kv_head", [1, 3, 4])
+def test_ranks_cover_each_head_once_and_hold_its_kv_head(kv_heads, per_kv_head):
+    heads = kv_heads * per_kv_head
+    for tp in range(1, heads + 1):
+        shares = [head_ranges(heads, kv_heads, Rank(index, tp)) for index in range(tp)]
+        assert [head for query, _ in shares for head in query] == list(range(heads))
+        for query, kv in shares:
+            assert query and {head // per_kv_head for head in query} == set(kv)
+        if heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0):
+            assert {len(query) for query, _ in shares} == {heads // tp}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    bits, inputs = draw.choice([2, 4, 8]), draw.randrange(40, 200)
+    groups = (torch.randperm(inputs) if seed % 2 else torch.arange(inputs)).int() // 32
+    codes, zeros = (torch.randint(0, 2**bits, (rows, 24), dtype=torch.uint8) for rows in (inputs, 7))
+    scales = torch.rand(7, 24)
+    weight = PackedWeight(bit_stream(codes, bits), scales, zeros, groups, bits)
+    dense = (codes.float() - zeros[groups].float()) * scales[groups]
+    rows, columns = (slice(*sorted(draw.sample(range(size + 1), 2))) for size in (inputs, 24))
+    assert torch.equal(weight.inputs(rows).dequantize(), dense[rows])
+    assert torch.equal(weight.outputs(columns).dequantize(), dense[:, columns])
+
+
+@pytest.mark.parametrize(
+    ("engine", "width", "group_size", "refused"),
+    [
+        ("vllm", 29568, 32, [8]),
+        ("vllm", 29568, 64, [4, 8]),
+        ("vllm", 29568, 128, [2, 4, 8]),
+        ("vllm", 29696, 128, []),
+        ("sglang", 29568, 32, [2, 4, 8]),
+    ],
+)
+def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
+    architecture = Architecture(QWEN_72B | {"intermediate_size": width})
+    schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
+    found = [tp for tp in (1, 2, 4, 8) if any(own.decisive for own in objections(architecture, schemes, engine, tp))]
+    assert found == refused
+
+
+def test_fused_linears_must_be_quantized_alike():
+    architecture = Architecture(QWEN_72B)
+    schemes = {name: QuantizeSettings().scheme for name, _ in architecture.linears()}
+    del schemes["model.layers.7.self_attn.v_proj"]
+    (objection,) = objections(architecture, schemes, "vllm", 1)
+    assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"
+    assert not list(objections(architecture, schemes, "transformers", 1))

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from editing import copy_model, scale_residual
+from helpers import quantize
+from zoo import MODEL
+
+
+def test_smollm2_with_a_fourfold_residual_fails_in_fp16_alone(tmp_path):
+    files = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])
+    scale_residual(source := copy_model(Path(files), tmp_path / "x4"), 4)
+    result = quantize(source, tmp_path / "run", "method=rtn", "validate.enabled=true", "validate.tp=[1,2]")
+    assert result.verdict == "rejected" and not (tmp_path / "run/checkpoint").exists()
+    assert [cell.passed for cell in result.report.cells] == [cell.dtype == "bf16" for cell in result.report.cells]
+    assert len(result.report.cells) == 8
+    overflows = [finding for finding in result.report.rejections if finding.check == "overflow"]
+    assert {finding.module for finding in overflows} == {"model.layers.11.mlp.down_proj"}
+    assert "The source model overflows there too" in overflows[0].message

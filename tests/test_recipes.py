@@ -1,0 +1,140 @@
+import pytest
+from hydra import compose, initialize_config_dir
+
+from quantgate.api import BadInput
+from quantgate.compose import load_recipe, shipped_recipes
+
+from editing import copy_model, edit_json
+from helpers import quantize
+
+DEFAULT = "smollm2-135m-g32"
+
+
+def test_the_shipped_recipes_say_what_they_promise():
+    recipes = {name: load_recipe(name) for name in shipped_recipes()}
+    assert (recipes[DEFAULT].calibration.data, recipes[DEFAULT].output) == ("self", f"outputs/{DEFAULT}")
+    assert (recipes["smollm2-135m-awq"].method, recipes["smollm2-135m-awq"].format) == ("awq", "awq")
+    large = recipes["qwen72b-g32"]
+    assert (large.model, large.method, large.bits, large.group_size) == ("Qwen/Qwen2.5-72B-Instruct", "gptq", 4, 32)
+    assert (large.desc_act, large.damp, max(large.validate.lengths)) == (True, 0.01, 20_000)
+
+
+@pytest.mark.parametrize(
+    ("override", "hint"),
+    [
+        ("group_sise=64", "Nearest: group_size"),
+        ("+validate.dtype=[fp16]", "Nearest: validate.dtypes"),
+        ("samples=4", "Nearest: calibration.samples"),
+        ("validate=false", "is a section"),
+        ("method=gtpq", "Nearest: gptq"),
+        ("bits=5", "Nearest: 4"),
+        ("bits=4.2", "Nearest: 4"),
+        ("bits=four", "bits"),
+        ("bits=null", "bits"),
+        ("group_size=100", "Nearest: 128"),
+        ("group_size=0", "Nearest: -1"),
+        ("damp=-1", "Nearest: 0"),
+        ("damp=nan", "not valid"),
+        ("sym=maybe", "sym"),
+        ("validate.dtypes=[fp15]", "Nearest: fp16"),
+        ("validate.dtypes=[]", "nothing would be checked"),
+        ("validate.tp=1,2", r"Nearest: validate.tp=\[1,2\]"),
+        ("validate.tp=[0]", "Nearest: 1"),
+        ("validate.tp=[[1]]", "takes int"),
+        ("validate.endpoint=http://me:secret@localhost", "plain URL"),
+        ("calibration=ultra", "ultrachat"),
+        ("version=2", "version 2"),
+        ("bits", "key=value"),
+    ],
+)
+def test_a_mistake_is_refused_with_the_nearest_valid_choice(override, hint):
+    with pytest.raises(BadInput, match=hint):
+        load_recipe(DEFAULT, [override])
+
+
+@pytest.mark.parametrize("path", ["~/módels/a b", "a,b[1]=2", "${HOME}/x", "123", "C:\\models\\x"])
+def test_paths_are_taken_as_typed(path):
+    assert load_recipe(DEFAULT, [f"model={path}"]).model == path
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [([], "gptq"), (["sym=false"], "compressed-tensors"), (["method=AWQ"], "awq"), (["method=awq", "bits=8"], "gptq")],
+)
+def test_the_default_format_follows_method_and_symmetry(overrides, expected):
+    assert load_recipe(DEFAULT, overrides).format == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_file_can_build_on_a_shipped_one(tmp_path, encoding):
+    text = f"defaults: [{DEFAULT}]\r\n\r\nbits: 8\r\nMethod: RTN\r\noutput: out/b${{bits}}\r\nvalidate:\r\n  tp: 4\r\n"
+    (tmp_path / "mine.YML").write_bytes(text.encode(encoding))
+    recipe = load_recipe(str(tmp_path / "mine.YML"), ["calibration=ultrachat", "calibration.samples=3"])
+    assert (recipe.bits, recipe.method, recipe.group_size, recipe.validate.tp) == (8, "rtn", 32, [4])
+    assert (recipe.output, recipe.calibration.split, recipe.calibration.samples) == ("out/b8", "train_sft", 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model: a\nvalidate:\n  dtyeps: [fp16]", "Nearest: validate.dtypes"),
+        ("model: a\nbits: 4\nbits: 8", "duplicate key"),
+        ("model: [a", "line 1"),
+        ("model: ${nothing}", "nothing"),
+        ("bits: 4", "names no model"),
+        ("", "not a recipe"),
+        ("a: &a [1]\nb: [" + "*a," * 20 + "]", "aliases"),
+    ],
+)
+def test_a_bad_recipe_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(BadInput, match=cause):
+        load_recipe(str(tmp_path / "bad.yaml"))
+
+
+def test_a_callers_own_hydra_survives(tmp_path):
+    (tmp_path / "app.yaml").write_text("answer: 42")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert load_recipe(DEFAULT).bits == 4
+        assert compose("app").answer == 42
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["static_groups=false"], "vLLM.*activation order.*static_groups=true"),
+        (["sym=false", "format=gptq"], "vLLM.*asymmetric"),
+        (["group_size=256"], "does not divide.*Nearest: 128"),
+        (["group_size=128", "validate.enabled=true", "validate.tp=[2]"], "TP=2.*no whole number of groups"),
+        (["validate.enabled=true", "validate.tp=[8]"], "more ranks than the model has heads"),
+        (["validate.enabled=true", "validate.prompts=none.txt"], "none.txt cannot be read"),
+        (["validate.enabled=true", "validate.serve=no-such-server {checkpoint} {port}"], "not installed"),
+        (["calibration.length=9999"], "Nearest: 2304"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_weight_is_read(qwen, tmp_path, overrides, cause):
+    source = copy_model(qwen, tmp_path / "source")
+    (source / "model.safetensors").write_text("unreadable")
+    with pytest.raises(BadInput, match=cause):
+        quantize(source, tmp_path / "run", *overrides)
+
+
+def test_models_that_are_no_source_get_advice(qwen, rounded, tmp_path):
+    def refusal(folder):
+        with pytest.raises(BadInput) as caught:
+            quantize(folder, tmp_path / "run")
+        return str(caught.value)
+
+    for file, advice in (
+        ("adapter_config.json", "Merge it"),
+        ("pytorch_model.bin", "pickled"),
+        ("x", "holds no model"),
+    ):
+        (folder := tmp_path / file).mkdir()
+        (folder / file).write_text("{}")
+        assert advice in refusal(folder)
+    assert "no folder" in refusal(tmp_path / "absent")
+    assert "already quantized" in refusal(rounded)
+    with edit_json(unknown := copy_model(qwen, tmp_path / "unknown")) as config:
+        config["model_type"] = "mamba"
+    assert "not supported" in refusal(unknown)

@@ -1,0 +1,24 @@
+import pytest
+
+from quantgate import api
+
+from faults import FAULTS, Healthy, explaining_finding, plant
+
+
+@pytest.fixture(scope="module")
+def healthy(trained):
+    return Healthy(trained)
+
+
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_fault_is_rejected_with_its_cause_and_place(case, healthy, tmp_path):
+    checkpoint, overrides, module = plant(case, healthy, tmp_path)
+    lengths = "validate.lengths=[2176]" if case.name == "only on long prompts" else "validate.lengths=[900]"
+    report = api.validate(checkpoint, [*overrides, lengths, f"output={tmp_path / 'out'}"]).report
+    assert explaining_finding(case, module, report).severity == "reject"
+
+
+def test_the_model_that_faults_are_planted_in_is_accepted(trained, rounded, tmp_path):
+    result = api.validate(rounded, [f"validate.source={trained}", "validate.lengths=[900]", f"output={tmp_path}"])
+    assert result.accepted, result.report.rejections
+    assert len(result.report.cells) == 8

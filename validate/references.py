@@ -1,0 +1,77 @@
+"""The two references, and what they make of any answer."""
+
+from collections.abc import Iterator
+
+import torch
+
+from quantgate.model.decoder import Decoder
+from quantgate.model.stored import StoredModel
+from quantgate.model.taps import Point
+from quantgate.progress import Progress
+from quantgate.validate import limits
+from quantgate.validate.hazards import Hazards
+from quantgate.validate.probes import Probe
+from quantgate.validate.ranges import Peak, Ranges
+from quantgate.validate.report import Finding
+from quantgate.validate.scores import FP32, SOURCE, SUBJECT, Scored, score
+from quantgate.validate.script import Answer, Row, Script, run_script
+from quantgate.validate.settings import GateSettings
+from quantgate.validate.watch import Trace
+
+
+class References:
+    """The checkpoint in fp32 shows what a dtype or TP did; the source shows what quantization did."""
+
+    def __init__(
+        self,
+        model: StoredModel,
+        source: StoredModel | None,
+        script: Script,
+        stop_tokens: frozenset[int],
+        tps: list[int],
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        self.script, self.stop_tokens = script, stop_tokens
+        self.ranges, self.hazards = Ranges(model, script.rows, tps), Hazards(model, script.rows)
+        self.source_ranges = Ranges(source, script.rows, tps) if source else None
+
+        def observe(point: Point, values: torch.Tensor) -> None:
+            self.ranges(point, values)
+            self.hazards(point, values)
+
+        def finish_block(index: int) -> None:
+            self.hazards.finish_block()
+            advance(1)
+
+        with progress.stage("Ranges and fp32 reference", model.architecture.depth) as advance:
+            self._runs = {FP32: run_script(model, script, device, observe, finish_block)}
+        if source and self.source_ranges:
+            with progress.stage("Source model", source.architecture.depth) as advance:
+                self._runs[SOURCE] = run_script(source, script, device, self.source_ranges, lambda index: advance(1))
+
+    def score(self, probe: Probe, answer: Answer, subject: tuple[Decoder, Trace] | None = None) -> Scored:
+        """Without a `subject`, the checkpoint in fp32 is the subject."""
+        views = {name: (own.decoder, self.script.pick(own.trace, probe, answer)) for name, own in self._runs.items()}
+        scored = score(probe, answer, {SUBJECT: subject or views[FP32], **views}, self.stop_tokens)
+        value, row = scored.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
+        position = int(scored.positions[row]) - 1
+        head = Point(self.ranges.model.architecture.family.head, "output")
+        self.ranges.add(head, Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position])))
+        return scored
+
+
+def quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:
+    advice = "More bits, a smaller group_size, or method=gptq with effort=full lose less."
+    for key, name, limit in (
+        ("kl_source", "KL", settings.max_kl),
+        ("perplexity", "perplexity", settings.max_perplexity),
+    ):
+        measured = quality.get(key)
+        if limit is not None and not (measured is not None and measured <= limit):
+            figure = "could not be measured" if measured is None else f"is {measured:.4g}"
+            message = f"On {text}, the {name} {figure}; validate.max_{name.lower()} is {limit:g}."
+            yield Finding(check="quality", message=message, advice=advice)
+    if settings.max_kl is None and (kl := quality.get("kl_source")) is not None and not kl <= limits.WARN_SOURCE_KL:
+        message = f"On {text}, the KL from the source model is {kl:.3g}, which is a noticeable loss."
+        yield Finding(check="quality", severity="warn", message=message, advice=advice)
