@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 
-.PHONY: quantize install lint test test-interop accuracy zoo
+.PHONY: quantize install lint test test-interop accuracy zoo healthy
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -41,3 +41,6 @@ accuracy: install
 
 zoo: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)
+
+healthy: install
+	@set -f; $(VENV)/bin/python benchmarks/healthy.py $(ARGS)

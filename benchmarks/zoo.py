@@ -14,8 +14,22 @@ from faults import FAULTS, Healthy, explaining_finding, plant
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def real_model():
-    return Healthy(Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])))
+def download():
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+
+
+def margins(report):
+    """The worst value in the report of each figure that has a limit."""
+    figures = {}
+    for key, value in (item for cell in report.cells for item in cell.metrics.items()):
+        if value is not None and not key.startswith(("top1", "perplexity_")):
+            figures[key] = (min if key.endswith("kept") else max)(value, figures.get(key, value))
+    if modules := report.modules:
+        figures["module_error"] = max(own["error"] / own["predicted"] for own in modules)
+        figures["channel_error"] = max(own["worst_channel"] for own in modules)
+        figures["gain_error"] = max(abs(own["gain"] - 1) for own in modules)
+        figures["offset"] = max(abs(own["offset"]) for own in modules)
+    return " ".join(f"{key}={value:.3g}" for key, value in figures.items())
 
 
 def chosen(faults, words):
@@ -24,7 +38,7 @@ def chosen(faults, words):
 
 
 def main(words):
-    healthy, faults, missed = real_model(), chosen(FAULTS, words), 0
+    healthy, faults, missed = Healthy(download()), chosen(FAULTS, words), 0
     for case in faults:
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as work:
@@ -35,7 +49,10 @@ def main(words):
         except AssertionError as error:
             outcome, missed = f"MISSED  {error}", missed + 1
         needs = "needs a source" if case.needs_source else "no source"
-        print(f"{case.name} ({needs}, {time.monotonic() - started:.0f} s)\n  {outcome}", flush=True)
+        print(
+            f"{case.name} ({needs}, {time.monotonic() - started:.0f} s)\n  {outcome}\n  {margins(result.report)}",
+            flush=True,
+        )
     print(f"{len(faults) - missed} of {len(faults)} faults rejected with the right cause and place")
     return int(missed > 0)
 

@@ -38,8 +38,7 @@ def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bit
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cuda and x.dtype == weight.dtype:
         # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
-        widened = {} if x.dtype == torch.float32 else {"out_dtype": torch.float32}
-        return torch.mm(x, weight, **widened).to(x.dtype)
+        return x @ weight if x.dtype == torch.float32 else torch.mm(x, weight, torch.float32).to(x.dtype)
     if weight.dtype == torch.float32:
         return _fp32_matmul(x.float(), weight).to(x.dtype)
     wide = x.float()

@@ -34,9 +34,11 @@ class SummedOverRanks(nn.Module):
         self.partial = partial
 
     def forward(self, x: Tensor) -> Tensor:
-        total = self.partial(x).to(collective_device(x.device), torch.float32)
-        dist.all_reduce(total)
-        return total.to(x.device, x.dtype)
+        own = self.partial(x).to(collective_device(x.device), torch.float32)
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        # An all-reduce in the order of the ranks. gloo's own fixes no order, and is slower on small rows.
+        dist.all_gather(parts, own)
+        return torch.stack(parts).sum(0).to(x.device, x.dtype)
 
 
 def collective_device(device: torch.device) -> torch.device:

@@ -65,7 +65,7 @@ def _compose(path: Path, groups: list[str]) -> DictConfig:
         content = OmegaConf.create(text)
         if "defaults" in content and "_self_" not in content.defaults:
             content.defaults.append("_self_")
-        content["hydra"] = {"searchpath": [f"file://{SHIPPED}", f"file://{path.parent.resolve()}"]}
+        OmegaConf.update(content, "hydra.searchpath", [f"file://{SHIPPED}", f"file://{path.parent.resolve()}"])
         # Hydra reads only plain UTF-8 from *.yaml, so it gets a clean copy.
         with tempfile.TemporaryDirectory() as folder, _own_hydra(folder):
             OmegaConf.save(content, Path(folder) / "quantgate-recipe.yaml")
@@ -98,7 +98,7 @@ def _own_hydra(folder: str) -> Iterator[None]:
 
 def _keys(schema: type, prefix: str = "") -> dict[str, Any]:
     """Each dotted key with its type."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, kind in get_type_hints(schema).items():
         keys |= _keys(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}  # type: ignore[arg-type]
     return keys

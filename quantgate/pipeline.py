@@ -124,7 +124,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
     if used and (used["tokens"] < record["widest_input"] or used["samples"] < recipe.calibration.samples):
         message = (
             f"Calibration had {used['tokens']:,} tokens in {used['samples']:,} of the {recipe.calibration.samples:,} "
-            f"samples asked for. The widest layer has {record['widest_input']:,} inputs, and needs more tokens than that."
+            f"samples asked for. It should have well over the {record['widest_input']:,} inputs of the widest layer."
         )
         findings.append(Finding(check="calibration", severity="warn", message=message))
     return findings

@@ -11,17 +11,19 @@ from quantgate.kernels import ops
 from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid
 
 EXPONENTS = tuple(step / 20 for step in range(20))
-# Bounds what folding can do to the 16-bit range of the tensors on either side.
-MAX_FACTOR = 32.0
+# The quietest inputs keep a factor of 1 and the others get more, so folding makes no activation
+# larger and costs no fp16 headroom. The upper bound keeps small activations clear of subnormals.
+QUIET_SHARE = 0.02
+MAX_FACTOR = 64.0
 
 
 def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme) -> Tensor:
     """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
-    relative = (magnitude / magnitude.mean().clamp(min=1e-30)).clamp(min=1e-4)
+    quiet = magnitude.quantile(QUIET_SHARE).clamp(min=1e-3 * float(magnitude.mean()) + 1e-30)
+    relative = (magnitude / quiet).clamp(min=1)
 
     def factors(exponent: float) -> Tensor:
-        powers = relative**exponent
-        return (powers / (powers.max() * powers.min()).sqrt()).clamp(1 / MAX_FACTOR, MAX_FACTOR)
+        return (relative**exponent).clamp(max=MAX_FACTOR)
 
     def output_error(exponent: float) -> float:
         rows = factors(exponent)[:, None]

@@ -73,7 +73,7 @@ class BlockSolver:
         """Return the block's tensors as they are to be stored, and move the streams past it."""
         architecture = self.source.architecture
         block, prefix = self.decoder.block(index), architecture.block_name(index)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for branch in architecture.family.branches:
             opened = OpenBranch(block, prefix, branch, self.device)
             dtype = self.source.tensors.load(f"{prefix}.{branch.norm}.weight").dtype

@@ -1,15 +1,10 @@
-from pathlib import Path
-
-from huggingface_hub import snapshot_download
-
 from editing import copy_model, scale_residual
 from helpers import quantize
-from zoo import MODEL
+from zoo import download
 
 
 def test_smollm2_with_a_fourfold_residual_fails_in_fp16_alone(tmp_path):
-    files = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])
-    scale_residual(source := copy_model(Path(files), tmp_path / "x4"), 4)
+    scale_residual(source := copy_model(download(), tmp_path / "x4"), 4)
     result = quantize(source, tmp_path / "run", "method=rtn", "validate.enabled=true", "validate.tp=[1,2]")
     assert result.verdict == "rejected" and not (tmp_path / "run/checkpoint").exists()
     assert [cell.passed for cell in result.report.cells] == [cell.dtype == "bf16" for cell in result.report.cells]

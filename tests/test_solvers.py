@@ -89,6 +89,7 @@ def test_awq_folding_keeps_the_function(qwen, tmp_path):
     before, after = load_tensors(qwen), load_tensors(folder)
     for name in ("model.layers.0.input_layernorm.weight", "model.layers.0.self_attn.v_proj.bias"):
         assert not torch.equal(before[name], after[name])
+        assert (after[name].abs() <= before[name].abs()).all()
     assert kl(their_logits(qwen, tokens), our_logits(folder, tokens)) < 1e-4
 
 

@@ -102,8 +102,8 @@ class Endpoint:
         chat = not isinstance(probe.request, str)
         path = "/v1/chat/completions" if chat else "/v1/completions"
         # Greedy, whatever the checkpoint's own default: what a high temperature does is not its fault.
-        body = {"model": self.model, "max_tokens": probe.answer_tokens, "temperature": 0, "stream": mode == "streamed"}
-        body["messages" if chat else "prompt"] = probe.request
+        body: dict[str, Any] = {"model": self.model, "messages" if chat else "prompt": probe.request}
+        body |= {"max_tokens": probe.answer_tokens, "temperature": 0, "stream": mode == "streamed"}
         status, text = self._call(path, body | {"logprobs": True if chat else 1})
         # vLLM answers 400 when it cannot put a NaN logprob into JSON. That is a fault, not a missing feature.
         not_finite = "out of range float" in text.lower()

@@ -67,6 +67,24 @@ class Judge:
         if self.language:
             yield from self._perplexity(scored)
 
+    def margins(self, scored: list[Scored]) -> dict[str, float | None]:
+        """The figures that the limits apply to, whether they pass or not."""
+        if not scored:
+            return {}
+        ill = [(own, symptom) for own in scored if (symptom := self.symptom(own.answer))]
+        figures: dict[str, float | None] = {
+            "looping_share": len(ill) / len(scored),
+            "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
+        }
+        for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
+            figures[f"window_kl_{name}"] = max(_worst_window(own.readings[name].kl)[0] for own in scored)
+            figures[f"loop_entry_{name}"] = max((_entry_surprise(*case, name) for case in ill), default=0.0)
+        if SOURCE in scored[0].readings:
+            recalls = [_recall_chances(own) for own in scored if own.probe.fact]
+            for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
+                figures[key] = min((own / source for source, own in pairs if source >= limits.SURE), default=None)
+        return figures
+
     def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
         for own in scored:
             if (bad := ~own.readings[SUBJECT].peak.isfinite()).any():
@@ -98,9 +116,7 @@ class Judge:
 
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             for own, symptom in ill:
-                entry = own.of_answer(own.readings[name].shortfall)[symptom.loop.entry if symptom.loop else slice(1)]
-                limit = max(limits.LOOP_ENTRY_NATS, limits.LOOP_ENTRY_NATS_PER_TOKEN * len(entry))
-                if not entry.sum() <= limit:
+                if not _entry_surprise(own, symptom, name) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
@@ -137,8 +153,7 @@ class Judge:
 
     def _recall(self, scored: list[Scored]) -> Iterator[Finding]:
         for own in (own for own in scored if own.probe.fact):
-            rows = own.within(own.probe.fact)
-            source, subject = (float(own.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
+            source, subject = _recall_chances(own)
             if _lost(source, subject):
                 yield Finding(
                     check="recall",
@@ -150,13 +165,12 @@ class Judge:
                 )
 
     def _stopping(self, scored: list[Scored]) -> Iterator[Finding]:
-        source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
-        ends = source >= limits.SURE
-        if ends.sum() >= 2 and _lost(float(source[ends].mean()), float(subject[ends].mean())):
+        source, subject = _stop_chances(scored)
+        if _lost(source, subject):
             yield Finding(
                 check="stopping",
-                message=f"Answers no longer stop: at {int(ends.sum())} places where the source model ends its "
-                f"turn, the checkpoint does so with probability {float(subject[ends].mean()):.2g}.",
+                message=f"Answers no longer stop: where the source model ends its turn with probability {source:.2f}, "
+                f"the checkpoint does so with {subject:.2g}.",
                 advice="Quantize again with chat messages as calibration data.",
                 probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.SURE),
             )
@@ -171,6 +185,25 @@ class Judge:
                 + (f" The source model's is {source:.4g}." if source else ""),
                 advice=f"{REQUANTIZE} For a test model with random weights, set validate.language=false.",
             )
+
+
+def _entry_surprise(scored: Scored, symptom: Symptom, reference: str) -> float:
+    """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
+    entry = scored.of_answer(scored.readings[reference].shortfall)[symptom.loop.entry if symptom.loop else slice(1)]
+    return float(entry.sum()) / max(limits.LOOP_ENTRY_NATS, limits.LOOP_ENTRY_NATS_PER_TOKEN * len(entry))
+
+
+def _recall_chances(scored: Scored) -> tuple[float, float]:
+    rows = scored.within(scored.probe.fact)
+    source, subject = (float(scored.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
+    return source, subject
+
+
+def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
+    """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
+    source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
+    ends = source >= limits.SURE
+    return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
 
 
 def _lost(source: float, subject: float) -> bool:

@@ -115,7 +115,7 @@ class Matrix:
                     tp=tp,
                     prompts=kind,
                     passed=bool(cases),
-                    metrics=summarize(scored),
+                    metrics=summarize(scored) | judge.margins(scored),
                     drift=drift_by_position(scored),
                 ),
                 [*judge.faults(cases, dtype), *judge.predictions(scored)],

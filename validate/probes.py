@@ -23,7 +23,7 @@ SCORED_TOKENS = 128
 _MARK = "QUANTGATELOG"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Probe:
     name: str
     kind: str  # "short", "long", or "text" for held-out text, which is scored and not answered.

@@ -47,7 +47,9 @@ class Cell:
 
     @property
     def label(self) -> str:
-        return " ".join(filter(None, (self.dtype, self.tp and f"TP={self.tp}", self.server and f"on {self.server}")))
+        return " ".join(
+            filter(None, (self.dtype, f"TP={self.tp}" if self.tp else "", self.server and f"on {self.server}"))
+        )
 
     def produced(self, finding: Finding) -> bool:
         return all(getattr(finding, key) == getattr(self, key) for key in ("dtype", "tp", "prompts", "server"))

@@ -1,6 +1,6 @@
 """One teacher-forced fp32 pass over every prompt and every answer that a cell gave."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 class Script:
     """The probes and their distinct answers, end to end. Answers share their prompt's keys and values."""
 
-    def __init__(self, probes: list[Probe], answers: dict[str, Iterable[Answer]]) -> None:
+    def __init__(self, probes: list[Probe], answers: Mapping[str, Iterable[Answer]]) -> None:
         self.spans: list[Span] = []
         self.rows: list[Row] = []
         self.scored_rows: list[int] = []

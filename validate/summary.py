@@ -38,7 +38,8 @@ def _where(alike: list[Finding], report: Report) -> str:
 
 def tightest_range(report: Report) -> dict[str, Any] | None:
     """In a stored report, a peak of None was infinite."""
-    return max(report.ranges, key=lambda entry: entry["peak"] if entry["peak"] is not None else 1e300, default=None)
+    rounded = [entry for entry in report.ranges if not entry["place"].endswith("(emulated)")]
+    return max(rounded, key=lambda entry: entry["peak"] if entry["peak"] is not None else 1e300, default=None)
 
 
 def narrowed_settings(report: Report) -> list[str] | None:
@@ -52,8 +53,8 @@ def narrowed_settings(report: Report) -> list[str] | None:
             finding.dtype not in (None, *kept_dtypes) or finding.tp not in (None, *kept_tps)
             for finding in report.rejections
         ):
-            changes = [("dtypes", kept_dtypes, dtypes), ("tp", kept_tps, tps)]
-            return [f"validate.{key}=[{','.join(map(str, kept))}]" for key, kept, ran in changes if kept != ran]
+            fewer_dtypes = [f"validate.dtypes=[{kept_dtypes[0]}]"] if kept_dtypes != dtypes else []
+            return fewer_dtypes + ([f"validate.tp=[{','.join(map(str, kept_tps))}]"] if kept_tps != tps else [])
     return None
 
 
