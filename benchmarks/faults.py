@@ -220,6 +220,7 @@ def only_with_the_chat_template(bench):
 def only_in_a_padded_batch(bench):
     tokenizer = AutoTokenizer.from_pretrained(bench.dense)
     tokenizer.pad_token = "<|endoftext|>"
+    (bench.dense / "special_tokens_map.json").unlink(missing_ok=True)
     tokenizer.save_pretrained(bench.dense)
     return overflow_on(bench, tokenizer.pad_token_id)
 

@@ -54,10 +54,10 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
-    def load(self, name: str) -> Tensor:
+    def load(self, name: str, rows: slice = slice(None)) -> Tensor:
         # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
         with safe_open(self.folder / self.headers[name].file, "pt") as shard:
-            return shard.get_tensor(name).clone()
+            return shard.get_tensor(name)[rows].clone()
 
 
 def module_of(tensor_name: str) -> str:
@@ -81,6 +81,12 @@ def _weight_map(folder: Path) -> dict[str, str]:
     return listed
 
 
+def save_shard(tensors: Mapping[str, Tensor], path: Path) -> None:
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+    # safetensors writes for the owner alone, which a server under another account cannot read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 class ShardWriter:
     """Writes each shard at once, so that no finished block stays in memory."""
 
@@ -94,12 +100,9 @@ class ShardWriter:
     def write(self, tensors: Mapping[str, Tensor]) -> None:
         self.written += 1
         file = f"model-{self.written:05d}-of-{self.shards:05d}.safetensors"
-        on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(on_host, self.folder / file, metadata={"format": "pt"})
-        # safetensors writes for the owner alone, which a server under another account cannot read.
-        (self.folder / file).chmod(self.folder.stat().st_mode & 0o666)
-        self.total_bytes += sum(tensor.nbytes for tensor in on_host.values())
-        self.weight_map |= dict.fromkeys(on_host, file)
+        save_shard(tensors, self.folder / file)
+        self.total_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        self.weight_map |= dict.fromkeys(tensors, file)
 
     def write_index(self) -> None:
         weight_map = dict(sorted(self.weight_map.items()))

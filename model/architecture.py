@@ -84,6 +84,13 @@ class Architecture:
         """The dtype that engines pick by default."""
         return self.stored_config.get("dtype") or self.stored_config.get("torch_dtype")
 
+    def config_naming(self, dtypes: list[str]) -> dict[str, Any]:
+        """The stored config, with its dtype changed to one of `dtypes` if it is not among them."""
+        names = sorted(CONFIG_DTYPES[dtype] for dtype in dtypes)
+        # Older readers know only the second key.
+        change = {} if self.stored_dtype in names else {"dtype": names[0], "torch_dtype": names[0]}
+        return {**self.stored_config, **change}
+
     def empty_block(self, index: int) -> nn.Module:
         with torch.device("meta"):
             return self._class("DecoderLayer")(self.config, index).eval()

@@ -36,6 +36,8 @@ class Rule:
     cure: str
     # False where the behaviour is inferred rather than read or run. Such a rule only warns.
     verified: bool = True
+    # Whether padding can satisfy it.
+    about_shape: bool = False
 
 
 RULES = (
@@ -97,18 +99,21 @@ RULES = (
         "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or "
         "reads the wrong scales",
         "use a group_size that divides {inputs:,}, or another validate.tp",
+        about_shape=True,
     ),
     Rule(
         SERVERS,
         lambda s: (not s.stored_as("compressed-tensors") or not s.scheme.sym) and s.outputs * s.scheme.bits % 32 != 0,
         "a rank's {outputs:,} outputs do not fill whole 32-bit words",
         "use format=compressed-tensors with sym=true, or another validate.tp",
+        about_shape=True,
     ),
     Rule(
         ("sglang",),
         lambda s: s.stored_as("gptq") and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
         "its GPTQ kernel needs multiples of 128 inputs and 64 outputs, and a rank has {inputs:,} and {outputs:,}",
         "use format=compressed-tensors",
+        about_shape=True,
     ),
 )
 
@@ -122,6 +127,7 @@ class Objection:
     module: str | None = None
     # Whether it is certain, and quantization is to blame. Other objections only warn.
     decisive: bool
+    about_shape: bool = False
 
     @property
     def message(self) -> str:
@@ -154,7 +160,9 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
     """Each rule that applies, once, at the first module that it applies to."""
     if refusal := source_refusal(architecture, engine, tp):
         reason = f"{refusal}, with or without quantization"
-        yield Objection(engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False)
+        yield Objection(
+            engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False, about_shape=True
+        )
         return
     shards = {
         name: _shard(architecture, linear, schemes[name], tp)
@@ -171,6 +179,7 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
                 cure=rule.cure.format(**fields),
                 module=module,
                 decisive=rule.verified,
+                about_shape=rule.about_shape,
             )
     if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
         yield Objection(

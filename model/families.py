@@ -51,7 +51,9 @@ class Family:
     blocks: str = "model.layers"
     final_norm: str = "model.norm"
     head: str = "lm_head"
+    # Heads can be padded only if engines take head_dim from the config, not from the width.
+    engines_read_head_dim: bool = True
 
 
 # By the `model_type` of config.json.
-FAMILIES = {"llama": Family(class_prefix="Llama"), "qwen2": Family(class_prefix="Qwen2")}
+FAMILIES = {"llama": Family(class_prefix="Llama"), "qwen2": Family(class_prefix="Qwen2", engines_read_head_dim=False)}

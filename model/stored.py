@@ -21,12 +21,13 @@ IGNORED_TENSOR = "rotary_emb.inv_freq"
 
 
 class StoredModel:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, architecture: Architecture | None = None, tensors: TensorFiles | None = None
+    ) -> None:
         self.folder = folder
-        config = read_json(folder / CONFIG)
-        self.architecture = Architecture(config)
-        self.tensors = TensorFiles(folder)
-        self.quantization = config.get("quantization_config") or {}
+        self.architecture = architecture or Architecture(read_json(folder / CONFIG))
+        self.tensors = tensors or TensorFiles(folder)
+        self.quantization = self.architecture.stored_config.get("quantization_config") or {}
         if not isinstance(self.quantization, dict):
             raise DamagedCheckpoint("config.json: quantization_config is not an object.")
         family = self.architecture.family

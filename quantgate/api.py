@@ -8,19 +8,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantgate.compose import load_recipe, load_validation
+from quantgate.compose import load_recipe, load_settings
 from quantgate.errors import BadInput, QuantgateError, RunFailed
 from quantgate.progress import Progress
+from quantgate.schema import Repair, Validation
 from quantgate.validate.report import Cell, Finding, Report, Verdict
 
-__all__ = ["BadInput", "Cell", "Finding", "QuantgateError", "Report", "Result", "RunFailed", "quantize", "validate"]
+__all__ = [
+    "BadInput",
+    "Cell",
+    "Finding",
+    "QuantgateError",
+    "Report",
+    "Result",
+    "RunFailed",
+    "quantize",
+    "repair",
+    "validate",
+]
 
 
 @dataclass(frozen=True)
 class Result:
     report: Report
     folder: Path
-    # Where the judged files are: for `quantize`, the run's checkpoint/, rejected/ or unvalidated/.
+    # Where the judged files are: the run's checkpoint/, rejected/ or unvalidated/, or else the input.
     weights: Path
 
     @property
@@ -36,7 +48,7 @@ def quantize(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, p
     """Run a shipped recipe or a YAML file, with `key=value` overrides."""
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
-    from quantgate.pipeline import run_quantize
+    from quantgate.quantizing import run_quantize
 
     run, weights, report = run_quantize(settings, Progress(visible=progress))
     return Result(report, run.path, weights)
@@ -44,10 +56,19 @@ def quantize(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, p
 
 def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Put a folder or a Hub model through the gate, and leave it unchanged."""
-    settings = load_validation(_as_list(overrides))
-    from quantgate.pipeline import run_validate
+    settings = load_settings(Validation, _as_list(overrides))
+    from quantgate.judging import run_validate
 
     run, weights, report = run_validate(os.fspath(checkpoint), settings, Progress(visible=progress))
+    return Result(report, run.path, weights)
+
+
+def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
+    """Write a copy that computes the same function within fp16's range and splits across ranks, and gate it."""
+    settings = load_settings(Repair, _as_list(overrides))
+    from quantgate.judging import run_repair
+
+    run, weights, report = run_repair(os.fspath(checkpoint), settings, Progress(visible=progress))
     return Result(report, run.path, weights)
 
 

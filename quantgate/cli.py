@@ -41,6 +41,13 @@ def _parser() -> argparse.ArgumentParser:
             "a folder or a Hub id",
             "validate.source=org/name validate.tp=[1,4] validate.prompts=prompts.txt",
         ),
+        (
+            "repair",
+            "rescale or pad a checkpoint until it passes, without quantizing again",
+            "CHECKPOINT",
+            "a folder or a Hub id",
+            "output=outputs/fixed repair.headroom=8 repair.pad=true validate.tp=[1,2,4]",
+        ),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", epilog=EXIT_CODES)
         command.add_argument("target", metavar=target, help=meaning)
@@ -52,8 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from quantgate import api
     from quantgate.verdict import print_verdict
 
-    command = api.quantize if arguments.command == "quantize" else api.validate
-    result = command(arguments.target, arguments.overrides, progress=True)
+    result = getattr(api, arguments.command)(arguments.target, arguments.overrides, progress=True)
     print_verdict(result, [arguments.command, arguments.target, *arguments.overrides])
     return REJECTED if result.verdict == "rejected" else DONE
 

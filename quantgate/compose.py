@@ -17,12 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from quantgate.errors import BadInput, first_line, nearest
-from quantgate.schema import Recipe, Validation
+from quantgate.schema import Recipe, Repair, Validation
 from quantgate.text import read_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
-Settings = TypeVar("Settings", Recipe, Validation)
+Settings = TypeVar("Settings", Recipe, Validation, Repair)
 
 
 def shipped_recipes() -> list[str]:
@@ -38,8 +38,9 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return recipe
 
 
-def load_validation(overrides: Sequence[str]) -> Validation:
-    return _typed(Validation, OmegaConf.create(), overrides)
+def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
+    """For a command that takes no recipe."""
+    return _typed(schema, OmegaConf.create(), overrides)
 
 
 def _find(name: str) -> Path:

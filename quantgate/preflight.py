@@ -3,6 +3,7 @@
 from quantgate.errors import BadInput
 from quantgate.model import engines
 from quantgate.model.architecture import Architecture
+from quantgate.model.padding import Sizes, padded_sizes
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import require_unquantized
 from quantgate.model.tokenizer import Tokenizer
@@ -13,9 +14,9 @@ from quantgate.validate.probes import build_probes
 from quantgate.validate.servers import check_servers
 
 
-def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> None:
+def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> Sizes:
+    """Return the sizes to pad the model to before solving, if the recipe allows repairs and needs any."""
     require_unquantized(architecture)
-    _check_shapes(recipe, architecture)
     if recipe.method != "rtn" and recipe.calibration.length > architecture.context:
         raise BadInput(
             f"calibration.length={recipe.calibration.length} is more than the model takes. "
@@ -23,19 +24,30 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
         )
     gate = recipe.validate
     tps = gate.tp if gate.enabled else [1]
-    require_splittable(architecture, max(tps))
     schemes = {name: recipe.scheme for name, _ in architecture.linears()}
+    sizes: Sizes = {}
+    if recipe.repair.enabled:
+        sizes = padded_sizes(architecture, schemes, gate.engines, gate.tp, always=recipe.repair.pad) or {}
+        architecture = Architecture({**architecture.stored_config, **sizes})
+    _check_shapes(recipe, architecture)
+    require_splittable(architecture, max(tps))
     for engine in gate.engines:
         for objection in engines.all_objections(architecture, schemes, engine, tps):
             if objection.decisive:
                 raise BadInput(
                     f"The checkpoint would not work in {objection.message} This shows first in "
                     f"{objection.module}. Either {objection.cure}, or name other validate.engines."
+                    + (
+                        " repair.enabled=true pads the model."
+                        if objection.about_shape and not recipe.repair.enabled
+                        else ""
+                    )
                 )
     if gate.enabled:
         check_servers(gate)
         # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
         require_known_tokens(build_probes(tokenizer, architecture.context, gate), architecture.vocabulary)
+    return sizes
 
 
 def _check_shapes(recipe: Recipe, architecture: Architecture) -> None:

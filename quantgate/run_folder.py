@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from quantgate.checkpoint.files import write_atomically
+from quantgate.checkpoint.locate import Location
 from quantgate.errors import BadInput
 from quantgate.validate.html import render_html
 from quantgate.validate.report import Report, Verdict
@@ -36,6 +37,16 @@ class RunFolder:
     def weight_folders(self) -> list[Path]:
         return [self.path / name for name in FOLDER_BY_VERDICT.values() if (self.path / name).exists()]
 
+    def require_outside(self, inputs: list[Location]) -> None:
+        for own in inputs:
+            if any(own.folder.is_relative_to(old) for old in (*self.weight_folders(), self.partial)):
+                raise BadInput(f"{own.name} lies where this run would replace it. Choose another output.")
+
+    def drop_report(self) -> None:
+        """Should this run fail, an earlier verdict must not pass for its own."""
+        for stale in (self.report_file, self.report_file.with_suffix(".html")):
+            stale.unlink(missing_ok=True)
+
     def last_report(self) -> Report | None:
         try:
             return Report.load(self.report_file)
@@ -56,11 +67,12 @@ class RunFolder:
         finally:
             shutil.rmtree(self.partial, ignore_errors=True)
 
-    def replace_weights(self, staged: Path, report: Report) -> Path:
+    def replace_weights(self, staged: Path | None, report: Report) -> Path:
+        """Only within `staging`, which deletes the old weights on leaving."""
         for old in self.weight_folders():
             old.rename(self.partial / old.name)
         self.write_report(report)
-        return self.move(staged, "unvalidated")
+        return self.move(staged, "unvalidated") if staged else self.path
 
     def move(self, weights: Path, verdict: Verdict) -> Path:
         return weights.rename(self.path / FOLDER_BY_VERDICT[verdict])

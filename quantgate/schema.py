@@ -5,18 +5,10 @@ from dataclasses import dataclass, field
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.errors import BadInput
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.repair.settings import RepairSettings
 from quantgate.validate.settings import GateSettings
 
 RECIPE_VERSION = 1
-
-
-@dataclass(kw_only=True)
-class RepairSettings:
-    enabled: bool = False
-
-    def __post_init__(self) -> None:
-        if self.enabled:
-            raise BadInput("repair.enabled=true: this release cannot repair checkpoints. Nearest: false.")
 
 
 @dataclass(kw_only=True)
@@ -35,6 +27,8 @@ class Recipe(QuantizeSettings):
             raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
         if not self.model.strip():
             raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        if self.repair.pad and not self.repair.enabled:
+            raise BadInput("repair.pad=true needs repair.enabled=true.")
         super().__post_init__()
 
 
@@ -46,4 +40,10 @@ class Validation:
 
     def __post_init__(self) -> None:
         if not self.validate.enabled:
-            raise BadInput("validate.enabled=false leaves `quantgate validate` nothing to do.")
+            raise BadInput("validate.enabled=false leaves this command nothing to do.")
+
+
+@dataclass(kw_only=True)
+class Repair(Validation):
+    overwrite: bool = False
+    repair: RepairSettings = field(default_factory=RepairSettings)

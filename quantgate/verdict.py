@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantgate.api import Result
+from quantgate.repair.attempt import CURABLE_CHECKS
 from quantgate.text import printable
 from quantgate.validate.report import Cell, Report
 from quantgate.validate.summary import figure, narrowed_settings, problems, tightest_range
@@ -30,6 +31,12 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
     if report.cells:
         console.print(_grid(report), soft_wrap=False)
+    rewrites = (report.repair or {}).get("rewrites", [])
+    for rewrite in rewrites[:MAX_PROBLEMS]:
+        gain = [figure(rewrite[key]) for key in ("headroom_before", "headroom_after") if key in rewrite]
+        say("repaired:", rewrite["description"] + (f" (headroom {gain[0]}× to {gain[1]}×)" if gain else ""), "cyan")
+    if len(rewrites) > MAX_PROBLEMS:
+        say("repaired:", f"and {len(rewrites) - MAX_PROBLEMS} more in the report", "cyan")
     for severity, label, colour in (("reject", "FAIL", "red"), ("warn", "warn", "yellow")):
         found = problems(report, severity)
         for finding, where in found[:MAX_PROBLEMS]:
@@ -83,6 +90,11 @@ def _next_steps(result: Result, arguments: list[str]) -> list[str]:
     steps = list(dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice))[
         :2
     ]
+    checks = {finding.check for finding in result.report.rejections}
+    if checks <= set(CURABLE_CHECKS) and arguments[0] != "repair":
+        in_recipe = command(["repair.enabled=true"])
+        fix = in_recipe if arguments[0] == "quantize" else command([]).replace("validate", "repair", 1)
+        steps.append(f"to rescale or pad it, without quantizing again:{fix}")
     if changes := narrowed_settings(result.report):
         return [*steps, f"if you will serve it only where it passed, validate it for that{reuse}:{command(changes)}"]
     return [*steps, f"to judge it again with other validate.* keys{reuse}:{command([])}"]

@@ -19,7 +19,7 @@ MAX_FACTOR = 64.0
 
 def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme) -> Tensor:
     """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
-    quiet = magnitude.quantile(QUIET_SHARE).clamp(min=1e-3 * float(magnitude.mean()) + 1e-30)
+    quiet = magnitude.where(magnitude > 0, magnitude.max()).quantile(QUIET_SHARE).clamp(min=1e-30)
     relative = (magnitude / quiet).clamp(min=1)
 
     def factors(exponent: float) -> Tensor:

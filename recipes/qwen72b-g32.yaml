@@ -5,3 +5,5 @@ group_size: 32
 validate:
   lengths: [2176, 20000]
   timeout: 600
+repair:
+  enabled: true

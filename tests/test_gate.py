@@ -183,7 +183,7 @@ def test_the_exllama_sum_matches_a_plain_loop():
         if first % 8 < 2
         for last in range(first, first + 8, 2)
     ]
-    torch.testing.assert_close(hazards.exllama_peaks(x, lambda: weight), torch.stack(sums).abs().amax((0, 2)))
+    torch.testing.assert_close(hazards.exllama_sums(x, lambda: weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_files_that_change_under_the_gate_get_no_verdict(editable, tmp_path, mon
 def test_validate_writes_neither_into_its_input_nor_over_a_runs_report(rounded):
     with pytest.raises(BadInput, match="must not change"):
         validate(rounded, rounded)
-    with pytest.raises(BadInput, match="folder of a `quantize` run"):
+    with pytest.raises(BadInput, match="folder of a `quantize`"):
         validate(rounded, rounded.parent)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -24,11 +25,18 @@ from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, dama
 from quantgate.validate.matrix import PROMPT_KINDS, Matrix
 from quantgate.validate.modules import WeightComparison
 from quantgate.validate.probes import Probe, build_probes
+from quantgate.validate.references import References
 from quantgate.validate.report import Finding, Report, installed_versions
 from quantgate.validate.servers import check_servers, launch_command
 from quantgate.validate.settings import SERVING_DTYPES, GateSettings
 
 MAX_ALIKE = 5
+
+
+class Judgement(NamedTuple):
+    report: Report
+    # What the fp32 pass saw, for a repair to plan from. None if the checkpoint could not be run.
+    references: References | None
 
 
 def new_report() -> Report:
@@ -37,8 +45,13 @@ def new_report() -> Report:
 
 
 @torch.no_grad()
-def run_gate(checkpoint: Location, source_folder: Path | None, settings: GateSettings, progress: Progress) -> Report:
-    """Judge the files of `checkpoint`, and change none. An error means that there is no verdict."""
+def run_gate(
+    checkpoint: Location, source_folder: Path | None, settings: GateSettings, progress: Progress, reach: float = 0
+) -> Judgement:
+    """Judge the files of `checkpoint`, and change none. An error means that there is no verdict.
+
+    Kernels' sums are worked out wherever they leave less headroom than `reach`, or than the gate asks.
+    """
     if settings.max_kl is not None and source_folder is None:
         raise BadInput("validate.max_kl needs validate.source, the model to measure the KL from.")
     check_servers(settings)
@@ -54,8 +67,8 @@ def run_gate(checkpoint: Location, source_folder: Path | None, settings: GateSet
             report.findings.append(damage(error))
             matrix = None
     report.seconds["audit"] = time.monotonic() - started
+    references = matrix.run(checkpoint.name, reach) if matrix else None
     if matrix:
-        matrix.run(checkpoint.name)
         _list_unchecked(matrix)
     else:
         report.leave_unchecked("everything that needs the model to run", "the files are damaged")
@@ -66,7 +79,7 @@ def run_gate(checkpoint: Location, source_folder: Path | None, settings: GateSet
     passed = complete and all(cell.passed for cell in report.cells) and not report.rejections
     report.verdict = "accepted" if passed else "rejected"
     report.seconds["gate"] = time.monotonic() - started
-    return report
+    return Judgement(report, references)
 
 
 def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:

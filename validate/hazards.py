@@ -6,6 +6,7 @@ Nothing here runs those kernels. Their sums are emulated from the checkpoint's c
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +23,6 @@ from quantgate.validate.report import Finding
 from quantgate.validate.script import Row
 from quantgate.validate.settings import HARDWARE, GateSettings
 
-# Sums that provably stay below this are not worked out.
-NOTABLE = limits.FP16_MAX / limits.WARN_HEADROOM
 LARGEST_4_BIT_CODE = 15
 VALUES_AT_ONCE = 1 << 24
 
@@ -32,35 +31,46 @@ def _unscaled_codes(weight: PackedWeight) -> Tensor:
     return weight.codes().float() - weight.zeros.float()[weight.groups]
 
 
-def exllama_peaks(x: Tensor, load: Callable[[], PackedWeight]) -> Tensor:
-    """Of each 8 inputs, the even and the odd ones each make a running fp16 sum of input × code."""
-    peaks = x.new_zeros(len(x))
-    if x.abs().amax() * 4 * LARGEST_4_BIT_CODE <= NOTABLE:
-        return peaks
+class Sums(NamedTuple):
+    """The largest sum that each row leads to, and the largest that each input enters."""
+
+    by_row: Tensor
+    by_input: Tensor
+
+
+def exllama_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) -> Sums:
+    """Of each 8 inputs, the even and the odd ones each make a running fp16 sum of input × code.
+
+    Sums that provably stay below `notable` are not worked out, and count as zero.
+    """
+    if x.abs().amax() * 4 * LARGEST_4_BIT_CODE <= notable:
+        return Sums(x.new_zeros(len(x)), x.new_zeros(x.shape[1]))
     weight = load()
     # Under activation order, the kernel first sorts its inputs by group.
     order, spare = weight.groups.argsort(stable=True), -x.shape[1] % 8
     lanes = torch.nn.functional.pad(x[:, order], (0, spare)).unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1, 2)
     codes = torch.nn.functional.pad(_unscaled_codes(weight)[order], (0, 0, 0, spare))
     codes = codes.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 1)
-    suspects = ((lanes.abs() * codes.abs().amax(-1)).sum(-1) > NOTABLE).nonzero()
+    suspects = ((lanes.abs() * codes.abs().amax(-1)).sum(-1) > notable).nonzero()
+    peaks = x.new_zeros(lanes.shape[:2])
     for batch in suspects.split(max(1, VALUES_AT_ONCE // (4 * codes.shape[-1]))) if len(suspects) else ():
         row, lane = batch.T
-        sums = (lanes[row, lane, :, None] * codes[lane]).cumsum(1)
-        peaks.scatter_reduce_(0, row, sums.abs().amax((1, 2)), "amax")
-    return peaks
+        peaks[row, lane] = (lanes[row, lane, :, None] * codes[lane]).cumsum(1).abs().amax((1, 2))
+    by_sorted_input = peaks.amax(0).view(-1, 1, 2).expand(-1, 4, -1).flatten()
+    return Sums(peaks.amax(1), by_sorted_input[order.argsort()])
 
 
-def marlin_peaks(x: Tensor, load: Callable[[], PackedWeight]) -> Tensor:
+def marlin_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) -> Sums:
     """With one group per output, the whole sum of input × code is rounded before it is scaled."""
-    return ops.matmul(x, _unscaled_codes(load())).abs().amax(-1)
+    by_row = ops.matmul(x, _unscaled_codes(load())).abs().amax(-1)
+    return Sums(by_row, by_row.max().expand(x.shape[1]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
     arithmetic: str
-    peaks: Callable[[Tensor, Callable[[], PackedWeight]], Tensor]
+    sums: Callable[[Tensor, Callable[[], PackedWeight], float], Sums]
     # The weights that it is emulated for, and those of them that an engine would really give it.
     suits: Callable[[Scheme], bool]
     takes: Callable[[Scheme], bool]
@@ -69,12 +79,16 @@ class Kernel:
     max_rows: int | None = None
     way_out: str
 
+    def is_reached(self, scheme: Scheme, settings: GateSettings) -> bool:
+        served = settings.hardware in self.hardware and not set(settings.engines).isdisjoint(self.engines)
+        return served and "fp16" in settings.dtypes and self.takes(scheme)
+
 
 KERNELS = (
     Kernel(
         name="Exllama",
         arithmetic="sums input × unscaled code in fp16, on batches of up to 50 tokens",
-        peaks=exllama_peaks,
+        sums=exllama_sums,
         suits=lambda scheme: scheme.bits == 4,
         takes=lambda scheme: scheme.sym and scheme.format != "awq",
         engines=("vllm",),
@@ -85,7 +99,7 @@ KERNELS = (
     Kernel(
         name="Marlin",
         arithmetic="rounds the unscaled sum to fp16 when group_size is -1",
-        peaks=marlin_peaks,
+        sums=marlin_sums,
         suits=lambda scheme: scheme.bits == 4 and scheme.group_size == PER_OUTPUT,
         takes=lambda scheme: True,
         engines=("vllm", "sglang"),
@@ -96,10 +110,11 @@ KERNELS = (
 
 
 class Hazards:
-    """An observer of an fp32 pass over `rows`."""
+    """An observer of an fp32 pass over `rows`. It keeps the sums that leave less than `headroom`."""
 
-    def __init__(self, model: StoredModel, rows: Sequence[Row]) -> None:
-        self.model, self.rows = model, rows
+    def __init__(self, model: StoredModel, rows: Sequence[Row], headroom: float) -> None:
+        self.model, self.rows, self._notable = model, rows, limits.FP16_MAX / headroom
+        self._by_input: dict[tuple[Kernel, str], Tensor] = {}
         self.kernel_peaks: dict[tuple[Kernel, str], Peak] = {}
         self.score_peaks: dict[str, Peak] = {}
         self._seen: dict[Point, int] = defaultdict(int)
@@ -130,10 +145,20 @@ class Hazards:
             assert isinstance(weight, PackedWeight)
             return weight.to(x.device)
 
-        value, row = kernel.peaks(x, load).nan_to_num(0.0).max(0)
-        known = self.kernel_peaks.get((kernel, module))
-        if value > (known.value if known else NOTABLE):
-            self.kernel_peaks[kernel, module] = Peak(float(value), self.rows[int(rows[int(row)])])
+        key, sums = (kernel, module), kernel.sums(x, load, self._notable)
+        value, row = sums.by_row.nan_to_num(0.0).max(0)
+        if value > self._notable:
+            self._by_input[key] = sums.by_input.cpu().maximum(self._by_input.get(key, torch.zeros(())))
+            if key not in self.kernel_peaks or value > self.kernel_peaks[key].value:
+                self.kernel_peaks[key] = Peak(float(value), self.rows[int(rows[int(row)])])
+
+    def input_peaks(self, settings: GateSettings) -> dict[str, Tensor]:
+        """By module, the largest sum that each input enters in a kernel that may serve it."""
+        peaks: dict[str, Tensor] = {}
+        for (kernel, module), own in self._by_input.items():
+            if kernel.is_reached(self.model.schemes[module], settings):
+                peaks[module] = own.maximum(peaks.get(module, own))
+        return peaks
 
     def finish_block(self) -> None:
         rotated, self._rotated = self._rotated, defaultdict(list)
@@ -179,17 +204,14 @@ class Hazards:
 
         found = []
         for (kernel, module), peak in sorted(self.kernel_peaks.items(), key=lambda item: -item[1].value):
-            reached = (
-                "fp16" in settings.dtypes
-                and kernel.takes(self.model.schemes[module])
-                and settings.hardware in kernel.hardware
-                and not set(settings.engines).isdisjoint(kernel.engines)
-            )
+            reached = kernel.is_reached(self.model.schemes[module], settings)
             fatal = reached and peak.headroom < settings.min_headroom
-            if reached or peak.headroom < 1:
+            if fatal or peak.headroom < (limits.WARN_HEADROOM if reached else 1):
                 what = f"vLLM's {kernel.name} kernel {kernel.arithmetic}"
                 found.append(finding(module, peak, what, fatal, kernel.way_out if fatal else None))
         yield from sorted(found, key=lambda own: own.severity)[:MAX_FINDINGS]
         for module, peak in list(self.score_peaks.items())[:MAX_FINDINGS]:
             what = "transformers' eager attention keeps q·k in fp16"
-            yield finding(module, peak, what, False, "Use sdpa or flash attention, which keep it in fp32.")
+            yield finding(
+                module, peak, what, False, "No rewrite can shrink scores. Use bf16, or sdpa or flash attention."
+            )

@@ -47,14 +47,9 @@ class Matrix:
     def answered(self) -> list[Probe]:
         return [probe for probe in self.probes if probe.answer_tokens]
 
-    def run(self, name: str) -> None:
+    def run(self, name: str, reach: float) -> References:
         """`name` is what a server may call the checkpoint."""
-        self._run_and_judge(
-            list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
-        )
-        self._add_reference_answers()
-
-    def _run_and_judge(self, sessions: list[Session]) -> None:
+        sessions = list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
         settings, report = self.settings, self.report
         outcomes = dict(self._generate())
         answers: dict[str, list[Answer]] = defaultdict(list)
@@ -64,7 +59,7 @@ class Matrix:
         for reply in (reply for session in sessions for reply in session.replies):
             answers[reply.probe.name].append(self._tokens(reply))
         script, stops = Script(self.probes, answers), self.tokenizer.stop_tokens
-        references = References(self.model, self.source, script, stops, settings.tp, self.device, self.progress)
+        references = References(self.model, self.source, script, stops, settings, reach, self.device, self.progress)
         fewest_bits = min((scheme.bits for scheme in self.model.schemes.values()), default=16)
         judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, settings.language, references.source_ranges)
         with self.progress.stage("Judging", len(outcomes) + len(sessions) + 1) as advance:
@@ -78,6 +73,9 @@ class Matrix:
         report.findings += references.ranges.findings(references.source_ranges, settings, self.tokenizer)
         report.findings += references.hazards.findings(settings, self.tokenizer)
         report.ranges = references.ranges.table() + references.hazards.table()
+        references.unload()
+        self._add_reference_answers()
+        return references
 
     def _tokens(self, reply: Reply) -> Answer:
         return as_tokens(reply, self.tokenizer, self.model.architecture.vocabulary)

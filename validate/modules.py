@@ -147,14 +147,16 @@ class WeightComparison:
         folded = torch.where(ours != 0, theirs / ours, 1.0)[:, None]
         if ((ours == 0) & (theirs.abs() > limits.ROUNDING_ERROR * theirs.abs().mean())).any():
             return self._complain(norm_name, "has zeros that the source does not")
-        channels = {}
+        channels, traded = {}, self._traded_factors(prefix, branch, folded)
         for name in branch.readers:
             module = f"{prefix}.{name}"
             weight, stored = self.model.dense(module, self.device), self.source.dense(module, self.device)
             if (live := _unpadded(weight, stored.shape[1])) is None:
                 return self._complain(module, "has another width, which zero padding does not explain")
             channels[name], weight, scheme = live, weight[:, live], self.model.schemes.get(module)
-            factor = _fit(weight, stored * folded, 0) if name == branch.carrier else weight.new_ones(1)
+            factor = (
+                _fit(weight, stored * folded, 0) if name == branch.carrier else traded.get(name, weight.new_ones(1))
+            )
             error = measure(module, weight, stored * folded * factor, scheme)
             if name == branch.carrier:
                 carried = factor
@@ -165,6 +167,14 @@ class WeightComparison:
             elif name == branch.carrier:
                 return None
         return self._compare_writer(prefix, branch, channels[branch.readers[0]], carried)
+
+    def _traded_factors(self, prefix: str, branch: Branch, folded: Tensor) -> dict[str, Tensor]:
+        """Queries and keys may have traded a power of two, which their product does not show."""
+        exponents = {}
+        for name in branch.readers[:2] if branch.kind == "attention" else ():
+            weight, stored = (own.dense(f"{prefix}.{name}", self.device) for own in (self.model, self.source))
+            exponents[name] = (weight.norm() / (stored * folded).norm()).log2().round()
+        return {name: own.exp2() for name, own in exponents.items()} if sum(exponents.values()) == 0 else {}
 
     def _compare_writer(self, prefix: str, branch: Branch, live: Tensor, carried: Tensor) -> None:
         module, source = f"{prefix}.{branch.writer}", self.source.architecture

@@ -1,6 +1,6 @@
 """The range pass: every point's peak in fp32, where an fp16 run stops telling after its first NaN."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,12 +45,22 @@ class Ranges:
         self.model, self.rows = model, rows
         # By point and TP, in order of execution. The TP is 1 for all but partial sums.
         self.peaks: dict[tuple[Point, int], Peak] = {}
+        # For a repair: each channel's peak, and the root mean square of the smallest embedding used.
+        self.channels: dict[Point, Tensor] = {}
+        self.quietest_embedding = torch.inf
         self._seen: dict[tuple[Point, int], int] = {}
         self._tps = [tp for tp in tps if tp > 1]
         self._shapes = dict(model.architecture.linears())
 
     def __call__(self, point: Point, values: Tensor) -> None:
-        self._record(point, 1, values[0].abs().amax(-1))
+        sizes = values[0].abs()
+        self._record(point, 1, sizes.amax(-1))
+        self.channels[point] = sizes.amax(0).cpu().maximum(self.channels.get(point, torch.zeros(())))
+        if point.module == self.model.architecture.family.embedding:
+            powers = sizes.square().mean(-1)
+            self.quietest_embedding = min(
+                self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
+            )
         for tp in self._tps if point.place in INNER.values() else ():
             weight, bias = self.model.dense(point.module, values.device), self.model.bias(point.module)
             peaks = []
@@ -69,6 +79,9 @@ class Ranges:
     def add(self, point: Point, peak: Peak, tp: int = 1) -> None:
         if (point, tp) not in self.peaks or peak.value > self.peaks[point, tp].value:
             self.peaks[point, tp] = peak
+
+    def peak_of(self, points: Collection[Point]) -> float:
+        return max((peak.value for (point, _), peak in self.peaks.items() if point in points), default=0.0)
 
     def overflows(self, point: Point) -> bool:
         return any(own == point and peak.headroom < 1 for (own, _), peak in self.peaks.items())

@@ -14,7 +14,7 @@ from quantgate.validate.probes import Probe
 from quantgate.validate.ranges import Peak, Ranges
 from quantgate.validate.report import Finding
 from quantgate.validate.scores import FP32, SOURCE, SUBJECT, Scored, score
-from quantgate.validate.script import Answer, Row, Script, run_script
+from quantgate.validate.script import Answer, Row, Run, Script, run_script
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.watch import Trace
 
@@ -28,13 +28,15 @@ class References:
         source: StoredModel | None,
         script: Script,
         stop_tokens: frozenset[int],
-        tps: list[int],
+        settings: GateSettings,
+        reach: float,
         device: torch.device,
         progress: Progress,
     ) -> None:
         self.script, self.stop_tokens = script, stop_tokens
-        self.ranges, self.hazards = Ranges(model, script.rows, tps), Hazards(model, script.rows)
-        self.source_ranges = Ranges(source, script.rows, tps) if source else None
+        self.ranges = Ranges(model, script.rows, settings.tp)
+        self.hazards = Hazards(model, script.rows, max(reach, settings.min_headroom, limits.WARN_HEADROOM))
+        self.source_ranges = Ranges(source, script.rows, settings.tp) if source else None
 
         def observe(point: Point, values: torch.Tensor) -> None:
             self.ranges(point, values)
@@ -52,13 +54,29 @@ class References:
 
     def score(self, probe: Probe, answer: Answer, subject: tuple[Decoder, Trace] | None = None) -> Scored:
         """Without a `subject`, the checkpoint in fp32 is the subject."""
-        views = {name: (own.decoder, self.script.pick(own.trace, probe, answer)) for name, own in self._runs.items()}
+        views = {name: self._view(name, probe, answer) for name in self._runs}
         scored = score(probe, answer, {SUBJECT: subject or views[FP32], **views}, self.stop_tokens)
         value, row = scored.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
         position = int(scored.positions[row]) - 1
         head = Point(self.ranges.model.architecture.family.head, "output")
         self.ranges.add(head, Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position])))
         return scored
+
+    def _view(self, name: str, probe: Probe, answer: Answer = ()) -> tuple[Decoder, Trace]:
+        return self._runs[name].decoder, self.script.pick(self._runs[name].trace, probe, answer)
+
+    def kl_from(self, other: "References") -> float:
+        """Between two checkpoints in fp32, over the prompts that both were given."""
+        divergences = []
+        for probe in self.script.probes:
+            views = {SUBJECT: self._view(FP32, probe), FP32: other._view(FP32, probe)}
+            divergences.append(score(probe, (), views, self.stop_tokens).readings[FP32].kl)
+        return float(torch.cat(divergences).mean())
+
+    def unload(self) -> None:
+        """Free the heads and embeddings. They are read again if need be."""
+        for name, (decoder, trace) in self._runs.items():
+            self._runs[name] = Run(Decoder(decoder.model, decoder.dtype, decoder.device), trace)
 
 
 def quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:

@@ -72,6 +72,7 @@ class Report:
     kernels: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     quantization: dict[str, Any] | None = None
+    repair: dict[str, Any] | None = None
     quality: dict[str, Any] = field(default_factory=dict)
     engines: list[dict[str, Any]] = field(default_factory=list)
     ranges: list[dict[str, Any]] = field(default_factory=list)
@@ -85,6 +86,10 @@ class Report:
     @property
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "warn"]
+
+    def reject(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self.verdict = "rejected"
 
     def failed_checks(self, cell: Cell) -> list[str]:
         return list(dict.fromkeys(finding.check for finding in self.rejections if cell.produced(finding)))

@@ -31,6 +31,7 @@ class Script:
     """The probes and their distinct answers, end to end. Answers share their prompt's keys and values."""
 
     def __init__(self, probes: list[Probe], answers: Mapping[str, Iterable[Answer]]) -> None:
+        self.probes = probes
         self.spans: list[Span] = []
         self.rows: list[Row] = []
         self.scored_rows: list[int] = []

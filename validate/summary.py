@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from quantgate.validate.report import Finding, Report
 
 # Causes before their symptoms.
-CHECK_ORDER = ("files", "labels", "source", "weights", "engine", "overflow", "range", "kernel")
+CHECK_ORDER = ("repair", "files", "labels", "source", "weights", "engine", "overflow", "range", "kernel")
 
 
 class Problem(NamedTuple):
@@ -49,9 +49,10 @@ def narrowed_settings(report: Report) -> list[str] | None:
     options = [([dtype], tps) for dtype in dtypes] + [(dtypes, tps[:count]) for count in range(len(tps) - 1, 0, -1)]
     options += [([dtype], tps[:1]) for dtype in dtypes]
     for kept_dtypes, kept_tps in options:
-        if report.rejections and all(
+        if any(finding.check != "repair" for finding in report.rejections) and all(
             finding.dtype not in (None, *kept_dtypes) or finding.tp not in (None, *kept_tps)
             for finding in report.rejections
+            if finding.check != "repair"
         ):
             fewer_dtypes = [f"validate.dtypes=[{kept_dtypes[0]}]"] if kept_dtypes != dtypes else []
             return fewer_dtypes + ([f"validate.tp=[{','.join(map(str, kept_tps))}]"] if kept_tps != tps else [])

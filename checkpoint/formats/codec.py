@@ -31,6 +31,9 @@ class TensorSpec:
 class Codec(ABC):
     # The tensor whose presence shows that a module is stored packed.
     codes_name: str
+    # The scales, and whether they are stored [outputs, groups] rather than [groups, outputs].
+    scales_name = "scales"
+    scales_by_output = False
 
     @abstractmethod
     def describe(self, scheme: Scheme) -> dict[str, Any]:

@@ -41,6 +41,8 @@ def _group_of(config: Mapping[str, Any], module: str) -> Mapping[str, Any] | Non
 
 class CompressedTensors(Codec):
     codes_name = "weight_packed"
+    scales_name = "weight_scale"
+    scales_by_output = True
 
     def describe(self, scheme: Scheme) -> dict[str, Any]:
         per_output = scheme.group_size == PER_OUTPUT

@@ -1,0 +1,223 @@
+"""The `quantize` command: calibrate and quantize, or reuse earlier weights; then gate, and repair if asked."""
+
+import hashlib
+import json
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantgate.calibrate.samples import Samples, load_samples
+from quantgate.calibrate.sampling import sample_from_model
+from quantgate.calibrate.settings import SELF
+from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, read_json, side_files, write_json
+from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.locate import Location, locate
+from quantgate.errors import BadInput, RunFailed
+from quantgate.model.architecture import Architecture
+from quantgate.model.device import default_device, release_memory
+from quantgate.model.padding import padded_view
+from quantgate.model.stored import StoredModel, open_source
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.preflight import check_recipe
+from quantgate.progress import Progress
+from quantgate.quantize.loop import quantize_model, require_finite_weights
+from quantgate.repair.attempt import attempt_repair, describe_padding, repair_warnings
+from quantgate.repair.writing import record_factors
+from quantgate.run_folder import FOLDER_BY_VERDICT, RunFolder
+from quantgate.schema import Recipe
+from quantgate.validate.gate import Judgement, new_report, run_gate
+from quantgate.validate.report import Finding, Report
+
+FINGERPRINTED_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "format")
+
+
+@torch.no_grad()
+def run_quantize(recipe: Recipe, progress: Progress) -> tuple[RunFolder, Path, Report]:
+    job = Job(recipe, progress)
+    with job.run.locked():
+        weights, report = job.provide_weights()
+        if recipe.validate.enabled:
+            try:
+                weights, report = job.gate(weights, report)
+            except RunFailed as error:
+                raise RunFailed(f"{error}\nThe weights are kept in {weights}; the same command reuses them.") from error
+    return job.run, weights, report
+
+
+class Job:
+    """Making one refuses all that can be refused without reading a weight."""
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        self.recipe, self.progress = recipe, progress
+        self.location = locate(recipe.model, recipe.revision)
+        architecture = Architecture(read_json(self.location.folder / CONFIG))
+        self.tokenizer = Tokenizer(self.location.folder)
+        self.padding = check_recipe(recipe, architecture, self.tokenizer)
+        other_source = recipe.validate.source not in (None, recipe.model)
+        self.reference = locate(str(recipe.validate.source)) if other_source else self.location
+        recipe.validate.source = self.reference.name
+        self.samples = None
+        if recipe.method != "rtn" and recipe.calibration.data != SELF:
+            self.samples = load_samples(recipe.calibration, self.tokenizer)
+            if (highest := max(map(max, self.samples.sequences))) >= architecture.vocabulary:
+                raise BadInput(f"The calibration data holds token {highest}, which the embedding has no row for.")
+        self.run = RunFolder(Path(str(recipe.output)))
+        self.run.require_outside([self.location, self.reference])
+
+    def provide_weights(self) -> tuple[Path, Report]:
+        """New weights or those of an earlier run, with the report that describes them."""
+        recipe, run = self.recipe, self.run
+        for own in {self.location, self.reference}:
+            own.fetch_weights()
+        source = open_source(self.location.folder)
+        fingerprint = _fingerprint(recipe, self.location, source, self.samples)
+        if reusable := _reusable(run, fingerprint, recipe.overwrite):
+            weights, report = reusable
+            self.progress.note(f"Reusing the weights in {weights}.")
+            architecture = Architecture(read_json(weights / CONFIG))
+            if (config := self._config(architecture)) != architecture.stored_config or not recipe.validate.enabled:
+                weights = run.move(weights, "unvalidated")
+                write_json(weights / CONFIG, config)
+                run.write_report(report := self._unvalidated(weights, report))
+            return weights, report
+        with run.staging() as staged:
+            padded = padded_view(source, self.padding) if self.padding else source
+            record = _quantize(recipe, padded, self.tokenizer, self.samples, staged, self.progress)
+            made = Report(quantization={"fingerprint": fingerprint, **record})
+            _copy_side_files(self.location.folder, staged)
+            described = CODECS[recipe.scheme.format].describe(recipe.scheme)
+            write_json(staged / CONFIG, self._config(padded.architecture) | {"quantization_config": described})
+            if self.padding:
+                record_factors(source, [], self.padding, staged)
+                made.repair = {"rewrites": [describe_padding(self.padding)]}
+            report = self._unvalidated(staged, made)
+            return run.replace_weights(staged, report), report
+
+    def gate(self, weights: Path, earlier: Report) -> tuple[Path, Report]:
+        recipe, run = self.recipe, self.run
+        judgement = self._judge(weights)
+        if recipe.repair.enabled:
+            with run.staging() as staged:
+                after = attempt_repair(judgement, recipe.repair, recipe.validate, staged, self._judge, self.progress)
+                if after and after.report.verdict == "accepted":
+                    report = self._described(after.report, earlier)
+                    return run.settle(run.replace_weights(staged, report), report), report
+            if after:
+                # The weights stay as they were made, for another try with other keys.
+                message = f"The repaired copy was rejected too: {after.report.rejections[0].message}"
+                judgement.report.reject(Finding(check="repair", message=message))
+        report = self._described(judgement.report, earlier)
+        return run.settle(weights, report), report
+
+    def _judge(self, folder: Path) -> Judgement:
+        reach = self.recipe.repair.wanted_headroom if self.recipe.repair.enabled else 0
+        return run_gate(
+            Location(str(folder), folder), self.reference.folder, self.recipe.validate, self.progress, reach
+        )
+
+    def _config(self, architecture: Architecture) -> dict[str, Any]:
+        if self.recipe.validate.enabled or architecture.stored_dtype is None:
+            return architecture.config_naming(self.recipe.validate.dtypes)
+        return dict(architecture.stored_config)
+
+    def _described(self, report: Report, earlier: Report) -> Report:
+        """Add how the weights were made, which `earlier` knows."""
+        assert earlier.quantization
+        report.recipe, report.quantization = asdict(self.recipe), earlier.quantization
+        report.source = {"name": self.location.name, "commit": self.location.commit}
+        if earlier.repair:
+            rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
+            report.repair = earlier.repair | (report.repair or {}) | {"rewrites": rewrites}
+        report.findings += _solver_findings(earlier.quantization, self.recipe) + repair_warnings(report.repair)
+        return report
+
+    def _unvalidated(self, folder: Path, earlier: Report) -> Report:
+        report = self._described(new_report(), earlier)
+        report.files = hash_files(folder)
+        why = "the gate has not finished" if self.recipe.validate.enabled else "validate.enabled=false"
+        report.leave_unchecked("everything", why)
+        return report
+
+
+def _quantize(
+    recipe: Recipe, source: StoredModel, tokenizer: Tokenizer, samples: Samples | None, folder: Path, progress: Progress
+) -> dict[str, Any]:
+    started, device = time.monotonic(), default_device()
+    require_finite_weights(source)
+    if samples is None and recipe.method != "rtn":
+        samples = sample_from_model(source, tokenizer, recipe.calibration, device, progress)
+    if samples:
+        release_memory()
+        progress.note(samples.summary(recipe.calibration.samples))
+    log = quantize_model(source, samples.sequences if samples else [], recipe, folder, device, progress)
+    return {
+        "calibration": samples.account() if samples else None,
+        "widest_input": max(linear.inputs for linear in source.architecture.block_linears),
+        "raised_damping": log.raised_damping,
+        "seconds": time.monotonic() - started,
+    }
+
+
+def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
+    findings = [
+        Finding(
+            check="damping",
+            severity="warn",
+            message=f"The Hessian of {module} could not be factorized at damp={recipe.damp:g}; it took {damp:g}.",
+            module=module,
+        )
+        for module, damp in record["raised_damping"].items()
+    ]
+    used = record["calibration"]
+    if used and (used["tokens"] < record["widest_input"] or used["samples"] < recipe.calibration.samples):
+        message = (
+            f"Calibration had {used['tokens']:,} tokens in {used['samples']:,} of the {recipe.calibration.samples:,} "
+            f"samples asked for. It should have well over the {record['widest_input']:,} inputs of the widest layer."
+        )
+        findings.append(Finding(check="calibration", severity="warn", message=message))
+    return findings
+
+
+def _copy_side_files(source: Path, target: Path) -> None:
+    for path in side_files(source):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _fingerprint(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
+    """Changes with anything that changes the weights."""
+    own_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
+    present = [path for path in own_files + side_files(location.folder) if path.exists()]
+    calibration = recipe.calibration
+    data = samples.sequences if samples else [calibration.samples, calibration.length, calibration.seed]
+    inputs = {
+        "source": location.commit or hash_files(location.folder, present),
+        # Named one by one, so that a key added later does not disown the weights that users have.
+        "solver": {key: getattr(recipe, key) for key in FINGERPRINTED_KEYS},
+        "calibration": None if recipe.method == "rtn" else data,
+    }
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def _reusable(run: RunFolder, fingerprint: str, overwrite: bool) -> tuple[Path, Report] | None:
+    """The weights of an earlier run of this recipe, if untouched. Refuses to replace others unasked."""
+    folders, last = run.weight_folders(), run.last_report()
+    if not folders or overwrite:
+        return None
+    if len(folders) == 1 and last and last.quantization:
+        same_recipe = last.quantization.get("fingerprint") == fingerprint
+        if same_recipe and hash_files(folders[0]) == last.files:
+            return folders[0], last
+        if folders[0].name == FOLDER_BY_VERDICT["rejected"]:
+            return None
+        reason = (
+            "has been changed since it was made" if same_recipe else "was made from another source, data or settings"
+        )
+    else:
+        reason = "has no report of quantgate's that accounts for it"
+    raise BadInput(f"{folders[0]} {reason}. Choose another output, or replace it with overwrite=true.")

@@ -1,0 +1,87 @@
+"""A rewrite is a set of factors on modules that cancel. This file maps them to stored tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.model.stored import StoredModel
+from quantgate.model.taps import Point
+
+SAMPLED_VALUES = 1 << 16
+
+
+class Scaling(NamedTuple):
+    """Multiply a module's outputs, bias included, or the weights of its inputs."""
+
+    module: str
+    side: str  # "outputs" or "inputs"
+    # Powers of two: one for the whole module, or one for each channel.
+    factors: Tensor
+
+    def to_json(self) -> dict[str, Any]:
+        exponents = self.factors.log2().round().int()
+        if exponents.ndim == 0:
+            return {"module": self.module, "side": self.side, "log2": int(exponents)}
+        by_channel = {str(channel): int(exponents[channel]) for channel in exponents.nonzero()[:, 0].tolist()}
+        return {"module": self.module, "side": self.side, "log2_by_channel": by_channel}
+
+
+@dataclass(kw_only=True)
+class Rewrite:
+    kind: str
+    description: str
+    scalings: list[Scaling] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    # The points whose headroom it is for, and the smallest size that it gives a whole activation.
+    points: list[Point] = field(default_factory=list)
+    quietest: float = 1.0
+    # Whether it gives less headroom than was wanted, to keep values out of fp16's subnormals.
+    settled: bool = False
+
+
+def tensor_factors(model: StoredModel, scaling: Scaling) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a scaling changes, each with a factor that broadcasts over it."""
+    module, side, factors = scaling
+    whole = factors.ndim == 0
+    if side == "outputs" and f"{module}.bias" in model.tensors:
+        yield f"{module}.bias", factors
+    if module not in model.schemes:
+        name = f"{module}.weight"
+        is_matrix = name not in model.tensors or len(model.tensors.headers[name].shape) == 2
+        yield name, factors[:, None] if side == "outputs" and is_matrix and not whole else factors
+        return
+    if side == "inputs" and not whole:
+        weight = model.weight(module)
+        assert isinstance(weight, PackedWeight)
+        # The planner gives all inputs of a group one factor.
+        factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)
+    along_rows = (side == "outputs") == model.codec.scales_by_output
+    yield f"{module}.{model.codec.scales_name}", factors[:, None] if along_rows and not whole else factors
+
+
+def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
+    """Exact, unless the result leaves the dtype's normal range."""
+    narrow = factors.to(tensor.dtype)
+    # fp16 cannot hold every power of two that it can be multiplied by.
+    return tensor * narrow if torch.equal(narrow.float(), factors) else (tensor.float() * factors).to(tensor.dtype)
+
+
+def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
+    """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
+    # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
+    errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
+    for name, factors in (pair for scaling in rewrite.scalings for pair in tensor_factors(model, scaling)):
+        if name in model.tensors:
+            shape = model.tensors.headers[name].shape
+            step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1
+            tensor = model.tensors.load(name, slice(None, None, step))
+            before = tensor.float()
+            after = scaled(tensor, factors).half().float() / factors
+            # What fp16 already lost of the old values is not this rewrite's doing.
+            lost = (after - before).norm() - (before.half().float() - before).nan_to_num(0, 0, 0).norm()
+            errors.append(float((lost / before.norm().clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)))
+    return max(errors)
