@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 
-.PHONY: quantize install lint test test-interop accuracy zoo healthy
+.PHONY: quantize install lint test test-interop accuracy zoo healthy zoo-repair bench-repair
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -44,3 +44,9 @@ zoo: install
 
 healthy: install
 	@set -f; $(VENV)/bin/python benchmarks/healthy.py $(ARGS)
+
+zoo-repair: install
+	@set -f; $(VENV)/bin/python benchmarks/zoo_repair.py $(ARGS)
+
+bench-repair: install
+	@$(VENV)/bin/python benchmarks/repair_speed.py

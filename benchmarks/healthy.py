@@ -1,6 +1,6 @@
 """Looks for false alarms: healthy SmolLM2-135M checkpoints go through the default gate, with the source.
 
-Arguments pick checkpoints by name, or are folders that other tools made from the same model.
+Arguments are validate.* overrides, checkpoints' names, or folders that other tools made from the same model.
 """
 
 import sys
@@ -41,13 +41,14 @@ def make(name, work):
     return Path(name), []
 
 
-def main(names):
-    alarms = 0
+def main(arguments):
+    settings = [word for word in arguments if "=" in word]
+    names, alarms = [word for word in arguments if "=" not in word] or ["source", *RECIPES, "rtn-3-bits"], 0
     for name in names:
         with tempfile.TemporaryDirectory() as work:
             folder, overrides = make(name, Path(work))
             output = f"output=outputs/healthy/{Path(name).name}"
-            report = api.validate(folder, [*overrides, f"validate.source={MODEL}", output]).report
+            report = api.validate(folder, [*overrides, *settings, f"validate.source={MODEL}", output]).report
         alarms += report.verdict != "accepted"
         print(f"{name}: {report.verdict}\n  {margins(report)}", flush=True)
         for message in dict.fromkeys(finding.message for finding in report.rejections):
@@ -57,4 +58,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["source", *RECIPES, "rtn-3-bits"]))
+    sys.exit(main(sys.argv[1:]))

@@ -77,7 +77,7 @@ class Judge:
             "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
         }
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
-            figures[f"window_kl_{name}"] = max(_worst_window(own.readings[name].kl)[0] for own in scored)
+            figures[f"window_kl_{name}"] = max(_worst_window(_divergences(own, name))[0] for own in scored)
             figures[f"loop_entry_{name}"] = max((_entry_surprise(*case, name) for case in ill), default=0.0)
         if SOURCE in scored[0].readings:
             recalls = [_recall_chances(own) for own in scored if own.probe.fact]
@@ -132,8 +132,8 @@ class Judge:
             yield finding(own, symptom, evidence, REQUANTIZE)
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
-        mean = float(torch.cat([own.readings[name].kl for own in scored]).mean())
-        windows = [_worst_window(own.readings[name].kl) for own in scored]
+        mean = float(torch.cat([_divergences(own, name) for own in scored]).mean())
+        windows = [_worst_window(_divergences(own, name)) for own in scored]
         (worst, rows), own = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
         if mean <= mean_limit and worst <= window_limit:
             return
@@ -185,6 +185,12 @@ class Judge:
                 + (f" The source model's is {source:.4g}." if source else ""),
                 advice=f"{REQUANTIZE} For a test model with random weights, set validate.language=false.",
             )
+
+
+def _divergences(scored: Scored, reference: str) -> torch.Tensor:
+    """A first token's huge activations cancel near the end, so even healthy bf16 can be far off there."""
+    kl = scored.readings[reference].kl
+    return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
 
 
 def _entry_surprise(scored: Scored, symptom: Symptom, reference: str) -> float:

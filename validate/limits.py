@@ -5,6 +5,8 @@ WARN_HEADROOM = 2.0
 
 # Mean KL divergence, in nats, over a cell's tokens and over its worst run of WINDOW tokens.
 WINDOW = 32
+# The most that a prompt's first token counts for.
+FIRST_TOKEN_KL = 0.5
 ARITHMETIC_KL = 0.05
 ARITHMETIC_WINDOW_KL = 0.5
 # From the source, by the fewest bits in the checkpoint. 16 stands for unquantized.

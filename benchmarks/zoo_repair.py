@@ -1,0 +1,38 @@
+"""Repairs each of the zoo's faults that has an exact rewrite, in real SmolLM2-135M and in every format."""
+
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+from quantgate import api
+
+from faults import FAULTS, Healthy, plant
+from zoo import chosen, download
+
+FORMATS = ("gptq", "awq", "compressed-tensors")
+# Each case goes through the gate twice. This is long enough for the fault that needs a long prompt.
+SHORTER_GATE = ["validate.lengths=[1024]", "validate.answer_tokens=32"]
+
+
+def main(words):
+    healthy, cases, failures = Healthy(download()), chosen([case for case in FAULTS if case.repairable], words), 0
+    for case, format in product(cases, FORMATS):
+        with tempfile.TemporaryDirectory() as work:
+            checkpoint, overrides, _ = plant(case, healthy, Path(work), format)
+            report = api.repair(checkpoint, [*overrides, *SHORTER_GATE, f"output={work}/repaired"]).report
+        if report.verdict != "accepted":
+            outcome, failures = f"FAILED  {report.rejections[0].message}", failures + 1
+        elif report.repair is None:
+            outcome = "no fault in this format"
+        else:
+            rewrites = report.repair["rewrites"]
+            headrooms = [own["headroom_after"] for own in rewrites if "headroom_after" in own]
+            outcome = f"repaired  KL {report.repair['kl']:.1e}  {'+'.join(sorted({own['kind'] for own in rewrites}))}"
+            outcome += f"  headroom {min(headrooms):.1f}" if headrooms else ""
+        print(f"{case.name:34}{format:20}{outcome}", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
