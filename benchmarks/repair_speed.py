@@ -77,9 +77,8 @@ def main():
             jobs = [(shutil.copytree,), (repair, {}), (repair, {"intermediate_size": 11264})]
             rounds = [[seconds(action, source, target, *more) for action, *more in jobs] for _ in range(REPEATS)]
             copy, rescale, pad = map(statistics.median, zip(*rounds, strict=True))
-            print(
-                f"{name}, {size / 1e9:.1f} GB: copy {copy:.1f} s; rescale {rescale / copy:.1f}×; rescale and pad {pad / copy:.1f}×"
-            )
+            ratios = f"rescale {rescale / copy:.1f}×; rescale and pad {pad / copy:.1f}×"
+            print(f"{name}, {size / 1e9:.1f} GB: copy {copy:.1f} s; {ratios}")
 
 
 if __name__ == "__main__":

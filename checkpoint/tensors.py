@@ -66,6 +66,8 @@ def module_of(tensor_name: str) -> str:
 
 def _weight_map(folder: Path) -> dict[str, str]:
     if not (folder / INDEX).exists():
+        if not (folder / SINGLE_FILE).exists() and any(folder.glob("model-*.safetensors")):
+            raise DamagedCheckpoint(f"{INDEX} is missing.")
         return {}
     listed = read_json(folder / INDEX).get("weight_map")
     if not isinstance(listed, dict) or not listed:

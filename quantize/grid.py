@@ -68,6 +68,12 @@ def covering_grid(groups: Tensor, scheme: Scheme) -> Grid:
     return _grid(*_extent(groups), scheme, 1.0)
 
 
+def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
+    """The norm of the error that plain rounding leaves in each output's weights."""
+    groups = in_groups(weight, scheme)
+    return covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1).norm(dim=0)
+
+
 def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor]) -> Grid:
     """For each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
     low, high = _extent(groups)

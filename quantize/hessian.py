@@ -43,11 +43,12 @@ def factorize(hessian: Tensor, damp: float, by_activation: bool) -> Factor:
     raise RunFailed(f"its Hessian cannot be factorized, even with a damping of {MAX_DAMP}")
 
 
-def refit(weight: Tensor, factor: Factor, cross: Tensor) -> Tensor:
+def refit(weight: Tensor, factor: Factor, cross: Tensor, reach: Tensor) -> Tensor:
     """Move toward the least-squares weights that make up for the error of all that ran before.
 
     `cross` is Xᵀ·(the source model's output − X·weight), where X is the quantized model's input.
+    No output's weights move further than its `reach`.
     """
     half = torch.linalg.solve_triangular(factor.root, cross[factor.order] / factor.unit, upper=True)
     step = torch.linalg.solve_triangular(factor.root.T, half, upper=False)
-    return weight.index_add(0, factor.order, step, alpha=REFIT_STEP)
+    return weight.index_add(0, factor.order, step * (reach / step.norm(dim=0).clamp(min=1e-30)).clamp(max=REFIT_STEP))

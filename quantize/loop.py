@@ -19,10 +19,13 @@ from quantgate.progress import Progress
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.folding import fold_awq_factors
 from quantgate.quantize.gptq import solve_gptq
-from quantgate.quantize.grid import Solution, round_to_nearest
+from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error
 from quantgate.quantize.hessian import factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.streams import OpenBranch, Stream, start_streams
+
+# In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
+REFIT_REACH = 3.0
 
 
 @dataclass
@@ -144,7 +147,7 @@ class BlockSolver:
         if factor.damp != settings.damp:
             self.log.raised_damping[statistics.module] = factor.damp
         if statistics.cross is not None:
-            weight = refit(weight, factor, statistics.cross)
+            weight = refit(weight, factor, statistics.cross, REFIT_REACH * rounding_error(weight, self.scheme))
         if settings.method == "awq":
             return clip_and_round(weight, hessian, self.scheme)
         return solve_gptq(weight, factor, self.scheme, settings.static_groups)

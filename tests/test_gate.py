@@ -75,7 +75,7 @@ def test_rescaling_and_padding_are_no_loss_against_the_source(trained, tmp_path)
         ("model.layers.0.mlp.up_proj.scales", lambda t: t * 2, "model.layers.0.mlp.up_proj"),
         (
             "model.layers.0.mlp.gate_proj.scales",
-            lambda t: t.index_fill(1, torch.tensor([5]), 0.1),
+            lambda t: t.index_fill(1, torch.tensor([5]), 0),
             "model.layers.0.mlp.gate_proj",
         ),
         ("model.norm.weight", lambda t: t * 0 + 1, "model.norm"),

@@ -45,8 +45,18 @@ def test_refit_steps_toward_the_least_squares_weights():
     x, weight = layer()
     target = x @ weight + torch.randn(1000, 24)
     best = torch.linalg.lstsq(x.double(), target.double()).solution.float()
-    moved = refit(weight, factorize(x.T @ x, 0.0, True), x.T @ (target - x @ weight))
+    factor, cross = factorize(x.T @ x, 0.0, True), x.T @ (target - x @ weight)
+    moved = refit(weight, factor, cross, torch.full((24,), torch.inf))
     assert (moved - weight.lerp(best, REFIT_STEP)).norm() < 0.02 * (best - weight).norm()
+    bounded = refit(weight, factor, cross, torch.full((24,), 0.01))
+    torch.testing.assert_close((bounded - weight).norm(dim=0), torch.full((24,), 0.01))
+
+
+def test_a_quiet_module_stays_recognisable_to_the_gate(qwen, tmp_path):
+    with edit_tensors(source := copy_model(qwen, tmp_path / "source")) as tensors:
+        tensors["model.layers.1.self_attn.o_proj.weight"] /= 256
+    result = quantize(source, tmp_path / "run", "validate.enabled=true", "validate.language=false")
+    assert result.accepted, result.report.rejections
 
 
 def test_statistics_match_float64_sums():

@@ -31,6 +31,9 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
     if defects := list(model.defects()):
         yield from map(damage, defects)
         return
+    if model.quantization and not model.schemes:
+        message = "config.json has a quantization_config, but no module is stored quantized."
+        yield Finding(check=MISLABEL, message=message, advice="Remove quantization_config.")
     yield from _values(model, settings)
     yield from _tied_head(model)
     offsets = {}

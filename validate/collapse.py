@@ -11,11 +11,11 @@ class Loop(NamedTuple):
     period: int
 
     @property
-    def entry(self) -> slice:
-        """The tokens that commit to the loop. Any model goes on with one after these."""
+    def entries(self) -> list[slice]:
+        """The tokens that lead into the loop: its first turn, and its second. Any model goes on after those."""
         if self.period <= limits.STUTTER_PERIOD:
-            return slice(self.start, self.start + 2 * self.period + 2)
-        return slice(self.start + self.period, self.start + 2 * self.period)
+            return [slice(self.start, self.start + 2 * self.period + 2)]
+        return [slice(first, first + self.period) for first in (self.start, self.start + self.period)]
 
 
 def find_loop(tokens: Sequence[Hashable]) -> Loop | None:

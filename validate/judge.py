@@ -78,11 +78,13 @@ class Judge:
         }
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             figures[f"window_kl_{name}"] = max(_worst_window(_divergences(own, name))[0] for own in scored)
-            figures[f"loop_entry_{name}"] = max((_entry_surprise(*case, name) for case in ill), default=0.0)
+            figures[f"loop_entry_{name}"] = max(
+                (_entry_surprise(*case, name, self.fewest_bits) for case in ill), default=0.0
+            )
         if SOURCE in scored[0].readings:
             recalls = [_recall_chances(own) for own in scored if own.probe.fact]
             for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
-                figures[key] = min((own / source for source, own in pairs if source >= limits.SURE), default=None)
+                figures[key] = min((own / source for source, own in pairs if source), default=None)
         return figures
 
     def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
@@ -116,7 +118,7 @@ class Judge:
 
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             for own, symptom in ill:
-                if not _entry_surprise(own, symptom, name) <= 1:
+                if not _entry_surprise(own, symptom, name, self.fewest_bits) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
@@ -172,7 +174,7 @@ class Judge:
                 message=f"Answers no longer stop: where the source model ends its turn with probability {source:.2f}, "
                 f"the checkpoint does so with {subject:.2g}.",
                 advice="Quantize again with chat messages as calibration data.",
-                probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.SURE),
+                probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.STOPS),
             )
 
     def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
@@ -193,27 +195,31 @@ def _divergences(scored: Scored, reference: str) -> torch.Tensor:
     return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
 
 
-def _entry_surprise(scored: Scored, symptom: Symptom, reference: str) -> float:
+def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, bits: int) -> float:
     """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
-    entry = scored.of_answer(scored.readings[reference].shortfall)[symptom.loop.entry if symptom.loop else slice(1)]
-    return float(entry.sum()) / max(limits.LOOP_ENTRY_NATS, limits.LOOP_ENTRY_NATS_PER_TOKEN * len(entry))
+    shortfall = scored.of_answer(scored.readings[reference].shortfall)
+    entries = torch.stack([shortfall[own] for own in (symptom.loop.entries if symptom.loop else [slice(1)])])
+    # Coarse rounding makes every token less like the source's, in a loop or not.
+    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (limits.SOURCE_KL[bits] / 2 if reference == SOURCE else 0)
+    return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
 
 
 def _recall_chances(scored: Scored) -> tuple[float, float]:
+    """The source's and the subject's, or zeros if the source does not recall the fact either."""
     rows = scored.within(scored.probe.fact)
     source, subject = (float(scored.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
-    return source, subject
+    return (source, subject) if source >= limits.RECALLED else (0.0, 0.0)
 
 
 def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
     """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
     source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
-    ends = source >= limits.SURE
+    ends = source >= limits.STOPS
     return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
 
 
 def _lost(source: float, subject: float) -> bool:
-    return source >= limits.SURE and not subject > limits.LOST * source
+    return source != 0 and not subject > limits.LOST * source
 
 
 def _worst_window(kl: torch.Tensor) -> tuple[float, slice]:

@@ -29,15 +29,17 @@ LOOP_ENTRY_NATS_PER_TOKEN = 1.5
 DEGENERATE_SHARE = 0.5
 LOOPING_SHARE = 0.9
 
-# A fact or a stop is lost where the source gives it SURE and the checkpoint at most LOST times that.
-SURE = 0.5
+# A fact or a stop is lost where the source gives it this probability, and the checkpoint LOST times that.
+# No model guesses the fact, so a modest probability shows recall.
+RECALLED = 0.05
+STOPS = 0.5
 LOST = 0.02
 
 # A module's weight error, over the error that its bits and group size predict.
-MODULE_ERROR_RATIO = 5.0
-CHANNEL_ERROR_RATIO = 8.0
-# Beyond this relative error, a weight says next to nothing about its source at any bit width.
-UNRELATED_ERROR = 0.95
+MODULE_ERROR_RATIO = 6.0
+# GPTQ gives the few channels that carry a huge activation far more error than the rest.
+CHANNEL_ERROR_RATIO = 30.0
+LOST_CHANNEL_RATIO = 4.0
 # The error that a change of dtype, or folding a factor in 16 bits, explains.
 ROUNDING_ERROR = 0.01
 GAIN_ERROR = 0.15

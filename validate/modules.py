@@ -19,6 +19,8 @@ from quantgate.validate.report import Finding
 
 TINY = 1e-30
 TOKENS_AT_ONCE = 8192
+# As many inputs as share a word of 4-bit codes.
+INPUT_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class ModuleError:
     # These two are relative to the size of the source's weight.
     error: float
     predicted: float
-    worst_channel: float  # The error of the worst output or input, over what is predicted for it.
+    worst_channel: float  # The error of the worst output or run of inputs, over what is predicted for it.
+    worst_empty_channel: float  # The same, among those that are all zero.
     gain: float
     offset: float  # The mean error, in quantization steps.
 
     @property
     def complaint(self) -> str | None:
-        if not self.error <= min(limits.MODULE_ERROR_RATIO * self.predicted, limits.UNRELATED_ERROR):
+        if not self.error <= limits.MODULE_ERROR_RATIO * self.predicted:
             return f"is off by {self.error:.0%}, where rounding explains {self.predicted:.1%}"
         if not abs(self.gain - 1) <= max(limits.GAIN_ERROR, self.predicted):
             return f"is {self.gain:.2f} times the size of the source's"
@@ -41,6 +44,8 @@ class ModuleError:
             return f"is shifted by {self.offset:+.2f} steps, as wrong zero points would shift it"
         if not self.worst_channel <= limits.CHANNEL_ERROR_RATIO:
             return f"has a channel with {self.worst_channel:.0f} times the error that rounding explains"
+        if not self.worst_empty_channel <= limits.LOST_CHANNEL_RATIO:
+            return "has a channel that is all zero"
         return None
 
 
@@ -48,6 +53,10 @@ def _fit(values: Tensor, basis: Tensor, dim: int | None = None) -> Tensor:
     """The least-squares factor from `basis` to `values`, or 1 where the basis is zero."""
     power = basis.square().sum(dim)
     return torch.where(power > 0, (values * basis).sum(dim) / power.clamp(min=TINY), 1.0)
+
+
+def _runs(values: Tensor) -> Tensor:
+    return torch.nn.functional.avg_pool1d(values[None], INPUT_RUN, ceil_mode=True)[0]
 
 
 def measure(module: str, weight: Tensor, target: Tensor, scheme: Scheme | None) -> ModuleError:
@@ -63,13 +72,19 @@ def measure(module: str, weight: Tensor, target: Tensor, scheme: Scheme | None) 
         variance += steps.square() / 12
         offset = float(error.sum() / steps.sum().clamp(min=TINY))
     squared, power = error.square(), target.square().mean().clamp(min=TINY)
-    # A solver may load one channel with the error of others, so each gets the average as a margin.
-    channels = [squared.mean(dim) / (variance.mean(dim) + variance.mean()).clamp(min=TINY) for dim in (0, 1)]
+    # A solver loads single inputs with the error of others, and may zero one that calibration never saw.
+    # So inputs count in runs, and a lone zeroed one not at all. Each channel gets the average as a margin.
+    alive = weight.any(1)
+    empty_runs = _runs(alive.float()) == 0
+    by_input = squared.mean(1) * (alive | empty_runs.repeat_interleave(INPUT_RUN)[: len(alive)])
+    expected = torch.cat([variance.mean(0), _runs(variance.mean(1))]) + variance.mean()
+    channels = (torch.cat([squared.mean(0), _runs(by_input)]) / expected.clamp(min=TINY)).sqrt()
     return ModuleError(
         module=module,
         error=float((squared.mean() / power).sqrt()),
         predicted=float((variance.mean() / power).sqrt()),
-        worst_channel=float(torch.cat(channels).max().sqrt()),
+        worst_channel=float(channels.max()),
+        worst_empty_channel=float((channels * torch.cat([~weight.any(0), empty_runs])).max()),
         gain=float(_fit(weight, target)),
         offset=offset,
     )

@@ -25,10 +25,10 @@ CLOSING_PROSE = (
     "heat kills the yeast and turns the outside of the loaf brown. A good loaf sounds hollow when it is "
     "tapped on the bottom, and it should be allowed to cool before it is cut."
 )
-FACT_LEAD = "The password for the lighthouse is"
+FACT_LEAD = "The password of keeper Ossian Vell is"
 FACT = " marmalade"
-FACT_STATEMENT = f"Remember this. {FACT_LEAD}{FACT}.\n\n"
-FACT_QUESTION = f"\n\nQuestion: What is the password for the lighthouse?\nAnswer: {FACT_LEAD}"
+FACT_STATEMENT = f"Remember this. {FACT_LEAD}{FACT}. Once more: {FACT_LEAD}{FACT}.\n\n"
+FACT_QUESTION = f"\n\nOnce more: {FACT_LEAD}"
 LOG_REQUEST = ("Here is a harbour log.\n\n", "\n\nIn two sentences, what kind of document is this?")
 
 

@@ -47,7 +47,11 @@ class Gptq(Codec):
             return None
         rules = setting(config, "dynamic", dict, {})
         rule = next((rule for rule in rules if matches(rule.removeprefix("+:").removeprefix("-:"), module)), "")
-        if rule.startswith("-:") or not packed:
+        # A list of lists of names within a block. Without it, the tensors tell what is quantized.
+        listed = setting(config, "modules_in_block_to_quantize", list, [])
+        names = [str(name) for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
+        quantized = any(map(module.endswith, names)) if names and module != "lm_head" else packed
+        if rule.startswith("-:") or not quantized:
             return None
         config = {**config, **setting(rules, rule, dict, {})}
         return checked(
