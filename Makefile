@@ -23,7 +23,7 @@ lint: install
 	$(VENV)/bin/mypy -p quantgate
 
 test: install
-	@set -f; $(VENV)/bin/pytest $(ARGS)
+	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # gptqmodel patches libraries on import and pins its own numpy, so it gets an environment of its own.
 $(INTEROP)/.installed: tests/interop/requirements.txt

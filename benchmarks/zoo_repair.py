@@ -17,7 +17,8 @@ SHORTER_GATE = ["validate.lengths=[1024]", "validate.answer_tokens=32"]
 
 def main(words):
     healthy, cases, failures = Healthy(download()), chosen([case for case in FAULTS if case.repairable], words), 0
-    for case, format in product(cases, FORMATS):
+    for turn, (number, case) in product(range(len(FORMATS)), enumerate(cases)):
+        format = FORMATS[(turn + number) % len(FORMATS)]
         with tempfile.TemporaryDirectory() as work:
             checkpoint, overrides, _ = plant(case, healthy, Path(work), format)
             report = api.repair(checkpoint, [*overrides, *SHORTER_GATE, f"output={work}/repaired"]).report

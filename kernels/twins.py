@@ -36,7 +36,7 @@ def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bit
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and x.dtype == weight.dtype:
+    if x.is_cuda and x.dtype == weight.dtype and torch.cuda.get_device_capability(x.device) >= (8, 0):
         # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
         return x @ weight if x.dtype == torch.float32 else torch.mm(x, weight, torch.float32).to(x.dtype)
     if weight.dtype == torch.float32:

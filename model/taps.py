@@ -11,8 +11,8 @@ from quantgate.model.linear import SummedOverRanks
 INNER = {"attention": "input (attention's result)", "mlp": "input (SiLU·up)"}
 PARTIAL_SUM = "partial sum"
 RESIDUAL_SUM = "residual sum"
-ROTATED_QUERIES = "queries after RoPE"
-ROTATED_KEYS = "keys after RoPE"
+ROTATED_QUERIES = "query after RoPE"
+ROTATED_KEYS = "key after RoPE"
 
 
 class Point(NamedTuple):

@@ -69,9 +69,10 @@ class RunFolder:
 
     def replace_weights(self, staged: Path | None, report: Report) -> Path:
         """Only within `staging`, which deletes the old weights on leaving."""
+        # The report goes first: if the disk is full, the old weights are still in their place.
+        self.write_report(report)
         for old in self.weight_folders():
             old.rename(self.partial / old.name)
-        self.write_report(report)
         return self.move(staged, "unvalidated") if staged else self.path
 
     def move(self, weights: Path, verdict: Verdict) -> Path:

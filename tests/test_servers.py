@@ -81,6 +81,7 @@ def test_validate_serve_starts_and_stops_a_real_server(trained, tmp_path):
         ("bf16", "short"),
         ("bf16", "long"),
     ]
+    assert result.report.cells[-1].server == f"transformers {result.report.versions['transformers']}"
     assert not server_processes()
 
 

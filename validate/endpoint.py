@@ -69,14 +69,14 @@ class Endpoint:
         except RunFailed:
             return False
 
-    def version(self) -> str:
+    def version(self) -> str | None:
         """vLLM and SGLang each tell theirs on a route of their own."""
         for path in ("/version", "/get_server_info"):
             try:
-                return f"version {json.loads(self._call(path)[1])['version']!s:.40}"
+                return str(json.loads(self._call(path)[1])["version"])[:40]
             except MALFORMED:
                 continue
-        return "version not reported"
+        return None
 
     def choose_model(self, names: list[str]) -> None:
         """Take the first of the checkpoint's `names` that the server lists, or else the only model it has."""
@@ -135,6 +135,8 @@ def _events(stream: str) -> list[Any]:
 def _read(reply: Reply, events: list[Any]) -> None:
     for choice in (choice for event in events for choice in event["choices"][:1]):
         message = choice.get("message") or choice.get("delta") or {}
+        # A server may split off the model's reasoning, which came first.
+        reply.text += message.get("reasoning") or message.get("reasoning_content") or ""
         reply.text += choice.get("text") or message.get("content") or ""
         reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
         logprobs = choice.get("logprobs") or {}

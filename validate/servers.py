@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,9 +76,11 @@ def ask_servers(
 ) -> Iterator[Session]:
     probes = [probe for probe in probes if probe.request is not None]
 
-    def ask(endpoint: Endpoint, title: str, dtype: str | None = None, tp: int | None = None) -> Session:
+    def ask(
+        endpoint: Endpoint, title: str, version: str | None = None, dtype: str | None = None, tp: int | None = None
+    ) -> Session:
         endpoint.choose_model([name, str(model.folder)])
-        server = f"{title}, {endpoint.version()}"
+        server = f"{title} {endpoint.version() or version or '(version unknown)'}"
         with progress.stage(f"Asking {title}" + (f" in {dtype} at TP={tp}" if dtype else ""), 1) as advance:
             return Session(server, dtype, tp, endpoint.ask_all(probes, advance))
 
@@ -99,7 +102,13 @@ def ask_servers(
             try:
                 with launched(command, fields, settings.serve_timeout) as url:
                     endpoint = Endpoint(url, settings.timeout, settings.endpoint_model)
-                    session = ask(endpoint, title, dtype if told["dtype"] else None, tp if told["tp"] else None)
+                    session = ask(
+                        endpoint,
+                        title,
+                        _installed_version(Path(command[0])),
+                        dtype if told["dtype"] else None,
+                        tp if told["tp"] else None,
+                    )
             except DidNotStart:
                 refusal = source_refusal(model.architecture, "vllm", tp)
                 if not (refusal and told["tp"] and tp != settings.tp[0]):
@@ -107,6 +116,12 @@ def ask_servers(
                 report.leave_unchecked(f"{title} in {dtype} at TP={tp}", f"it did not start, since {refusal}")
             else:
                 yield session
+
+
+def _installed_version(program: Path) -> str | None:
+    """For a server that does not tell its version, but is a package in our own environment."""
+    found = metadata.distributions(name=program.name) if program.parent == Path(sys.executable).parent else ()
+    return next((package.version for package in found), None)
 
 
 @contextmanager
