@@ -46,7 +46,9 @@ def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -
         return Symptom("it writes blanks without end", Loop(written, 1), True)
     tail = tokens[-2 * limits.LOOP_TOKENS :]
     if loop is None and len(tail) == 2 * limits.LOOP_TOKENS and len(set(tail)) <= limits.STUTTER_PERIOD:
-        return Symptom(f"it writes only {len(set(tail))} different tokens", Loop(len(tokens) - len(tail), 1), True)
+        return Symptom(
+            f"it writes only {len(set(tail))} different tokens", Loop(len(tokens) - len(tail), len(set(tail))), True
+        )
     if loop is None:
         return None
     kind = {1: "one token repeats", 2: "two tokens alternate"}.get(loop.period, f"{loop.period} tokens loop")

@@ -125,7 +125,7 @@ class Judge:
         # A user's prompt may well ask for repetition, and many of them must not outvote the rest.
         built_in = [symptom for own, symptom in zip(scored, symptoms, strict=True) if not own.probe.from_user]
         ill = [case for case in ill if not case[0].probe.from_user]
-        decayed = [case for case in ill if case[0].probe.essay and case[1].degenerate and case[1].loop]
+        decayed = [case for case in ill if case[1].loop and case[1].loop.period <= case[0].probe.forbidden_period]
         if self.language and (widespread(built_in) or decayed):
             own, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
             evidence = f"{sum(map(bool, built_in))} of {len(built_in)} answers collapse."

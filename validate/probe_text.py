@@ -59,6 +59,8 @@ ESSAYS: dict[str, Document] = {
     "prose": PROSE,
     "chat essay": _ask("Explain in detail how rain forms, and why some places are so much drier than others."),
 }
+# Small models do fall into short phrases when they continue raw text, but not when asked to explain.
+FORBIDDEN_PERIODS = {"prose": 1, "chat essay": 2}
 PADDED = "A short list of things to pack for a walk in the mountains:"
 
 _VESSELS = ("ferry", "trawler", "pilot boat", "tanker", "yacht", "barge", "tug", "survey ship", "coaster")

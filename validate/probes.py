@@ -36,8 +36,8 @@ class Probe:
     # What a server is sent. None where the probe cannot be put as a request.
     request: Document | None = None
     from_user: bool = False
-    # Asks for running English, which no working model turns into a stutter.
-    essay: bool = False
+    # A loop of at most this many tokens is one that no working model answers this probe with.
+    forbidden_period: int = 0
 
     @property
     def scored(self) -> list[int]:
@@ -76,7 +76,7 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
                     kind="short",
                     tokens=tokens[:SHORT_LIMIT],
                     answer_tokens=settings.answer_tokens if name in words.ESSAYS else ANSWER_TOKENS,
-                    essay=name in words.ESSAYS,
+                    forbidden_period=words.FORBIDDEN_PERIODS.get(name, 0),
                     prose=range(1, len(tokens)) if document == words.PROSE else range(0),
                     request=document if len(tokens) <= SHORT_LIMIT else None,
                 )
