@@ -9,7 +9,8 @@ from huggingface_hub import snapshot_download
 
 from quantgate import api
 
-from faults import FAULTS, Healthy, explaining_finding, plant
+from faults import FAULTS
+from planting import Healthy, explaining_finding, plant
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from quantgate import api
 
-from faults import FAULTS, Healthy, plant
+from faults import FAULTS
+from planting import Healthy, plant
 from zoo import chosen, download
 
 FORMATS = ("gptq", "awq", "compressed-tensors")

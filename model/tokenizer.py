@@ -79,6 +79,15 @@ class Tokenizer:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadInput(f"The model's chat template refuses the messages: {first_line(error)}") from error
 
+    @cached_property
+    def ends_turns(self) -> bool:
+        """Whether the template closes an answer with a stop token. A base model's template often does not."""
+        if not self.has_chat_template:
+            return False
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Welcome"}]
+        closing = self.render_chat(turns, open_answer=False).rpartition("Welcome")[2]
+        return not self.stop_tokens.isdisjoint(self.encode(closing, special_tokens=False))
+
     def encode_chat(self, messages: Messages, open_answer: bool) -> list[int]:
         return self.encode(self.render_chat(messages, open_answer), special_tokens=False)
 

@@ -12,8 +12,9 @@ from quantgate.validate import hazards, matrix, probe_text
 from quantgate.validate.collapse import find_loop
 
 from editing import bit_stream, copy_model, edit_json, edit_tensors, scale_residual, write_gptq
-from faults import FAULTS, Bench, Healthy, overflow_on
+from faults import FAULTS, overflow_on
 from helpers import kl, messages, our_logits, quantize, save_random_model, their_logits, validate
+from planting import Bench, Healthy
 
 RANDOM_WEIGHTS = "validate.language=false"
 
@@ -38,7 +39,21 @@ def test_a_collapse_that_the_source_shares_is_rejected(trained, tmp_path):
     source = planted("one token repeated", trained, tmp_path).dense
     result = quantize(source, tmp_path / "run", "validate.enabled=true", "method=rtn")
     assert {finding.check for finding in result.report.rejections} == {"collapse"}
-    assert "The source model does the same" in messages(result.report.rejections)
+    assert "The source model would go there too" in messages(result.report.rejections)
+
+
+def test_empty_chat_answers_reject_unless_the_model_is_not_made_for_chat(trained, tmp_path):
+    bench = Bench(Healthy(trained), tmp_path)
+    with edit_json(bench.dense, "generation_config.json") as config:
+        openers = [bench.healthy.ids(text)[0] for text in ("Hello,", "It is", "The capital")]
+        config["eos_token_id"] = [2, *openers]
+    assert "stops without a word" in messages(validate(bench.dense, tmp_path / "out").report.rejections)
+    with edit_json(bench.dense, "generation_config.json") as config:
+        config["eos_token_id"] = openers
+    with edit_json(bench.dense, "tokenizer_config.json") as config:
+        config["eos_token"] = "<|endoftext|>"
+    result = validate(bench.dense, tmp_path / "out")
+    assert result.accepted and "chat answers will not stop" in messages(result.report.warnings)
 
 
 def test_random_weights_pass_only_with_the_waiver(qwen, tmp_path):

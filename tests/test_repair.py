@@ -12,8 +12,9 @@ from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.writing import FACTORS_FILE, write_repaired
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
-from faults import FAULTS, Healthy, plant
+from faults import FAULTS
 from helpers import QUICK_GATE, kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits
+from planting import Healthy, plant
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
 RANDOM_WEIGHTS = "validate.language=false"

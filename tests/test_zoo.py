@@ -2,7 +2,8 @@ import pytest
 
 from quantgate import api
 
-from faults import FAULTS, Healthy, explaining_finding, plant
+from faults import FAULTS
+from planting import Healthy, explaining_finding, plant
 
 
 @pytest.fixture(scope="module")

@@ -148,5 +148,7 @@ def audit_metadata(model: StoredModel, tokenizer: Tokenizer, settings: GateSetti
         yield warning(f"The tokenizer has {beyond:,} tokens that the embedding has no row for.")
     if not tokenizer.stop_tokens:
         yield warning("The checkpoint names no stop token, so every answer runs to the length limit.")
+    elif tokenizer.has_chat_template and not tokenizer.ends_turns:
+        yield warning("The chat template ends an answer with no stop token, so chat answers will not stop.")
     if limit := tokenizer.stored_truncation():
         yield warning(f"tokenizer.json cuts every text to {limit} tokens.")

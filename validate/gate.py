@@ -113,6 +113,7 @@ def _audit(
     if any(finding.check == DAMAGE for finding in report.findings):
         return None
     tokenizer = Tokenizer(folder)
+    probes = build_probes(tokenizer, model.architecture.context, settings)
     report.findings += audit_metadata(model, tokenizer, settings)
     _apply_engine_rules(model, settings, report)
     comparable = source[0] if source and inheritance.same_structure(model, source[0]) else None
@@ -125,7 +126,6 @@ def _audit(
             *inheritance.compare_epsilon(model, comparable, weights.residual_factor),
         ]
         report.modules = weights.table()
-    probes = build_probes(tokenizer, model.architecture.context, settings)
     require_known_tokens(probes, model.architecture.vocabulary)
     return Matrix(
         model=model,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from os.path import commonprefix
 from typing import Any
 
 from quantgate.errors import BadInput
@@ -98,7 +99,10 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
             if not ours.has_chat_template:
                 yield changed("The source's chat template is missing.")
             else:
-                yield changed(f"The chat template renders {differing[0]!r:.200}; the source's, {differing[1]!r:.200}.")
+                texts = [text or "" for text in differing]
+                start = max(0, len(commonprefix(texts)) - 20)
+                found, wanted = (text[start : start + 80] for text in texts)
+                yield changed(f"The chat template renders {found!r} where the source's renders {wanted!r}.")
             break
     if ours.stop_tokens != theirs.stop_tokens:
         yield changed(

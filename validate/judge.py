@@ -122,15 +122,23 @@ class Judge:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
-        # A user's prompt may well ask for repetition, and many of them must not outvote the rest.
-        built_in = [symptom for own, symptom in zip(scored, symptoms, strict=True) if not own.probe.from_user]
-        ill = [case for case in ill if not case[0].probe.from_user]
+        if not self.language:
+            return
+        # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
+        counted = [
+            (own, symptom)
+            for own, symptom in zip(scored, symptoms, strict=True)
+            if not own.probe.from_user and (not own.probe.chat or self.tokenizer.ends_turns)
+        ]
+        ill = [(own, symptom) for own, symptom in counted if symptom]
         decayed = [case for case in ill if case[1].loop and case[1].loop.period <= case[0].probe.forbidden_period]
-        if self.language and (widespread(built_in) or decayed):
+        chats = [symptom for own, symptom in counted if own.probe.chat]
+        chats_fail = sum(bool(symptom and symptom.degenerate) for symptom in chats) >= limits.DEGENERATE_CHATS
+        if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
             own, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
-            evidence = f"{sum(map(bool, built_in))} of {len(built_in)} answers collapse."
-            if SOURCE in own.readings and own.of_answer(own.readings[SOURCE].shortfall)[:8].mean() < 0.5:
-                evidence += " The source model does the same."
+            evidence = f"{len(ill)} of {len(counted)} answers collapse."
+            if SOURCE in own.readings:
+                evidence += " The source model would go there too."
             yield finding(own, symptom, evidence, REQUANTIZE)
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:

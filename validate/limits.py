@@ -28,6 +28,8 @@ LOOP_ENTRY_NATS_PER_TOKEN = 1.5
 # The share of a cell's answers that may not be reached.
 DEGENERATE_SHARE = 0.5
 LOOPING_SHARE = 0.9
+# Of the four short chat probes.
+DEGENERATE_CHATS = 3
 
 # A fact or a stop is lost where the source gives it this probability, and the checkpoint LOST times that.
 # No model guesses the fact, so a modest probability shows recall.

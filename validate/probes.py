@@ -36,6 +36,7 @@ class Probe:
     # What a server is sent. None where the probe cannot be put as a request.
     request: Document | None = None
     from_user: bool = False
+    chat: bool = False
     # A loop of at most this many tokens is one that no working model answers this probe with.
     forbidden_period: int = 0
 
@@ -76,6 +77,7 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
                     kind="short",
                     tokens=tokens[:SHORT_LIMIT],
                     answer_tokens=settings.answer_tokens if name in words.ESSAYS else ANSWER_TOKENS,
+                    chat=not isinstance(document, str),
                     forbidden_period=words.FORBIDDEN_PERIODS.get(name, 0),
                     prose=range(1, len(tokens)) if document == words.PROSE else range(0),
                     request=document if len(tokens) <= SHORT_LIMIT else None,
@@ -129,6 +131,7 @@ def _long_chat(tokenizer: Tokenizer, length: int) -> Probe:
         tokens=tuple((before + log + after)[-length:]),
         answer_tokens=ANSWER_TOKENS,
         request=request if log else None,
+        chat=True,
     )
 
 
@@ -166,6 +169,7 @@ def _user_probes(path: Path, tokenizer: Tokenizer, context: int) -> Iterator[Pro
                 tokens=tokens,
                 answer_tokens=min(ANSWER_TOKENS, context - len(tokens)),
                 request=form,
+                chat=not isinstance(form, str),
                 from_user=True,
             )
 
