@@ -3,8 +3,9 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
+PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
-.PHONY: quantize install lint test test-interop accuracy zoo healthy zoo-repair bench-repair
+.PHONY: quantize install lint test test-interop bench zoo healthy zoo-repair bench-repair
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -25,19 +26,25 @@ lint: install
 test: install
 	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# gptqmodel patches libraries on import and pins its own numpy, so it gets an environment of its own.
+# Other tools patch libraries on import and pin their own versions, so each gets an environment of its own.
+define make-environment
+$(PYTHON) -m venv $(@D)
+$(@D)/bin/pip install --quiet $(TORCH)
+$(@D)/bin/pip install --quiet $(TORCH) --requirement $<
+@touch $@
+endef
+
 $(INTEROP)/.installed: tests/interop/requirements.txt
-	$(PYTHON) -m venv $(INTEROP)
-	$(INTEROP)/bin/pip install --quiet $(TORCH)
-	$(INTEROP)/bin/pip install --quiet $(TORCH) --requirement $<
-	@touch $@
+	$(make-environment)
+
+.venv-%/.installed: benchmarks/peers/%.txt
+	$(make-environment)
 
 test-interop: install $(INTEROP)/.installed
 	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
 
-# DATA is a folder with wikitext2-valid.txt and wikitext2-test.txt.
-accuracy: install
-	@set -f; $(VENV)/bin/python benchmarks/accuracy.py "$(DATA)" $(ARGS)
+bench: install $(PEERS)
+	@set -f; $(VENV)/bin/python benchmarks/bench.py $(ARGS)
 
 zoo: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)

@@ -15,8 +15,8 @@ from planting import Healthy, explaining_finding, plant
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def download():
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+def download(model=MODEL):
+    return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
 
 
 def margins(report):

@@ -11,7 +11,7 @@ GRAM_PANELS = 4
 
 class InputStatistics:
     def __init__(self, module: str, inputs: int, device: torch.device) -> None:
-        self.module = module
+        self.module, self.tokens = module, 0
         self._upper = torch.zeros(inputs, inputs, device=device)
         # Sum of |x| for each input.
         self.magnitude = torch.zeros(inputs, device=device)
@@ -21,6 +21,7 @@ class InputStatistics:
     def add(self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None) -> None:
         """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
         require_finite(x, f"the input of {self.module}")
+        self.tokens += len(x)
         weighted = (x if token_weights is None else x * token_weights).T.contiguous()
         self.magnitude += weighted.abs().sum(1)
         # XᵀX is symmetric, so the panels below the diagonal are left out.

@@ -16,6 +16,7 @@ from torch import Tensor
 from quantgate.kernels import twins
 
 FIELD_WIDTHS = (2, 4, 8)
+PANEL = 32
 
 
 @cache
@@ -79,3 +80,15 @@ def dequant_matmul(
     from quantgate.kernels import triton_gemm
 
     return triton_gemm.dequant_matmul(x, words, scales, zeros, groups, bits, run_length)
+
+
+def round_panel(
+    targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
+) -> tuple[Tensor, Tensor]:
+    """GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
+
+    `targets` and `errors` are [K, N], and both are overwritten. Row by row, the code is the integer from 0 to
+    `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.
+    Returns the uint8 codes, and for each column the sum of `importance[k]` times what that rounding missed, squared.
+    """
+    return twins.round_panel(targets, errors, feedback, importance, top_code)

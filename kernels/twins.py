@@ -59,3 +59,13 @@ def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, grou
     width = max(1, SLAB_WEIGHTS // len(groups))
     slabs = zip(words.split(width, 1), scales.split(width, 1), zeros.split(width, 1), strict=True)
     return torch.cat([matmul(x, dequantize(*slab, groups, bits, x.dtype)) for slab in slabs], dim=1)
+
+
+def round_panel(
+    targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
+) -> tuple[Tensor, Tensor]:
+    codes = torch.empty_like(targets)
+    for row, (target, error, code) in enumerate(zip(targets, errors, codes, strict=True)):
+        target.addmv_(errors[:row].T, feedback[row, :row])
+        error.sub_(torch.round(target, out=code).clamp_(0, top_code))
+    return codes.to(torch.uint8), importance @ targets.sub_(codes).square_()

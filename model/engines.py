@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
 from quantgate.model.architecture import Architecture, LinearShape
 from quantgate.model.engine_names import ENGINE_TITLES, ENGINE_VERSIONS
@@ -190,6 +191,33 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
             module=module,
             decisive=True,
         )
+    if module := _unread_exception(architecture, schemes, engine):
+        where = "only under the fused module's name" if engine == "vllm" else "not at all"
+        yield Objection(
+            engine=engine,
+            tp=tp,
+            reason=f"it reads the GPTQ config's `dynamic` exceptions {where}, and so mistakes this module's scheme",
+            cure="use format=compressed-tensors",
+            module=module,
+            decisive=True,
+        )
+
+
+def _unread_exception(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str) -> str | None:
+    config = architecture.stored_config.get("quantization_config") or {}
+    if not config.get("dynamic") or engine == "sglang" or any(own.format != "gptq" for own in schemes.values()):
+        return None
+    for name, linear in architecture.linears():
+        if engine == "transformers":
+            seen = CODECS["gptq"].scheme_of({**config, "dynamic": None}, name, True)
+        elif name in schemes and not linear.is_writer:
+            fused = name.removesuffix(linear.name) + linear.branch.fused
+            seen = CODECS["gptq"].scheme_of({**config, "modules_in_block_to_quantize": None}, fused, True)
+        else:
+            continue
+        if seen != schemes.get(name):
+            return name
+    return None
 
 
 def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:

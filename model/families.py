@@ -10,12 +10,14 @@ class Branch:
 
     The mixer's `readers` share its input. Its `writer` maps the inner activation back to the stream.
     Each output channel of `carrier` reaches the writer linearly, so a factor can move between them.
+    Serving engines join the readers into one linear, which they call `fused`.
     """
 
     kind: Literal["attention", "mlp"]
     norm: str
     mixer: str
     readers: tuple[str, ...]
+    fused: str
     carrier: str
     writer: str
 
@@ -29,6 +31,7 @@ ATTENTION = Branch(
     norm="input_layernorm",
     mixer="self_attn",
     readers=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    fused="self_attn.qkv_proj",
     carrier="self_attn.v_proj",
     writer="self_attn.o_proj",
 )
@@ -37,6 +40,7 @@ GATED_MLP = Branch(
     norm="post_attention_layernorm",
     mixer="mlp",
     readers=("mlp.gate_proj", "mlp.up_proj"),
+    fused="mlp.gate_up_proj",
     carrier="mlp.up_proj",
     writer="mlp.down_proj",
 )

@@ -22,6 +22,7 @@ from quantgate.text import read_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
+NAMED_NUMBERS = ("modules.bits", "modules.group_size")
 Settings = TypeVar("Settings", Recipe, Validation, Repair)
 
 
@@ -157,6 +158,8 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
         parsed = _parse(key, value, keys[key])
         values.append((key, re.sub(r"(\\*)\$\{", r"\1\1\\${", parsed) if isinstance(parsed, str) else parsed))
     for key, value in values:
+        if key in NAMED_NUMBERS:
+            value = _as_entries(value)
         is_lone_item = (
             get_origin(keys[key]) is list and isinstance(value, str | int) and not str(value).startswith("${")
         )
@@ -167,6 +170,15 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
         raise BadInput(f"{error.full_key or 'The recipe'}: {first_line(error)}.") from error
     assert isinstance(settings, schema)
     return settings
+
+
+def _as_entries(value: Any) -> Any:
+    """To YAML, `down_proj: 8` is a mapping and `down_proj:8` is text. Both mean the same here."""
+    if isinstance(value, Mapping):
+        return [f"{name}:{number}" for name, number in value.items()]
+    if isinstance(value, list):
+        return [entry for item in value for entry in (_as_entries(item) if isinstance(item, Mapping) else [item])]
+    return value
 
 
 def _resolved(merged: DictConfig, keys: Mapping[str, Any]) -> DictConfig:

@@ -1,5 +1,6 @@
 """Refuses what cannot work, from the config alone, before any weight is downloaded or read."""
 
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.errors import BadInput
 from quantgate.model import engines
 from quantgate.model.architecture import Architecture
@@ -7,6 +8,7 @@ from quantgate.model.padding import Sizes, padded_sizes
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import require_unquantized
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.schema import Recipe
 from quantgate.validate.gate import require_known_tokens
@@ -24,12 +26,13 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
         )
     gate = recipe.validate
     tps = gate.tp if gate.enabled else [1]
-    schemes = {name: recipe.scheme for name, _ in architecture.linears()}
+    schemes = module_schemes(recipe, architecture)
     sizes: Sizes = {}
     if recipe.repair.enabled:
         sizes = padded_sizes(architecture, schemes, gate.engines, gate.tp, always=recipe.repair.pad) or {}
-        architecture = Architecture({**architecture.stored_config, **sizes})
-    _check_shapes(recipe, architecture)
+    described = {"quantization_config": quantization_config(recipe, architecture)}
+    architecture = Architecture({**architecture.stored_config, **sizes, **described})
+    _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
     for engine in gate.engines:
         for objection in engines.all_objections(architecture, schemes, engine, tps):
@@ -50,14 +53,14 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
     return sizes
 
 
-def _check_shapes(recipe: Recipe, architecture: Architecture) -> None:
-    linears, scheme = architecture.block_linears, recipe.scheme
-    for linear in linears:
-        if recipe.group_size > 0 and linear.inputs % recipe.group_size:
+def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> None:
+    linears = architecture.block_linears
+    for linear, scheme in ((linear, schemes[name]) for name, linear in architecture.linears() if name in schemes):
+        if scheme.group_size > 0 and linear.inputs % scheme.group_size:
             fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]
-            closest = min(fitting, key=lambda size: abs(size - recipe.group_size), default=-1)
+            closest = min(fitting, key=lambda size: abs(size - scheme.group_size), default=-1)
             raise BadInput(
-                f"group_size={recipe.group_size} does not divide the {linear.inputs:,} inputs of "
+                f"group_size={scheme.group_size} does not divide the {linear.inputs:,} inputs of "
                 f"{linear.name}. Nearest: {closest}."
             )
         if scheme.format != "compressed-tensors" and (linear.inputs | linear.outputs) * scheme.bits % 32:

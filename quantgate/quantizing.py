@@ -14,7 +14,6 @@ from quantgate.calibrate.samples import Samples, load_samples
 from quantgate.calibrate.sampling import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, read_json, side_files, write_json
-from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.errors import BadInput, RunFailed
 from quantgate.model.architecture import Architecture
@@ -25,6 +24,7 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.preflight import check_recipe
 from quantgate.progress import Progress
 from quantgate.quantize.loop import quantize_model, require_finite_weights
+from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import attempt_repair, describe_padding, repair_warnings
 from quantgate.repair.writing import record_factors
 from quantgate.run_folder import FOLDER_BY_VERDICT, RunFolder
@@ -32,7 +32,10 @@ from quantgate.schema import Recipe
 from quantgate.validate.gate import Judgement, new_report, run_gate
 from quantgate.validate.report import Finding, Report
 
-FINGERPRINTED_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "format")
+FINGERPRINTED_KEYS = (
+    "method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales", "format",
+    "modules",
+)  # fmt: skip
 
 
 @torch.no_grad()
@@ -89,7 +92,7 @@ class Job:
             record = _quantize(recipe, padded, self.tokenizer, self.samples, staged, self.progress)
             made = Report(quantization={"fingerprint": fingerprint, **record})
             _copy_side_files(self.location.folder, staged)
-            described = CODECS[recipe.scheme.format].describe(recipe.scheme)
+            described = quantization_config(recipe, padded.architecture)
             write_json(staged / CONFIG, self._config(padded.architecture) | {"quantization_config": described})
             if self.padding:
                 record_factors(source, [], self.padding, staged)
@@ -158,6 +161,7 @@ def _quantize(
         "calibration": samples.account() if samples else None,
         "widest_input": max(linear.inputs for linear in source.architecture.block_linears),
         "raised_damping": log.raised_damping,
+        "ranking": log.ranking(),
         "seconds": time.monotonic() - started,
     }
 
@@ -198,7 +202,7 @@ def _fingerprint(recipe: Recipe, location: Location, source: StoredModel, sample
     inputs = {
         "source": location.commit or hash_files(location.folder, present),
         # Named one by one, so that a key added later does not disown the weights that users have.
-        "solver": {key: getattr(recipe, key) for key in FINGERPRINTED_KEYS},
+        "solver": {key: value for key, value in asdict(recipe).items() if key in FINGERPRINTED_KEYS},
         "calibration": None if recipe.method == "rtn" else data,
     }
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

@@ -34,11 +34,11 @@ def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: S
     return factors(min(EXPONENTS, key=output_error))
 
 
-def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme) -> Solution:
+def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:
     """Choose each group's range for the least error in that group's share of the output."""
     length = scheme.group_length(len(weight))
     blocks = torch.stack(
         [hessian[start : start + length, start : start + length] for start in range(0, len(weight), length)]
     )
-    grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error)
+    grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error, signed)
     return round_to_grid(weight, grid, scheme)

@@ -1,5 +1,7 @@
 """Moves AWQ's factors between a branch's tensors, so that the branch computes what it did before."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,11 @@ from quantgate.quantize.streams import OpenBranch, Stream
 
 
 def fold_awq_factors(
-    opened: OpenBranch, streams: list[Stream], architecture: Architecture, scheme: Scheme, norm_dtype: torch.dtype
+    opened: OpenBranch,
+    streams: list[Stream],
+    architecture: Architecture,
+    schemes: Mapping[str, Scheme],
+    norm_dtype: torch.dtype,
 ) -> None:
     branch = opened.branch
     outer = InputStatistics(f"{opened.prefix}.{branch.readers[0]}", architecture.width, opened.device)
@@ -22,13 +28,19 @@ def fold_awq_factors(
         mixed = opened.mix(normed, stream.chunk)
         inner.add(mixed, token_weights=token_weights(opened.write(stream.chunk.hidden, mixed)[0]))
 
-    readers = [opened.linears[name] for name in branch.readers]
-    joined = torch.cat([reader.dense() for reader in readers], dim=1)
-    factors = search_factors(joined, outer.hessian(), outer.magnitude, scheme)
-    factors = _divide_norm(opened.norm.get_parameter("weight"), factors, norm_dtype)
-    for reader in readers:
-        reader.weight = reader.dense() * factors[:, None]
+    if scheme := schemes.get(outer.module):
+        readers = [opened.linears[name] for name in branch.readers]
+        joined = torch.cat([reader.dense() for reader in readers], dim=1)
+        factors = search_factors(joined, outer.hessian(), outer.magnitude, scheme)
+        factors = _divide_norm(opened.norm.get_parameter("weight"), factors, norm_dtype)
+        for reader in readers:
+            reader.weight = reader.dense() * factors[:, None]
+    if scheme := schemes.get(inner.module):
+        _fold_inner(opened, inner, architecture, scheme)
 
+
+def _fold_inner(opened: OpenBranch, inner: InputStatistics, architecture: Architecture, scheme: Scheme) -> None:
+    branch = opened.branch
     # Heads that share a KV head read the same channels of the carrier, so they share their factors.
     heads = (architecture.kv_heads, -1, architecture.head_dim)
     layout = heads if branch.kind == "attention" else (-1, 1, 1)

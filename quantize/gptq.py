@@ -4,59 +4,76 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import consecutive_groups
-from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Grid, Solution, in_groups, search_grid
+from quantgate.quantize.grid import Grid, Solution, candidate_grids, search_grid
 from quantgate.quantize.hessian import Factor
 
-PANEL = 128
+# In a longer group the luck of single roundings averages out, so trying each scale gains too little.
+LONGEST_TRIED_GROUP = 128
 
 
-def solve_gptq(weight: Tensor, factor: Factor, scheme: Scheme, static_groups: bool) -> Solution:
+def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
+    """The busiest inputs first. Unless the scheme may shuffle them, groups move only as wholes."""
+    if scheme.shuffled:
+        return energy.argsort(descending=True, stable=True)
+    length = scheme.group_length(len(energy))
+    by_group = energy.view(-1, length)
+    groups = by_group.amax(1).argsort(descending=True, stable=True)
+    return (groups[:, None] * length + by_group[groups].argsort(dim=1, descending=True, stable=True)).flatten()
+
+
+def solve_gptq(weight: Tensor, factor: Factor, scheme: Scheme, signed: bool = False) -> Solution:
     """Lower |errorᵀ·root|², which is the error of the layer's output on the calibration tokens.
 
-    Static groups are consecutive inputs, whose grids are fixed beforehand. Otherwise a group is what
-    the solver rounds in a row, and its grid is chosen when the solver gets there.
+    A group is a run of inputs in the factor's order. Its grid is chosen when the solver gets there.
     """
     inputs, length = len(weight), scheme.group_length(len(weight))
-    static_groups = static_groups or scheme.group_size == PER_OUTPUT
     pivots = factor.root.diagonal()
     # feedback[k, j]: how much of input j's error is added to input k before k is rounded.
     feedback = (factor.root / pivots).T
-    importance = pivots.square()[:, None]
-    turn = factor.order.argsort()
-    in_order = consecutive_groups(inputs, length, weight.device)
-
-    def search(weights: Tensor, costs: Tensor) -> Grid:
-        return search_grid(in_groups(weights, scheme), scheme, lambda error: error * in_groups(costs, scheme))
-
-    grids = [search(weight, importance[turn])] if static_groups else []
-    wanted = weight[factor.order]
-    errors, codes = torch.zeros_like(wanted), torch.empty_like(wanted, dtype=torch.uint8)
-    panel = PANEL if static_groups else length
-    for start in range(0, inputs, panel):
-        rows = slice(start, start + panel)
-        local = feedback[rows, rows].contiguous()
-        carried = ops.matmul(feedback[rows, :start], errors[:start]) if start else torch.zeros_like(wanted[rows])
-        if static_groups:
-            members = in_order[factor.order[rows]]
-        else:
-            shift = torch.linalg.solve_triangular(local, carried, upper=False)
-            grids.append(search(wanted[rows] + shift, importance[rows]))
-            members = in_order[:length]
-        scales, zeros = (part[members, 0] for part in grids[-1])
-        codes[rows], errors[rows] = _round_panel(wanted[rows], carried, local, scales, zeros, scheme.top_code)
-    scales, zeros = (torch.cat(parts)[:, 0] for parts in zip(*grids, strict=True))
-    return Solution(codes[turn], scales, zeros, in_order if static_groups else in_order[turn])
+    errors, codes, grids = weight[factor.order], torch.empty_like(weight, dtype=torch.uint8), []
+    for start in range(0, inputs, length):
+        rows = slice(start, start + length)
+        local, wanted = feedback[rows, rows].contiguous(), errors[rows]
+        if start:
+            carried = ops.matmul(feedback[rows, :start], errors[:start])
+            wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
+        codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed)
+        errors[rows] -= (codes[rows] - grid.zeros) * grid.scales
+        grids.append(grid)
+    scales, zeros = (torch.cat(parts) for parts in zip(*grids, strict=True))
+    turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)
+    if scheme.shuffled:
+        return Solution(codes[turn], scales, zeros, in_order[turn])
+    return Solution(codes[turn], scales[turn[::length] // length], zeros[turn[::length] // length], in_order)
 
 
-def _round_panel(
-    wanted: Tensor, carried: Tensor, feedback: Tensor, scales: Tensor, zeros: Tensor, top_code: int
+def _solve_group(
+    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool
+) -> tuple[Tensor, Grid]:
+    """Round the group on every candidate grid, and keep for each output the one that came out best."""
+    if len(wanted) <= LONGEST_TRIED_GROUP:
+        grids = candidate_grids(wanted, scheme, signed)
+    else:
+        found = search_grid(wanted[None], scheme, lambda error: error * importance, signed)
+        grids = Grid(found.scales[0], found.zeros[0])
+    codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme.top_code)
+    best = costs.argmin(0, keepdim=True)
+    return codes.take_along_dim(best[None], 1)[:, 0], Grid(*(part.take_along_dim(best, 0) for part in grids))
+
+
+def _round_on_each(
+    wanted: Tensor, feedback: Tensor, importance: Tensor, grids: Grid, top_code: int
 ) -> tuple[Tensor, Tensor]:
-    """The column loop. `carried` is the feedback from earlier panels. Returns codes and errors."""
-    targets, errors = wanted + carried, torch.zeros_like(wanted)
-    rows = zip(targets, errors, wanted, scales, -zeros, top_code - zeros, strict=True)
-    for row, (target, error, weight, scale, lowest, highest) in enumerate(rows):
-        target.addmv_(errors[:row].T, feedback[row, :row]).div_(scale).round_().clamp_(lowest, highest)
-        torch.addcmul(weight, target, scale, value=-1, out=error)
-    return (targets + zeros).to(torch.uint8), errors
+    """Codes [inputs, candidates, outputs], and the error that each candidate leaves in each output."""
+    scales, zeros = (part.flatten() for part in grids)
+    # Counted in steps of each candidate's scale, from its code 0.
+    errors = torch.addcdiv(grids.zeros, wanted[:, None], grids.scales).flatten(1)
+    codes, costs = torch.empty_like(errors, dtype=torch.uint8), torch.zeros_like(zeros)
+    for start in range(0, len(wanted), ops.PANEL):
+        rows = slice(start, start + ops.PANEL)
+        targets = errors[rows] + ops.matmul(feedback[rows, :start], errors[:start]) if start else errors[rows].clone()
+        codes[rows], cost = ops.round_panel(targets, errors[rows], feedback[rows, rows], importance[rows, 0], top_code)
+        costs += cost
+    return codes.view(-1, *grids.scales.shape), (costs * scales.square()).view_as(grids.scales)

@@ -12,7 +12,7 @@ from quantgate.checkpoint.scheme import Scheme
 SMALLEST_FP16 = 2.0**-24
 SMALLEST_NORMAL_FP16 = 2.0**-14
 # Multiples of the scale that just covers a group. Below 1 they clip its largest weights.
-SCALE_FACTORS = tuple(0.76 + 0.04 * step for step in range(10))
+SCALE_FACTORS = tuple(0.76 + 0.02 * step for step in range(20))
 
 
 class Grid(NamedTuple):
@@ -31,6 +31,9 @@ class Solution(NamedTuple):
     scales: Tensor  # [groups, outputs]
     zeros: Tensor  # [groups, outputs]
     groups: Tensor  # [inputs]
+
+    def values(self) -> Tensor:
+        return (self.codes - self.zeros[self.groups]).mul_(self.scales[self.groups])
 
     def outputs(self, part: slice) -> "Solution":
         return Solution(self.codes[:, part], self.scales[:, part], self.zeros[:, part], self.groups)
@@ -51,21 +54,28 @@ def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
     return weight.unflatten(0, (-1, scheme.group_length(len(weight))))
 
 
-def _grid(low: Tensor, high: Tensor, scheme: Scheme, factor: float) -> Grid:
-    if scheme.sym:
-        scales = exact_in_16_bits(torch.maximum(-low, high) * (2 * factor / scheme.top_code))
-        return Grid(scales, torch.full_like(scales, scheme.middle_code))
-    scales = exact_in_16_bits((high - low) * (factor / scheme.top_code))
-    zeros = (scheme.top_code - (high + low) / scales) / 2
-    return Grid(scales, zeros.round().clamp(0, scheme.top_code))
+def _grid(low: Tensor, high: Tensor, scheme: Scheme, factor: Tensor | float, signed: bool) -> Grid:
+    if not scheme.sym:
+        scales = exact_in_16_bits((high - low) * (factor / scheme.top_code))
+        zeros = (scheme.top_code - (high + low) / scales) / 2
+        return Grid(scales, zeros.round().clamp(0, scheme.top_code))
+    scales = exact_in_16_bits(torch.maximum(-low, high) * (2 * factor / scheme.top_code))
+    # Codes reach one step further below the zero point than above it. A negative scale turns that round.
+    return Grid(scales.where(-low >= high, -scales) if signed else scales, torch.full_like(scales, scheme.middle_code))
 
 
 def _extent(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
 
 
-def covering_grid(groups: Tensor, scheme: Scheme) -> Grid:
-    return _grid(*_extent(groups), scheme, 1.0)
+def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
+    return _grid(*_extent(groups), scheme, 1.0, signed)
+
+
+def candidate_grids(group: Tensor, scheme: Scheme, signed: bool) -> Grid:
+    """For one group, [group size, outputs], the grids at all factors, as [factors, outputs]."""
+    low, high = _extent(group[None])
+    return _grid(low[0], high[0], scheme, group.new_tensor(SCALE_FACTORS)[:, None], signed)
 
 
 def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -74,12 +84,12 @@ def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
     return covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1).norm(dim=0)
 
 
-def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor]) -> Grid:
+def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor], signed: bool) -> Grid:
     """For each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
     low, high = _extent(groups)
-    best, least = _grid(low, high, scheme, 1.0), torch.full_like(low, torch.inf)
+    best, least = _grid(low, high, scheme, 1.0, signed), torch.full_like(low, torch.inf)
     for factor in SCALE_FACTORS:
-        grid = _grid(low, high, scheme, factor)
+        grid = _grid(low, high, scheme, factor, signed)
         error = grid.error(groups, scheme)
         cost = weigh(error).mul_(error).sum(1, keepdim=True)
         better = cost < least
@@ -94,5 +104,5 @@ def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Solution:
     return Solution(codes, grid.scales[:, 0], grid.zeros[:, 0], groups)
 
 
-def round_to_nearest(weight: Tensor, scheme: Scheme) -> Solution:
-    return round_to_grid(weight, covering_grid(in_groups(weight, scheme), scheme), scheme)
+def round_to_nearest(weight: Tensor, scheme: Scheme, signed: bool = False) -> Solution:
+    return round_to_grid(weight, covering_grid(in_groups(weight, scheme), scheme, signed), scheme)

@@ -12,7 +12,7 @@ SMALLEST_RETRY_DAMP = 1e-3
 # A pivot this small beside the mean diagonal is rounding noise in fp32.
 SMALLEST_PIVOT = 1e-6
 # A full step fits the calibration text too closely.
-REFIT_STEP = 0.5
+REFIT_STEP = 0.9
 
 
 class Factor(NamedTuple):
@@ -24,16 +24,16 @@ class Factor(NamedTuple):
     damp: float
 
 
-def factorize(hessian: Tensor, damp: float, by_activation: bool) -> Factor:
-    """Add `damp` times the mean diagonal, and more for as long as the factorization fails."""
-    energy = hessian.diagonal()
-    unit = float(energy.double().mean()) or 1.0
-    order = energy.argsort(descending=True, stable=True) if by_activation else torch.arange(len(energy))
-    order = order.to(hessian.device)
+def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkage: float = 0) -> Factor:
+    """Add `damp` times the mean diagonal, and more for as long as the factorization fails.
+
+    `shrinkage` enlarges each input's own entry, so that chance correlations between inputs count less.
+    """
+    unit = float(hessian.diagonal().double().mean()) or 1.0
     # The Cholesky factor of the reversed matrix, reversed, is the inverse of GPTQ's factor of H⁻¹.
     backwards = order.flip(0)
     damped = hessian[backwards[:, None], backwards].div_(unit)
-    undamped = damped.diagonal().clone()
+    undamped = damped.diagonal() * (1 + shrinkage)
     while damp <= MAX_DAMP:
         damped.diagonal().copy_(undamped + damp)
         lower, failed = torch.linalg.cholesky_ex(damped)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from quantgate.calibrate.statistics import InputStatistics, token_weights
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import ShardWriter
 from quantgate.errors import BadInput, RunFailed
 from quantgate.kernels import ops
@@ -18,21 +20,30 @@ from quantgate.model.stored import StoredModel
 from quantgate.progress import Progress
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.folding import fold_awq_factors
-from quantgate.quantize.gptq import solve_gptq
+from quantgate.quantize.gptq import solve_gptq, solving_order
 from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error
 from quantgate.quantize.hessian import factorize, refit
+from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.streams import OpenBranch, Stream, start_streams
+from quantgate.quantize.streams import OpenBranch, Stream, first_tokens, start_streams
 
 # In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
 REFIT_REACH = 3.0
+# Times inputs per token, which is how much of the Hessian is chance.
+SHRINKAGE = 2.5
+RANKING_TOKENS = 512
 
 
 @dataclass
 class SolverLog:
-    """Where the solver departed from the recipe: the damping that it needed, by module."""
-
+    # Where the solver departed from the recipe: the damping that it needed, by module.
     raised_damping: dict[str, float] = field(default_factory=dict)
+    added_errors: list[dict[str, Any]] = field(default_factory=list)
+
+    def ranking(self) -> list[dict[str, Any]]:
+        total = sum(entry["error"] for entry in self.added_errors) or 1.0
+        ranked = sorted(self.added_errors, key=lambda entry: -entry["error"])
+        return [entry | {"share": entry["error"] / total} for entry in ranked]
 
 
 def require_finite_weights(source: StoredModel) -> None:
@@ -69,7 +80,8 @@ def quantize_model(
 class BlockSolver:
     def __init__(self, decoder: Decoder, streams: list[Stream], settings: QuantizeSettings) -> None:
         self.decoder, self.source, self.device = decoder, decoder.model, decoder.device
-        self.streams, self.settings, self.scheme = streams, settings, settings.scheme
+        self.streams, self.settings = streams, settings
+        self.schemes = module_schemes(settings, self.source.architecture)
         self.log = SolverLog()
 
     def quantize_block(self, index: int) -> dict[str, Tensor]:
@@ -81,11 +93,15 @@ class BlockSolver:
             opened = OpenBranch(block, prefix, branch, self.device)
             dtype = self.source.tensors.load(f"{prefix}.{branch.norm}.weight").dtype
             if self.settings.method == "awq":
-                fold_awq_factors(opened, self.streams, architecture, self.scheme, dtype)
-            for name, packed in (self._quantize_readers(opened) | self._quantize_writer(opened)).items():
-                encoded = CODECS[self.scheme.format].encode(packed, self.scheme, dtype)
-                if (bias := opened.linears[name].bias) is not None:
-                    encoded["bias"] = bias.to(dtype)
+                fold_awq_factors(opened, self.streams, architecture, self.schemes, dtype)
+            packed = self._quantize_readers(opened) | self._quantize_writer(opened)
+            for name, linear in opened.linears.items():
+                if scheme := self.schemes.get(f"{prefix}.{name}"):
+                    encoded = CODECS[scheme.format].encode(packed[name], scheme, dtype)
+                else:
+                    encoded = {"weight": linear.dense().T.to(dtype)}
+                if linear.bias is not None:
+                    encoded["bias"] = linear.bias.to(dtype)
                 tensors |= {f"{prefix}.{name}.{suffix}": tensor for suffix, tensor in encoded.items()}
         for name, tensor in block.state_dict().items():
             tensors[f"{prefix}.{name}"] = tensor.to(self.source.tensors.load(f"{prefix}.{name}").dtype)
@@ -107,7 +123,7 @@ class BlockSolver:
                 statistics.add(normed, shortfall)
         if statistics and statistics.cross is not None:
             statistics.cross = ops.matmul(statistics.cross, weight)
-        return self._install(opened, names, self._solve(weight, statistics))
+        return self._quantize(opened, names, weight, statistics)
 
     def _quantize_writer(self, opened: OpenBranch) -> dict[str, PackedWeight]:
         """Aim at the source's residual stream, so that the writer also makes up for earlier errors."""
@@ -123,7 +139,7 @@ class BlockSolver:
                 statistics.add(inner, None if stream.source is None else target - reached, token_weights(target))
             if (room := room - inner.nbytes) > 0:
                 kept[number] = inner
-        packed = self._install(opened, (name,), self._solve(weight, statistics))
+        packed = self._quantize(opened, (name,), weight, statistics)
         for number, stream in enumerate(self.streams):
             chunk = stream.chunk
             inner = kept.pop(number) if number in kept else opened.mix(opened.read(chunk.hidden), chunk)
@@ -131,35 +147,54 @@ class BlockSolver:
         return packed
 
     def _statistics(self, opened: OpenBranch, name: str, inputs: int) -> InputStatistics | None:
-        return InputStatistics(f"{opened.prefix}.{name}", inputs, self.device) if self.streams else None
+        module = f"{opened.prefix}.{name}"
+        return InputStatistics(module, inputs, self.device) if self.streams and module in self.schemes else None
 
-    def _solve(self, weight: Tensor, statistics: InputStatistics | None) -> Solution:
-        settings = self.settings
-        if settings.method == "rtn" or statistics is None:
-            return round_to_nearest(weight, self.scheme)
-        hessian = statistics.hessian()
+    def _quantize(
+        self, opened: OpenBranch, names: tuple[str, ...], weight: Tensor, statistics: InputStatistics | None
+    ) -> dict[str, PackedWeight]:
+        """Pack each linear's share of one solve, and run on the rounded weights from here on."""
+        scheme = self.schemes.get(f"{opened.prefix}.{names[0]}")
+        if scheme is None:
+            return {}
+        if statistics is None:
+            solution = round_to_nearest(weight, scheme, self.settings.signed_scales)
+        else:
+            weight, solution = self._solve(weight, statistics, scheme)
+        packed = {}
+        for name, part in opened.outputs(names).items():
+            if not solution.scales[:, part].half().isfinite().all():
+                raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
+            packed[name] = PackedWeight.from_codes(*solution.outputs(part), scheme.bits)
+        if statistics:
+            self._install_and_measure(opened, names, weight, solution.values())
+        return packed
+
+    def _solve(self, weight: Tensor, statistics: InputStatistics, scheme: Scheme) -> tuple[Tensor, Solution]:
+        """The weights that were rounded, and what became of them."""
+        settings, hessian = self.settings, statistics.hessian()
         if settings.method == "awq" and statistics.cross is None:
-            return clip_and_round(weight, hessian, self.scheme)
+            return weight, clip_and_round(weight, hessian, scheme, settings.signed_scales)
+        energy = hessian.diagonal()
+        order = solving_order(energy, scheme) if settings.desc_act else torch.arange(len(energy), device=self.device)
         try:
-            factor = factorize(hessian, settings.damp, settings.desc_act)
+            factor = factorize(hessian, settings.damp, order, SHRINKAGE * len(weight) / statistics.tokens)
         except RunFailed as error:
             raise RunFailed(f"{statistics.module}: {error}.") from error
         if factor.damp != settings.damp:
             self.log.raised_damping[statistics.module] = factor.damp
         if statistics.cross is not None:
-            weight = refit(weight, factor, statistics.cross, REFIT_REACH * rounding_error(weight, self.scheme))
+            weight = refit(weight, factor, statistics.cross, REFIT_REACH * rounding_error(weight, scheme))
         if settings.method == "awq":
-            return clip_and_round(weight, hessian, self.scheme)
-        return solve_gptq(weight, factor, self.scheme, settings.static_groups)
+            return weight, clip_and_round(weight, hessian, scheme, settings.signed_scales)
+        return weight, solve_gptq(weight, factor, scheme, settings.signed_scales)
 
-    def _install(self, opened: OpenBranch, names: tuple[str, ...], solution: Solution) -> dict[str, PackedWeight]:
-        """Pack each linear's share of the solution, and run on the rounded weights from here on."""
-        packed, start = {}, 0
-        for name in names:
-            linear = opened.linears[name]
-            own = solution.outputs(slice(start, start := start + linear.weight.shape[1]))
-            if not own.scales.half().isfinite().all():
-                raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
-            packed[name] = PackedWeight.from_codes(*own, self.scheme.bits)
-            linear.weight = packed[name].dequantize()
-        return packed
+    def _install_and_measure(self, opened: OpenBranch, names: tuple[str, ...], exact: Tensor, rounded: Tensor) -> None:
+        """Log what the rounding adds to the residual stream, beside each token's own power."""
+        sample, streams = first_tokens(self.streams[0].chunk, RANKING_TOKENS), []
+        for weight in (exact, rounded):
+            opened.install(names, weight)
+            streams.append(opened.run(sample))
+        error = (streams[1] - streams[0]).square().sum(-1) / streams[0].square().sum(-1).clamp(min=1e-30)
+        modules = [f"{opened.prefix}.{name}" for name in names]
+        self.log.added_errors.append({"modules": modules, "weights": exact.numel(), "error": float(error.mean())})

@@ -1,6 +1,7 @@
 """The keys of a recipe that decide the weights."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 from quantgate.checkpoint.scheme import FORMATS, PER_OUTPUT, Scheme
 from quantgate.errors import BadInput, choose, require_between
@@ -9,6 +10,33 @@ METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
 BITS = (4, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+
+
+@dataclass(kw_only=True)
+class ModuleSettings:
+    """Exceptions to the recipe's scheme. The last two hold entries such as `down_proj:8`."""
+
+    skip: list[str] = field(default_factory=list)
+    bits: list[str] = field(default_factory=list)
+    group_size: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for key, choices in (("bits", BITS), ("group_size", (PER_OUTPUT, *GROUP_SIZES))):
+            for _, value in self.entries(key):
+                _require_one_of(f"modules.{key}", value, choices)
+
+    def entries(self, key: str) -> list[tuple[str, int]]:
+        parsed = []
+        for entry in getattr(self, key):
+            if not (parts := re.fullmatch(r"(.+):\s*(-?\d{1,9})\s*", entry)):
+                example = "down_proj:8" if key == "bits" else "down_proj:64"
+                raise BadInput(f"modules.{key}: {entry!r:.80} is not a name and a number, such as {example}.")
+            parsed.append((parts[1], int(parts[2])))
+        return parsed
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.bits or self.group_size)
 
 
 @dataclass(kw_only=True)
@@ -21,7 +49,9 @@ class QuantizeSettings:
     damp: float = 0.01
     desc_act: bool = True
     static_groups: bool = True
+    signed_scales: bool = False
     format: str | None = None
+    modules: ModuleSettings = field(default_factory=ModuleSettings)
 
     def __post_init__(self) -> None:
         self.method = choose("method", self.method, METHODS)
@@ -34,21 +64,27 @@ class QuantizeSettings:
             raise BadInput("format=awq holds only 4 bits. Nearest: format=compressed-tensors, or bits=4.")
         if self.format == "awq" and self.scheme.shuffled:
             raise BadInput("format=awq cannot hold groups in activation order. Nearest: static_groups=true.")
+        if self.format == "awq" and self.modules.mixed:
+            raise BadInput("format=awq cannot mix bits or group sizes. Nearest: format=compressed-tensors.")
 
     def _default_format(self) -> str:
-        if self.method == "awq" and self.bits == 4:
+        if self.method == "awq" and self.bits == 4 and not self.modules.mixed:
             return "awq"
-        return "gptq" if self.sym else "compressed-tensors"
+        # transformers reads no exceptions from a GPTQ config.
+        return "gptq" if self.sym and not (self.modules.mixed or self.modules.skip) else "compressed-tensors"
+
+    @property
+    def regroups(self) -> bool:
+        return self.method == "gptq" and self.desc_act and not self.static_groups
 
     @property
     def scheme(self) -> Scheme:
-        regroups = self.method == "gptq" and self.desc_act and not self.static_groups
         return Scheme(
             format=str(self.format),
             bits=self.bits,
             group_size=self.group_size,
             sym=self.sym,
-            shuffled=regroups and self.group_size != PER_OUTPUT,
+            shuffled=self.regroups and self.group_size != PER_OUTPUT,
             # The first GPTQ format cannot hold a zero point of 0, so asymmetric weights use the second.
             zero_offset=int(self.format == "gptq" and self.sym),
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,15 @@ def start_streams(decoder: Decoder, sequences: list[list[int]], follow_source: b
             yield Stream(chunk, chunk.hidden if follow_source else None)
 
 
+def first_tokens(chunk: Chunk, count: int) -> Chunk:
+    spans: list[Span] = []
+    for span in chunk.spans:
+        if (room := count - sum(own.length for own in spans)) > 0:
+            spans.append(Span(min(span.length, room)))
+    cos, sin = chunk.rotation
+    return Chunk(spans, chunk.hidden[:, :count], (cos[:, :count], sin[:, :count]))
+
+
 class OpenBranch:
     """A branch of a loaded block, with its writer taken out so that the inner activation shows."""
 
@@ -54,6 +64,18 @@ class OpenBranch:
         if self.branch.kind == "attention":
             return self._mixer(normed[None], **chunk.context)[0][0]
         return self._mixer(normed)
+
+    def run(self, chunk: Chunk) -> Tensor:
+        return self.write(chunk.hidden, self.mix(self.read(chunk.hidden), chunk))
+
+    def install(self, names: tuple[str, ...], weight: Tensor) -> None:
+        """Run on `weight` from here on. It holds the outputs of the named linears side by side."""
+        for name, part in self.outputs(names).items():
+            self.linears[name].weight = weight[:, part].contiguous()
+
+    def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
+        ends = [0, *accumulate(self.linears[name].weight.shape[1] for name in names)]
+        return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}
 
     def write(self, hidden: Tensor, inner: Tensor) -> Tensor:
         """The residual after this branch, [1, tokens, width]."""

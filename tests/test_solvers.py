@@ -3,7 +3,7 @@ import torch
 
 from quantgate.api import BadInput, RunFailed
 from quantgate.calibrate.statistics import InputStatistics
-from quantgate.quantize.gptq import solve_gptq
+from quantgate.quantize.gptq import solve_gptq, solving_order
 from quantgate.quantize.grid import exact_in_16_bits, round_to_nearest
 from quantgate.quantize.hessian import REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
@@ -18,34 +18,35 @@ def layer(inputs=192, outputs=24):
     return x, torch.randn(inputs, outputs) * 0.05
 
 
-def values(solution):
-    return (solution.codes - solution.zeros[solution.groups]) * solution.scales[solution.groups]
-
-
-@pytest.mark.parametrize("static_groups", [True, False])
-@pytest.mark.parametrize("desc_act", [True, False])
-@pytest.mark.parametrize("sym", [True, False])
-def test_gptq_rounds_as_the_papers_update_does_in_float64(sym, desc_act, static_groups):
+@pytest.mark.parametrize("group_size", [32, 64, -1])
+@pytest.mark.parametrize(
+    "keys", [{}, {"sym": False}, {"desc_act": False}, {"static_groups": False}, {"signed_scales": True}], ids=str
+)
+def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     x, weight = layer()
-    hessian, scheme = x.T @ x, QuantizeSettings(group_size=32, sym=sym).scheme
-    solution = solve_gptq(weight, factorize(hessian, 0.01, desc_act), scheme, static_groups)
+    hessian, settings = x.T @ x, QuantizeSettings(group_size=group_size, **keys)
+    scheme = settings.scheme
+    order = solving_order(hessian.diagonal(), scheme) if settings.desc_act else torch.arange(len(weight))
+    solution = solve_gptq(weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales)
+    assert (solution.scales < 0).any() == settings.signed_scales
+    assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.shuffled
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(weight)))
     remaining, codes = weight.double(), torch.zeros_like(solution.codes)
-    for k in hessian.diagonal().argsort(descending=True) if desc_act else range(len(weight)):
+    for k in order:
         scale, zero = solution.scales[solution.groups[k]], solution.zeros[solution.groups[k]]
         codes[k] = ((remaining[k] / scale).round() + zero).clamp(0, 15)
         remaining = remaining - torch.outer(inverse[:, k] / inverse[k, k], remaining[k] - (codes[k] - zero) * scale)
         inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     assert (codes == solution.codes).float().mean() > 0.99
-    plain = values(round_to_nearest(weight, scheme))
-    assert (x @ (values(solution) - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
+    plain = round_to_nearest(weight, scheme).values()
+    assert (x @ (solution.values() - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
 
 
 def test_refit_steps_toward_the_least_squares_weights():
     x, weight = layer()
     target = x @ weight + torch.randn(1000, 24)
     best = torch.linalg.lstsq(x.double(), target.double()).solution.float()
-    factor, cross = factorize(x.T @ x, 0.0, True), x.T @ (target - x @ weight)
+    factor, cross = factorize(x.T @ x, 0.0, torch.randperm(192)), x.T @ (target - x @ weight)
     moved = refit(weight, factor, cross, torch.full((24,), torch.inf))
     assert (moved - weight.lerp(best, REFIT_STEP)).norm() < 0.02 * (best - weight).norm()
     bounded = refit(weight, factor, cross, torch.full((24,), 0.01))
@@ -104,7 +105,9 @@ def test_awq_folding_keeps_the_function(qwen, tmp_path):
 
 
 def test_a_singular_hessian_gets_more_damping_and_a_finding(qwen, tmp_path):
-    report = quantize(qwen, tmp_path, "damp=0", "calibration.samples=1", "calibration.length=8").report
+    with edit_tensors(source := copy_model(qwen, tmp_path / "source")) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"][5] = 0
+    report = quantize(source, tmp_path / "run", "damp=0", "calibration.samples=1", "calibration.length=8").report
     assert report.quantization["raised_damping"]["model.layers.0.mlp.down_proj"] > 0
     assert "could not be factorized at damp=0" in messages(report.warnings)
     assert "Calibration had 8 tokens" in messages(report.warnings)

@@ -34,10 +34,12 @@ class Codec(ABC):
     # The scales, and whether they are stored [outputs, groups] rather than [groups, outputs].
     scales_name = "scales"
     scales_by_output = False
+    # Whether engines look for an exception under the name of the module that they fuse.
+    names_fused_modules = False
 
     @abstractmethod
-    def describe(self, scheme: Scheme) -> dict[str, Any]:
-        """The `quantization_config` of a checkpoint whose blocks all use `scheme`."""
+    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
+        """The `quantization_config` of a checkpoint whose blocks use `scheme`, with `exceptions` by module."""
 
     @abstractmethod
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:

@@ -39,27 +39,37 @@ def _group_of(config: Mapping[str, Any], module: str) -> Mapping[str, Any] | Non
     return next(iter(named or [group for group in groups if "Linear" in group["targets"]]), None)
 
 
+def _weights(scheme: Scheme) -> dict[str, Any]:
+    per_output = scheme.group_size == PER_OUTPUT
+    return {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": scheme.sym,
+        "strategy": "channel" if per_output else "group",
+        "group_size": None if per_output else scheme.group_size,
+        "actorder": "group" if scheme.shuffled else None,
+    }
+
+
 class CompressedTensors(Codec):
     codes_name = "weight_packed"
     scales_name = "weight_scale"
     scales_by_output = True
 
-    def describe(self, scheme: Scheme) -> dict[str, Any]:
-        per_output = scheme.group_size == PER_OUTPUT
-        weights = {
-            "num_bits": scheme.bits,
-            "type": "int",
-            "symmetric": scheme.sym,
-            "strategy": "channel" if per_output else "group",
-            "group_size": None if per_output else scheme.group_size,
-            "actorder": "group" if scheme.shuffled else None,
-        }
+    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
+        targets = {scheme: ["Linear"]}
+        for module, own in exceptions.items():
+            if own:
+                targets.setdefault(own, []).append(module)
         return {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
             "quantization_status": "compressed",
-            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-            "ignore": ["lm_head"],
+            "config_groups": {
+                f"group_{number}": {"targets": names, "weights": _weights(own)}
+                for number, (own, names) in enumerate(targets.items())
+            },
+            "ignore": ["lm_head", *(module for module, own in exceptions.items() if not own)],
         }
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:

@@ -1,5 +1,6 @@
 """GPTQ, in both its zero-point conventions."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,8 +28,15 @@ ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 class Gptq(Codec):
     codes_name = "qweight"
+    names_fused_modules = True
 
-    def describe(self, scheme: Scheme) -> dict[str, Any]:
+    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
+        dynamic = {
+            f"{'+' if own else '-'}:{re.escape(module)}$": (
+                {"bits": own.bits, "group_size": own.group_size, "desc_act": own.shuffled} if own else {}
+            )
+            for module, own in exceptions.items()
+        }
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq" if scheme.zero_offset else "gptq_v2",
@@ -37,7 +45,7 @@ class Gptq(Codec):
             "desc_act": scheme.shuffled,
             "sym": scheme.sym,
             "lm_head": False,
-        }
+        } | ({"dynamic": dynamic} if dynamic else {})
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
         variant = setting(config, "checkpoint_format", str, config.get("format") or "gptq").lower()

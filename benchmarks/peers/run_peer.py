@@ -1,0 +1,79 @@
+"""Runs one peer on the standard job, in the peer's own environment: JOB SOURCE TOKENS OUTPUT."""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+BITS, GROUP_SIZE = 4, 32
+# Its default of 200 steps of 8 samples would take hours on a core.
+AUTO_ROUND_STEPS, AUTO_ROUND_BATCH = 100, 2
+
+
+def llmcompressor(source, tokens, output, observer=None):
+    import torch
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    weights = {"num_bits": BITS, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
+    group = {"targets": ["Linear"], "weights": weights | ({"observer": observer} if observer else {})}
+    # A CPU multiplies far faster in fp32 than in the model's own bf16.
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    oneshot(
+        model=model,
+        dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]}),
+        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+        max_seq_length=len(tokens[0]),
+        num_calibration_samples=len(tokens),
+    )
+    model.save_pretrained(output, save_compressed=True)
+    AutoTokenizer.from_pretrained(source).save_pretrained(output)
+
+
+def gptqmodel(source, tokens, output, best=False):
+    os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
+    import torch
+    from gptqmodel import GPTQModel, QuantizeConfig
+    from gptqmodel.quantization.config import GPTAQConfig
+
+    extras = {"mse": 2.0, "gptaq": GPTAQConfig(alpha=0.25, device="auto")} if best else {}
+    config = QuantizeConfig(bits=BITS, group_size=GROUP_SIZE, sym=True, **extras)
+    model = GPTQModel.load(source, config, dtype=torch.float32)
+    model.quantize([{"input_ids": row, "attention_mask": [1] * len(row)} for row in tokens], batch_size=1)
+    model.save(output)
+
+
+def auto_round(source, tokens, output):
+    import torch
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoRound(
+        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
+        tokenizer=AutoTokenizer.from_pretrained(source),
+        scheme="W4A16",
+        group_size=GROUP_SIZE,
+        dataset=[torch.tensor([row]) for row in tokens],
+        nsamples=len(tokens),
+        seqlen=len(tokens[0]),
+        iters=AUTO_ROUND_STEPS,
+        batch_size=AUTO_ROUND_BATCH,
+        amp=False,
+    ).quantize_and_save(f"{output}-export", format="auto_gptq")
+    next(Path(f"{output}-export").rglob("config.json")).parent.rename(output)
+
+
+JOBS = {
+    "llmcompressor": llmcompressor,
+    "llmcompressor-mse": partial(llmcompressor, observer="mse"),
+    "gptqmodel": gptqmodel,
+    "gptqmodel-mse-gptaq": partial(gptqmodel, best=True),
+    "auto-round": auto_round,
+}
+
+if __name__ == "__main__":
+    job, source, tokens, output = sys.argv[1:]
+    JOBS[job](source, json.loads(Path(tokens).read_text()), output)

@@ -1,0 +1,77 @@
+"""How far a checkpoint's predictions lie from its source's, on three kinds of text, in transformers' own model code."""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quantgate.model.stored import StoredModel
+
+LENGTH = 512
+WINDOWS = {"wiki": 16, "code": 4, "chat": 4}
+# None of these is among the requests of `calibration.data=self`.
+QUESTIONS = (
+    "Why do some birds migrate?",
+    "Give me tips for a job interview.",
+    "How do I bake bread at home?",
+    "What is the difference between weather and climate?",
+    "Suggest a name for a bookshop, and say why it fits.",
+    "How should I start saving money?",
+    "Describe the rules of chess to a child.",
+    "My laptop will not turn on. What can I try?",
+) * 3
+
+
+def windows(tokens, count):
+    return torch.tensor(tokens[: count * LENGTH]).view(count, LENGTH)
+
+
+def tokenized(tokenizer, path, count):
+    return windows(tokenizer(Path(path).read_text(encoding="utf-8"), verbose=False).input_ids, count)
+
+
+class Scorer:
+    def __init__(self, source, wikitext):
+        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+        tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left")
+        self.texts = {
+            "wiki": tokenized(tokenizer, wikitext, WINDOWS["wiki"]),
+            "code": tokenized(tokenizer, argparse.__file__, WINDOWS["code"]),
+            "chat": windows(self._chats(tokenizer), WINDOWS["chat"]),
+        }
+        self.wanted = {kind: list(map(self._predict, text)) for kind, text in self.texts.items()}
+
+    def _chats(self, tokenizer):
+        """Conversations that the source model wrote, end to end."""
+        chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+        torch.manual_seed(0)
+        written = self.model.generate(**prompts, max_new_tokens=96, do_sample=True)[:, prompts["input_ids"].shape[1] :]
+        answers = tokenizer.batch_decode(written, skip_special_tokens=True)
+        whole = [[*chat, {"role": "assistant", "content": text}] for chat, text in zip(chats, answers, strict=True)]
+        return tokenizer("".join(tokenizer.apply_chat_template(whole, tokenize=False)), verbose=False).input_ids
+
+    def _predict(self, tokens):
+        return self.model(tokens[None]).logits[0].log_softmax(-1)
+
+    def score(self, folder):
+        """Every tool's files are read by the same reader, the one that `make test-interop` checks."""
+        stored = StoredModel(folder)
+        for name, parameter in self.model.named_parameters():
+            module = name.removesuffix(".weight")
+            parameter.copy_(
+                stored.dense(module, parameter.device).T if module in stored.schemes else stored.tensors.load(name)
+            )
+        figures = {}
+        for kind, text in self.texts.items():
+            totals = torch.zeros(3, dtype=torch.float64)
+            for tokens, wanted in zip(text, self.wanted[kind], strict=True):
+                got = self._predict(tokens)
+                divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
+                surprise = -got[:-1].gather(1, tokens[1:, None]).mean()
+                totals += torch.stack([divergence, surprise, (wanted.argmax(-1) == got.argmax(-1)).float().mean()])
+            divergence, surprise, agreement = (totals / len(text)).tolist()
+            figures[kind] = {"kl": divergence, "perplexity": math.exp(surprise), "top1": agreement}
+        return figures

@@ -1,0 +1,53 @@
+"""Each module's scheme, from the recipe's own and its `modules.*` exceptions."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
+from quantgate.errors import BadInput, nearest
+from quantgate.model.architecture import Architecture
+from quantgate.quantize.settings import QuantizeSettings
+
+
+def module_schemes(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Scheme]:
+    """The modules to quantize. A later entry beats an earlier one, and skipping beats all."""
+    schemes = {name: settings.scheme for name, _ in architecture.linears()}
+    for key in ("bits", "group_size"):
+        for pattern, value in settings.modules.entries(key):
+            change: dict[str, Any] = {key: value}
+            for name in _select(f"modules.{key}", pattern, architecture):
+                schemes[name] = replace(schemes[name], **change)
+    skipped = {name for pattern in settings.modules.skip for name in _select("modules.skip", pattern, architecture)}
+    if skipped == schemes.keys():
+        raise BadInput("modules.skip leaves nothing to quantize.")
+    return {
+        name: replace(scheme, shuffled=settings.regroups and scheme.group_size != PER_OUTPUT)
+        for name, scheme in schemes.items()
+        if name not in skipped
+    }
+
+
+def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
+    """The modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
+    wanted, chosen = f"*.{pattern.strip().lower()}.*", set()
+    for name, linear in architecture.linears():
+        if fnmatchcase(f".{name}.", wanted):
+            prefix = name.removesuffix(linear.name)
+            chosen |= {name} if linear.is_writer else {prefix + reader for reader in linear.branch.readers}
+    if not chosen:
+        ends = {".".join(name.split(".")[start:]) for name, _ in architecture.linears() for start in (0, 1, -2, -1)}
+        raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block. Nearest: {nearest(pattern, sorted(ends))}.")
+    return chosen
+
+
+def quantization_config(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Any]:
+    schemes, codec = module_schemes(settings, architecture), CODECS[settings.scheme.format]
+    exceptions: dict[str, Scheme | None] = {}
+    for name, linear in architecture.linears():
+        if schemes.get(name) != settings.scheme:
+            exceptions[name] = schemes.get(name)
+            if codec.names_fused_modules and not linear.is_writer:
+                exceptions[name.removesuffix(linear.name) + linear.branch.fused] = schemes.get(name)
+    return codec.describe(settings.scheme, exceptions)
