@@ -5,7 +5,7 @@ VENV := .venv
 INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
-.PHONY: quantize install lint test test-interop bench zoo healthy zoo-repair bench-repair
+.PHONY: quantize install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -42,6 +42,21 @@ $(INTEROP)/.installed: tests/interop/requirements.txt
 
 test-interop: install $(INTEROP)/.installed
 	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
+
+# KERNEL_PYTHON=python3 runs these three in any environment that has torch, triton and pytest.
+KERNEL_PYTHON ?= $(VENV)/bin/python
+KERNELS := PYTHONPATH=. $(KERNEL_PYTHON)
+test-gpu kernel-report bench-kernels: $(if $(filter $(VENV)/%,$(KERNEL_PYTHON)),install)
+
+test-gpu:
+	@$(KERNELS) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no GPU.')"
+	$(KERNELS) -m pytest --noconftest tests/test_kernels.py tests/test_kernels_gpu.py $(ARGS)
+
+kernel-report:
+	@$(KERNELS) benchmarks/kernel_report.py $(ARGS)
+
+bench-kernels:
+	@$(KERNELS) benchmarks/kernel_speed.py $(ARGS)
 
 bench: install $(PEERS)
 	@set -f; $(VENV)/bin/python benchmarks/bench.py $(ARGS)

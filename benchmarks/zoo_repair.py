@@ -12,8 +12,11 @@ from planting import Healthy, plant
 from zoo import chosen, download
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
-# Each case goes through the gate twice. This is long enough for the fault that needs a long prompt.
-SHORTER_GATE = ["validate.lengths=[1024]", "validate.answer_tokens=32"]
+
+
+def shorter_gate(case):
+    """Each case goes through the gate twice, so only the fault that needs a long prompt gets one."""
+    return [f"validate.lengths=[{1024 if 'long' in case.name else 64}]", "validate.answer_tokens=32"]
 
 
 def main(words):
@@ -22,7 +25,7 @@ def main(words):
         format = FORMATS[(turn + number) % len(FORMATS)]
         with tempfile.TemporaryDirectory() as work:
             checkpoint, overrides, _ = plant(case, healthy, Path(work), format)
-            report = api.repair(checkpoint, [*overrides, *SHORTER_GATE, f"output={work}/repaired"]).report
+            report = api.repair(checkpoint, [*overrides, *shorter_gate(case), f"output={work}/repaired"]).report
         if report.verdict != "accepted":
             outcome, failures = f"FAILED  {report.rejections[0].message}", failures + 1
         elif report.repair is None:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from quantgate.kernels import ops, twins
+from quantgate.kernels import layout, ops, twins
 
 
 def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor:
@@ -33,11 +33,8 @@ class PackedWeight:
         return len(self.groups), self.words.shape[1]
 
     @cached_property
-    def run_length(self) -> int:
-        """The group size if groups are consecutive, else 1."""
-        length = max(1, int((self.groups == 0).sum()))
-        in_order = consecutive_groups(len(self.groups), length, self.groups.device)
-        return length if torch.equal(self.groups, in_order) else 1
+    def operand(self) -> layout.Operand:
+        return layout.prepare(self.words, self.scales, self.zeros, self.groups, self.bits)
 
     def codes(self) -> Tensor:
         return ops.unpack(self.words, self.bits, len(self.groups))
@@ -46,7 +43,7 @@ class PackedWeight:
         return twins.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return ops.dequant_matmul(x, self.words, self.scales, self.zeros, self.groups, self.bits, self.run_length)
+        return ops.dequant_matmul(x, self.operand)
 
     def to(self, device: torch.device) -> "PackedWeight":
         tensors = (self.words, self.scales, self.zeros, self.groups)

@@ -9,27 +9,46 @@ which a regular package in the working directory would shadow.
 
 import os
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantgate.kernels import twins
+from quantgate.kernels.layout import Operand
 
 FIELD_WIDTHS = (2, 4, 8)
 PANEL = 32
 
 
 @cache
-def _triton_supports(device: torch.device) -> bool:
+def _reason_against_triton(device: torch.device) -> str | None:
     # Below sm_80, which Triton no longer supports, tl.dot has returned zeros without an error.
-    return torch.version.hip is not None or torch.cuda.get_device_capability(device) >= (8, 0)
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return "the GPU is older than sm_80"
+    try:
+        from quantgate.kernels.known_answers import first_mismatch
+
+        mismatch = first_mismatch(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A compiler, a driver or a missing C compiler can fail in any way.
+        return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split()):.200}"
+    return mismatch and f"Triton's {mismatch} gave a wrong answer"
+
+
+def fallback(device: torch.device) -> str | None:
+    """Why a GPU runs the twins, if it does. The first call checks the kernels on it."""
+    if device.type != "cuda":
+        return None
+    return _reason_against_triton(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
 
 
 def backend(device: torch.device) -> str:
     """Name what runs the packed operations on `device`."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "triton-interpreter"
-    return "triton" if device.type == "cuda" and _triton_supports(device) else "pytorch"
+    return "triton" if device.type == "cuda" and not fallback(device) else "pytorch"
 
 
 def _check_words(words: Tensor, bits: int, rows: int) -> None:
@@ -63,23 +82,41 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return twins.matmul(x, weight)
 
 
-def dequant_matmul(
-    x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, run_length: int = 1
-) -> Tensor:
-    """`matmul` by the weight `(code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`.
+def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
+    """`matmul` by a packed weight. Scales and then weights are rounded to the dtype of `x`, as engines round them.
 
-    `scales` are floats [G, N], `zeros` uint8 [G, N] and `groups` int32 [K], each below G. Scales and
-    then weights are rounded to the dtype of `x`, as serving engines round them. `run_length` promises
-    that `groups` changes only at its multiples, which lets a tile load one row of scales.
+    Call it once for each shape before capturing a CUDA graph, since the first call checks and tunes.
     """
-    _check_words(words, bits, x.shape[1])
-    if len(groups) != x.shape[1] or scales.shape != zeros.shape or scales.shape[1] != words.shape[1]:
-        raise ValueError("the groups, scales and zeros do not belong to these words")
-    if backend(x.device) == "pytorch":
-        return twins.dequant_matmul(x, words, scales, zeros, groups, bits)
-    from quantgate.kernels import triton_gemm
+    if x.shape[1] != operand.inputs:
+        raise ValueError(f"the weight takes {operand.inputs} inputs, not {x.shape[1]}")
+    return torch.ops.quantgate.dequant_matmul(x, *operand)
 
-    return triton_gemm.dequant_matmul(x, words, scales, zeros, groups, bits, run_length)
+
+def _dequant_matmul(x: Tensor, *fields: Any) -> Tensor:
+    operand = Operand(*fields)
+    if not len(x):
+        return _product_like(x, operand.words)
+    if operand.order is not None:
+        x = (x if len(operand.order) == x.shape[1] else torch.nn.functional.pad(x, (0, 1)))[:, operand.order]
+    if backend(x.device) == "pytorch":
+        return twins.dequant_matmul(x, operand.words, operand.scales, operand.zeros, operand.bits, operand.group)
+    from quantgate.kernels import gemm
+
+    return gemm.dequant_matmul(x, operand)
+
+
+def _product_like(x: Tensor, words: Tensor, *unused: Any) -> Tensor:
+    return x.new_empty((x.shape[0], words.shape[1]))
+
+
+# As an operator of torch's, it is one opaque node to torch.compile.
+_LIBRARY = torch.library.Library("quantgate", "FRAGMENT")
+_LIBRARY.define(
+    "dequant_matmul(Tensor x, Tensor words, Tensor scales, Tensor? zeros, Tensor? order, int bits, int group, "
+    "int inputs) -> Tensor"
+)
+_LIBRARY.impl("dequant_matmul", _dequant_matmul, "CompositeExplicitAutograd")
+torch.library.register_fake("quantgate::dequant_matmul", _product_like, lib=_LIBRARY)
 
 
 def round_panel(
@@ -87,8 +124,14 @@ def round_panel(
 ) -> tuple[Tensor, Tensor]:
     """GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
 
-    `targets` and `errors` are [K, N], and both are overwritten. Row by row, the code is the integer from 0 to
+    `targets` and `errors` are contiguous [K, N], and both are overwritten. Row by row, the code is the integer from 0 to
     `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.
     Returns the uint8 codes, and for each column the sum of `importance[k]` times what that rounding missed, squared.
     """
-    return twins.round_panel(targets, errors, feedback, importance, top_code)
+    if len(targets) > PANEL or not (targets.is_contiguous() and errors.is_contiguous()):
+        raise ValueError(f"a panel is at most {PANEL} contiguous rows")
+    if backend(targets.device) == "pytorch":
+        return twins.round_panel(targets, errors, feedback, importance, top_code)
+    from quantgate.kernels import triton_rounding
+
+    return triton_rounding.round_panel(targets, errors, feedback, importance, top_code)

@@ -54,7 +54,7 @@ def _launch(kernel: triton.JITFunction, source: Tensor, target: Tensor, rows: in
     columns = source.shape[1]
     grid = (triton.cdiv(rows, TILE_WORDS * (32 // bits)), triton.cdiv(columns, TILE_COLUMNS))
     with torch.cuda.device_of(source):
-        kernel[grid](source.contiguous(), target, rows, columns, bits, TILE_WORDS, TILE_COLUMNS)
+        kernel[grid](source.contiguous(), target, rows, columns, bits, TILE_WORDS, TILE_COLUMNS, enable_fp_fusion=True)
     return target
 
 

@@ -55,10 +55,18 @@ def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight
 
 
-def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Tensor:
-    width = max(1, SLAB_WEIGHTS // len(groups))
-    slabs = zip(words.split(width, 1), scales.split(width, 1), zeros.split(width, 1), strict=True)
-    return torch.cat([matmul(x, dequantize(*slab, groups, bits, x.dtype)) for slab in slabs], dim=1)
+def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group: int) -> Tensor:
+    wide, inputs, products = x.float(), x.shape[1], []
+    width = max(SLAB_WEIGHTS // inputs, 1)
+    for part in (slice(start, start + width) for start in range(0, words.shape[1], width)):
+        weight = _fields(words[:, part], bits, inputs).float()
+        if inputs % group:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, -inputs % group))
+        by_group = weight.unflatten(0, (-1, group))
+        by_group -= 1 << (bits - 1) if zeros is None else zeros[:, None, part].float()
+        by_group *= scales[:, None, part].to(x.dtype).float()
+        products.append(_fp32_matmul(wide, weight.copy_(weight.to(x.dtype))[:inputs]))
+    return torch.cat(products, dim=1).to(x.dtype)
 
 
 def round_panel(

@@ -69,7 +69,7 @@ def _round_on_each(
     """Codes [inputs, candidates, outputs], and the error that each candidate leaves in each output."""
     scales, zeros = (part.flatten() for part in grids)
     # Counted in steps of each candidate's scale, from its code 0.
-    errors = torch.addcdiv(grids.zeros, wanted[:, None], grids.scales).flatten(1)
+    errors = torch.addcdiv(grids.zeros, wanted[:, None], grids.scales).flatten(1).contiguous()
     codes, costs = torch.empty_like(errors, dtype=torch.uint8), torch.zeros_like(zeros)
     for start in range(0, len(wanted), ops.PANEL):
         rows = slice(start, start + ops.PANEL)

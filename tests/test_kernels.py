@@ -1,3 +1,5 @@
+"""These run on the twins, again on Triton in the interpreter, and on Triton itself where there is a GPU."""
+
 import os
 import subprocess
 import sys
@@ -6,102 +8,127 @@ from pathlib import Path
 import pytest
 import torch
 
-from quantgate.kernels import ops
+from quantgate.kernels import gemm, known_answers, layout, ops, triton_packing, twins
 
-from editing import bit_stream
+from kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = torch.device("cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu")
-
-
-def draw(seed):
-    generator = torch.Generator().manual_seed(seed)
-    return generator, lambda low, high: int(torch.randint(low, high, (), generator=generator))
+HALVES = [torch.float16, torch.bfloat16]
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="only the inner run is interpreted")
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("seed", range(4))
-def test_packing_is_numpys_bit_stream(bits, seed):
-    generator, number = draw(seed)
-    codes = torch.randint(0, 2**bits, (number(1, 300), number(1, 200)), generator=generator, dtype=torch.uint8)
-    words = bit_stream(codes, bits)
+def test_packing_is_bit_exact(bits, seed):
+    torch.manual_seed(seed)
+    codes = torch.randint(2**bits, torch.randint(1, 300, (2,)).tolist()).byte()
+    words = words_of(codes, bits)
     assert torch.equal(ops.pack(codes.to(DEVICE), bits).cpu(), words)
     assert torch.equal(ops.unpack(words.to(DEVICE), bits, len(codes)).cpu(), codes)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [path.max_rows + beyond for path in gemm.PATHS for beyond in (0, 1)])
+@pytest.mark.parametrize("seed", range(1 if DEVICE.type == "cuda" else 4))
+def test_products_match_float64_on_both_sides_of_each_threshold(seed, rows, dtype):
+    shape = draw_shape(f"{seed} {rows} {dtype}")
+    operand, weight = make_weight(dtype, **shape)
+    x = make_rows(dtype, rows, shape["inputs"])
+    assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
+
+
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs", "bits", "group", "shuffled"),
-    [(1, 64, 64, 4, 32, False), (16, 100, 70, 4, 32, False), (17, 128, 9, 8, 128, False), (65, 96, 65, 4, 16, False),
-     (3, 128, 130, 4, 32, True), (2, 72, 8, 2, 72, False)],
-)  # fmt: skip
-def test_dequant_matmul_matches_a_float64_product(dtype, rows, inputs, outputs, bits, group, shuffled):
-    generator, _ = draw(inputs)
-    groups = torch.arange(inputs, dtype=torch.int32) // group
-    groups = groups[torch.randperm(inputs, generator=generator)] if shuffled else groups
-    codes, zeros = (
-        torch.randint(0, 2**bits, (count, outputs), generator=generator, dtype=torch.uint8)
-        for count in (inputs, int(groups.max()) + 1)
-    )
-    scales = (torch.rand(zeros.shape, generator=generator) + 0.1).half() / 2**bits
-    x = torch.randn(rows, inputs, generator=generator).to(dtype)
-    weight = ((codes.double() - zeros[groups].double()) * scales.to(dtype)[groups].double()).to(dtype)
-    exact = x.double() @ weight.double()
-    on_device = (tensor.to(DEVICE) for tensor in (x, bit_stream(codes, bits), scales, zeros, groups))
-    product = ops.dequant_matmul(*on_device, bits, 1 if shuffled else group).cpu()
-    assert product.dtype == dtype
-    # One rounding of the result, and fp32's error in the sum.
-    torch.testing.assert_close(product.double(), exact, rtol=0.51 * torch.finfo(dtype).eps, atol=1e-5)
+    ("dtype", "bits", "group"),
+    [(torch.float32, 4, 32), (torch.float16, 2, 64), (torch.float16, 4, 16), (torch.float16, 4, 96)],
+)
+def test_unusual_weights_match_float64(dtype, bits, group):
+    operand, weight = make_weight(dtype, 224, 24, bits, group)
+    x = make_rows(dtype, 3, 224)
+    assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
 
 
-def test_sums_are_fp32_and_only_the_result_overflows():
-    codes = torch.full((128, 2), 15, dtype=torch.uint8)
-    codes[64:, 0] = 1
-    parts = (bit_stream(codes, 4), torch.ones(1, 2), torch.full((1, 2), 8, dtype=torch.uint8), torch.zeros(128).int())
-    x = torch.full((1, 128), 30_000.0).half()
-    product = ops.dequant_matmul(*(tensor.to(DEVICE) for tensor in (x, *parts)), 4, 128)
-    assert product.tolist() == [[0, float("inf")]]
+@pytest.mark.parametrize("rows", [1, 2, 17, 65, 257])
+def test_sums_are_fp32_and_only_the_result_overflows(rows):
+    codes = torch.full((256, 2), 15, dtype=torch.uint8)
+    codes[128:, 0] = 1
+    parts = (words_of(codes, 4), torch.ones(1, 2), torch.full((1, 2), 8).byte(), torch.zeros(256).int())
+    operand = layout.prepare(*(part.to(DEVICE) for part in parts), 4)
+    product = ops.dequant_matmul(torch.full((rows, 256), 30_000.0, device=DEVICE).half(), operand)
+    assert product.tolist() == [[0, float("inf")]] * rows
 
 
-def test_words_of_the_wrong_size_are_refused():
+@pytest.mark.parametrize(("rows", "top_code"), [(32, 15), (16, 255)])
+def test_the_column_loop_matches_float64(rows, top_code):
+    torch.manual_seed(0)
+    wanted, carried = torch.rand(rows, 300) * (top_code + 4) - 2, torch.randn(rows, 300) / 4
+    feedback, importance = torch.randn(rows, rows) / 8, torch.rand(rows)
+    errors = wanted.to(DEVICE, copy=True)
+    parts = ((wanted + carried).to(DEVICE), errors, feedback.to(DEVICE), importance.to(DEVICE))
+    codes, costs = (part.cpu().double() for part in ops.round_panel(*parts, top_code))
+    targets = wanted + carried + feedback.double().tril(-1) @ (wanted - codes)
+    assert (targets.clamp(0, top_code) - codes).abs().max() < 0.5001
+    torch.testing.assert_close(errors.cpu(), (wanted - codes).float())
+    torch.testing.assert_close(costs, importance.double() @ (targets - codes).square(), rtol=1e-3, atol=0)
+
+
+def test_operands_of_the_wrong_size_are_refused():
     with pytest.raises(ValueError, match="does not hold 64 rows"):
         ops.unpack(torch.zeros(4, 4, dtype=torch.int32), 4, 64)
+    with pytest.raises(ValueError, match="takes 64 inputs, not 32"):
+        ops.dequant_matmul(make_rows(torch.float16, 1, 32), make_weight(torch.float16, 64, 8)[0])
 
 
-@pytest.mark.skipif(INTERPRETED, reason="this is the inner run")
+@pytest.mark.skipif(INTERPRETED, reason="tracing never reaches the kernels")
+def test_torch_compile_takes_the_product_as_one_node():
+    operand, weight = make_weight(torch.float16, 64, 16, shuffled=True)
+    x = make_rows(torch.float16, 3, 64)
+    torch.library.opcheck(torch.ops.quantgate.dequant_matmul, (x, *operand))
+    compiled = torch.compile(lambda x: -ops.dequant_matmul(x, operand), backend="aot_eager", fullgraph=True)
+    assert_rounded_once(compiled(x), x, -weight)
+
+
+@interpreted
+def test_the_inner_run_uses_triton(monkeypatch):
+    monkeypatch.delattr(twins, "dequant_matmul")
+    monkeypatch.delattr(twins, "round_panel")
+    test_unusual_weights_match_float64(torch.float16, 4, 32)
+    test_the_column_loop_matches_float64(4, 15)
+
+
+@interpreted
+def test_every_tile_gives_the_known_answers():
+    assert known_answers.first_mismatch(DEVICE) is None
+
+
+@interpreted
+def test_the_tuner_launches_a_path(monkeypatch):
+    path = next(path for path in gemm.PATHS if len(path.tiles) == 1)
+    operand, weight = make_weight(torch.float16, 256, 24)
+    x, fused = make_rows(torch.float16, path.max_rows, 256), gemm._fused
+    monkeypatch.setattr(gemm, "_fused", lambda x, operand, path, tile, shared: fused(x, operand, path, None, shared))
+    assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
+
+
+@interpreted
+@pytest.mark.parametrize("fault", ["zeros", "crash", "volta"])
+def test_a_gpu_that_cannot_be_trusted_gets_the_twins(monkeypatch, fault):
+    check, product = known_answers.first_mismatch, gemm.dequant_matmul
+    monkeypatch.setattr(known_answers, "first_mismatch", lambda device: check(DEVICE))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0) if fault == "volta" else (9, 0))
+    monkeypatch.setattr(gemm, "dequant_matmul", lambda x, *more: product(x, *more) * (len(x) == 1))
+    if fault == "crash":
+        monkeypatch.setattr(triton_packing, "pack", None)
+    ops._reason_against_triton.cache_clear()
+    gpu, says = torch.device("cuda", 0), {"zeros": "split-K product", "crash": "TypeError", "volta": "sm_80"}
+    assert says[fault] in ops.fallback(gpu)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert ops.backend(gpu) == "pytorch"
+
+
+@pytest.mark.skipif(INTERPRETED or DEVICE.type == "cuda", reason="these tests are already running on Triton")
 def test_the_triton_kernels_pass_these_tests_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", __file__]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
-
-
-@pytest.mark.skipif(not INTERPRETED, reason="only the inner run is interpreted")
-def test_the_inner_run_uses_triton():
-    ops.pack(torch.zeros(8, 1, dtype=torch.uint8), 4)
-    assert "quantgate.kernels.triton_packing" in sys.modules
-
-
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter does not compile")
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "fp16"), (90, "bf16"), (90, "fp32")])
-def test_the_kernels_compile_for_gpus(capability, dtype):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from quantgate.kernels import triton_gemm, triton_packing
-
-    def ptx(kernel, types, constants):
-        signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
-        source = triton.compiler.ASTSource(
-            kernel, signature, dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
-        )
-        return triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["ptx"]
-
-    types = [f"*{dtype}", "*i32", f"*{dtype}", "*u8", "*i32", f"*{dtype}", "i32", "i32"]
-    gemm = ptx(triton_gemm.dequant_matmul_kernel, types, [4096, 4, capability == 80, False, 64, 64, 32])
-    assert "atom." not in gemm and "tf32" not in gemm
-    assert dtype == "fp32" or f".f32.{dtype.replace('fp', 'f')}." in gemm
-    assert "st.global" in ptx(triton_packing.pack_kernel, ["*u8", "*i32", "i32", "i32"], [4, 16, 128])
-    assert "st.global" in ptx(triton_packing.unpack_kernel, ["*i32", "*u8", "i32", "i32"], [8, 16, 128])
 
 
 def test_kernels_is_no_regular_package():

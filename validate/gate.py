@@ -41,7 +41,10 @@ class Judgement(NamedTuple):
 
 def new_report() -> Report:
     device = default_device()
-    return Report(versions=installed_versions(), device=describe(device), kernels=ops.backend(device))
+    report = Report(versions=installed_versions(), device=describe(device), kernels=ops.backend(device))
+    if reason := ops.fallback(device):
+        report.note_fallback(str(device), reason)
+    return report
 
 
 @torch.no_grad()

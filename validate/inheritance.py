@@ -100,7 +100,7 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
                 yield changed("The source's chat template is missing.")
             else:
                 texts = [text or "" for text in differing]
-                start = max(0, len(commonprefix(texts)) - 20)
+                start = max(0, len(commonprefix(texts)) - 20)  # noqa: RUF071 (these are no paths)
                 found, wanted = (text[start : start + 80] for text in texts)
                 yield changed(f"The chat template renders {found!r} where the source's renders {wanted!r}.")
             break

@@ -92,7 +92,9 @@ class Matrix:
                 else:
                     threads = max(1, torch.get_num_threads() // tp)
                     job = Job(self.model.folder, self.answered, stops, dtypes, tp, threads)
-                    by_dtype = run_ranks(job, self.settings.timeout, advance)
+                    by_dtype, fallbacks = run_ranks(job, self.settings.timeout, advance)
+                    for device, reason in fallbacks.items():
+                        self.report.note_fallback(device, reason)
             release_memory()
             yield from (((dtype, tp), by_dtype[dtype]) for dtype in dtypes)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 JOB_FILE = "job.pickle"
 RESULT_FILE = "result.pickle"
+FALLBACK_SUFFIX = ".fallback"
 SECONDS_BETWEEN_BEATS = 0.2
 
 
@@ -54,6 +55,7 @@ def main(scratch: Path, index: int, beat_descriptor: int) -> None:
     import torch
     import torch.distributed as dist
 
+    from quantgate.kernels import ops
     from quantgate.model.architecture import DTYPES
     from quantgate.model.device import default_device
     from quantgate.model.sharding import Rank
@@ -66,6 +68,8 @@ def main(scratch: Path, index: int, beat_descriptor: int) -> None:
     device = default_device(index)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if reason := ops.fallback(device):
+        (scratch / f"{device}{FALLBACK_SUFFIX}").write_text(reason)
     model = StoredModel(job.folder)
     dist.init_process_group(
         "nccl" if torch.cuda.device_count() >= job.tp else "gloo",

@@ -16,20 +16,21 @@ import quantgate
 from quantgate.errors import RunFailed
 from quantgate.progress import Advance
 from quantgate.validate.generation import Outcome
-from quantgate.validate.rank import JOB_FILE, RESULT_FILE, Job
+from quantgate.validate.rank import FALLBACK_SUFFIX, JOB_FILE, RESULT_FILE, Job
 
 # Importing torch from a cold disk gives no sign of life, whatever `validate.timeout` is.
 STARTUP_SECONDS = 120
 
 
-def run_ranks(job: Job, timeout: float, advance: Advance) -> dict[str, list[Outcome]]:
-    """Return the outcomes by dtype. `advance` gets 1 in all for each dtype."""
+def run_ranks(job: Job, timeout: float, advance: Advance) -> tuple[dict[str, list[Outcome]], dict[str, str]]:
+    """Return the outcomes by dtype, and by device why Triton was not used. `advance` gets 1 in all for each dtype."""
     with tempfile.TemporaryDirectory(prefix="quantgate-") as name, ExitStack() as stack:
         scratch = Path(name)
         (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
         ranks = [stack.enter_context(_started(scratch, index)) for index in range(job.tp)]
         _supervise(ranks, scratch, timeout, advance)
-        return pickle.loads((scratch / RESULT_FILE).read_bytes())
+        fallbacks = {path.stem: path.read_text() for path in scratch.glob(f"*{FALLBACK_SUFFIX}")}
+        return pickle.loads((scratch / RESULT_FILE).read_bytes()), fallbacks
 
 
 @contextmanager

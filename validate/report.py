@@ -91,6 +91,11 @@ class Report:
         self.findings.append(finding)
         self.verdict = "rejected"
 
+    def note_fallback(self, device: str, reason: str) -> None:
+        finding = Finding(check="device", severity="warn", message=f"{device} ran PyTorch's kernels, since {reason}.")
+        if finding not in self.findings:
+            self.findings.append(finding)
+
     def failed_checks(self, cell: Cell) -> list[str]:
         return list(dict.fromkeys(finding.check for finding in self.rejections if cell.produced(finding)))
 

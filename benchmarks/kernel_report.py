@@ -1,0 +1,155 @@
+"""Compiles every shipped kernel configuration with no device, and fails on an unsafe or wasteful one.
+
+Arguments pick targets, such as sm_90.
+"""
+
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from itertools import cycle, product
+from typing import NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from quantgate.kernels import gemm, ops, triton_gemm, triton_packing, triton_rounding
+
+# With the shared memory that a block may have, in KiB.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163),
+    "sm_89": (GPUTarget("cuda", 89, 32), 99),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
+}
+# Qwen2.5-72B's down_proj.
+INPUTS, OUTPUTS = 29_568, 8192
+TENSOR_CORES = re.compile(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
+ATOMIC = re.compile(r"\b(atom|red)\.(?!async)|_atomic_")
+# In Triton's own IR: a float addition, product of tiles or reduction whose result is 16 bits wide.
+NARROW_SUM = re.compile(r"(arith\.addf|math\.fma) .*: (tensor<\S*x)?b?f16\b|tt\.dot .*-> tensor<\S*xb?f16")
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: object
+    types: dict
+    constants: dict
+    options: dict
+    # The weights of one turn of its loop, or of one program.
+    weights: int
+    needs_tensor_cores: bool = False
+
+
+def cases():
+    # The group size only changes which scales a tile loads, so the variants take turns.
+    groups = cycle((32, 64, 128, INPUTS, 32))
+    for bits, dtype, has_zeros in product((4, 8), ("fp16", "bf16"), (False, True)):
+        variant = f"{bits}-bit {dtype} {'zeros' if has_zeros else 'symmetric'}"
+        types = {"x": f"*{dtype}", "words": "*i32", "scales": "*fp16", "zeros": "*u8", "out": f"*{dtype}", "M": "i32"}
+        shared = {"N": OUTPUTS, "K": INPUTS, "BITS": bits, "BF16_IN_FP32": False} | (
+            {} if has_zeros else {"zeros": None}
+        )
+        for path, tile in ((path, tile) for path in gemm.PATHS for tile in path.tiles):
+            span, group = path.span(INPUTS, OUTPUTS), next(groups)
+            yield Case(
+                f"{path.name} {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",
+                path.kernel,
+                types | ({"out": "*fp32"} if span < INPUTS else {}),
+                shared | tile.sizes | {"SPAN": span, "GROUP": group},
+                tile.options,
+                tile.outputs * tile.inputs,
+                needs_tensor_cores=path.max_rows > 1,
+            )
+        constants, weights = shared | gemm.DEQUANTIZE_TILE | {"GROUP": 32}, math.prod(gemm.DEQUANTIZE_TILE.values())
+        yield Case(f"dequantize {variant}", triton_gemm.dequantize_kernel, types, constants, {}, weights)
+    for dtype in ("fp16", "bf16"):
+        types, constants = {"parts": "*fp32", "out": f"*{dtype}", "size": "i32"}, {"PARTS": 8, "TILE": gemm.ADDING_TILE}
+        yield Case(f"add parts {dtype}", triton_gemm.add_parts_kernel, types, constants, {}, 0)
+    types = {"codes": "*u8", "words": "*i32", "rows": "i32", "columns": "i32"}
+    tile = {"TILE_WORDS": triton_packing.TILE_WORDS, "TILE_COLUMNS": triton_packing.TILE_COLUMNS}
+    for bits, name in product((4, 8), ("pack", "unpack")):
+        kernel, weights = getattr(triton_packing, f"{name}_kernel"), math.prod(tile.values()) * 32 // bits
+        yield Case(f"{name} {bits}-bit", kernel, types, tile | {"BITS": bits}, {}, weights)
+    types |= dict.fromkeys(("targets", "errors", "feedback", "importance", "costs"), "*fp32")
+    constants = {"ROWS": ops.PANEL, "TOP_CODE": 15, "TILE": triton_rounding.TILE}
+    yield Case("column loop", triton_rounding.round_panel_kernel, types, constants, {}, ops.PANEL * constants["TILE"])
+
+
+def compile_for(case, target):
+    names = case.kernel.arg_names
+    signature = {name: "constexpr" if name in case.constants else case.types[name] for name in names}
+    # As a launch finds them: tensors are aligned, and sizes other than the rows are multiples of 16.
+    aligned = [index for index, name in enumerate(names) if name not in case.constants and name != "M"]
+    hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
+    source = triton.compiler.ASTSource(case.kernel, signature, case.constants, hints)
+    return triton.compile(source, target=target, options=case.options | gemm.OPTIONS)
+
+
+def machine_code(compiled):
+    """Registers, spills, and the listing."""
+    if listing := compiled.asm.get("amdgcn"):
+        registers, spills = (int(re.search(rf"\.vgpr_{key}:\s+(\d+)", listing)[1]) for key in ("count", "spill_count"))
+        return registers, spills, listing
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        listing = subprocess.run(command, text=True, capture_output=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return registers, stack // 4, listing
+
+
+def loop_length(listing):
+    """The instructions of the longest loop that does arithmetic, or of the whole kernel if it has none."""
+    labels, names, loops = {}, [], []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(names)
+        elif instruction := re.match(r"\s+(?:/\*\w+\*/\s+(?:@\S+ )?([A-Z]\w+)|((?:[sv]|ds|global|buffer)_\w+))", line):
+            names.append(instruction[1] or instruction[2])
+            # NVIDIA's retries of a wait lie after the exit and jump back, but are no loops.
+            if (jump := re.search(r"(?:BRA|s_c?branch).*?(\.L\w+)", line)) and jump[1] in labels:
+                body = names[labels[jump[1]] :]
+                loops += [len(body)] if "EXIT" not in body and any("fma" in name.lower() for name in body) else []
+    return max(loops, default=len(names))
+
+
+def inspect(case, name):
+    """A line of figures, and what is wrong."""
+    target, shared_limit = TARGETS[name]
+    compiled = compile_for(case, target)
+    registers, spills, listing = machine_code(compiled)
+    assembly, shared = compiled.asm.get("ptx", listing), compiled.metadata.shared / 1024
+    threads = compiled.metadata.num_warps * target.warp_size
+    cost = f"{loop_length(listing) * threads / case.weights:.1f}" if case.weights else "–"
+    faults = {
+        "spills": spills,
+        "too much shared memory": shared > shared_limit,
+        "a 16-bit sum": NARROW_SUM.search(compiled.asm["ttir"]),
+        "an atomic": ATOMIC.search(assembly),
+        "no tensor cores": case.needs_tensor_cores and not TENSOR_CORES.search(assembly),
+    }
+    return f"{name:8}{case.name:52}{registers:10}{spills:7}{shared:11.0f}{cost:>11}", [
+        key for key in faults if faults[key]
+    ]
+
+
+def main(names):
+    if not set(names) <= set(TARGETS):
+        sys.exit(f"The targets are {', '.join(TARGETS)}.")
+    print(f"{'':60} Registers Spills Shared KiB Per weight")
+    jobs, failures = list(product(names, cases())), 0
+    for name, case in jobs:
+        line, faults = inspect(case, name)
+        print(line + (f"  FAIL: {', '.join(faults)}" if faults else ""), flush=True)
+        failures += bool(faults)
+    print(f"{failures} of {len(jobs)} fail")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or list(TARGETS)))

@@ -1,0 +1,54 @@
+"""Checks the Triton kernels against their twins on a device. Compilers have been wrong without an error."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from quantgate.kernels import gemm, triton_packing, triton_rounding, twins
+from quantgate.kernels.layout import prepare
+
+INPUTS, OUTPUTS, GROUP = 256, 144, 32
+
+
+def first_mismatch(device: torch.device) -> str | None:
+    """Small whole numbers make every sum exact, so the answers must be equal bit for bit."""
+    for name, found, wanted in _answers(device):
+        if not torch.equal(found.cpu(), wanted):
+            return name
+    return None
+
+
+def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator)
+
+    groups = torch.arange(INPUTS) // GROUP
+    for bits, dtype in product((4, 8), (torch.float16, torch.bfloat16)):
+        codes = draw(0, 1 << bits, INPUTS, OUTPUTS).byte()
+        words = twins.pack(codes, bits)
+        yield "pack", triton_packing.pack(codes.to(device), bits), words
+        yield "unpack", triton_packing.unpack(words.to(device), bits, INPUTS), codes
+        scales, zeros = draw(1, 4, INPUTS // GROUP, OUTPUTS).half() / 64, draw(0, 1 << bits, INPUTS // GROUP, OUTPUTS)
+        # Half of the cases are symmetric.
+        if (bits == 4) == (dtype == torch.float16):
+            zeros.fill_(1 << (bits - 1))
+        parts = (words, scales, zeros.byte(), groups)
+        operand = prepare(*(part.to(device) for part in parts), bits)  # type: ignore[call-arg, arg-type]
+        weight = twins.dequantize(*parts, bits, dtype)
+        launches = [(path.name, path.max_rows, tile) for path in gemm.PATHS for tile in path.tiles]
+        for name, rows, tile in (*launches, ("dense", gemm.PATHS[-1].max_rows + 1, None)):
+            x = draw(-2, 3, rows, INPUTS).to(dtype)
+            found = gemm.dequant_matmul(x.to(device), operand, tile)
+            yield f"{bits}-bit {name} product in {dtype}", found, twins.matmul(x, weight)
+    wanted, feedback = draw(-8, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
+    panel = (wanted, wanted, feedback, torch.ones(32))
+    ours, theirs = ([part.to(where, copy=True) for part in panel] for where in (device, "cpu"))
+    found_codes, found_costs = triton_rounding.round_panel(*ours, top_code=15)  # type: ignore[misc]
+    codes, costs = twins.round_panel(*theirs, top_code=15)  # type: ignore[misc]
+    yield "column loop", found_codes, codes
+    yield "column loop's errors", ours[1], theirs[1]
+    yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()

@@ -1,0 +1,42 @@
+"""A packed weight as the GEMM kernels want it, whatever order its file had."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.kernels import twins
+
+# This many inputs in a row always share a group.
+RUN = 32
+
+
+class Operand(NamedTuple):
+    """`weight[k, n] = (code[k, n] - zeros[k // group, n]) * scales[k // group, n]`. K and `group` are whole runs."""
+
+    words: Tensor  # int32 [K * bits / 32, N]
+    scales: Tensor  # float [G, N]
+    zeros: Tensor | None  # uint8 [G, N], or None where each is the middle code.
+    # The input that each row is for, or None if they are in order. A row of padding names one past the last.
+    order: Tensor | None
+    bits: int
+    group: int
+    inputs: int
+
+
+def prepare(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Operand:
+    """Do once, on loading, what would otherwise be a gather in the inner loop. `groups` has each input's group."""
+    if scales.shape != zeros.shape or scales.shape[1] != words.shape[1]:
+        raise ValueError("the scales and zeros do not belong to these words")
+    inputs, sizes = len(groups), groups.bincount(minlength=len(scales))
+    group, order = -(-int(sizes.max()) // RUN) * RUN, None
+    position = torch.arange(inputs, device=words.device)
+    if inputs % RUN or not torch.equal(groups.long(), position // group):
+        by_group, members = groups.long().sort(stable=True)
+        rows = by_group * group + position - (sizes.cumsum(0) - sizes)[by_group]
+        order = position.new_full((len(scales) * group,), inputs).index_copy_(0, rows, members)
+        # Padding gets its zero point as its code, so that its weight is zero.
+        codes = zeros.repeat_interleave(group, 0).index_copy_(0, rows, twins.unpack(words, bits, inputs)[members])
+        words = twins.pack(codes, bits)
+    own_zeros = None if (zeros == 1 << (bits - 1)).all() else zeros.contiguous()
+    return Operand(words.contiguous(), scales.contiguous(), own_zeros, order, bits, group, inputs)
