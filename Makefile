@@ -1,15 +1,23 @@
 RECIPE ?= smollm2-135m-g32
+SUITE ?= default
+FOLDER ?= outputs/$(RECIPE)
 PYTHON ?= python3
 TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
-.PHONY: quantize install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair
+.PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
 	@set -f; $(VENV)/bin/quantgate quantize "$(RECIPE)" $(ARGS)
+
+push: install
+	@set -f; $(VENV)/bin/quantgate push "$(FOLDER)" $(if $(REPO),"repo=$(REPO)") $(ARGS)
+
+nightly: install
+	@set -f; $(VENV)/bin/quantgate nightly "$(SUITE)" $(ARGS)
 
 install: $(VENV)/.installed
 

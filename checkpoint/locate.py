@@ -18,6 +18,9 @@ class Location:
     folder: Path
     commit: str | None = None  # Only on the Hub.
 
+    def describe(self) -> dict[str, str | None]:
+        return {"name": self.name, "commit": self.commit, "folder": str(self.folder)}
+
     def fetch_weights(self) -> None:
         """Download the tensors. `locate` leaves them, so that a bad recipe is refused first."""
         if self.commit is None:

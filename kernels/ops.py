@@ -124,7 +124,7 @@ def round_panel(
 ) -> tuple[Tensor, Tensor]:
     """GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
 
-    `targets` and `errors` are contiguous [K, N], and both are overwritten. Row by row, the code is the integer from 0 to
+    `targets` and `errors` are contiguous [K, N], and are overwritten. Row by row, the code is the integer from 0 to
     `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.
     Returns the uint8 codes, and for each column the sum of `importance[k]` times what that rounding missed, squared.
     """

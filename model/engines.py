@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
@@ -236,3 +237,16 @@ def all_objections(
         tps = [1, *tps]
     for tp in tps:
         yield from objections(architecture, schemes, engine, tp)
+
+
+def engine_table(architecture: Architecture, schemes: Mapping[str, Scheme], tps: list[int]) -> list[dict[str, Any]]:
+    rows = []
+    for engine, version in ENGINE_VERSIONS.items():
+        found = list(all_objections(architecture, schemes, engine, tps))
+        for tp in sorted({*tps, *(objection.tp for objection in found)}):
+            own = [objection for objection in found if objection.tp == tp]
+            refused = source_refusal(architecture, engine, tp) or any(objection.decisive for objection in own)
+            loads = "no" if refused else "doubtful" if own else "yes"
+            reasons = [objection.reason for objection in own]
+            rows.append({"engine": engine, "version": version, "tp": tp, "loads": loads, "reasons": reasons})
+    return rows

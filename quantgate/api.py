@@ -5,53 +5,56 @@ A rejection is a result, not an error. `BadInput` is exit code 2 of the command,
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from quantgate.compose import load_recipe, load_settings
+from quantgate.compose import load_recipe, load_settings, split_hydra_overrides
 from quantgate.errors import BadInput, QuantgateError, RunFailed
 from quantgate.progress import Progress
-from quantgate.schema import Repair, Validation
-from quantgate.validate.report import Cell, Finding, Report, Verdict
+from quantgate.publish.history import Record
+from quantgate.publish.settings import PushSettings
+from quantgate.results import Night, Plan, Push, Result
+from quantgate.schema import Nightly, Repair, Validation
+from quantgate.validate.report import Cell, Finding, Report
 
 __all__ = [
     "BadInput",
     "Cell",
     "Finding",
+    "Night",
+    "Plan",
+    "Push",
     "QuantgateError",
+    "Record",
     "Report",
     "Result",
     "RunFailed",
+    "nightly",
+    "plan",
+    "push",
     "quantize",
     "repair",
     "validate",
 ]
 
 
-@dataclass(frozen=True)
-class Result:
-    report: Report
-    folder: Path
-    # Where the judged files are: the run's checkpoint/, rejected/ or unvalidated/, or else the input.
-    weights: Path
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.report.verdict
-
-    @property
-    def accepted(self) -> bool:
-        return self.verdict == "accepted"
-
-
 def quantize(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Run a shipped recipe or a YAML file, with `key=value` overrides."""
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
+    from quantgate.pushing import check_login, run_push
     from quantgate.quantizing import run_quantize
 
-    run, weights, report = run_quantize(settings, Progress(visible=progress))
-    return Result(report, run.path, weights)
+    shown = Progress(visible=progress)
+    check_login(settings.push, shown)
+    run, weights, report = run_quantize(settings, shown)
+    result = Result(report, run.path, weights)
+    if not (settings.push.repo and result.accepted):
+        return result
+    try:
+        return replace(result, push=run_push(run.path, settings.push, shown))
+    except QuantgateError as error:
+        raise type(error)(f"{error}\nThe accepted weights are in {weights}; `quantgate push` sends them.") from error
 
 
 def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
@@ -70,6 +73,31 @@ def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *,
 
     run, weights, report = run_repair(os.fspath(checkpoint), settings, Progress(visible=progress))
     return Result(report, run.path, weights)
+
+
+def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Plan:
+    """What `quantize` would need and make. No weight is downloaded or read."""
+    settings = load_recipe(os.fspath(recipe), _as_list(overrides))
+    from quantgate.planning import run_plan
+
+    return run_plan(settings)
+
+
+def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Push:
+    """Send a run folder's accepted weights to the Hub in one commit. A refusal is a result."""
+    settings = load_settings(PushSettings, [own.removeprefix("push.") for own in _as_list(overrides)])
+    from quantgate.pushing import run_push
+
+    return run_push(Path(folder), settings, Progress(visible=progress))
+
+
+def nightly(suite: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Night:
+    """Run a shipped suite or a YAML file, and compare each entry with its last good night."""
+    hydra_overrides, own = split_hydra_overrides(_as_list(overrides))
+    settings = load_settings(Nightly, own)
+    from quantgate.watching import run_nightly
+
+    return run_nightly(os.fspath(suite), settings, hydra_overrides, Progress(visible=progress))
 
 
 def _as_list(overrides: Sequence[str]) -> list[str]:

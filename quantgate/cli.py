@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantgate import __version__
-from quantgate.errors import BadInput, RunFailed
+from quantgate.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed
 from quantgate.text import printable
 
-DONE, REJECTED, BAD_INPUT, FAILED = range(4)
-EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, 2 bad input, 3 the run itself failed."
+EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, refused or regressed, 2 bad input, 3 the run itself failed."
+SWEEPABLE = ("quantize", "validate", "repair")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,20 +48,72 @@ def _parser() -> argparse.ArgumentParser:
             "a folder or a Hub id",
             "output=outputs/fixed repair.headroom=8 repair.pad=true validate.tp=[1,2,4]",
         ),
+        (
+            "plan",
+            "show what a recipe needs and makes, without running it",
+            "RECIPE",
+            "as for quantize",
+            "group_size=64",
+        ),
+        (
+            "push",
+            "send accepted weights to the Hugging Face Hub",
+            "FOLDER",
+            "the output of quantize, validate or repair",
+            "repo=org/name private=false branch=staging pull_request=true dry_run=true",
+        ),
+        (
+            "nightly",
+            "rebuild and revalidate a suite, and compare it with the last good night",
+            "SUITE",
+            "a YAML file, or: default",
+            "tolerance.kl=0.3 rebaseline=true hydra/launcher=submitit_slurm",
+        ),
     ):
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", epilog=EXIT_CODES)
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=EXIT_CODES
+        )
         command.add_argument("target", metavar=target, help=meaning)
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"such as {examples}")
+        if name in SWEEPABLE:
+            command.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b values")
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse leaves over the overrides that follow an option."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"there is no option {printable(unknown[0])}")
+    arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
 def _run(arguments: argparse.Namespace) -> int:
-    from quantgate import api
+    from quantgate import api, printing
+
+    command, target, overrides = arguments.command, arguments.target, arguments.overrides
+    if getattr(arguments, "multirun", False):
+        from quantgate.progress import Progress
+        from quantgate.sweeping import run_sweep
+
+        printing.print_sweep(ran := run_sweep(command, target, overrides, Progress(visible=True)))
+        return max(outcome.exit_code for _, outcome in ran)
+    result = getattr(api, command)(target, overrides, progress=True)
+    if isinstance(result, api.Plan):
+        printing.print_plan(result)
+        return BAD_INPUT if result.shortages else DONE
+    if isinstance(result, api.Push):
+        printing.print_push(result)
+        return REJECTED if result.refusal else DONE
+    if isinstance(result, api.Night):
+        printing.print_night(result)
+        return max(record.exit_code for record in result.records)
     from quantgate.verdict import print_verdict
 
-    result = getattr(api, arguments.command)(arguments.target, arguments.overrides, progress=True)
-    print_verdict(result, [arguments.command, arguments.target, *arguments.overrides])
-    return REJECTED if result.verdict == "rejected" else DONE
+    print_verdict(result, [command, target, *overrides])
+    return REJECTED if result.verdict == "rejected" or (result.push and result.push.refusal) else DONE
 
 
 def _fail(message: str, code: int) -> int:
@@ -70,7 +122,7 @@ def _fail(message: str, code: int) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # By default OpenMP's idle threads spin for so long that one busy core slows a run tenfold.

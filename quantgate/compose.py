@@ -2,28 +2,35 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from quantgate.errors import BadInput, first_line, nearest
-from quantgate.schema import Recipe, Repair, Validation
+from quantgate.publish.settings import PushSettings
+from quantgate.schema import Nightly, Recipe, Repair, Validation
 from quantgate.text import read_text
 
 SHIPPED = Path(__file__).parent / "recipes"
 MAX_RECIPE_BYTES = 1 << 20
 NAMED_NUMBERS = ("modules.bits", "modules.group_size")
-Settings = TypeVar("Settings", Recipe, Validation, Repair)
+Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly)
 
 
 def shipped_recipes() -> list[str]:
@@ -31,8 +38,8 @@ def shipped_recipes() -> list[str]:
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    path = _find(name)
-    groups = [override for override in overrides if (SHIPPED / _split(override)[0]).is_dir()]
+    path = find_yaml(name, "recipe", SHIPPED)
+    groups = [override for override in overrides if (SHIPPED / split_override(override)[0]).is_dir()]
     config = _compose(path, groups)
     recipe = _typed(Recipe, config, [override for override in overrides if override not in groups])
     recipe.output = recipe.output or f"outputs/{path.stem}"
@@ -44,24 +51,28 @@ def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
     return _typed(schema, OmegaConf.create(), overrides)
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
-    if name.lower() in shipped_recipes():
-        return SHIPPED / f"{name.lower()}.yaml"
+def find_yaml(name: str, kind: str, shipped: Path) -> Path:
+    path, names = Path(name).expanduser(), sorted(own.stem for own in shipped.glob("*.yaml"))
+    if name.lower() in names:
+        return shipped / f"{name.lower()}.yaml"
     if path.is_file():
         return path
     if path.suffix.lower() in (".yaml", ".yml") or "/" in name:
-        raise BadInput(f"There is no recipe file {name}.")
-    names = shipped_recipes()
-    raise BadInput(f"There is no recipe {name}. Nearest: {nearest(name, names)} (one of {', '.join(names)}).")
+        raise BadInput(f"There is no {kind} file {name}.")
+    raise BadInput(f"There is no {kind} {name}. Nearest: {nearest(name, names)} (one of {', '.join(names)}).")
+
+
+def read_yaml_text(path: Path) -> str:
+    text = read_text(path, MAX_RECIPE_BYTES)
+    # Aliases multiply: a few lines of them can expand to more than memory holds.
+    if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 16:
+        raise BadInput(f"{path} has more than 16 YAML aliases.")
+    return text
 
 
 def _compose(path: Path, groups: list[str]) -> DictConfig:
-    text = read_text(path, MAX_RECIPE_BYTES)
     try:
-        # Aliases multiply: a few lines of them can expand to more than memory holds.
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 16:
-            raise BadInput(f"{path} has more than 16 YAML aliases.")
+        text = read_yaml_text(path)
         if not isinstance(yaml.safe_load(text), dict):
             raise BadInput(f"{path} is not a recipe: it should hold lines such as `model: org/name`.")
         content = OmegaConf.create(text)
@@ -98,6 +109,40 @@ def _own_hydra(folder: str) -> Iterator[None]:
         GlobalHydra.instance().hydra = theirs
 
 
+def split_hydra_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that set up a launcher, and ours."""
+    theirs = [override for override in overrides if re.match(r"\+{0,2}hydra[./]", override)]
+    return theirs, [override for override in overrides if override not in theirs]
+
+
+def hydra_launcher(overrides: Sequence[str], folder: Path, task: Callable[[DictConfig], None]) -> Launcher:
+    """A launcher that runs `task`, and keeps its own files in `folder`."""
+    with _own_hydra(str(SHIPPED)):
+        hydra = GlobalHydra.instance().hydra
+        assert hydra
+        try:
+            config = hydra.compose_config(None, [*overrides, f"hydra.sweep.dir={str(folder)!r}"], RunMode.MULTIRUN)
+            if "submitit" not in config.hydra.launcher._target_:
+                raise BadInput("hydra.* keys need hydra/launcher=submitit_slurm or hydra/launcher=submitit_local.")
+            config.hydra.launcher.submitit_folder = str(folder / "%j")
+            return Plugins.instance().instantiate_launcher(
+                HydraContext(hydra.config_loader, Callbacks(config)), task, config
+            )
+        except (HydraException, OmegaConfBaseException) as error:
+            hint = "" if find_spec("submitit") else " The launchers come with `pip install hydra-submitit-launcher`."
+            raise BadInput(f"The launcher cannot be set up: {first_line(error)}.{hint}") from error
+
+
+def swept_values(key: str, value: str, limit: int) -> list[str]:
+    """The values that Hydra's grammar sees in `a,b`, `[1],[1,2]` or `range(1,4)`, as they would be typed."""
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+        return list(islice(parsed.sweep_string_iterator(), limit)) if parsed.is_sweep_override() else [value]
+    except HydraException:
+        # Paths with `~` or non-ASCII letters.
+        return value.split(",")
+
+
 def _keys(schema: type, prefix: str = "") -> dict[str, Any]:
     """Each dotted key with its type."""
     keys: dict[str, Any] = {}
@@ -115,7 +160,7 @@ def _known(key: str, keys: Mapping[str, Any]) -> str:
     raise BadInput(f"There is no key {key:.100}. Nearest: {nearest(key, in_a_section or keys)}.")
 
 
-def _split(override: str) -> tuple[str, str]:
+def split_override(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
     if not equals or not re.fullmatch(r"\+{0,2}\w[\w.-]*", key):
         raise BadInput(f"{override} is not of the form key=value.")
@@ -132,7 +177,7 @@ def _parse(key: str, value: str, kind: Any) -> Any:
     except HydraException as error:
         raise BadInput(f"{key}={value} cannot be parsed. A list is written as [a,b].") from error
     if parsed.is_sweep_override():
-        hint = f"Nearest: {key}=[{value}]." if get_origin(kind) is list else "Give one."
+        hint = f"Nearest: {key}=[{value}]." if get_origin(kind) is list else "Give one, or add --multirun."
         raise BadInput(f"{key}={value} has several values. {hint}")
     return parsed.value()
 
@@ -153,7 +198,7 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
     written = OmegaConf.to_container(config)
     assert isinstance(written, dict)
     values = list(_flat(written, keys))
-    for name, value in map(_split, overrides):
+    for name, value in map(split_override, overrides):
         key = _known(name, keys)
         parsed = _parse(key, value, keys[key])
         values.append((key, re.sub(r"(\\*)\$\{", r"\1\1\\${", parsed) if isinstance(parsed, str) else parsed))

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
+DONE, REJECTED, BAD_INPUT, FAILED = range(4)
+
 
 class QuantgateError(Exception):
     """An error whose message is meant for the user."""

@@ -39,8 +39,8 @@ class Job:
         judgement = run_gate(judged, source.folder if source else None, self.settings.validate, self.progress, reach)
         report = judgement.report
         report.recipe = asdict(self.settings)
-        report.checkpoint |= {"name": location.name, "commit": location.commit, "folder": str(location.folder)}
-        report.source = {"name": source.name, "commit": source.commit} if source else None
+        report.checkpoint |= location.describe()
+        report.source = source.describe() if source else None
         return judgement
 
 

@@ -21,6 +21,7 @@ from quantgate.model.device import default_device, release_memory
 from quantgate.model.padding import padded_view
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.planning import Needs
 from quantgate.preflight import check_recipe
 from quantgate.progress import Progress
 from quantgate.quantize.loop import quantize_model, require_finite_weights
@@ -70,6 +71,10 @@ class Job:
                 raise BadInput(f"The calibration data holds token {highest}, which the embedding has no row for.")
         self.run = RunFolder(Path(str(recipe.output)))
         self.run.require_outside([self.location, self.reference])
+        # Weights that are there may be reused, which takes neither the disk nor the solver's memory.
+        if recipe.overwrite or not self.run.weight_folders():
+            for shortage in Needs(recipe, self.location, architecture, self.padding).shortages():
+                raise BadInput(f"The run does not fit this machine. {shortage}")
 
     def provide_weights(self) -> tuple[Path, Report]:
         """New weights or those of an earlier run, with the report that describes them."""
@@ -131,7 +136,7 @@ class Job:
         """Add how the weights were made, which `earlier` knows."""
         assert earlier.quantization
         report.recipe, report.quantization = asdict(self.recipe), earlier.quantization
-        report.source = {"name": self.location.name, "commit": self.location.commit}
+        report.source = self.location.describe()
         if earlier.repair:
             rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
             report.repair = earlier.repair | (report.repair or {}) | {"rewrites": rewrites}

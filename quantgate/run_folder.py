@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,23 +16,27 @@ from quantgate.validate.report import Report, Verdict
 FOLDER_BY_VERDICT = {"accepted": "checkpoint", "rejected": "rejected", "unvalidated": "unvalidated"}
 
 
+@contextmanager
+def locked(output: Path, lock_file: Path) -> Iterator[None]:
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(lock_file).acquire(blocking=False)
+    except Timeout as error:
+        raise BadInput(f"Another run is using {output}. Wait for it, or choose another output.") from error
+    except OSError as error:
+        raise BadInput(f"output={output} cannot be written: {error.strerror}.") from error
+    with lock:
+        yield
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
         self.report_file = self.path / "report" / "report.json"
         self.partial = self.path / ".partial"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.report_file.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.report_file.with_name(".lock")).acquire(blocking=False)
-        except Timeout as error:
-            raise BadInput(f"Another run is using {self.path}. Wait for it, or choose another output.") from error
-        except OSError as error:
-            raise BadInput(f"output={self.path} cannot be written: {error.strerror}.") from error
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path, self.report_file.with_name(".lock"))
 
     def weight_folders(self) -> list[Path]:
         return [self.path / name for name in FOLDER_BY_VERDICT.values() if (self.path / name).exists()]

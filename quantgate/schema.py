@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.errors import BadInput
+from quantgate.publish.settings import PushSettings, Tolerances
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
 from quantgate.validate.settings import GateSettings
@@ -21,6 +22,7 @@ class Recipe(QuantizeSettings):
     calibration: CalibrationSettings = field(default_factory=CalibrationSettings)
     validate: GateSettings = field(default_factory=GateSettings)
     repair: RepairSettings = field(default_factory=RepairSettings)
+    push: PushSettings = field(default_factory=PushSettings)
 
     def __post_init__(self) -> None:
         if self.version != RECIPE_VERSION:
@@ -29,6 +31,8 @@ class Recipe(QuantizeSettings):
             raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
         if self.repair.pad and not self.repair.enabled:
             raise BadInput("repair.pad=true needs repair.enabled=true.")
+        if self.push.repo and not (self.validate.enabled and self.validate.language):
+            raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
         super().__post_init__()
 
 
@@ -47,3 +51,11 @@ class Validation:
 class Repair(Validation):
     overwrite: bool = False
     repair: RepairSettings = field(default_factory=RepairSettings)
+
+
+@dataclass(kw_only=True)
+class Nightly:
+    output: str | None = None
+    # Compare with nothing tonight, so that an intended change becomes the baseline.
+    rebaseline: bool = False
+    tolerance: Tolerances = field(default_factory=Tolerances)

@@ -1,16 +1,14 @@
 """The verdict on a terminal: what failed, in which cell, where, and what to do next."""
 
-import io
 import shlex
-import sys
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantgate.api import Result
+from quantgate.printing import console, print_push, say
 from quantgate.repair.attempt import CURABLE_CHECKS
+from quantgate.results import Result
 from quantgate.text import printable
 from quantgate.validate.report import Cell, Report
 from quantgate.validate.summary import figure, narrowed_settings, problems, tightest_range
@@ -20,17 +18,11 @@ MAX_PROBLEMS = 4
 
 
 def print_verdict(result: Result, arguments: list[str]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    console, report = Console(highlight=False, soft_wrap=True), result.report
-
-    def say(label: str, message: str, style: str = "bold") -> None:
-        console.print(Text.assemble((label, style), " ", printable(message)))
-
-    console.print()
+    report = result.report
+    console().print()
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
     if report.cells:
-        console.print(_grid(report), soft_wrap=False)
+        console().print(_grid(report), soft_wrap=False)
     rewrites = (report.repair or {}).get("rewrites", [])
     for rewrite in rewrites[:MAX_PROBLEMS]:
         gain = [figure(rewrite[key]) for key in ("headroom_before", "headroom_after") if key in rewrite]
@@ -55,6 +47,8 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
     say("Report:", str(result.folder / "report" / "report.html"))
     for step in _next_steps(result, arguments):
         say("Next:", step)
+    if result.push:
+        print_push(result.push)
 
 
 def _grid(report: Report) -> Table:

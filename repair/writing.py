@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from quantgate.checkpoint.files import CONFIG, INDEX, judged_files, read_json, write_json
+from quantgate.checkpoint.files import CONFIG, INDEX, WEIGHT_SUFFIXES, judged_files, read_json, write_json
 from quantgate.checkpoint.tensors import save_shard
 from quantgate.errors import BadInput
 from quantgate.model.padding import Padding, Sizes
@@ -18,8 +18,6 @@ from quantgate.repair.rewrites import Rewrite, scaled, tensor_factors
 
 FACTORS_FILE = "quantgate_repairs.json"
 FACTORS_VERSION = 1
-# Other copies of the weights would stay unrepaired beside the repaired ones.
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 
 
 def write_repaired(
@@ -68,6 +66,7 @@ def write_repaired(
 
 def _copy_other_files(source: Path, target: Path) -> None:
     for path in judged_files(source):
+        # Other copies of the weights would stay unrepaired beside the repaired ones.
         if path.suffix not in WEIGHT_SUFFIXES and not path.name.endswith(".bin.index.json"):
             copy = target / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)

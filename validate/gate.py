@@ -15,7 +15,7 @@ from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.kernels import ops
 from quantgate.model import engines
 from quantgate.model.device import default_device, describe
-from quantgate.model.engine_names import ENGINE_TITLES, ENGINE_VERSIONS
+from quantgate.model.engine_names import ENGINE_TITLES
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
@@ -165,30 +165,21 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    for engine, version in ENGINE_VERSIONS.items():
-        objections = list(engines.all_objections(model.architecture, model.schemes, engine, settings.tp))
-        for tp in sorted({*settings.tp, *(objection.tp for objection in objections)}):
-            own = [objection for objection in objections if objection.tp == tp]
-            refused = engines.source_refusal(model.architecture, engine, tp) or any(
-                objection.decisive for objection in own
-            )
-            loads = "no" if refused else "doubtful" if own else "yes"
-            reasons = [objection.reason for objection in own]
-            report.engines.append({"engine": engine, "version": version, "tp": tp, "loads": loads, "reasons": reasons})
-        if engine in settings.engines:
-            report.findings += [
-                Finding(
-                    check="engine",
-                    severity="reject" if objection.decisive else "warn",
-                    message=objection.message,
-                    advice=f"Quantize again and {objection.cure}, or name other validate.engines."
-                    if objection.decisive
-                    else None,
-                    module=objection.module,
-                    tp=objection.tp,
-                )
-                for objection in objections
-            ]
+    report.engines = engines.engine_table(model.architecture, model.schemes, settings.tp)
+    report.findings += [
+        Finding(
+            check="engine",
+            severity="reject" if objection.decisive else "warn",
+            message=objection.message,
+            advice=f"Quantize again and {objection.cure}, or name other validate.engines."
+            if objection.decisive
+            else None,
+            module=objection.module,
+            tp=objection.tp,
+        )
+        for engine in settings.engines
+        for objection in engines.all_objections(model.architecture, model.schemes, engine, settings.tp)
+    ]
 
 
 def _list_unchecked(matrix: Matrix) -> None:

@@ -15,6 +15,7 @@ from quantgate.errors import BadInput, first_line
 SCHEMA = 1
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
+DRIVERS = ("nvidia", "amdgpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,4 +139,6 @@ def _strict(value: Any) -> Any:
 
 def installed_versions() -> dict[str, str]:
     found = {name: own.version for name in LIBRARIES for own in list(metadata.distributions(name=name))[:1]}
+    drivers = {name: Path("/sys/module", name, "version") for name in DRIVERS}
+    found |= {f"{name} driver": path.read_text().strip() for name, path in drivers.items() if path.exists()}
     return {"quantgate": __version__, "python": platform.python_version(), **found}

@@ -1,0 +1,1 @@
+"""Hands accepted weights to the Hub, and keeps the history of nightly runs."""

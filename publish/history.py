@@ -1,0 +1,57 @@
+"""The nightly history: one JSON line for each entry and night, only ever appended."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Literal
+
+from quantgate.errors import BadInput
+
+HISTORY_VERSION = 1
+
+
+@dataclass(kw_only=True)
+class Record:
+    version: int = HISTORY_VERSION
+    night: str
+    name: str
+    # A hash of the entry. An edited entry starts without a baseline.
+    definition: str
+    status: Literal["good", "regressed", "broken"]
+    exit_code: int
+    figures: dict[str, float] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    baseline: str | None = None  # Its night.
+    problems: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+
+
+def read_history(path: Path) -> list[Record]:
+    records, known = [], {entry.name for entry in fields(Record)}
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            content = json.loads(line)
+        except ValueError:
+            continue  # A kill can cut a line short. The next record starts a line of its own.
+        try:
+            if content["version"] != HISTORY_VERSION:
+                raise BadInput(f"{path} is of version {content['version']}; this quantgate reads {HISTORY_VERSION}.")
+            records.append(Record(**{key: value for key, value in content.items() if key in known}))
+        except (KeyError, TypeError) as error:
+            raise BadInput(f"{path}, line {number}: this is not a record of a night.") from error
+    return records
+
+
+def append_record(path: Path, record: Record) -> None:
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        start = b"" if file.read(1) in (b"", b"\n") else b"\n"
+        file.write(start + json.dumps(asdict(record)).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def last_good(history: list[Record], name: str, definition: str) -> Record | None:
+    alike = (own for own in reversed(history) if (own.name, own.definition) == (name, definition))
+    return next((record for record in alike if record.status == "good"), None)

@@ -1,0 +1,221 @@
+import json
+import logging
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import ModelCard, constants
+
+from quantgate import api
+from quantgate.cli import main
+from quantgate.publish import hub as our_client
+
+from editing import copy_model, edit_json
+from helpers import QUICK_GATE, quantize, validate
+from hub_server import SIGNATURE, TOKEN, serving
+
+REPO, MARKER = "org/model", "zqxmarker"
+SHARD = "model-00001-of-00003.safetensors"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from huggingface_hub.utils import _http
+
+    with serving() as server:
+        server.pauses = []
+        for module in (our_client, _http):
+            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": server.pauses.append}))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def accepted(trained, tmp_path_factory):
+    """Every path and text of the user's holds the marker."""
+    work = tmp_path_factory.mktemp(MARKER)
+    source = copy_model(trained, work / "source")
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    (work / "own.txt").write_text(f"The {MARKER} was here.\n")
+    (work / "data.txt").write_text(f"Warm air rises, and {MARKER} carries water from the sea. " * 100)
+    own = [f"validate.prompts={work}/own.txt", f"validate.text={work}/own.txt", f"calibration.data={work}/data.txt"]
+    result = quantize(source, work / "run", "bits=8", "validate.enabled=true", *own)
+    assert result.accepted, result.report.rejections
+    return result.folder
+
+
+@pytest.fixture
+def run(accepted, tmp_path):
+    return shutil.copytree(accepted, tmp_path / "run")
+
+
+def push(run, *overrides):
+    return main(["push", str(run), f"repo={REPO}", *overrides])
+
+
+def once(suffix, trouble):
+    """Makes trouble for the first request whose path holds `suffix`."""
+    troubles = [trouble]
+    return lambda method, path: troubles.pop() if troubles and suffix in path else None
+
+
+def count(hub, word):
+    return sum(word in path for _, path, _ in hub.requests)
+
+
+def test_what_is_pushed_validates_after_a_download(hub, run, tmp_path):
+    assert push(run, "base_model=org/base", "license=mit") == 0
+    assert hub.private[REPO] and count(hub, "/commit/") == 1
+    card = ModelCard(hub.files(REPO)["README.md"].decode())
+    assert (card.data.base_model, card.data.base_model_relation, card.data.license) == ("org/base", "quantized", "mit")
+    assert f"vllm serve {REPO} --dtype bfloat16 --tensor-parallel-size 1\n" in card.text
+    assert "not run on vLLM" in card.text and "| fp16 | 1 | long |" in card.text
+    downloaded = validate(REPO, tmp_path / "judged")
+    assert downloaded.accepted and downloaded.report.files == api.Report.load(run / "report/report.json").files
+    assert push(run, "base_model=org/base", "license=mit") == 0 and count(hub, "/commit/") == 1
+
+
+def test_nothing_of_the_users_is_uploaded(hub, run):
+    with edit_json(run / "report", "report.json") as report:
+        report["unchecked"].append({"what": f"the logprobs of http://{MARKER}", "why": MARKER})
+        report["cells"].append(report["cells"][0] | {"server": f"http://{MARKER}"})
+        report["findings"].append({"check": "quality", "severity": "warn", "message": MARKER})
+    assert (run / "report/report.json").read_text().count(MARKER) > 10
+    assert push(run) == 0
+    sent = [*hub.files(REPO).values(), *(body for _, _, body in hub.requests)]
+    assert not any(MARKER.encode() in content or b"/tmp" in content for content in sent)
+    assert ModelCard(hub.files(REPO)["README.md"].decode()).data.license == "mit"
+    assert json.loads(hub.files(REPO)["quantgate_summary.json"])["quality"]["held_out"]
+
+
+def _flip_a_byte(run):
+    content = bytearray((run / "checkpoint" / SHARD).read_bytes())
+    content[-1] ^= 1
+    (run / "checkpoint" / SHARD).write_bytes(content)
+
+
+def _edit_report(**changes):
+    def edit(run):
+        with edit_json(run / "report", "report.json") as report:
+            report.update(changes)
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        (_flip_a_byte, f"{SHARD} was edited"),
+        (lambda run: (run / "checkpoint/extra.py").write_text(""), "extra.py was added"),
+        (lambda run: (run / "checkpoint/tokenizer.json").unlink(), "tokenizer.json was deleted"),
+        (lambda run: shutil.rmtree(run / "report"), "there is no report"),
+        (_edit_report(verdict="rejected"), "says rejected"),
+        (_edit_report(verdict="unvalidated"), "says unvalidated"),
+        (_edit_report(findings=[{"check": "range", "message": ""}]), "its own findings"),
+        (_edit_report(recipe={"validate": {"language": False}}), "validate.language=false"),
+    ],
+)
+def test_what_was_not_accepted_is_refused_before_any_request(hub, run, capsys, change, says):
+    change(run)
+    assert push(run) == 1
+    assert says in capsys.readouterr().out and not hub.requests
+
+
+def test_an_edit_during_the_push_is_not_committed(hub, run, capsys):
+    hub.before = lambda method, path: _flip_a_byte(run) if path.endswith("/create") else None
+    assert push(run) == 1
+    assert "edited during the push" in capsys.readouterr().out and not count(hub, "/commit/")
+
+
+def test_stale_weights_go_in_the_same_commit_and_other_files_stay(hub, run):
+    stale = ("model.safetensors", "pytorch_model.bin", "quantize_config.json", "vocab.json")
+    hub.commit(REPO, dict.fromkeys((*stale, "logo.png", "onnx/model.onnx"), b"old"))
+    pushed = api.push(run, [f"repo={REPO}"])
+    assert sorted(pushed.deleted) == sorted(stale) and count(hub, "/commit/") == 1
+    assert hub.files(REPO).keys() == {*pushed.files, "logo.png", "onnx/model.onnx"}
+
+
+@pytest.mark.parametrize("trouble", ["drop", 429, 503])
+@pytest.mark.parametrize("step", ["/create", "/storage/", "/commit/", "/tree/"])
+def test_passing_trouble_is_waited_out(hub, run, step, trouble):
+    hub.before = once(step, trouble)
+    assert push(run) == 0
+    assert hub.files(REPO)[SHARD] == (run / "checkpoint" / SHARD).read_bytes()
+    assert hub.pauses and (trouble != 429 or max(hub.pauses) >= 7)
+
+
+def test_a_commit_whose_answer_was_lost_is_not_made_twice(hub, run):
+    hub.after = once("/commit/", "drop")
+    assert push(run) == 0 and count(hub, "/commit/") == 1
+
+
+def test_an_interrupted_push_changes_nothing_and_resumes(hub, run, capsys, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    old = hub.commit(REPO, {"model.safetensors": b"old"})
+    hub.before = lambda method, path: 503 if method == "PUT" and len(hub.large) == 2 else None
+    assert push(run) == 3 and hub.refs[REPO, "main"] == old
+    assert SIGNATURE not in "".join(capsys.readouterr()) + caplog.text
+    hub.before, hub.requests = lambda method, path: None, []
+    assert push(run) == 0 and count(hub, "/storage/") == 1
+
+
+@pytest.mark.parametrize(("status", "says"), [(401, "hf auth login"), (403, "write access")])
+def test_a_refused_token_is_explained_and_not_shown(hub, run, capsys, status, says):
+    hub.before = lambda method, path: status
+    assert push(run) == 2
+    said = "".join(capsys.readouterr())
+    assert says in said and TOKEN not in said and not hub.pauses
+
+
+def test_a_concurrent_commit_is_not_overwritten(hub, run, capsys):
+    def intrude(method, path):
+        if method == "PUT" and "theirs" not in hub.files(REPO):
+            hub.commit(REPO, {"theirs": b""})
+
+    hub.before = intrude
+    assert push(run) == 3
+    assert "Someone else committed" in capsys.readouterr().err and list(hub.files(REPO)) == ["theirs"]
+
+
+@pytest.mark.parametrize("name", [SHARD, "config.json"])
+def test_a_byte_that_changes_on_the_hub_is_noticed(hub, run, capsys, name):
+    def corrupt(method, path):
+        if "/commit/" in path:
+            hub.files(REPO)[name] = b"!" + hub.files(REPO)[name][1:]
+
+    hub.after = corrupt
+    assert push(run) == 3 and f"does not hold {name}" in capsys.readouterr().err
+
+
+def test_a_dry_run_a_branch_and_a_pull_request_leave_main_alone(hub, run):
+    assert push(run, "dry_run=true") == 0 and not hub.requests and (run / "report/README.md").exists()
+    assert push(run, "branch=try/1", "private=false") == 0 and push(run, "pull_request=true") == 0
+    assert SHARD in hub.files(REPO, "try/1") and SHARD in hub.files(REPO, "refs/pr/1")
+    assert list(hub.files(REPO)) == [".gitattributes"] and not hub.private[REPO]
+
+
+def test_another_tools_checkpoint_is_pushed_through_its_validation(hub, editable, tmp_path):
+    assert push(validate(editable, tmp_path / "judged").folder) == 0
+    assert hub.files(REPO)[SHARD] == (editable / SHARD).read_bytes()
+
+
+def test_a_recipe_pushes_with_the_licence_of_its_source(hub, trained, tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in trained.iterdir()}
+    hub.commit("org/base", files | {"README.md": b"---\nlicense: other\nlicense_name: own-terms\n---\n"})
+    overrides = ["model=org/base", f"output={tmp_path}/run", "method=rtn", f"push.repo={REPO}", *QUICK_GATE]
+    assert api.quantize("smollm2-135m-g32", overrides).push.commit == hub.refs[REPO, "main"]
+    stated = ModelCard(hub.files(REPO)["README.md"].decode()).data
+    assert (stated.base_model, stated.license, stated.license_name) == ("org/base", "other", "own-terms")
+    monkeypatch.setenv("HF_TOKEN", "wrong")
+    with pytest.raises(api.BadInput, match="401"):
+        api.quantize("smollm2-135m-g32", [*overrides, f"model={trained}", f"output={tmp_path}/other"])
+    assert not (tmp_path / "other").exists()
