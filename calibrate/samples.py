@@ -1,7 +1,7 @@
 """Calibration samples from a local file or a Hub dataset, with an account of what was used."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from quantgate.text import RECORD_SUFFIXES, Document, as_document, holds_records
 class Samples:
     sequences: list[list[int]] = field(default_factory=list)
     empty_records: int = 0
+    spared_samples: int = 0
     cut_records: int = 0
     cut_tokens: int = 0
     data_left: bool = False
@@ -23,13 +24,22 @@ class Samples:
     def tokens(self) -> int:
         return sum(map(len, self.sequences))
 
+    def thinned(self, tokens: int | None) -> "Samples":
+        """Evenly spaced samples that hold about `tokens`, if there are more."""
+        count = len(self.sequences)
+        kept = count if tokens is None else min(count, -(-count * tokens // self.tokens))
+        sequences = [self.sequences[turn * count // kept] for turn in range(kept)]
+        return replace(self, sequences=sequences, spared_samples=count - kept)
+
     def account(self) -> dict[str, Any]:
         counts = {name: value for name, value in vars(self).items() if name != "sequences"}
         return {"samples": len(self.sequences), "tokens": self.tokens, **counts}
 
     def summary(self, wanted: int) -> str:
         parts = [f"Calibration: {self.tokens:,} tokens in {len(self.sequences):,} samples"]
-        if len(self.sequences) < wanted:
+        if self.spared_samples:
+            parts.append(f"effort=fast does without {self.spared_samples:,} more")
+        if len(self.sequences) + self.spared_samples < wanted:
             parts.append(f"the data has no more of the {wanted:,} asked for")
         if self.cut_records:
             parts.append(f"{self.cut_records:,} cut to calibration.length, by {self.cut_tokens:,} tokens in all")

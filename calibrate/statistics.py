@@ -6,15 +6,14 @@ from torch import Tensor
 from quantgate.errors import RunFailed
 from quantgate.kernels import ops
 
-GRAM_PANELS = 4
+GRAM_PANEL = 192
+MAX_GRAM_PANELS = 16
 
 
 class InputStatistics:
     def __init__(self, module: str, inputs: int, device: torch.device) -> None:
-        self.module, self.tokens = module, 0
+        self.module, self.inputs, self.tokens = module, inputs, 0
         self._upper = torch.zeros(inputs, inputs, device=device)
-        # Sum of |x| for each input.
-        self.magnitude = torch.zeros(inputs, device=device)
         # Xᵀ·shortfall, for whatever the caller measures as the shortfall from the source model.
         self.cross: Tensor | None = None
 
@@ -22,13 +21,12 @@ class InputStatistics:
         """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
         require_finite(x, f"the input of {self.module}")
         self.tokens += len(x)
-        weighted = (x if token_weights is None else x * token_weights).T.contiguous()
-        self.magnitude += weighted.abs().sum(1)
+        weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
-        step = -(-x.shape[1] // GRAM_PANELS)
+        step = max(GRAM_PANEL, -(-x.shape[1] // MAX_GRAM_PANELS))
         for start in range(0, x.shape[1], step):
             stop = start + step
-            self._upper[:stop, start:stop] += ops.matmul(weighted[:stop], x[:, start:stop])
+            self._upper[start:stop, start:] += ops.matmul(weighted[start:stop], x[:, start:])
         if shortfall is not None:
             cross = ops.matmul(weighted, shortfall)
             self.cross = cross if self.cross is None else self.cross.add_(cross)
@@ -42,14 +40,19 @@ class InputStatistics:
 
 
 def require_finite(values: Tensor, what: str) -> None:
-    if not values.abs().amax().isfinite():
+    if not (values.amax().isfinite() and values.amin().isfinite()):
         raise RunFailed(f"Calibration stopped: {what} is not finite, even in fp32.")
 
 
-def token_weights(residual: Tensor) -> Tensor:
-    """Weigh each token's error against the size of its residual stream, as the next norm will.
+def token_weights(power: Tensor) -> Tensor:
+    """Weigh each token's error against the `power` of its residual stream, as the next norm will.
 
     Otherwise a first token with a huge residual owns the Hessian. No token outweighs the median one.
     """
-    power = residual.square().mean(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    power = power.clamp(min=torch.finfo(torch.float32).tiny)
     return (power.median() / power).clamp(max=1)
+
+
+def token_power(values: Tensor) -> Tensor:
+    """[tokens, features] to each token's squared length, [tokens, 1]."""
+    return torch.linalg.vector_norm(values, dim=-1, keepdim=True).square()

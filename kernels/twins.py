@@ -1,5 +1,7 @@
 """Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -46,9 +48,14 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([_fp32_matmul(wide, slab.float()) for slab in slabs], dim=1).to(x.dtype)
 
 
+@cache
+def _prefers_onednn() -> bool:
+    """torch.mm goes to MKL, which leaves AVX-512 unused on AMD processors. With AVX2 alone, MKL is the faster."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cpu and x.numel() and torch.backends.mkldnn.is_available():
-        # torch.mm goes to MKL, which leaves AVX-512 unused on AMD processors; oneDNN does not.
+    if x.is_cpu and x.numel() and _prefers_onednn():
         # oneDNN is fast only on a weight without gaps, in either order.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.T, None, "none", [], "")

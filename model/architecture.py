@@ -113,6 +113,10 @@ class Architecture:
         ]
 
     @property
+    def widest_input(self) -> int:
+        return max(linear.inputs for linear in self.block_linears)
+
+    @property
     def weight_count(self) -> int:
         """In the linears of all blocks."""
         return self.depth * sum(linear.inputs * linear.outputs for linear in self.block_linears)

@@ -57,7 +57,8 @@ class Needs:
         described = {"quantization_config": quantization_config(recipe, source)}
         self.architecture = Architecture({**source.stored_config, **padding, **described})
         self.schemes = module_schemes(recipe, self.architecture)
-        self.tokens = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
+        offered = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
+        self.tokens = min(offered, recipe.token_budget(self.architecture.widest_input) or offered)
         self.streams = 2 if recipe.effort == "full" else 1
         self.value_bytes = 4 if source.stored_dtype == "float32" else 2
         self.source_bytes = self.value_bytes * _parameters(source)
@@ -108,7 +109,7 @@ class Needs:
         """In the matrix products of calibrating and solving."""
         model, total = self.architecture, 0.0
         for inputs, outputs in self._solves():
-            total += self.tokens * (2.5 * self.streams * inputs * outputs + 1.25 * inputs**2) + 200 * inputs * outputs
+            total += self.tokens * (2.25 * self.streams * inputs * outputs + 1.1 * inputs**2) + 200 * inputs * outputs
             total += inputs**3 / 3 + (2 * self.streams - 1) * inputs**2 * outputs if self.tokens else 0
         attention = 2 * self.streams * self.tokens * self.recipe.calibration.length * model.heads * model.head_dim
         sampling = 4 * self.tokens * _parameters(model) if self.recipe.calibration.data == SELF else 0

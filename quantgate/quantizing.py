@@ -159,12 +159,13 @@ def _quantize(
     if samples is None and recipe.method != "rtn":
         samples = sample_from_model(source, tokenizer, recipe.calibration, device, progress)
     if samples:
+        samples = samples.thinned(recipe.token_budget(source.architecture.widest_input))
         release_memory()
         progress.note(samples.summary(recipe.calibration.samples))
     log = quantize_model(source, samples.sequences if samples else [], recipe, folder, device, progress)
     return {
         "calibration": samples.account() if samples else None,
-        "widest_input": max(linear.inputs for linear in source.architecture.block_linears),
+        "widest_input": source.architecture.widest_input,
         "raised_damping": log.raised_damping,
         "ranking": log.ranking(),
         "seconds": time.monotonic() - started,
@@ -182,7 +183,8 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         for module, damp in record["raised_damping"].items()
     ]
     used = record["calibration"]
-    if used and (used["tokens"] < record["widest_input"] or used["samples"] < recipe.calibration.samples):
+    found = used and used["samples"] + used["spared_samples"]
+    if used and (used["tokens"] < record["widest_input"] or found < recipe.calibration.samples):
         message = (
             f"Calibration had {used['tokens']:,} tokens in {used['samples']:,} of the {recipe.calibration.samples:,} "
             f"samples asked for. It should have well over the {record['widest_input']:,} inputs of the widest layer."

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from quantgate.calibrate.statistics import InputStatistics, token_weights
+from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.model.architecture import Architecture
 from quantgate.quantize.awq import search_factors
@@ -22,31 +22,38 @@ def fold_awq_factors(
     branch = opened.branch
     outer = InputStatistics(f"{opened.prefix}.{branch.readers[0]}", architecture.width, opened.device)
     inner = InputStatistics(f"{opened.prefix}.{branch.writer}", opened.writer.weight.shape[0], opened.device)
+    # The sums of each input's |x|.
+    outer_magnitude, inner_magnitude = (torch.zeros(own.inputs, device=opened.device) for own in (outer, inner))
     for stream in streams:
         normed = opened.read(stream.chunk.hidden)
-        outer.add(normed)
         mixed = opened.mix(normed, stream.chunk)
-        inner.add(mixed, token_weights=token_weights(opened.write(stream.chunk.hidden, mixed)[0]))
+        weights = token_weights(token_power(opened.write(stream.chunk.hidden, mixed)[0]))
+        outer.add(normed)
+        inner.add(mixed, token_weights=weights)
+        outer_magnitude += normed.abs().sum(0)
+        inner_magnitude += weights[:, 0] @ mixed.abs()
 
     if scheme := schemes.get(outer.module):
         readers = [opened.linears[name] for name in branch.readers]
         joined = torch.cat([reader.dense() for reader in readers], dim=1)
-        factors = search_factors(joined, outer.hessian(), outer.magnitude, scheme)
+        factors = search_factors(joined, outer.hessian(), outer_magnitude, scheme)
         factors = _divide_norm(opened.norm.get_parameter("weight"), factors, norm_dtype)
         for reader in readers:
             reader.weight = reader.dense() * factors[:, None]
     if scheme := schemes.get(inner.module):
-        _fold_inner(opened, inner, architecture, scheme)
+        _fold_inner(opened, inner.hessian(), inner_magnitude, architecture, scheme)
 
 
-def _fold_inner(opened: OpenBranch, inner: InputStatistics, architecture: Architecture, scheme: Scheme) -> None:
+def _fold_inner(
+    opened: OpenBranch, hessian: Tensor, magnitude: Tensor, architecture: Architecture, scheme: Scheme
+) -> None:
     branch = opened.branch
     # Heads that share a KV head read the same channels of the carrier, so they share their factors.
     heads = (architecture.kv_heads, -1, architecture.head_dim)
     layout = heads if branch.kind == "attention" else (-1, 1, 1)
-    by_channel = inner.magnitude.view(layout)
+    by_channel = magnitude.view(layout)
     shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
-    factors = search_factors(opened.writer.dense(), inner.hessian(), shared, scheme)
+    factors = search_factors(opened.writer.dense(), hessian, shared, scheme)
     opened.writer.weight = opened.writer.dense() * factors[:, None]
     carrier, carried = opened.linears[branch.carrier], factors.view(layout)[:, 0].flatten()
     carrier.weight = carrier.dense() / carried

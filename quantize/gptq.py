@@ -1,5 +1,7 @@
 """GPTQ (Frantar et al., 2022): round input by input, and let later inputs absorb the error."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,9 @@ def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
     return (groups[:, None] * length + by_group[groups].argsort(dim=1, descending=True, stable=True)).flatten()
 
 
-def solve_gptq(weight: Tensor, factor: Factor, scheme: Scheme, signed: bool = False) -> Solution:
+def solve_gptq(
+    weight: Tensor, factor: Factor, scheme: Scheme, signed: bool, scale_factors: Sequence[float]
+) -> Solution:
     """Lower |errorᵀ·root|², which is the error of the layer's output on the calibration tokens.
 
     A group is a run of inputs in the factor's order. Its grid is chosen when the solver gets there.
@@ -39,7 +43,7 @@ def solve_gptq(weight: Tensor, factor: Factor, scheme: Scheme, signed: bool = Fa
         if start:
             carried = ops.matmul(feedback[rows, :start], errors[:start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
-        codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed)
+        codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed, scale_factors)
         errors[rows] -= (codes[rows] - grid.zeros) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts) for parts in zip(*grids, strict=True))
@@ -50,11 +54,11 @@ def solve_gptq(weight: Tensor, factor: Factor, scheme: Scheme, signed: bool = Fa
 
 
 def _solve_group(
-    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool
+    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]
 ) -> tuple[Tensor, Grid]:
     """Round the group on every candidate grid, and keep for each output the one that came out best."""
     if len(wanted) <= LONGEST_TRIED_GROUP:
-        grids = candidate_grids(wanted, scheme, signed)
+        grids = candidate_grids(wanted, scheme, signed, factors)
     else:
         found = search_grid(wanted[None], scheme, lambda error: error * importance, signed)
         grids = Grid(found.scales[0], found.zeros[0])

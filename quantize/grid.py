@@ -1,6 +1,6 @@
 """Each group's scale and zero point, and rounding to them. Weights are [inputs, outputs] throughout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from quantgate.checkpoint.scheme import Scheme
 SMALLEST_FP16 = 2.0**-24
 SMALLEST_NORMAL_FP16 = 2.0**-14
 # Multiples of the scale that just covers a group. Below 1 they clip its largest weights.
-SCALE_FACTORS = tuple(0.76 + 0.02 * step for step in range(20))
+SCALE_FACTORS = {"full": tuple(0.76 + 0.02 * step for step in range(20)), "fast": (0.84, 0.9, 0.96, 1.02)}
 
 
 class Grid(NamedTuple):
@@ -72,10 +72,10 @@ def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
     return _grid(*_extent(groups), scheme, 1.0, signed)
 
 
-def candidate_grids(group: Tensor, scheme: Scheme, signed: bool) -> Grid:
-    """For one group, [group size, outputs], the grids at all factors, as [factors, outputs]."""
+def candidate_grids(group: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]) -> Grid:
+    """For one group, [group size, outputs], the grids at each factor, as [factors, outputs]."""
     low, high = _extent(group[None])
-    return _grid(low[0], high[0], scheme, group.new_tensor(SCALE_FACTORS)[:, None], signed)
+    return _grid(low[0], high[0], scheme, group.new_tensor(factors)[:, None], signed)
 
 
 def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
@@ -88,7 +88,7 @@ def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor
     """For each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
     low, high = _extent(groups)
     best, least = _grid(low, high, scheme, 1.0, signed), torch.full_like(low, torch.inf)
-    for factor in SCALE_FACTORS:
+    for factor in SCALE_FACTORS["full"]:
         grid = _grid(low, high, scheme, factor, signed)
         error = grid.error(groups, scheme)
         cost = weigh(error).mul_(error).sum(1, keepdim=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantgate.calibrate.statistics import InputStatistics, token_weights
+from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import Scheme
@@ -21,7 +21,7 @@ from quantgate.progress import Progress
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.folding import fold_awq_factors
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error
+from quantgate.quantize.grid import SCALE_FACTORS, Solution, round_to_nearest, rounding_error
 from quantgate.quantize.hessian import factorize, refit
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
@@ -31,7 +31,7 @@ from quantgate.quantize.streams import OpenBranch, Stream, first_tokens, start_s
 REFIT_REACH = 3.0
 # Times inputs per token, which is how much of the Hessian is chance.
 SHRINKAGE = 2.5
-RANKING_TOKENS = 512
+RANKING_TOKENS = 256
 
 
 @dataclass
@@ -133,12 +133,18 @@ class BlockSolver:
         room = free_memory(self.device) // 8
         for number, stream in enumerate(self.streams):
             inner = opened.mix(opened.read(stream.chunk.hidden), stream.chunk)
-            reached = opened.write(stream.chunk.hidden, inner)[0]
-            target = reached if stream.source is None else stream.source[0].to(self.device)
-            if statistics:
-                statistics.add(inner, None if stream.source is None else target - reached, token_weights(target))
+            if statistics and stream.source is None:
+                statistics.add(inner, None, token_weights(opened.estimated_power(stream.chunk.hidden, inner)))
+            elif statistics and stream.source is not None:
+                target = stream.source[0].to(self.device)
+                missing = target - stream.chunk.hidden[0].to(self.device)
+                bias = opened.writer.bias
+                statistics.add(inner, missing if bias is None else missing - bias, token_weights(token_power(target)))
             if (room := room - inner.nbytes) > 0:
                 kept[number] = inner
+        if statistics and statistics.cross is not None:
+            # Less what the weights already deliver.
+            statistics.cross -= ops.matmul(statistics.hessian(), weight)
         packed = self._quantize(opened, (name,), weight, statistics)
         for number, stream in enumerate(self.streams):
             chunk = stream.chunk
@@ -187,7 +193,7 @@ class BlockSolver:
             weight = refit(weight, factor, statistics.cross, REFIT_REACH * rounding_error(weight, scheme))
         if settings.method == "awq":
             return weight, clip_and_round(weight, hessian, scheme, settings.signed_scales)
-        return weight, solve_gptq(weight, factor, scheme, settings.signed_scales)
+        return weight, solve_gptq(weight, factor, scheme, settings.signed_scales, SCALE_FACTORS[settings.effort])
 
     def _install_and_measure(self, opened: OpenBranch, names: tuple[str, ...], exact: Tensor, rounded: Tensor) -> None:
         """Log what the rounding adds to the residual stream, beside each token's own power."""

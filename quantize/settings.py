@@ -10,6 +10,7 @@ METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
 BITS = (4, 8)
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+FAST_TOKENS_PER_INPUT = 6
 
 
 @dataclass(kw_only=True)
@@ -72,6 +73,10 @@ class QuantizeSettings:
             return "awq"
         # transformers reads no exceptions from a GPTQ config.
         return "gptq" if self.sym and not (self.modules.mixed or self.modules.skip) else "compressed-tensors"
+
+    def token_budget(self, widest_input: int) -> int | None:
+        """Past this, calibration tokens cost effort=fast more time than their gain is worth."""
+        return FAST_TOKENS_PER_INPUT * widest_input if self.effort == "fast" else None
 
     @property
     def regroups(self) -> bool:

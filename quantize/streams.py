@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
-from quantgate.calibrate.statistics import require_finite
+from quantgate.calibrate.statistics import require_finite, token_power
 from quantgate.model.attention import Span
 from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
 from quantgate.model.families import Branch
 from quantgate.model.linear import Linear
+
+# Few enough for the activations to stay in the cache.
+CPU_CHUNK_TOKENS = 1024
 
 
 @dataclass
@@ -23,7 +27,9 @@ class Stream:
 
 
 def start_streams(decoder: Decoder, sequences: list[list[int]], follow_source: bool) -> Iterator[Stream]:
-    at_once = max(1, CHUNK_TOKENS // max(map(len, sequences), default=1))
+    at_once = max(
+        1, (CPU_CHUNK_TOKENS if decoder.device.type == "cpu" else CHUNK_TOKENS) // max(map(len, sequences), default=1)
+    )
     for first in range(0, len(sequences), at_once):
         batch = sequences[first : first + at_once]
         for chunk in decoder.embed([Span(len(tokens)) for tokens in batch], [t for row in batch for t in row]):
@@ -64,6 +70,14 @@ class OpenBranch:
         if self.branch.kind == "attention":
             return self._mixer(normed[None], **chunk.context)[0][0]
         return self._mixer(normed)
+
+    def estimated_power(self, hidden: Tensor, inner: Tensor) -> Tensor:
+        """Of the residual after this branch, as if the writer's weights were random. It spares a product."""
+        return token_power(hidden[0].to(self.device)) + token_power(inner) * self._writer_gain
+
+    @cached_property
+    def _writer_gain(self) -> Tensor:
+        return token_power(self.writer.dense()).mean()
 
     def run(self, chunk: Chunk) -> Tensor:
         return self.write(chunk.hidden, self.mix(self.read(chunk.hidden), chunk))

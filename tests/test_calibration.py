@@ -80,6 +80,7 @@ def test_the_report_accounts_for_every_record(qwen, tmp_path):
     data = write(tmp_path / "data.jsonl", [{"text": text} for text in ("short", " ", "long " * 100, None)])
     report = quantize(qwen, tmp_path / "run", f"calibration.data={data}").report
     assert report.quantization["calibration"] == {
+        "spared_samples": 0,
         "samples": 2,
         "tokens": lengths[0] + 64,
         "empty_records": 2,

@@ -4,7 +4,7 @@ import torch
 from quantgate.api import BadInput, RunFailed
 from quantgate.calibrate.statistics import InputStatistics
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import exact_in_16_bits, round_to_nearest
+from quantgate.quantize.grid import SCALE_FACTORS, exact_in_16_bits, round_to_nearest
 from quantgate.quantize.hessian import REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
 
@@ -27,7 +27,9 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     hessian, settings = x.T @ x, QuantizeSettings(group_size=group_size, **keys)
     scheme = settings.scheme
     order = solving_order(hessian.diagonal(), scheme) if settings.desc_act else torch.arange(len(weight))
-    solution = solve_gptq(weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales)
+    solution = solve_gptq(
+        weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales, SCALE_FACTORS["full"]
+    )
     assert (solution.scales < 0).any() == settings.signed_scales
     assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.shuffled
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(weight)))
@@ -145,3 +147,10 @@ def test_an_infinite_activation_stops_the_run_and_is_named(qwen, tmp_path, data)
 
 def test_the_same_recipe_gives_the_same_bytes(qwen, tmp_path):
     assert quantize(qwen, tmp_path / "a").report.files == quantize(qwen, tmp_path / "b").report.files
+
+
+def test_fast_says_which_samples_it_does_without(qwen, tmp_path):
+    report = quantize(qwen, tmp_path, "effort=fast", "calibration.samples=40").report
+    used = report.quantization["calibration"]
+    assert (used["samples"], used["tokens"], used["spared_samples"]) == (24, 6 * 256, 16)
+    assert not report.warnings

@@ -9,6 +9,7 @@ from helpers import kl, our_logits, quantize, save_random_model, some_tokens, th
 from zoo import MODEL
 
 pytestmark = pytest.mark.interop
+MIXED = ("modules.skip=[layers.0.mlp.down_proj]", "modules.bits=[v_proj:8]", "modules.group_size=[layers.1.mlp:64]")
 CASES = {
     "gptq": ("qwen2", []),
     "gptq llama": ("llama", ["group_size=64"]),
@@ -16,6 +17,9 @@ CASES = {
     "gptq per output": ("qwen2", ["group_size=-1"]),
     "gptq shuffled groups": ("qwen2", ["static_groups=false"]),
     "gptq asymmetric": ("qwen2", ["sym=false", "format=gptq"]),
+    "gptq signed": ("qwen2", ["signed_scales=true"]),
+    "gptq mixed": ("qwen2", ["format=gptq", *MIXED, "validate.engines=[vllm]"]),
+    "awq skipping": ("qwen2", ["method=awq", "sym=false", "modules.skip=[layers.0.mlp.down_proj,layers.1.self_attn]"]),
     "awq": ("qwen2", ["method=awq", "sym=false"]),
     "awq symmetric": ("llama", ["method=awq"]),
     "gptq SmolLM2": (MODEL, ["method=rtn"]),
