@@ -51,7 +51,7 @@ class Path:
         return triton.cdiv(inputs, parts * SPAN_UNIT) * SPAN_UNIT
 
 
-# With more rows than the last takes, unpacking once and a dense product are faster.
+# With more rows than the last takes, the weight is unpacked once for a dense product.
 PATHS = (
     Path("GEMV", 1, triton_gemm.gemv_kernel, 1 << 18, (Tile(1, 256, 32, 2, 1), Tile(1, 512, 32, 4, 1))),
     Path("split-K", 16, triton_gemm.gemm_kernel, 1 << 16, (Tile(16, 128, 64, 4, 3), Tile(16, 64, 128, 4, 3))),

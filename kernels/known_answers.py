@@ -36,19 +36,20 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
         # Half of the cases are symmetric.
         if (bits == 4) == (dtype == torch.float16):
             zeros.fill_(1 << (bits - 1))
-        parts = (words, scales, zeros.byte(), groups)
-        operand = prepare(*(part.to(device) for part in parts), bits)  # type: ignore[call-arg, arg-type]
-        weight = twins.dequantize(*parts, bits, dtype)
+        moved = [part.to(device) for part in (words, scales, zeros.byte(), groups)]
+        operand = prepare(moved[0], moved[1], moved[2], moved[3], bits)
+        weight = twins.dequantize(words, scales, zeros, groups, bits, dtype)
         launches = [(path.name, path.max_rows, tile) for path in gemm.PATHS for tile in path.tiles]
         for name, rows, tile in (*launches, ("dense", gemm.PATHS[-1].max_rows + 1, None)):
             x = draw(-2, 3, rows, INPUTS).to(dtype)
             found = gemm.dequant_matmul(x.to(device), operand, tile)
             yield f"{bits}-bit {name} product in {dtype}", found, twins.matmul(x, weight)
     wanted, feedback = draw(-8, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
-    panel = (wanted, wanted, feedback, torch.ones(32))
-    ours, theirs = ([part.to(where, copy=True) for part in panel] for where in (device, "cpu"))
-    found_codes, found_costs = triton_rounding.round_panel(*ours, top_code=15)  # type: ignore[misc]
-    codes, costs = twins.round_panel(*theirs, top_code=15)  # type: ignore[misc]
+    importance, errors, found_errors = torch.ones(32), wanted.clone(), wanted.to(device, copy=True)
+    found_codes, found_costs = triton_rounding.round_panel(
+        wanted.to(device, copy=True), found_errors, feedback.to(device), importance.to(device), 15
+    )
+    codes, costs = twins.round_panel(wanted, errors, feedback, importance, 15)
     yield "column loop", found_codes, codes
-    yield "column loop's errors", ours[1], theirs[1]
+    yield "column loop's errors", found_errors, errors
     yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()

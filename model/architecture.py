@@ -50,7 +50,7 @@ class Architecture:
         if model_type not in FAMILIES:
             raise BadInput(
                 f"The model family {model_type!r:.60} is not supported. Supported: {', '.join(FAMILIES)}. "
-                "docs/architecture.md says how to add one."
+                "docs/families.md says how to add one."
             )
         self.family = FAMILIES[model_type]
         self._modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")

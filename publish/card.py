@@ -48,5 +48,5 @@ def _serving_command(summary: dict[str, Any], repo: str, branch: str) -> str | N
         takes_tp = row["tp"] == 1 or "{tp}" in COMMANDS[row["engine"]]
         if row["engine"] in gate["engines"] and row["tp"] in gate["tp"] and row["loads"] == "yes" and takes_tp:
             command = COMMANDS[row["engine"]].format(repo=repo, dtype=dtype, tp=row["tp"], branch=branch)
-            return command.removesuffix(" --revision main")
+            return command.removesuffix(" --revision main").replace("@main ", " ")
     return None

@@ -100,8 +100,8 @@ class Hub:
         content = upload.content
         small = content.read_bytes() if isinstance(content, Path) and _size(content) <= SMALL_BYTES else content
         addition = CommitOperationAdd(name, small)
-        where = {"revision": self.settings.branch, "create_pr": self.settings.pull_request}
-        self.api.preupload_lfs_files(self.repo, [addition], **where)  # type: ignore[call-overload]
+        settings = self.settings
+        self.api.preupload_lfs_files(self.repo, [addition], revision=settings.branch, create_pr=settings.pull_request)
         if addition.upload_info.sha256.hex() != upload.sha256:
             raise FileChanged(name)
         return addition

@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,6 @@ from quantgate.progress import Progress
 from quantgate.validate.report import Report
 
 SECONDS_BETWEEN_SAMPLES = 0.25
-MAX_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,13 @@ class Job:
     @property
     def ending(self) -> Path:
         return self.folder / "job.json"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report" / "report.json"
+
+    def report_time(self) -> int | None:
+        return self.report.stat().st_mtime_ns if self.report.exists() else None
 
 
 class Outcome(NamedTuple):
@@ -70,20 +76,20 @@ def run_jobs(
     ]
     progress.note(f"Submitting {len(jobs)} jobs; each writes job.log in its folder under {folder}")
     # One launch for each job, because a launcher gives up on all when the cluster kills one.
-    pool = ThreadPoolExecutor(min(len(jobs), MAX_AT_ONCE))
-    try:
-        for job, launch in zip(jobs, [pool.submit(own.launch, [[]], 0) for own in launchers], strict=True):
-            error = launch.exception()
-            yield _outcome(job, first_line(error) if error else "")
-            if not error:
+    with ThreadPool(len(jobs)) as pool:
+        for job, launch in zip(jobs, [pool.apply_async(own.launch, ([[]], 0)) for own in launchers], strict=True):
+            try:
+                launch.get()
+            except Exception as error:  # Each executor has errors of its own.
+                yield _outcome(job, first_line(error))
+            else:
                 shutil.rmtree(job.folder / ".launcher", ignore_errors=True)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+                yield _outcome(job)
 
 
 def _execute(job: Job, directory: Path, *unused_config: object) -> None:
     command = [sys.executable, "-m", "quantgate", *job.arguments, f"output={job.folder}"]
-    started, peak = time.monotonic(), 0
+    started, peak, earlier = time.monotonic(), 0, job.report_time()
     with (
         job.log.open("wb") as log,
         psutil.Popen(command, cwd=directory, stdout=log, stderr=subprocess.STDOUT) as process,
@@ -97,7 +103,7 @@ def _execute(job: Job, directory: Path, *unused_config: object) -> None:
             process.terminate()
             raise
     usage = {"time": time.monotonic() - started, "memory": peak / 2**30}
-    write_json(job.ending, {"exit_code": process.returncode, "usage": usage})
+    write_json(job.ending, {"exit_code": process.returncode, "usage": usage, "reported": job.report_time() != earlier})
 
 
 def _outcome(job: Job, launch_error: str = "") -> Outcome:
@@ -107,9 +113,9 @@ def _outcome(job: Job, launch_error: str = "") -> Outcome:
     code = ending["exit_code"]
     output = job.log.read_text(encoding="utf-8", errors="replace")
     with suppress(BadInput):
-        report = Report.load(job.folder / "report" / "report.json")
+        report = Report.load(job.report)
         # Python's own failure to start also exits with 1, and must not pass for an earlier night's verdict.
-        if code == (REJECTED if report.verdict == "rejected" else DONE) and f"\n{report.verdict.upper()} " in output:
+        if code == (REJECTED if report.verdict == "rejected" else DONE) and ending["reported"]:
             return Outcome(code, report, ending["usage"])
     last_words = output.rpartition("\nquantgate: ")[2].removeprefix("quantgate: ").strip()[-500:]
     cause = f"It was killed by signal {-code}." if code < 0 else last_words

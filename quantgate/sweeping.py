@@ -24,7 +24,8 @@ def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Pro
     choices = {key: swept_values(key, value, MAX_JOBS + 1) for key, value in written.items()}
     if prod(map(len, choices.values())) > MAX_JOBS:
         raise BadInput(f"The sweep has more than the limit of {MAX_JOBS} jobs.")
-    fixed, jobs = ["push.repo=null"] if command == "quantize" else [], {}
+    fixed = ["push.repo=null"] if command == "quantize" else []
+    jobs: dict[str, Job] = {}
     for values in product(*choices.values()):
         chosen = {key: f"{key}={value}" for key, value in zip(choices, values, strict=True)}
         label = ",".join(chosen[key] for key in choices if len(choices[key]) > 1) or name
