@@ -8,6 +8,8 @@ from quantgate.kernels import ops
 
 GRAM_PANEL = 192
 MAX_GRAM_PANELS = 16
+# Of a sequence's length.
+SINK_WEIGHT = 0.25
 
 
 class InputStatistics:
@@ -51,6 +53,14 @@ def token_weights(power: Tensor) -> Tensor:
     """
     power = power.clamp(min=torch.finfo(torch.float32).tiny)
     return (power.median() / power).clamp(max=1)
+
+
+def sink_weights(lengths: list[int]) -> Tensor:
+    """For attention's inputs. Every later token attends to the first, so an error there reaches them all."""
+    weights = torch.ones(sum(lengths), 1)
+    for sequence in weights.split(lengths):
+        sequence[0] += SINK_WEIGHT * len(sequence)
+    return weights
 
 
 def token_power(values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
+from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_power, token_weights
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import Scheme
@@ -120,7 +120,9 @@ class BlockSolver:
                 shortfall = source_normed - normed
                 stream.source = opened.write(stream.source, opened.mix(source_normed, stream.chunk)).cpu()
             if statistics:
-                statistics.add(normed, shortfall)
+                lengths = [span.length for span in stream.chunk.spans]
+                attends = opened.branch.kind == "attention"
+                statistics.add(normed, shortfall, sink_weights(lengths).to(self.device) if attends else None)
         if statistics and statistics.cross is not None:
             statistics.cross = ops.matmul(statistics.cross, weight)
         return self._quantize(opened, names, weight, statistics)

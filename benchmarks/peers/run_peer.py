@@ -8,7 +8,7 @@ from pathlib import Path
 
 BITS, GROUP_SIZE = 4, 32
 # Its default of 200 steps of 8 samples would take hours on a core.
-AUTO_ROUND_STEPS, AUTO_ROUND_BATCH = 100, 2
+AUTO_ROUND_STEPS, AUTO_ROUND_BATCH = 50, 2
 
 
 def llmcompressor(source, tokens, output, observer=None):
