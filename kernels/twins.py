@@ -79,8 +79,10 @@ def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | Non
 def round_panel(
     targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
 ) -> tuple[Tensor, Tensor]:
-    codes = torch.empty_like(targets)
-    for row, (target, error, code) in enumerate(zip(targets, errors, codes, strict=True)):
+    codes, code = torch.empty_like(targets, dtype=torch.uint8), torch.empty_like(targets[0])
+    for row, (target, error, stored) in enumerate(zip(targets, errors, codes, strict=True)):
         target.addmv_(errors[:row].T, feedback[row, :row])
         error.sub_(torch.round(target, out=code).clamp_(0, top_code))
-    return codes.to(torch.uint8), importance @ targets.sub_(codes).square_()
+        target.sub_(code).square_()
+        stored.copy_(code)
+    return codes, importance @ targets

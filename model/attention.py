@@ -100,6 +100,8 @@ def _attend_span(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: 
         # The heads that share a KV head become its queries, so the cache is read once.
         shared = q.reshape(1, k.shape[1], -1, q.shape[3])
         return scaled_dot_product_attention(shared, k, v, mask, scale=scaling).reshape(q.shape)
+    if q.is_cpu:
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling, enable_gqa=True)
     # With enable_gqa, CUDA falls back to a full score matrix for fp32 and for masks.
     k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
     return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling)

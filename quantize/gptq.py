@@ -64,7 +64,7 @@ def _solve_group(
         grids = Grid(found.scales[0], found.zeros[0])
     codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme.top_code)
     best = costs.argmin(0, keepdim=True)
-    return codes.take_along_dim(best[None], 1)[:, 0], Grid(*(part.take_along_dim(best, 0) for part in grids))
+    return codes.gather(1, best.expand(len(codes), 1, -1))[:, 0], Grid(*(part.gather(0, best) for part in grids))
 
 
 def _round_on_each(
