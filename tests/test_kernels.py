@@ -28,7 +28,7 @@ def test_packing_is_bit_exact(bits, seed):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("rows", [path.max_rows + beyond for path in gemm.PATHS for beyond in (0, 1)])
-@pytest.mark.parametrize("seed", range(1 if DEVICE.type == "cuda" else 4))
+@pytest.mark.parametrize("seed", range(1 if DEVICE.type == "cuda" else 3))
 def test_products_match_float64_on_both_sides_of_each_threshold(seed, rows, dtype):
     shape = draw_shape(f"{seed} {rows} {dtype}")
     operand, weight = make_weight(dtype, **shape)

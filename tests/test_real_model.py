@@ -5,7 +5,8 @@ from zoo import download
 
 def test_smollm2_with_a_fourfold_residual_fails_in_fp16_alone(tmp_path):
     scale_residual(source := copy_model(download(), tmp_path / "x4"), 4)
-    result = quantize(source, tmp_path / "run", "method=rtn", "validate.enabled=true", "validate.tp=[1,2]")
+    gate = ("validate.enabled=true", "validate.tp=[1,2]", "validate.lengths=[64]")
+    result = quantize(source, tmp_path / "run", "method=rtn", *gate)
     assert result.verdict == "rejected" and not (tmp_path / "run/checkpoint").exists()
     assert [cell.passed for cell in result.report.cells] == [cell.dtype == "bf16" for cell in result.report.cells]
     assert len(result.report.cells) == 8

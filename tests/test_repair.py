@@ -40,7 +40,7 @@ def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path)
     format = FORMATS[REPAIRABLE.index(case) % 3]
     checkpoint, overrides, _ = plant(case, healthy, tmp_path, format)
     before = contents(checkpoint)
-    lengths = ["validate.lengths=[2176]"] if case.name == "only on long prompts" else []
+    lengths = [f"validate.lengths=[{2176 if case.name == 'only on long prompts' else 64}]"]
     result = repair(checkpoint, tmp_path / "out", *overrides, *lengths)
     assert result.accepted, result.report.rejections
     assert result.report.repair["rejected_before"] and result.report.repair["kl"] <= 1e-4
