@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quantgate.kernels import twins
 
+FIELD_WIDTHS = (2, 4, 8)
 # This many inputs in a row always share a group.
 RUN = 32
 
@@ -24,8 +25,14 @@ class Operand(NamedTuple):
     inputs: int
 
 
+def check_words(words: Tensor, bits: int, rows: int) -> None:
+    if bits not in FIELD_WIDTHS or words.dtype != torch.int32 or words.shape[0] != -(-rows * bits // 32):
+        raise ValueError(f"{words.dtype} {tuple(words.shape)} does not hold {rows} rows of {bits}-bit codes")
+
+
 def prepare(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> Operand:
     """Do once, on loading, what would otherwise be a gather in the inner loop. `groups` has each input's group."""
+    check_words(words, bits, len(groups))
     if scales.shape != zeros.shape or scales.shape[1] != words.shape[1]:
         raise ValueError("the scales and zeros do not belong to these words")
     inputs, sizes = len(groups), groups.bincount(minlength=len(scales))

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from quantgate.kernels import twins
-from quantgate.kernels.layout import Operand
+from quantgate.kernels.layout import FIELD_WIDTHS, Operand, check_words
 
-FIELD_WIDTHS = (2, 4, 8)
 PANEL = 32
 
 
@@ -51,11 +50,6 @@ def backend(device: torch.device) -> str:
     return "triton" if device.type == "cuda" and not fallback(device) else "pytorch"
 
 
-def _check_words(words: Tensor, bits: int, rows: int) -> None:
-    if bits not in FIELD_WIDTHS or words.dtype != torch.int32 or words.shape[0] != -(-rows * bits // 32):
-        raise ValueError(f"{words.dtype} {tuple(words.shape)} does not hold {rows} rows of {bits}-bit codes")
-
-
 def pack(codes: Tensor, bits: int) -> Tensor:
     """uint8 [K, N], each below 2**bits, to int32 [ceil(K * bits / 32), N]. Spare fields are zero."""
     if bits not in FIELD_WIDTHS or codes.dtype != torch.uint8:
@@ -69,7 +63,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack`, where K is `rows`."""
-    _check_words(words, bits, rows)
+    check_words(words, bits, rows)
     if backend(words.device) == "pytorch":
         return twins.unpack(words, bits, rows)
     from quantgate.kernels import triton_packing

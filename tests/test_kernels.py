@@ -73,6 +73,8 @@ def test_the_column_loop_matches_float64(rows, top_code):
 def test_operands_of_the_wrong_size_are_refused():
     with pytest.raises(ValueError, match="does not hold 64 rows"):
         ops.unpack(torch.zeros(4, 4, dtype=torch.int32), 4, 64)
+    with pytest.raises(ValueError, match="does not hold 64 rows"):
+        layout.prepare(torch.zeros(4, 4).int(), torch.ones(1, 4), torch.zeros(1, 4).byte(), torch.zeros(64).int(), 4)
     with pytest.raises(ValueError, match="takes 64 inputs, not 32"):
         ops.dequant_matmul(make_rows(torch.float16, 1, 32), make_weight(torch.float16, 64, 8)[0])
 
