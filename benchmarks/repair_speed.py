@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from quantgate.checkpoint.tensors import ShardWriter
+from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
 from quantgate.model.architecture import Architecture
 from quantgate.model.stored import StoredModel
 from quantgate.repair.rewrites import Rewrite, Scaling, underflow_error
@@ -28,9 +28,12 @@ def make(folder, config):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     architecture = Architecture(config)
-    writer, kind = ShardWriter(folder, architecture.depth + 1), torch.bfloat16
+    files, kind = (
+        [shard_name(number + 1, architecture.depth + 1) for number in range(architecture.depth + 1)],
+        torch.bfloat16,
+    )
     block = {}
-    for linear in architecture.block_linears:
+    for linear in architecture.block_linears(0):
         inputs, outputs = linear.inputs, linear.outputs
         if "quantization_config" in config:
             block[f"{linear.name}.qweight"] = torch.randint(2**31, (inputs // 8, outputs), dtype=torch.int32)
@@ -40,10 +43,13 @@ def make(folder, config):
             block[f"{linear.name}.weight"] = torch.randn(outputs, inputs, dtype=kind) / 50
         block[f"{linear.branch.norm}.weight"] = torch.ones(architecture.width, dtype=kind)
     for index in range(architecture.depth):
-        writer.write({f"{architecture.block_name(index)}.{name}": tensor for name, tensor in block.items()})
-    writer.write({name: torch.randn(shape, dtype=kind) for name, shape in architecture.outer_tensors().items()})
-    writer.write_index()
-    return writer.total_bytes
+        save_shard(
+            {f"{architecture.block_name(index)}.{name}": own for name, own in block.items()}, folder / files[index]
+        )
+    outer = {name: torch.randn(shape, dtype=kind) for name, shape in architecture.outer_tensors().items()}
+    save_shard(outer, folder / files[-1])
+    write_index(folder, files)
+    return sum((folder / name).stat().st_size for name in files)
 
 
 def repair(source, target, sizes):

@@ -6,16 +6,17 @@ import torch
 
 from quantgate.calibrate.samples import Samples
 from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.calibrate.team import Team
 from quantgate.errors import RunFailed
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.decoder import Decoder
-from quantgate.model.device import free_memory
+from quantgate.model.residency import cache_bytes
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Point
+from quantgate.model.taps import Point, Taps
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.progress import Progress
 
-SEQUENCES_AT_ONCE = 32
+SEQUENCES_AT_ONCE = 64
 # A few words to start from, so that the samples spread over subjects and kinds of text.
 OPENINGS = (
     "The", "In 1874, the", "Once upon a time", "import", "Researchers at", "The album was", "How to",
@@ -36,30 +37,36 @@ REQUESTS = (
 
 
 def sample_from_model(
-    model: StoredModel, tokenizer: Tokenizer, settings: CalibrationSettings, device: torch.device, progress: Progress
+    model: StoredModel,
+    tokenizer: Tokenizer,
+    settings: CalibrationSettings,
+    cache_gib: float | None,
+    team: Team,
+    progress: Progress,
 ) -> Samples:
-    decoder = Decoder(model, torch.float32, device, keep_bytes=free_memory(device) // 3)
-    generator = torch.Generator().manual_seed(settings.seed)
-    beginnings = _beginnings(tokenizer, settings)
-    sequences = []
-    with progress.stage("Sampling calibration text", settings.samples * settings.length) as advance:
-        for first in range(0, settings.samples, SEQUENCES_AT_ONCE):
-            batch = beginnings[first : first + SEQUENCES_AT_ONCE]
-            caches = [KvCache(settings.length) for _ in batch]
-            for position in range(settings.length - 1):
-                spans = [Span(1, position, cache) for cache in caches]
-                logits = decoder.logits(decoder.forward(spans, [tokens[position] for tokens in batch])).cpu()
-                if not logits.isfinite().all():
-                    raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], device)
-                # Inverting the distribution takes one random number a token; multinomial takes one a word.
-                cumulative = logits.softmax(-1).cumsum(-1)
-                draws = torch.rand(len(batch), 1, generator=generator) * cumulative[:, -1:]
-                for tokens, drawn in zip(batch, torch.searchsorted(cumulative, draws), strict=True):
-                    if len(tokens) == position + 1:
-                        tokens.append(int(drawn))
-                advance(len(batch))
-            sequences += [tokens[: settings.length] for tokens in batch]
-    return Samples(sequences)
+    decoder = Decoder(model, torch.float32, team.device, keep_bytes=cache_bytes(team.device, cache_gib))
+    share, generator = team.share(settings.samples), torch.Generator().manual_seed(settings.seed)
+    sequences = _beginnings(tokenizer, settings)[share]
+    # Inverting the distribution takes one random number a token; multinomial takes one a word.
+    draws = torch.rand(settings.length, settings.samples, 1, generator=generator)[:, share]
+    with progress.stage("Sampling calibration text", len(sequences) * (settings.length - 1)) as advance:
+        for first in range(0, len(sequences), SEQUENCES_AT_ONCE):
+            batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(settings.length)
+            with decoder.holding([cache], lanes=len(batch)):
+                for position in range(settings.length - 1):
+                    latest = torch.tensor([[tokens[position]] for tokens in batch])
+                    logits = decoder.logits(decoder.forward([Span(1, position, cache)], latest)).cpu()
+                    cumulative = logits.softmax(-1).cumsum(-1)
+                    if not cumulative[:, -1].isfinite().all():
+                        raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], team.device)
+                    drawn = torch.searchsorted(
+                        cumulative, draws[position, first : first + len(batch)] * cumulative[:, -1:]
+                    )
+                    for tokens, token in zip(batch, drawn[:, 0].tolist(), strict=True):
+                        if len(tokens) == position + 1:
+                            tokens.append(token)
+                    advance(len(batch))
+    return Samples([tokens[: settings.length] for own in team.exchange(sequences) for tokens in own])
 
 
 def _beginnings(tokenizer: Tokenizer, settings: CalibrationSettings) -> list[list[int]]:
@@ -74,11 +81,11 @@ def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torc
     """Run the tokens again under watch, which is too slow to do on every step."""
     faulty = []
 
-    def observe(point: Point, values: torch.Tensor) -> None:
+    def observe(point: Point, values: torch.Tensor, rows: torch.Tensor) -> None:
         if not values.isfinite().all():
             faulty.append(point)
 
-    decoder = Decoder(model, torch.float32, device, observer=observe)
+    decoder = Decoder(model, torch.float32, device, taps=Taps(observe))
     decoder.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
     module, place = faulty[0] if faulty else Point(model.architecture.family.head, "output")
     return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")

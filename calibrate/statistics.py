@@ -1,8 +1,12 @@
 """What solvers know about a linear's inputs. Every sum is fp32."""
 
+from math import isfinite
+from typing import Literal
+
 import torch
 from torch import Tensor
 
+from quantgate.calibrate.team import ALONE, Team
 from quantgate.errors import RunFailed
 from quantgate.kernels import ops
 
@@ -13,11 +17,20 @@ SINK_WEIGHT = 0.25
 
 
 class InputStatistics:
-    def __init__(self, module: str, inputs: int, device: torch.device) -> None:
-        self.module, self.inputs, self.tokens = module, inputs, 0
+    """XᵀX, and with an `aim` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's."""
+
+    def __init__(
+        self,
+        module: str,
+        inputs: int,
+        device: torch.device,
+        aim: Literal["inputs", "outputs"] | None = None,
+        outputs: int = 0,
+    ) -> None:
+        self.module, self.aim, self.tokens = module, aim, 0
         self._upper = torch.zeros(inputs, inputs, device=device)
-        # Xᵀ·shortfall, for whatever the caller measures as the shortfall from the source model.
-        self.cross: Tensor | None = None
+        self._cross = torch.zeros(inputs, inputs if aim == "inputs" else outputs, device=device) if aim else None
+        self._panel = max(GRAM_PANEL, -(-inputs // MAX_GRAM_PANELS))
 
     def add(self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None) -> None:
         """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
@@ -25,25 +38,31 @@ class InputStatistics:
         self.tokens += len(x)
         weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
-        step = max(GRAM_PANEL, -(-x.shape[1] // MAX_GRAM_PANELS))
-        for start in range(0, x.shape[1], step):
-            stop = start + step
+        for start in range(0, x.shape[1], self._panel):
+            stop = start + self._panel
             self._upper[start:stop, start:] += ops.matmul(weighted[start:stop], x[:, start:])
-        if shortfall is not None:
-            cross = ops.matmul(weighted, shortfall)
-            self.cross = cross if self.cross is None else self.cross.add_(cross)
+        if self._cross is not None and shortfall is not None:
+            self._cross += ops.matmul(weighted, shortfall)
 
-    def hessian(self) -> Tensor:
-        """XᵀX."""
-        for total in (self._upper, self.cross):
-            if total is not None:
-                require_finite(total, f"the second moment of the input of {self.module}")
-        return self._upper.triu().add_(self._upper.triu(1).T)
+    def finish(self, team: Team = ALONE) -> tuple[Tensor, Tensor | None]:
+        """Hand over both sums, of all ranks. No copy is made, since a 72B model's Hessian takes 3.3 GiB."""
+        hessian, cross, self.tokens = self._upper, self._cross, sum(team.exchange(self.tokens))
+        del self._upper, self._cross
+        for total in (total for total in (hessian, cross) if total is not None):
+            require_finite(team.sum_(total), f"the second moment of the input of {self.module}")
+        for start in range(0, len(hessian), self._panel):
+            stop = start + self._panel
+            corner = hessian[start:stop, start:stop]
+            corner.copy_(corner.triu() + corner.triu(1).T)
+            hessian[stop:, start:stop] = hessian[start:stop, stop:].T.clone()
+        return hessian, cross
 
 
-def require_finite(values: Tensor, what: str) -> None:
-    if not (values.amax().isfinite() and values.amin().isfinite()):
+def require_finite(values: Tensor, what: str) -> float:
+    """Return the largest magnitude."""
+    if not isfinite(peak := float(torch.maximum(values.amax(), -values.amin()))):
         raise RunFailed(f"Calibration stopped: {what} is not finite, even in fp32.")
+    return peak
 
 
 def token_weights(power: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The files of a model folder other than its tensors, and the hashes of all."""
 
+import errno
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,10 +34,10 @@ SIDE_FILES = (
 )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise DamagedCheckpoint(f"{path.name} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+        if limit and path.stat().st_size > limit:
+            raise DamagedCheckpoint(f"{path.name} is larger than the limit of {limit >> 20} MiB.")
         content = json.loads(path.read_bytes())
     except FileNotFoundError as error:
         raise DamagedCheckpoint(f"{path.name} is missing.") from error
@@ -50,11 +52,30 @@ def write_atomically(path: Path, text: str) -> None:
     """Replace the file in one step, so that a kill leaves the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    flush(partial)
     partial.replace(path)
+    flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """So that a file, or a folder's list of names, outlasts a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def json_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=2) + "\n")
+    write_atomically(path, json_text(content))
 
 
 def side_files(folder: Path) -> list[Path]:

@@ -28,9 +28,22 @@ class PackedWeight:
         width = min(width for width in ops.FIELD_WIDTHS if width >= bits)
         return cls(ops.pack(codes, width), scales, zeros.to(torch.uint8), groups.to(torch.int32), width)
 
+    @classmethod
+    def side_by_side(cls, parts: list["PackedWeight"]) -> "PackedWeight":
+        """Join the outputs of weights whose inputs are grouped alike."""
+        if len(parts) == 1:
+            return parts[0]
+        fields = zip(*((part.words, part.scales, part.zeros) for part in parts), strict=True)
+        words, scales, zeros = (torch.cat(own, dim=1) for own in fields)
+        return cls(words, scales, zeros, parts[0].groups, parts[0].bits)
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.groups), self.words.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes + self.scales.nbytes + self.zeros.nbytes
 
     @cached_property
     def operand(self) -> layout.Operand:
@@ -61,4 +74,9 @@ class PackedWeight:
     def inputs(self, part: slice) -> "PackedWeight":
         """Keep some inputs and the groups they use. The cut may fall inside a word or a group."""
         used, groups = self.groups[part].unique(return_inverse=True)
-        return self.from_codes(self.codes()[part], self.scales[used], self.zeros[used], groups, self.bits)
+        start, stop, _ = part.indices(len(self.groups))
+        first, spare = divmod(start, 32 // self.bits)
+        words = self.words[first : -(-stop * self.bits // 32)]
+        if spare or stop * self.bits % 32:
+            words = ops.pack(ops.unpack(words, self.bits, spare + stop - start)[spare:], self.bits)
+        return PackedWeight(words.clone(), self.scales[used], self.zeros[used], groups.int(), self.bits)

@@ -1,5 +1,7 @@
 """Lazy reading of a folder's safetensors files, and writing them shard by shard."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
 from quantgate.errors import DamagedCheckpoint, first_line
+
+Index = slice | Tensor | tuple[int | slice, ...]
 
 
 @dataclass(frozen=True)
@@ -54,10 +58,14 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
-    def load(self, name: str, rows: slice = slice(None)) -> Tensor:
-        # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
-        with safe_open(self.folder / self.headers[name].file, "pt") as shard:
-            return shard.get_tensor(name)[rows].clone()
+    def load(self, name: str, rows: Index = slice(None)) -> Tensor:
+        return load_tensor(self.folder / self.headers[name].file, name, rows)
+
+
+def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:
+    # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
+    with safe_open(path, "pt") as shard:
+        return shard.get_tensor(name)[rows].clone()
 
 
 def module_of(tensor_name: str) -> str:
@@ -83,29 +91,26 @@ def _weight_map(folder: Path) -> dict[str, str]:
     return listed
 
 
-def save_shard(tensors: Mapping[str, Tensor], path: Path) -> None:
-    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+def save_shard(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file({name: own.cpu().contiguous() for name, own in tensors.items()}, path, metadata or {"format": "pt"})
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
+        raise
     # safetensors writes for the owner alone, which a server under another account cannot read.
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
-class ShardWriter:
-    """Writes each shard at once, so that no finished block stays in memory."""
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05d}-of-{count:05d}.safetensors"
 
-    def __init__(self, folder: Path, shards: int) -> None:
-        self.folder = folder
-        self.shards = shards
-        self.written = 0
-        self.total_bytes = 0
-        self.weight_map: dict[str, str] = {}
 
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
-        self.written += 1
-        file = f"model-{self.written:05d}-of-{self.shards:05d}.safetensors"
-        save_shard(tensors, self.folder / file)
-        self.total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        self.weight_map |= dict.fromkeys(tensors, file)
-
-    def write_index(self) -> None:
-        weight_map = dict(sorted(self.weight_map.items()))
-        write_json(self.folder / INDEX, {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map})
+def write_index(folder: Path, files: list[str]) -> None:
+    weight_map, total = {}, 0
+    for file in files:
+        with safe_open(folder / file, "pt") as shard, (folder / file).open("rb") as raw:
+            weight_map |= dict.fromkeys(shard.keys(), file)
+            # The file is the header's length in 8 bytes, the header, and the tensors.
+            total += (folder / file).stat().st_size - 8 - int.from_bytes(raw.read(8), "little")
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))})

@@ -55,8 +55,8 @@ class Path:
 PATHS = (
     Path("GEMV", 1, triton_gemm.gemv_kernel, 1 << 18, (Tile(1, 256, 32, 2, 1), Tile(1, 512, 32, 4, 1))),
     Path("split-K", 16, triton_gemm.gemm_kernel, 1 << 16, (Tile(16, 128, 64, 4, 3), Tile(16, 64, 128, 4, 3))),
-    Path("wide split-K", 64, triton_gemm.gemm_kernel, 1 << 15, (Tile(64, 128, 64, 4, 3),)),
-    Path("tiled", 256, triton_gemm.gemm_kernel, 0, (Tile(64, 128, 64, 4, 3), Tile(128, 128, 64, 8, 3))),
+    Path("wide split-K", 64, triton_gemm.gemm_kernel, 1 << 15, (Tile(64, 128, 64, 8, 3),)),
+    Path("tiled", 256, triton_gemm.gemm_kernel, 0, (Tile(64, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))),
 )
 
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from quantgate.kernels import twins
+from quantgate.kernels.twins import RUN
 
 FIELD_WIDTHS = (2, 4, 8)
-# This many inputs in a row always share a group.
-RUN = 32
 
 
 class Operand(NamedTuple):

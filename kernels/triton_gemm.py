@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from quantgate.kernels import layout
+from quantgate.kernels import twins
 
-RUN = tl.constexpr(layout.RUN)
+RUN = tl.constexpr(twins.RUN)
 
 
 @triton.jit

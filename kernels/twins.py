@@ -7,7 +7,11 @@ from torch import Tensor
 
 WORD_BITS = 32
 # Weights are widened this many at a time, so that a large layer never exists whole in fp32.
-SLAB_WEIGHTS = 1 << 24
+SLAB_WEIGHTS = 1 << 23
+# With few rows the widening is most of the work, and is quicker on a slab that stays in a CPU's cache.
+FEW_ROWS, CACHED_SLAB_WEIGHTS = 64, 1 << 19
+# This many inputs in a row always share a group.
+RUN = 32
 
 
 def _shifts(bits: int, device: torch.device) -> Tensor:
@@ -63,17 +67,18 @@ def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group: int) -> Tensor:
-    wide, inputs, products = x.float(), x.shape[1], []
-    width = max(SLAB_WEIGHTS // inputs, 1)
-    for part in (slice(start, start + width) for start in range(0, words.shape[1], width)):
-        weight = _fields(words[:, part], bits, inputs).float()
-        if inputs % group:
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, -inputs % group))
-        by_group = weight.unflatten(0, (-1, group))
-        by_group -= 1 << (bits - 1) if zeros is None else zeros[:, None, part].float()
-        by_group *= scales[:, None, part].to(x.dtype).float()
-        products.append(_fp32_matmul(wide, weight.copy_(weight.to(x.dtype))[:inputs]))
-    return torch.cat(products, dim=1).to(x.dtype)
+    wide, (rows, inputs), outputs = x.float(), x.shape, words.shape[1]
+    slab = CACHED_SLAB_WEIGHTS if x.is_cpu and rows <= FEW_ROWS else SLAB_WEIGHTS
+    step, total = max(1, slab // (outputs * RUN)) * RUN, wide.new_zeros(rows, outputs)
+    for start in range(0, inputs, step):
+        stop = min(start + step, inputs)
+        groups = torch.arange(start, stop, RUN, device=x.device) // group
+        weight = _fields(words[start * bits // WORD_BITS : stop * bits // WORD_BITS], bits, stop - start).float()
+        by_run = weight.unflatten(0, (-1, RUN))
+        by_run -= 1 << (bits - 1) if zeros is None else zeros[groups, None].float()
+        by_run *= scales[groups, None].to(x.dtype).float()
+        total += _fp32_matmul(wide[:, start:stop], weight.copy_(weight.to(x.dtype)))
+    return total.to(x.dtype)
 
 
 def round_panel(

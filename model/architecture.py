@@ -8,11 +8,11 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model import attention
-from quantgate.model.families import FAMILIES, Branch
+from quantgate.model.families import FAMILIES, Branch, Unit
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 CONFIG_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -26,19 +26,32 @@ SIZE_LIMITS = {
     "num_key_value_heads": 1 << 12,
     "head_dim": 1 << 12,
     "max_position_embeddings": 1 << 32,
+    "moe_intermediate_size": 1 << 22,
+    "shared_expert_intermediate_size": 1 << 22,
+    "num_experts": 1 << 10,
+    "num_local_experts": 1 << 10,
+    "num_experts_per_tok": 1 << 10,
 }
+MAX_EXPERTS_IN_ALL = 1 << 16
 
 
 @dataclass(frozen=True)
 class LinearShape:
     name: str  # Within its block.
     branch: Branch
+    unit: Unit
     inputs: int
     outputs: int
+    has_bias: bool
 
     @property
     def is_writer(self) -> bool:
-        return self.name == self.branch.writer
+        return self.name == self.unit.writer
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether engines make it a part of its unit's `fused` module."""
+        return not self.is_writer or self.unit.expert is not None
 
 
 class Architecture:
@@ -53,16 +66,19 @@ class Architecture:
                 "docs/families.md says how to add one."
             )
         self.family = FAMILIES[model_type]
-        self._modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+        from transformers import CONFIG_MAPPING
+
+        config_class = CONFIG_MAPPING[model_type]
+        self._modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
         for key, limit in SIZE_LIMITS.items():
             if (size := config.get(key)) is not None and not (type(size) is int and 0 < size <= limit):
                 raise DamagedCheckpoint(f"config.json: {key} is {size!r:.40}, not a number from 1 to {limit:,}.")
         settings = {key: deepcopy(value) for key, value in config.items() if key != "quantization_config"}
         try:
-            self.config = self._class("Config").from_dict(settings)
+            self.config = config_class.from_dict(settings)
             self.config._attn_implementation = attention.register()
-            self._template = self.empty_block(0)
-            self.rotary = self._class("RotaryEmbedding")(self.config)
+            self._tensor_names = set(self.empty_block(0).state_dict())
+            self._rotary = self._class("RotaryEmbedding")(self.config)
         except Exception as error:  # transformers has no one error type for a config that it refuses.
             reason = " ".join(str(error).split())[:300]
             raise DamagedCheckpoint(f"transformers refuses config.json: {reason}") from error
@@ -75,6 +91,14 @@ class Architecture:
         self.context: int = self.config.max_position_embeddings
         if self.heads % self.kv_heads:
             raise DamagedCheckpoint(f"config.json: {self.heads} heads cannot share {self.kv_heads} KV heads.")
+        if getattr(self.config, "use_bidirectional_attention", False):
+            raise BadInput("The model's attention is bidirectional. Only models that write text are supported.")
+        experts = self.family.experts
+        self.expert_count: int = getattr(self.config, experts.count_key) if experts else 0
+        if self.expert_count * self.depth > MAX_EXPERTS_IN_ALL:
+            raise DamagedCheckpoint(f"config.json: there are more than {MAX_EXPERTS_IN_ALL:,} experts in all.")
+        if experts and not 0 < (chosen := self.config.num_experts_per_tok) <= self.expert_count:
+            raise DamagedCheckpoint(f"config.json: a token cannot choose {chosen} of {self.expert_count} experts.")
 
     def _class(self, role: str) -> Any:
         return getattr(self._modeling, self.family.class_prefix + role)
@@ -102,34 +126,92 @@ class Architecture:
     def block_name(self, index: int) -> str:
         return f"{self.family.blocks}.{index}"
 
+    def rotation_kind(self, index: int) -> str | None:
+        """Names the block's RoPE, where blocks differ in it."""
+        return self.config.layer_types[index] if hasattr(self._rotary, "layer_types") else None
+
+    def rotation(self, positions: Tensor, kind: str | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        # LongRoPE picks its frequencies by the batch's last position. vLLM picks them once, by the context.
+        reaching = torch.cat([positions, positions.new_tensor([self.context - 1])])[None]
+        cos, sin = self._rotary(reaching.new_empty(0, dtype=dtype), reaching, *filter(None, [kind]))
+        return cos[:, :-1], sin[:, :-1]
+
     @cached_property
-    def block_linears(self) -> list[LinearShape]:
+    def _layouts(self) -> list[tuple[Branch, ...]]:
+        family = self.family
+        dense = (family.attention, family.mlp)
+        if not family.experts:
+            return [dense] * self.depth
+        sparse = (family.attention, family.experts.branch(family.mlp, self.expert_count))
+        mixers = (self.empty_block(index).get_submodule(family.mlp.mixer) for index in range(self.depth))
+        return [sparse if hasattr(mixer, "experts") else dense for mixer in mixers]
+
+    def branches(self, index: int) -> tuple[Branch, ...]:
+        return self._layouts[index]
+
+    def inner_width(self, unit: Unit) -> int:
+        return getattr(self.config, unit.width_key) if unit.width_key else self.heads * self.head_dim
+
+    def reader_widths(self, unit: Unit) -> list[int]:
+        shared = self.inner_width(unit) if unit.width_key else self.kv_heads * self.head_dim
+        return [self.inner_width(unit), *[shared] * (len(unit.readers) - 1)]
+
+    def _unit_linears(self, branch: Branch, unit: Unit) -> Iterator[LinearShape]:
+        sizes = [*((self.width, outputs) for outputs in self.reader_widths(unit)), (self.inner_width(unit), self.width)]
+        for name, (inputs, outputs) in zip(unit.linears, sizes, strict=True):
+            yield LinearShape(name, branch, unit, inputs, outputs, f"{name}.bias" in self._tensor_names)
+
+    @cached_property
+    def _linears(self) -> dict[Branch, list[LinearShape]]:
+        return {
+            branch: [linear for unit in branch.units for linear in self._unit_linears(branch, unit)]
+            for branch in dict.fromkeys(branch for layout in self._layouts for branch in layout)
+        }
+
+    def block_linears(self, index: int) -> list[LinearShape]:
         """In the order in which they run."""
-        shapes = {name: tensor.shape for name, tensor in self._template.state_dict().items()}
-        return [
-            LinearShape(name, branch, shapes[f"{name}.weight"][1], shapes[f"{name}.weight"][0])
-            for branch in self.family.branches
-            for name in branch.linears
-        ]
+        return [linear for branch in self.branches(index) for linear in self._linears[branch]]
+
+    @property
+    def distinct_linears(self) -> list[LinearShape]:
+        """Those of each kind of block, once."""
+        return [linear for linears in self._linears.values() for linear in linears]
 
     @property
     def widest_input(self) -> int:
-        return max(linear.inputs for linear in self.block_linears)
+        return max(linear.inputs for linear in self.distinct_linears)
 
     @property
+    def sparsity(self) -> float:
+        """The tokens that pass a block for each that reaches a given expert."""
+        return self.expert_count / self.config.num_experts_per_tok if self.expert_count else 1
+
+    @cached_property
     def weight_count(self) -> int:
         """In the linears of all blocks."""
-        return self.depth * sum(linear.inputs * linear.outputs for linear in self.block_linears)
+        return sum(linear.inputs * linear.outputs for _, linear in self.linears())
 
     def linears(self) -> Iterator[tuple[str, LinearShape]]:
         for index in range(self.depth):
-            for linear in self.block_linears:
+            for linear in self.block_linears(index):
                 yield f"{self.block_name(index)}.{linear.name}", linear
 
-    def block_tensors(self, index: int) -> dict[str, tuple[int, ...]]:
-        """Names and shapes, as an unquantized model stores them."""
-        state = self._template.state_dict()
-        return {f"{self.block_name(index)}.{name}": tuple(tensor.shape) for name, tensor in state.items()}
+    def all_branches(self) -> Iterator[tuple[str, Branch]]:
+        """Each with the name of its block."""
+        return ((self.block_name(index), branch) for index in range(self.depth) for branch in self.branches(index))
+
+    def routers(self) -> list[str]:
+        return [f"{prefix}.{name}" for prefix, branch in self.all_branches() for name in branch.routers]
+
+    def small_tensors(self) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the blocks' norms, routers and biases, which are never quantized."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for prefix, branch in self.all_branches():
+            for name in branch.norms:
+                shapes[f"{prefix}.{name}.weight"] = (self.head_dim if name in branch.head_norms else self.width,)
+            for name, outputs in zip(branch.routers, (self.expert_count, 1), strict=False):
+                shapes[f"{prefix}.{name}.weight"] = (outputs, self.width)
+        return shapes | {f"{name}.bias": (linear.outputs,) for name, linear in self.linears() if linear.has_bias}
 
     def outer_tensors(self) -> dict[str, tuple[int, ...]]:
         return {

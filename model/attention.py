@@ -12,7 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from quantgate.model.residency import Spill, Spilled
+
 IMPLEMENTATION = "quantgate"
+CAPPED_QUERIES_AT_ONCE = 128
 
 
 @dataclass(eq=False)
@@ -22,12 +25,15 @@ class KvCache:
     capacity: int
     # Tokens at the start that later ones must not see, as in a left-padded batch.
     padding: int = 0
-    blocks: dict[int, Tensor] = field(default_factory=dict)
+    spill: Spill | None = None
+    blocks: dict[int, Tensor | Spilled] = field(default_factory=dict)
 
     def write(self, block: int, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if block not in self.blocks:
-            self.blocks[block] = keys.new_empty((2, 1, keys.shape[1], self.capacity, keys.shape[3]))
-        all_keys, all_values = self.blocks[block].narrow(3, 0, start + keys.shape[2])
+            shape = (2, *keys.shape[:2], self.capacity, keys.shape[3])
+            self.blocks[block] = self.spill.allocate(shape, keys.dtype) if self.spill else keys.new_empty(shape)
+        held = self.blocks[block]
+        all_keys, all_values = (held.open() if isinstance(held, Spilled) else held).narrow(3, 0, start + keys.shape[2])
         all_keys[:, :, start:] = keys
         all_values[:, :, start:] = values
         return all_keys, all_values
@@ -66,10 +72,11 @@ def attend(
     spans: list[Span],
     scaling: float,
     sliding_window: int | None = None,
+    softcap: float | None = None,
     on_rotated: Callable[[Tensor, Tensor], None] | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """[1, heads, tokens, head_dim] in, [1, tokens, heads, head_dim] out."""
+    """[lanes, heads, tokens, head_dim] in, [lanes, tokens, heads, head_dim] out."""
     if on_rotated:
         on_rotated(queries, keys)
     dtype = queries.dtype
@@ -81,7 +88,10 @@ def attend(
     for span, q, k, v in zip(spans, *(part.split(lengths, 2) for part in (queries, keys, values)), strict=True):
         if span.cache:
             k, v = span.cache.write(int(module.layer_idx), span.start, k, v)  # type: ignore[arg-type]
-        outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
+        if softcap:
+            outputs.append(_attend_capped(q, k, v, span, sliding_window, scaling, softcap))
+        else:
+            outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
     return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype), None
 
 
@@ -90,15 +100,33 @@ def _mask(span: Span, window: int | None, device: torch.device) -> Tensor | None
     end = span.start + span.length
     if not span.padding and (window is None or end <= window) and (span.start == 0 or span.length == 1):
         return None
+    return _visible(span, window, device)
+
+
+def _visible(span: Span, window: int | None, device: torch.device) -> Tensor:
+    end = span.start + span.length
     query, key = torch.arange(span.start, end, device=device)[:, None], torch.arange(end, device=device)
     visible = (key <= query) & (key > query - (window or end)) & (key >= span.padding)
     return visible | (key == query)
 
 
+def _attend_capped(
+    q: Tensor, k: Tensor, v: Tensor, span: Span, window: int | None, scaling: float, cap: float
+) -> Tensor:
+    """torch's own attention cannot cap scores."""
+    keys, values, results = k.float()[:, :, None], v.float()[:, :, None], []
+    for offset in range(0, span.length, CAPPED_QUERIES_AT_ONCE):
+        queries = q[:, :, offset : offset + CAPPED_QUERIES_AT_ONCE].float().unflatten(1, (k.shape[1], -1))
+        visible = _visible(Span(queries.shape[3], span.start + offset, span.cache), window, q.device)
+        scores = (queries @ keys[..., : visible.shape[1], :].mT).mul_(scaling / cap).tanh_().mul_(cap)
+        results.append(scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values[..., : visible.shape[1], :])
+    return torch.cat(results, dim=3).flatten(1, 2).to(q.dtype)
+
+
 def _attend_span(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
     if q.shape[2] == 1:
         # The heads that share a KV head become its queries, so the cache is read once.
-        shared = q.reshape(1, k.shape[1], -1, q.shape[3])
+        shared = q.reshape(*k.shape[:2], -1, q.shape[3])
         return scaled_dot_product_attention(shared, k, v, mask, scale=scaling).reshape(q.shape)
     if q.is_cpu:
         return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling, enable_gqa=True)

@@ -1,7 +1,8 @@
 """Runs a stored model through transformers' own blocks, one block at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +11,18 @@ from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import ops
-from quantgate.model.attention import Span
-from quantgate.model.linear import Linear, SummedOverRanks
-from quantgate.model.sharding import ONLY_RANK, Rank, slice_of
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.block import Block, load_block, outputs_of
+from quantgate.model.linear import Linear, gather_from_ranks
+from quantgate.model.residency import Spill
+from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Observer, Point, tap_block
+from quantgate.model.taps import Point, Taps
 
-# Bounds the activations that exist at once.
-CHUNK_TOKENS = 4096
+# Bounds the activations that exist at once. On a CPU, fewer stay in its cache.
+CHUNK_TOKENS = {"cuda": 4096, "cpu": 1024}
+# A head of up to this many weights is kept in fp32 on a CPU, whatever the dtype.
+SMALL_HEAD = 1 << 26
 
 
 @dataclass(eq=False)
@@ -25,22 +30,17 @@ class Chunk:
     """Tokens that pass through a block together."""
 
     spans: list[Span]
-    hidden: Tensor  # [1, tokens, width]
-    rotation: tuple[Tensor, Tensor]
-
-    @property
-    def context(self) -> dict[str, Any]:
-        """What a block, or its attention, needs besides the hidden state."""
-        return {"position_embeddings": self.rotation, "attention_mask": None, "spans": self.spans}
+    hidden: Tensor
+    rotations: dict[str | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
-def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+def _batches(spans: Iterable[Span], limit: int) -> Iterator[list[Span]]:
     batch: list[Span] = []
     for span in spans:
-        step = CHUNK_TOKENS if span.cache else span.length
+        step = limit if span.cache else span.length
         for offset in range(0, span.length, step):
             piece = Span(min(step, span.length - offset), span.start + offset, span.cache)
-            if batch and sum(other.length for other in batch) + piece.length > CHUNK_TOKENS:
+            if batch and sum(other.length for other in batch) + piece.length > limit:
                 yield batch
                 batch = []
             batch.append(piece)
@@ -52,7 +52,7 @@ class Decoder:
     """One rank's view of a model in one dtype.
 
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
-    many as fit stay loaded, which decoding needs because it visits every block for every token.
+    many as fit stay loaded.
     """
 
     def __init__(
@@ -63,108 +63,142 @@ class Decoder:
         *,
         rank: Rank = ONLY_RANK,
         keep_bytes: int = 0,
-        observer: Observer | None = None,
+        taps: Taps | None = None,
     ) -> None:
         self.model, self.architecture = model, model.architecture
-        self.dtype, self.device, self.rank, self.observer = dtype, device, rank, observer
-        self._room = keep_bytes
-        self._kept: dict[int, nn.Module] = {}
-        weights = self.architecture.weight_count // rank.count + self.architecture.vocabulary * self.architecture.width
+        self.dtype, self.device, self.rank, self.taps = dtype, device, rank, taps
+        self._kept: dict[int, Block] = {}
+        wide = 4 * (self.architecture.weight_count + self.architecture.vocabulary * self.architecture.width)
         # The twin widens a weight at every call. Where all fit, doing it once gives the same numbers sooner.
-        self._widen = device.type == "cpu" and ops.backend(device) == "pytorch" and 4 * weights <= keep_bytes
+        self._on_twin = device.type == "cpu" and ops.backend(device) == "pytorch"
+        self._keeps_all = self._on_twin and wide // rank.count <= keep_bytes
+        self._room = keep_bytes - wide // rank.count if self._keeps_all else keep_bytes
 
-    def _prepare(self, weight: Tensor | PackedWeight) -> Tensor | PackedWeight:
+    @contextmanager
+    def holding(self, caches: list[KvCache], lanes: int = 1) -> Iterator[None]:
+        """Make room for the caches. On a CPU, they go to a file if the weights have better use for it."""
+        model, size = self.architecture, 4 if self.device.type == "cpu" else self.dtype.itemsize
+        tokens = lanes * sum(cache.capacity for cache in caches)
+        needed = (
+            2 * size * tokens * model.depth * model.head_dim * model.kv_heads // min(self.rank.count, model.kv_heads)
+        )
+        if self.device.type == "cpu" and not (self._keeps_all and needed <= self._room):
+            with Spill() as spill:
+                for cache in caches:
+                    cache.spill = spill
+                yield
+        else:
+            self._room -= needed
+            yield
+            self._room += needed
+
+    def _linear(self, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
+        widen |= self._keeps_all or (self._on_twin and self.dtype == torch.float32)
         if isinstance(weight, PackedWeight):
-            weight = weight.to(self.device)
-            if not self._widen:
-                self._room -= weight.words.nbytes + weight.scales.nbytes + weight.zeros.nbytes
-                return weight
-            weight = weight.dequantize(self.dtype)
-        weight = weight.to(self.device, self.dtype)
-        if self._widen:
-            weight = weight.contiguous().float()
-        self._room -= weight.nbytes
-        return weight
+            weight = weight.dequantize(self.dtype) if widen else weight.to(self.device)
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, self.dtype).to(torch.float32 if widen else self.dtype)
+        self._room -= 0 if self._keeps_all else weight.nbytes
+        return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))
 
     def _load(self, name: str) -> Tensor:
         return self.model.tensors.load(name).to(self.device, self.dtype)
 
-    def _fill(self, module: nn.Module, prefix: str) -> nn.Module:
-        state = {name: self._load(f"{prefix}.{name}") for name in module.state_dict()}
-        module.load_state_dict(state, assign=True)
-        return module.requires_grad_(False)
-
-    def block(self, index: int) -> nn.Module:
+    def block(self, index: int) -> Block:
         if index in self._kept:
             return self._kept[index]
-        block, prefix = self.architecture.empty_block(index), self.architecture.block_name(index)
-        for linear in self.architecture.block_linears:
-            weight, bias = (self.model.weight(f"{prefix}.{linear.name}"), self.model.bias(f"{prefix}.{linear.name}"))
-            if self.rank.count > 1:
-                part = slice_of(self.architecture, linear, self.rank)
-                weight, bias = _shard(weight, bias, part, linear.is_writer, self.rank)
-            layer = Linear(self._prepare(weight), None if bias is None else bias.to(self.device, self.dtype))
-            summed = linear.is_writer and self.rank.count > 1
-            block.set_submodule(linear.name, SummedOverRanks(layer) if summed else layer)
-        self._fill(block, prefix)
-        if self.observer:
-            tap_block(block, prefix, self.architecture.family, self.observer)
-        if self._room > 0:
+        block = load_block(self.model, index, self.rank, self._linear, self._load)
+        if self.taps:
+            self.taps.attach(block)
+        if self._keeps_all or self._room > 0:
             self._kept[index] = block
         return block
 
     @cached_property
-    def _embedding(self) -> Tensor:
-        return self.model.tensors.load(f"{self.architecture.family.embedding}.weight")
-
-    @cached_property
     def _final_norm(self) -> nn.Module:
-        return self._fill(self.architecture.empty_final_norm(), self.architecture.family.final_norm)
+        norm = self.architecture.empty_final_norm()
+        norm.weight = nn.Parameter(self._load(f"{self.architecture.family.final_norm}.weight"), requires_grad=False)
+        return norm
 
     @cached_property
     def _head(self) -> Linear:
-        return Linear(self._prepare(self.model.weight(self.architecture.family.head)), None)
+        """A rank's share of the vocabulary."""
+        weight = self.model.weight(self.architecture.family.head)
+        if self.rank.count > 1:
+            start = self.rank.index * self._head_share
+            weight = outputs_of(weight, slice(start, start + self._head_share))
+        widen = self._on_twin and (self._keeps_all or weight.shape[0] * weight.shape[1] <= SMALL_HEAD)
+        if isinstance(weight, Tensor) and self.dtype == torch.float32 and not widen:
+            # The product widens it piece by piece, which is exact and takes half the memory.
+            return Linear(weight.to(self.device), None)
+        return self._linear(weight, None, widen)
 
-    def _observed(self, module: str, values: Tensor) -> Tensor:
-        if self.observer:
-            self.observer(Point(module, "output"), values)
-        return values
+    @property
+    def _head_share(self) -> int:
+        return -(-self.architecture.vocabulary // self.rank.count)
 
-    def embed(self, spans: list[Span], tokens: list[int]) -> list[Chunk]:
-        """`tokens` holds those of all the spans, end to end."""
-        batches = list(_batches(spans))
-        rows = torch.tensor(tokens).split([sum(span.length for span in batch) for batch in batches])
-        chunks = []
-        for batch, ids in zip(batches, rows, strict=False):
-            hidden = self._embedding[ids].to(self.device, self.dtype)[None]
-            positions = torch.cat([span.positions() for span in batch]).to(self.device)[None]
-            self._observed(self.architecture.family.embedding, hidden)
-            chunks.append(Chunk(batch, hidden, self.architecture.rotary(hidden, positions)))
-        return chunks
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows = self.model.tensors.load(f"{self.architecture.family.embedding}.weight", tokens)
+        hidden = rows.to(self.device, self.dtype)
+        return hidden * hidden.new_tensor(self.architecture.family.embedding_factor(self.architecture.config))
+
+    def context(self, chunk: Chunk, index: int) -> dict[str, Any]:
+        """What a block, or its attention, needs besides the hidden state."""
+        if (kind := self.architecture.rotation_kind(index)) not in chunk.rotations:
+            positions = torch.cat([span.positions() for span in chunk.spans]).to(self.device)
+            chunk.rotations[kind] = self.architecture.rotation(positions, kind, self.dtype)
+        return {"position_embeddings": chunk.rotations[kind], "attention_mask": None, "spans": chunk.spans}
 
     def forward(
-        self, spans: list[Span], tokens: list[int], after_block: Callable[[int, list[Chunk]], None] | None = None
+        self,
+        spans: list[Span],
+        tokens: list[int] | Tensor,
+        after_block: Callable[[int, list[Chunk]], None] | None = None,
     ) -> Tensor:
-        """Return the head's input for every token, [tokens, width]."""
-        chunks = self.embed(spans, tokens)
+        """Return the head's input for every token, [tokens, width].
+
+        `tokens` holds those of all the spans, end to end. As [lanes, tokens], it is several sequences in step.
+        """
+        family, batches = self.architecture.family, list(_batches(spans, CHUNK_TOKENS[self.device.type]))
+        sizes = [sum(span.length for span in batch) for batch in batches]
+        parts = torch.atleast_2d(torch.as_tensor(tokens)).split(sizes, 1)
+        chunks = [Chunk(batch, self.embed(part)) for batch, part in zip(batches, parts, strict=True)]
+        numbers = torch.arange(sum(sizes)).split(sizes)
+
+        def in_turn() -> Iterator[Chunk]:
+            for chunk, rows in zip(chunks, numbers, strict=True):
+                if self.taps:
+                    self.taps.rows = rows
+                yield chunk
+
+        for chunk in in_turn():
+            self._report(family.embedding, chunk.hidden)
         for index in range(self.architecture.depth):
             block = self.block(index)
-            for chunk in chunks:
-                chunk.hidden = block(chunk.hidden, **chunk.context)
+            for chunk in in_turn():
+                chunk.hidden = block.module(chunk.hidden, **self.context(chunk, index))
+            if self.taps:
+                self.taps.finish(block)
+            del block
             if after_block:
                 after_block(index, chunks)
-        name = self.architecture.family.final_norm
-        return torch.cat([self._observed(name, self._final_norm(chunk.hidden))[0] for chunk in chunks])
+        finals = [self._report(family.final_norm, self._final_norm(chunk.hidden)) for chunk in in_turn()]
+        return torch.cat(finals, dim=1).flatten(0, 1)
+
+    def _report(self, module: str, values: Tensor) -> Tensor:
+        if self.taps:
+            self.taps.report(Point(module, "output"), values)
+        return values
 
     def logits(self, final: Tensor) -> Tensor:
-        return self._head(final.to(self.device, self.dtype))
-
-
-def _shard(
-    weight: Tensor | PackedWeight, bias: Tensor | None, part: slice, is_writer: bool, rank: Rank
-) -> tuple[Tensor | PackedWeight, Tensor | None]:
-    if is_writer:
-        inputs = weight.inputs(part) if isinstance(weight, PackedWeight) else weight[part].contiguous()
-        return inputs, bias if rank.index == 0 else None
-    outputs = weight.outputs(part) if isinstance(weight, PackedWeight) else weight[:, part].contiguous()
-    return outputs, None if bias is None else bias[part]
+        family, config = self.architecture.family, self.architecture.config
+        logits = self._head(final.to(self.device, self.dtype))
+        if self.rank.count > 1:
+            even = nn.functional.pad(logits, (0, self._head_share - logits.shape[1]))
+            logits = torch.cat(gather_from_ranks(even), dim=1)[:, : self.architecture.vocabulary].to(logits)
+        if (divisor := family.logit_divisor(config)) != 1:
+            logits = logits / divisor
+        if cap := family.logit_cap(config):
+            # The cap would hide an overflow.
+            logits = ((logits / cap).tanh() * cap).where(logits.isfinite(), logits)
+        return logits

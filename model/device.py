@@ -1,7 +1,6 @@
 """The device to run on, and how much of its memory may hold weights."""
 
 import ctypes
-import gc
 import platform
 from pathlib import Path
 
@@ -35,7 +34,6 @@ def free_memory(device: torch.device) -> int:
 
 def release_memory() -> None:
     """Hand freed memory back, so that the next stage or another process can have it."""
-    gc.collect()
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -21,6 +21,9 @@ class Shard:
     scheme: Scheme
     inputs: int
     outputs: int
+    routed: bool
+    # Whether the source keeps it in a stack of experts, for which there is no agreed quantized form.
+    unstacked: bool
 
     def stored_as(self, *formats: str) -> bool:
         return self.scheme.format in formats
@@ -112,10 +115,37 @@ RULES = (
     ),
     Rule(
         ("sglang",),
-        lambda s: s.stored_as("gptq") and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
+        lambda s: s.stored_as("gptq") and not s.routed and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
         "its GPTQ kernel needs multiples of 128 inputs and 64 outputs, and a rank has {inputs:,} and {outputs:,}",
         "use format=compressed-tensors",
         about_shape=True,
+    ),
+    Rule(
+        SERVERS,
+        lambda s: s.routed and not s.scheme.sym and s.stored_as("compressed-tensors"),
+        "its kernels for compressed-tensors experts may take only symmetric weights",
+        "use sym=true or format=awq",
+        verified=False,
+    ),
+    Rule(
+        SERVERS,
+        lambda s: s.unstacked,
+        "this family's quantized experts have no agreed names, and it may not find them one by one",
+        "use modules.skip=[experts]",
+        verified=False,
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.unstacked,
+        "it reads this family's experts only stacked and unquantized, and leaves others uninitialised",
+        "use modules.skip=[experts]",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.routed and not s.stored_as("compressed-tensors"),
+        "it holds experts in one tensor, which GPTQ and AWQ layers may not replace",
+        "use format=compressed-tensors",
+        verified=False,
     ),
 )
 
@@ -142,20 +172,17 @@ def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | No
     copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
     if heads % tp or (kv_heads % tp and not copies_kv_heads):
         return f"{heads} heads with {kv_heads} KV heads do not split {tp} ways"
-    for linear in architecture.block_linears:
+    for linear in architecture.distinct_linears:
         if linear.is_writer and linear.inputs % tp:
             return f"a width of {linear.inputs:,} does not split {tp} ways"
     return None
 
 
 def _shard(architecture: Architecture, linear: LinearShape, scheme: Scheme, tp: int) -> Shard:
-    def kept(member: LinearShape) -> int:
-        part = slice_of(architecture, member, Rank(0, tp))
-        return part.stop - part.start
-
-    if linear.is_writer:
-        return Shard(scheme, kept(linear), linear.outputs)
-    return Shard(scheme, linear.inputs, kept(linear))
+    part, experts = slice_of(architecture, linear, Rank(0, tp)), architecture.family.experts
+    kept, routed = part.stop - part.start, linear.unit.expert is not None
+    inputs, outputs = (kept, linear.outputs) if linear.is_writer else (linear.inputs, kept)
+    return Shard(scheme, inputs, outputs, routed, routed and bool(experts and experts.stacks))
 
 
 def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tp: int) -> Iterator[Objection]:
@@ -166,14 +193,13 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
             engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False, about_shape=True
         )
         return
-    shards = {
-        name: _shard(architecture, linear, schemes[name], tp)
-        for name, linear in architecture.linears()
-        if name in schemes
-    }
+    firsts: dict[Shard, str] = {}
+    for name, linear in architecture.linears():
+        if name in schemes:
+            firsts.setdefault(_shard(architecture, linear, schemes[name], tp), name)
     for rule in (rule for rule in RULES if engine in rule.engines):
-        if module := next((name for name, shard in shards.items() if rule.applies(shard)), None):
-            fields = vars(shards[module]) | vars(shards[module].scheme)
+        if shard := next(filter(rule.applies, firsts), None):
+            module, fields = firsts[shard], vars(shard) | vars(shard.scheme)
             yield Objection(
                 engine=engine,
                 tp=tp,
@@ -187,8 +213,8 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
         yield Objection(
             engine=engine,
             tp=tp,
-            reason="it fuses the linears that share an input, and these are not quantized alike",
-            cure="quantize q, k and v alike, and gate and up alike",
+            reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
+            cure="quantize q, k and v alike, gate and up alike, and a block's experts alike",
             module=module,
             decisive=True,
         )
@@ -211,8 +237,8 @@ def _unread_exception(architecture: Architecture, schemes: Mapping[str, Scheme],
     for name, linear in architecture.linears():
         if engine == "transformers":
             seen = CODECS["gptq"].scheme_of({**config, "dynamic": None}, name, True)
-        elif name in schemes and not linear.is_writer:
-            fused = name.removesuffix(linear.name) + linear.branch.fused
+        elif name in schemes and linear.is_fused:
+            fused = name.removesuffix(linear.name) + linear.unit.fused
             seen = CODECS["gptq"].scheme_of({**config, "modules_in_block_to_quantize": None}, fused, True)
         else:
             continue
@@ -222,9 +248,10 @@ def _unread_exception(architecture: Architecture, schemes: Mapping[str, Scheme],
 
 
 def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:
+    fused: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
-        first = name.removesuffix(linear.name) + linear.branch.readers[0]
-        if not linear.is_writer and schemes.get(name) != schemes.get(first):
+        key = name.removesuffix(linear.name) + linear.unit.fused
+        if linear.is_fused and fused.setdefault(key, schemes.get(name)) != schemes.get(name):
             return name
     return None
 

@@ -26,19 +26,35 @@ class Linear(nn.Module):
         return self.weight.dequantize() if isinstance(self.weight, PackedWeight) else self.weight.float()
 
 
+class Joined(nn.Module):
+    """Several linears in the place of one whose outputs lie side by side."""
+
+    def __init__(self, members: list[Linear]) -> None:
+        super().__init__()
+        self.members = members
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([member(x) for member in self.members], dim=-1)
+
+
 class SummedOverRanks(nn.Module):
     """A writer under tensor parallelism. Each rank's partial sum is rounded before they are added."""
 
-    def __init__(self, partial: Linear) -> None:
+    def __init__(self, partial: nn.Module) -> None:
         super().__init__()
         self.partial = partial
 
     def forward(self, x: Tensor) -> Tensor:
-        own = self.partial(x).to(collective_device(x.device), torch.float32)
-        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
         # An all-reduce in the order of the ranks. gloo's own fixes no order, and is slower on small rows.
-        dist.all_gather(parts, own)
-        return torch.stack(parts).sum(0).to(x.device, x.dtype)
+        return torch.stack(gather_from_ranks(self.partial(x))).sum(0).to(x.device, x.dtype)
+
+
+def gather_from_ranks(own: Tensor) -> list[Tensor]:
+    """Each rank's tensor, in fp32."""
+    own = own.to(collective_device(own.device), torch.float32).contiguous()
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    return parts
 
 
 def collective_device(device: torch.device) -> torch.device:

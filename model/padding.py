@@ -15,7 +15,7 @@ from torch import Tensor
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
-from quantgate.checkpoint.tensors import TensorFiles, module_of
+from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.errors import DamagedCheckpoint
 from quantgate.model.architecture import Architecture
 from quantgate.model.engines import objections, source_refusal
@@ -46,15 +46,21 @@ def padded_sizes(
 
     if fits({}):
         return {}
-    if any(scheme.bits == 3 for scheme in schemes.values()):
+    family = architecture.family
+    shares_tensors = family.stores_fused or (family.experts and family.experts.stacks)
+    if shares_tensors or any(scheme.bits == 3 for scheme in schemes.values()):
         return None
-    ranks, width = lcm(*(tp for _, tp in goals)), architecture.config.intermediate_size
+    ranks = lcm(*(tp for _, tp in goals))
+    units = {linear.unit.width_key: linear.unit for linear in architecture.distinct_linears}
+    widths = {key: architecture.inner_width(unit) for key, unit in units.items() if key}
     # Whole words, whole groups, or the 128 inputs of a Marlin tile, on every rank.
-    units = {1, 8, 16, 128, *(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0)}
-    widths = sorted({width, *(-(-width // (unit * ranks)) * unit * ranks for unit in units)})
+    steps = {1, 8, 16, 128, *(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0)}
+    choices = [
+        sorted({width, *(-(-width // (step * ranks)) * step * ranks for step in steps)}) for width in widths.values()
+    ]
     for heads in _head_layouts(architecture, schemes, ranks):
-        for candidate in widths:
-            if fits(sizes := heads | ({"intermediate_size": candidate} if candidate != width else {})):
+        for choice in sorted(product(*choices), key=sum):
+            if fits(sizes := heads | {key: own for key, own in zip(widths, choice, strict=True) if own != widths[key]}):
                 return sizes
     return None
 
@@ -88,10 +94,11 @@ class Padding:
         stored = self.model.tensors.headers[name].shape
         if name in self.specs:
             return self.specs[name].shape
-        return (self._linears[module_of(name)].outputs,) if name.endswith(".bias") else stored
+        return (self._linears[module_of(name)].outputs,) if name.endswith(".bias") and self.changes(name) else stored
 
     def changes(self, name: str) -> bool:
-        return self._linears.get(module_of(name)) != self._old_linears.get(module_of(name))
+        new, old = (own.get(module_of(name)) for own in (self._linears, self._old_linears))
+        return bool(new and old and (new.inputs, new.outputs) != (old.inputs, old.outputs))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         if not self.changes(name):
@@ -144,7 +151,9 @@ class _PaddedFiles(TensorFiles):
         self.headers = {name: replace(header, shape=padding.shape(name)) for name, header in self.headers.items()}
         self._padding = padding
 
-    def load(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def load(self, name: str, rows: Index = slice(None)) -> Tensor:
+        if not self._padding.changes(name):
+            return super().load(name, rows)
         return self._padding.apply(name, super().load(name))[rows]
 
 

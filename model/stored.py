@@ -15,6 +15,7 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import TensorFiles, module_of
 from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model.architecture import Architecture
+from quantgate.model.storage import Place, place_of
 
 # Older checkpoints carry this table, which every engine computes anew.
 IGNORED_TENSOR = "rotary_emb.inv_freq"
@@ -30,9 +31,6 @@ class StoredModel:
         self.quantization = self.architecture.stored_config.get("quantization_config") or {}
         if not isinstance(self.quantization, dict):
             raise DamagedCheckpoint("config.json: quantization_config is not an object.")
-        family = self.architecture.family
-        self._sizes = {name: (shape.inputs, shape.outputs) for name, shape in self.architecture.linears()}
-        self._sizes[family.head] = (self.architecture.width, self.architecture.vocabulary)
         self.tied: bool = self.architecture.config.tie_word_embeddings
 
     @cached_property
@@ -44,28 +42,46 @@ class StoredModel:
             raise BadInput(f"The format {method!r:.40} is not supported. Supported: {', '.join(CODECS)}.")
         return CODECS[method.lower()]
 
+    def _places(self, quantized: bool) -> dict[str, Place]:
+        model = self.architecture
+        places = {name: place_of(model, name, linear, quantized) for name, linear in model.linears()}
+        return places | {model.family.head: Place(model.family.head, (model.vocabulary, model.width), slice(None))}
+
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
-        """The quantized modules."""
-        found = {
-            name: self.codec.scheme_of(self.quantization, name, f"{name}.{self.codec.codes_name}" in self.tensors)
-            for name in (self._sizes if self.quantization else ())
-        }
-        return {name: scheme for name, scheme in found.items() if scheme is not None}
+        """The quantized linears."""
+        if not self.quantization:
+            return {}
+        codes, schemes, plain = self.codec.codes_name, {}, self._places(False)
+        for router in (name for name in self.architecture.routers() if f"{name}.{codes}" in self.tensors):
+            raise BadInput(f"{router} is quantized. Only mixtures with unquantized routers are supported.")
+        for name, (module, *_) in self._places(True).items():
+            # Tools leave a stack of experts alone, whatever their config says of linears.
+            if not (plain[name].expert and f"{plain[name].module}.weight" in self.tensors) and (
+                scheme := self.codec.scheme_of(self.quantization, module, f"{module}.{codes}" in self.tensors)
+            ):
+                schemes[name] = scheme
+        return schemes
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Of the blocks' linears and the head."""
+        packed = self._places(True) if self.schemes else {}
+        return {name: packed[name] if name in self.schemes else own for name, own in self._places(False).items()}
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
         """Every tensor that the config calls for."""
-        shapes = self.architecture.outer_tensors()
-        for index in range(self.architecture.depth):
-            shapes |= self.architecture.block_tensors(index)
-        tied_head = f"{self.architecture.family.head}.weight" if self.tied else None
-        specs = {name: TensorSpec(shape, required=name != tied_head) for name, shape in shapes.items()}
-        for module, scheme in self.schemes.items():
-            del specs[f"{module}.weight"]
-            inputs, outputs = self._sizes[module]
-            packed = self.codec.specs(scheme, inputs, outputs)
-            specs |= {f"{module}.{suffix}": spec for suffix, spec in packed.items()}
+        shapes = self.architecture.outer_tensors() | self.architecture.small_tensors()
+        specs = {name: TensorSpec(shape) for name, shape in shapes.items()}
+        for name, (module, shape, *_) in self.places.items():
+            if scheme := self.schemes.get(name):
+                specs.pop(f"{module}.weight", None)
+                specs |= {f"{module}.{key}": own for key, own in self.codec.specs(scheme, shape[1], shape[0]).items()}
+            else:
+                specs[f"{module}.weight"] = TensorSpec(
+                    shape, required=not (self.tied and name == self.architecture.family.head)
+                )
         return specs
 
     def defects(self) -> Iterator[DamagedCheckpoint]:
@@ -87,21 +103,29 @@ class StoredModel:
 
     def _is_empty_bias(self, name: str) -> bool:
         """AutoGPTQ gave every module a bias of zeros, which engines skip."""
-        return name.endswith(".bias") and module_of(name) in self.schemes and not self.tensors.load(name).any()
+        packed = bool(self.schemes) and f"{module_of(name)}.{self.codec.codes_name}" in self.specs
+        return name.endswith(".bias") and packed and not self.tensors.load(name).any()
 
     def weight(self, module: str) -> Tensor | PackedWeight:
-        """A linear's weight, [inputs, outputs]."""
-        family = self.architecture.family
-        scheme = self.schemes.get(module)
+        """A linear's or a router's weight, [inputs, outputs]."""
+        family, scheme, place = self.architecture.family, self.schemes.get(module), self.places.get(module)
+        if place is None:
+            return self.tensors.load(f"{module}.weight").T
         if scheme is None:
-            return self.tensors.load(f"{family.embedding if module == family.head and self.tied else module}.weight").T
-        inputs, outputs = self._sizes[module]
-        names = {suffix: f"{module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
+            stored = family.embedding if module == family.head and self.tied else place.module
+            return self.tensors.load(f"{stored}.weight", place.index).T
+        outputs, inputs = place.shape
+        names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
         tensors = {suffix: self.tensors.load(name) for suffix, name in names.items() if name in self.tensors}
         try:
-            return self.codec.decode(tensors, scheme, inputs, outputs)
+            weight = self.codec.decode(tensors, scheme, inputs, outputs)
         except DamagedCheckpoint as error:
-            raise DamagedCheckpoint(f"{module}: {error}.", module) from error
+            raise DamagedCheckpoint(f"{place.module}: {error}.", place.module) from error
+        return weight if place.module == module else weight.outputs(place.outputs)
+
+    def gain(self, norm: str, device: torch.device) -> Tensor:
+        """What a norm multiplies by, in fp32."""
+        return self.tensors.load(f"{norm}.weight").to(device, torch.float32) + self.architecture.family.norm_offset
 
     def dense(self, module: str, device: torch.device) -> Tensor:
         """`weight`, in fp32."""

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from quantgate.model.families import Family
+from quantgate.model.block import Block
+from quantgate.model.families import Branch
 from quantgate.model.linear import SummedOverRanks
+from quantgate.model.mixture import Mixture, nearest_tokens
 
 INNER = {"attention": "input (attention's result)", "mlp": "input (SiLU·up)"}
 PARTIAL_SUM = "partial sum"
 RESIDUAL_SUM = "residual sum"
 ROTATED_QUERIES = "query after RoPE"
 ROTATED_KEYS = "key after RoPE"
+IDLE_EXPERT_TOKENS = 32
 
 
 class Point(NamedTuple):
@@ -20,40 +24,91 @@ class Point(NamedTuple):
     place: str
 
 
-# Gets a point and its values, [1, tokens, features], in the order of execution.
-Observer = Callable[[Point, Tensor], None]
+# Gets, in the order of execution: a point, its values as [tokens, features], and each token's number in the pass.
+Observer = Callable[[Point, Tensor, Tensor], None]
 
 
-def tap_block(block: nn.Module, prefix: str, family: Family, observe: Observer) -> None:
-    def on_output(name: str, point: Point) -> None:
-        block.get_submodule(name).register_forward_hook(lambda module, args, output: observe(point, output))
+class Taps:
+    def __init__(self, observer: Observer, visits_idle_experts: bool = False) -> None:
+        self.observer, self._visits = observer, visits_idle_experts
+        # The numbers of the tokens that are now on their way through a block.
+        self.rows = torch.zeros(0, dtype=torch.long)
+        self._routed: Tensor | None = None
+        self._mixed: list[tuple[Tensor, Tensor]] = []
+        self._reached: set[nn.Module] = set()
+        self.idle_experts: list[str] = []
 
-    def on_input(name: str, point: Point) -> None:
-        block.get_submodule(name).register_forward_pre_hook(lambda module, args: observe(point, args[0]))
+    def report(self, point: Point, values: Tensor) -> None:
+        rows = self.rows if self._routed is None else self._routed
+        self.observer(point, values.reshape(len(rows), -1), rows)
 
-    for branch, following in zip(family.branches, (*family.branches[1:], None), strict=True):
-        writer = f"{prefix}.{branch.writer}"
-        for name in (branch.norm, *branch.readers):
-            on_output(name, Point(f"{prefix}.{name}", "output"))
+    def attach(self, block: Block) -> None:
+        for branch, following in zip(block.branches, (*block.branches[1:], None), strict=True):
+            self._attach_branch(block, branch)
+            stream = Point(f"{block.prefix}.{branch.output}", RESIDUAL_SUM)
+            if following:
+                self._on_input(block.module.get_submodule(following.norm), stream)
+            else:
+                self._on_output(block.module, stream)
+
+    def _attach_branch(self, block: Block, branch: Branch) -> None:
+        prefix, mixer = block.prefix, block.module.get_submodule(branch.mixer)
+        # The norms of queries and keys show in what RoPE makes of them.
+        for name in filter(None, (branch.norm, branch.post_norm)):
+            self._on_output(block.module.get_submodule(name), Point(f"{prefix}.{name}", "output"))
+        for name in (*branch.routers, *branch.readers):
+            self._on_output(block.linears[name], Point(f"{prefix}.{name}", "output"))
         if branch.kind == "attention":
-            _tap_rotation(block.get_submodule(branch.mixer), f"{prefix}.{branch.mixer}", observe)
-        on_input(branch.writer, Point(writer, INNER[branch.kind]))
-        if isinstance(block.get_submodule(branch.writer), SummedOverRanks):
-            on_output(f"{branch.writer}.partial", Point(writer, PARTIAL_SUM))
-        on_output(branch.writer, Point(writer, "output"))
-        # A residual sum goes by the name of the writer whose output it adds.
-        if following:
-            on_input(following.norm, Point(writer, RESIDUAL_SUM))
-        else:
-            on_output("", Point(writer, RESIDUAL_SUM))
+            self._on_rotation(mixer, f"{prefix}.{branch.mixer}")
+        last = mixer if branch.routers else block.module.get_submodule(branch.output)
+        place = PARTIAL_SUM if isinstance(last, SummedOverRanks) else "output"
+        for unit in branch.units:
+            self._on_input(block.linears[unit.writer], Point(f"{prefix}.{unit.writer}", INNER[branch.kind]))
+            self._on_output(block.linears[unit.writer], Point(f"{prefix}.{unit.writer}", place))
+        if branch.routers and block.mixture:
+            self._follow_routing(block.mixture)
+            self._on_output(block.mixture, Point(f"{prefix}.{branch.output}", place))
+        if place == PARTIAL_SUM:
+            self._on_output(last, Point(f"{prefix}.{branch.output}", "output"))
 
+    def _on_output(self, module: nn.Module, point: Point) -> None:
+        module.register_forward_hook(lambda module, args, output: self.report(point, output))
 
-def _tap_rotation(attention: nn.Module, name: str, observe: Observer) -> None:
-    def on_rotated(queries: Tensor, keys: Tensor) -> None:
-        observe(Point(name, ROTATED_QUERIES), queries.transpose(1, 2).flatten(2))
-        observe(Point(name, ROTATED_KEYS), keys.transpose(1, 2).flatten(2))
+    def _on_input(self, module: nn.Module, point: Point) -> None:
+        module.register_forward_pre_hook(lambda module, args: self.report(point, args[0]))
 
-    def add_callback(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, {**kwargs, "on_rotated": on_rotated}
+    def _on_rotation(self, attention: nn.Module, name: str) -> None:
+        def on_rotated(queries: Tensor, keys: Tensor) -> None:
+            self.report(Point(name, ROTATED_QUERIES), queries.transpose(1, 2))
+            self.report(Point(name, ROTATED_KEYS), keys.transpose(1, 2))
 
-    attention.register_forward_pre_hook(add_callback, with_kwargs=True)
+        def add_callback(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, {**kwargs, "on_rotated": on_rotated}
+
+        attention.register_forward_pre_hook(add_callback, with_kwargs=True)
+
+    def _follow_routing(self, mixture: Mixture) -> None:
+        def enter(expert: nn.Module, args: Any) -> None:
+            self._routed = self.rows[args[1].cpu()]
+            if self._visits:
+                self._reached.add(expert)
+
+        def leave(*unused: Any) -> None:
+            self._routed = None
+
+        for expert in mixture.experts:
+            expert.register_forward_pre_hook(enter)
+            expert.register_forward_hook(leave)
+        if self._visits:
+            mixture.register_forward_pre_hook(lambda module, args: self._mixed.append((args[0][0], self.rows)))
+
+    def finish(self, block: Block) -> None:
+        """Give each expert that no token chose the tokens that came nearest, so that its points are seen too."""
+        if block.mixture and self._mixed:
+            x, self.rows = (torch.cat(parts) for parts in zip(*self._mixed, strict=True))
+            chances = block.mixture.chances(x)
+            for number, (unit, expert) in enumerate(zip(block.branches[-1].units, block.mixture.experts, strict=True)):
+                if expert not in self._reached:
+                    self.idle_experts.append(f"{block.prefix}.{unit.name}")
+                    expert(x, nearest_tokens(chances, number, IDLE_EXPERT_TOKENS))
+        self._mixed, self._reached = [], set()

@@ -5,6 +5,7 @@ A rejection is a result, not an error. `BadInput` is exit code 2 of the command,
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,23 +39,33 @@ __all__ = [
 ]
 
 
-def quantize(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
-    """Run a shipped recipe or a YAML file, with `key=value` overrides."""
+def quantize(
+    recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False, torchrun: bool = False
+) -> Result:
+    """Run a shipped recipe or a YAML file, with `key=value` overrides.
+
+    With `torchrun`, every rank that torchrun started must make the same call. They share the quantizing; rank 0
+    then runs the gate, and the others return an empty report.
+    """
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
+    from quantgate.calibrate.team import ALONE, torchrun_team
     from quantgate.pushing import check_login, run_push
     from quantgate.quantizing import run_quantize
 
-    shown = Progress(visible=progress)
-    check_login(settings.push, shown)
-    run, weights, report = run_quantize(settings, shown)
-    result = Result(report, run.path, weights)
+    with torchrun_team() if torchrun else nullcontext(ALONE) as team:
+        shown = Progress(visible=progress and team.leads)
+        if team.leads:
+            check_login(settings.push, shown)
+        result = run_quantize(settings, shown, team)
     if not (settings.push.repo and result.accepted):
         return result
     try:
-        return replace(result, push=run_push(run.path, settings.push, shown))
+        return replace(result, push=run_push(result.folder, settings.push, shown))
     except QuantgateError as error:
-        raise type(error)(f"{error}\nThe accepted weights are in {weights}; `quantgate push` sends them.") from error
+        raise type(error)(
+            f"{error}\nThe accepted weights are in {result.weights}; `quantgate push` sends them."
+        ) from error
 
 
 def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:

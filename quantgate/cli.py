@@ -100,7 +100,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
         printing.print_sweep(ran := run_sweep(command, target, overrides, Progress(visible=True)))
         return max(outcome.exit_code for _, outcome in ran)
-    result = getattr(api, command)(target, overrides, progress=True)
+    options = {"torchrun": True} if command == "quantize" else {}
+    result = getattr(api, command)(target, overrides, progress=True, **options)
     if isinstance(result, api.Plan):
         printing.print_plan(result)
         return BAD_INPUT if result.shortages else DONE
@@ -110,6 +111,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if isinstance(result, api.Night):
         printing.print_night(result)
         return max(record.exit_code for record in result.records)
+    if not result.report.files and result.verdict == "unvalidated":  # A rank that only helped.
+        return DONE
     from quantgate.verdict import print_verdict
 
     print_verdict(result, [command, target, *overrides])

@@ -14,6 +14,7 @@ from quantgate.repair.writing import write_repaired
 from quantgate.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.schema import Repair, Validation
 from quantgate.validate.gate import Judgement, run_gate
+from quantgate.validate.matrix import Means
 from quantgate.validate.report import Report
 
 
@@ -36,7 +37,8 @@ class Job:
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
-        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, self.progress, reach)
+        means = Means(self.progress, self.run.cells, self.settings.cache_gib)
+        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, means, reach)
         report = judgement.report
         report.recipe = asdict(self.settings)
         report.checkpoint |= location.describe()
@@ -60,7 +62,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
             f"{job.run.path} is the folder of a `quantize` or `repair` run, whose report must go on describing "
             "its weights. Choose another output."
         )
-    with job.run.locked():
+    with job.run.locked(settings.resume):
         job.run.drop_report()
         report = job.judge().report
         job.run.write_report(report)
@@ -72,7 +74,7 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
     job = Job(checkpoint, settings, "repaired", progress)
     run = job.run
     run.require_outside(job.inputs)
-    with run.locked(), run.staging() as staged:
+    with run.locked(settings.resume), run.staging() as staged:
         last = run.last_report()
         for old in run.weight_folders():
             is_failed_repair = old.name == FOLDER_BY_VERDICT["rejected"] and last and not last.quantization

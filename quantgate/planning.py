@@ -84,7 +84,7 @@ class Needs:
     def _solves(self) -> list[tuple[int, int]]:
         """The inputs and outputs of each solve in a block."""
         outputs: Counter[tuple[str, bool, int]] = Counter()
-        for linear in self.architecture.block_linears:
+        for linear in self.architecture.distinct_linears:
             outputs[linear.branch.mixer, linear.is_writer, linear.inputs] += linear.outputs
         return [(key[-1], count) for key, count in outputs.items()]
 
@@ -93,7 +93,7 @@ class Needs:
         solves = self._solves()
         hessians = 5 if self.tokens else 0
         solve = max(hessians * inputs**2 + 5 * inputs * outputs for inputs, outputs in solves)
-        activations = min(self.tokens, CHUNK_TOKENS) * 2 * max(outputs for _, outputs in solves)
+        activations = min(self.tokens, CHUNK_TOKENS[self.device.type]) * 2 * max(outputs for _, outputs in solves)
         return 4 * (sum(map(math.prod, solves)) + solve + activations)
 
     def _gate_bytes(self) -> int:
@@ -138,10 +138,10 @@ class Needs:
 
 
 def _parameters(model: Architecture) -> int:
-    outer = dict(model.outer_tensors())
+    shapes = model.outer_tensors() | model.small_tensors()
     if model.config.tie_word_embeddings:
-        del outer[f"{model.family.head}.weight"]
-    return model.depth * sum(map(math.prod, model.block_tensors(0).values())) + sum(map(math.prod, outer.values()))
+        del shapes[f"{model.family.head}.weight"]
+    return model.weight_count + sum(map(math.prod, shapes.values()))
 
 
 def _operations_per_second(device: torch.device) -> float:

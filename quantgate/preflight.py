@@ -25,6 +25,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
             f"Nearest: {architecture.context}."
         )
     gate = recipe.validate
+    gate.settle_dtypes(architecture.family.refused_dtypes)
     tps = gate.tp if gate.enabled else [1]
     schemes = module_schemes(recipe, architecture)
     sizes: Sizes = {}
@@ -54,7 +55,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
 
 
 def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> None:
-    linears = architecture.block_linears
+    linears = architecture.distinct_linears
     for linear, scheme in ((linear, schemes[name]) for name, linear in architecture.linears() if name in schemes):
         if scheme.group_size > 0 and linear.inputs % scheme.group_size:
             fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]

@@ -4,33 +4,38 @@ import hashlib
 import json
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from quantgate.calibrate.samples import Samples, load_samples
 from quantgate.calibrate.sampling import sample_from_model
 from quantgate.calibrate.settings import SELF
-from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, read_json, side_files, write_json
+from quantgate.calibrate.team import ALONE, Team
+from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, json_text, read_json, side_files, write_json
 from quantgate.checkpoint.locate import Location, locate
-from quantgate.errors import BadInput, RunFailed
+from quantgate.errors import BadInput, QuantgateError, RunFailed
 from quantgate.model.architecture import Architecture
-from quantgate.model.device import default_device, release_memory
+from quantgate.model.device import release_memory
 from quantgate.model.padding import padded_view
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.planning import Needs
 from quantgate.preflight import check_recipe
 from quantgate.progress import Progress
-from quantgate.quantize.loop import quantize_model, require_finite_weights
+from quantgate.quantize.loop import describe_overflow, quantize_model, require_finite_weights
+from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import attempt_repair, describe_padding, repair_warnings
 from quantgate.repair.writing import record_factors
+from quantgate.results import Result
 from quantgate.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.schema import Recipe
 from quantgate.validate.gate import Judgement, new_report, run_gate
+from quantgate.validate.matrix import Means
 from quantgate.validate.report import Finding, Report
 
 FINGERPRINTED_KEYS = (
@@ -40,23 +45,33 @@ FINGERPRINTED_KEYS = (
 
 
 @torch.no_grad()
-def run_quantize(recipe: Recipe, progress: Progress) -> tuple[RunFolder, Path, Report]:
-    job = Job(recipe, progress)
-    with job.run.locked():
+def run_quantize(recipe: Recipe, progress: Progress, team: Team = ALONE) -> Result:
+    """The gate starts ranks of its own, so all but the team's leader return when the weights are made."""
+    job = Job(recipe, progress, team)
+    if not team.leads:
+        job.assist()
+        return Result(Report(), job.run.path, job.run.path)
+    with job.run.locked(recipe.resume):
+        if not recipe.resume:
+            job.run.unfinished.discard()
         weights, report = job.provide_weights()
+        team.disband()
+        release_memory()
         if recipe.validate.enabled:
             try:
                 weights, report = job.gate(weights, report)
             except RunFailed as error:
                 raise RunFailed(f"{error}\nThe weights are kept in {weights}; the same command reuses them.") from error
-    return job.run, weights, report
+        if not job.run.unfinished.weights.exists():
+            job.run.unfinished.discard()
+    return Result(report, job.run.path, weights)
 
 
 class Job:
     """Making one refuses all that can be refused without reading a weight."""
 
-    def __init__(self, recipe: Recipe, progress: Progress) -> None:
-        self.recipe, self.progress = recipe, progress
+    def __init__(self, recipe: Recipe, progress: Progress, team: Team) -> None:
+        self.recipe, self.progress, self.team = recipe, progress, team
         self.location = locate(recipe.model, recipe.revision)
         architecture = Architecture(read_json(self.location.folder / CONFIG))
         self.tokenizer = Tokenizer(self.location.folder)
@@ -72,38 +87,93 @@ class Job:
         self.run = RunFolder(Path(str(recipe.output)))
         self.run.require_outside([self.location, self.reference])
         # Weights that are there may be reused, which takes neither the disk nor the solver's memory.
-        if recipe.overwrite or not self.run.weight_folders():
+        if team.leads and (recipe.overwrite or not self.run.weight_folders()):
             for shortage in Needs(recipe, self.location, architecture, self.padding).shortages():
                 raise BadInput(f"The run does not fit this machine. {shortage}")
+
+    def _open_source(self) -> tuple[StoredModel, str, str]:
+        """The source, the fingerprint of its finished weights, and that of the work on them."""
+        self.location.fetch_weights()
+        source = open_source(self.location.folder)
+        fingerprint = _fingerprint(self.recipe, self.location, source, self.samples)
+        return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
+
+    def assist(self) -> None:
+        source, _, job = self._open_source()
+        if state := self.team.exchange(cast(State | None, None))[0]:
+            if state.job != job:
+                raise BadInput(f"Rank {self.team.rank} has another source, data or settings than rank 0.")
+            self._quantize(source, state)
+            # On a node with a disk of its own, the folder held only this rank's streams.
+            with suppress(OSError):
+                self.run.unfinished.folder.rmdir()
 
     def provide_weights(self) -> tuple[Path, Report]:
         """New weights or those of an earlier run, with the report that describes them."""
         recipe, run = self.recipe, self.run
-        for own in {self.location, self.reference}:
-            own.fetch_weights()
-        source = open_source(self.location.folder)
-        fingerprint = _fingerprint(recipe, self.location, source, self.samples)
-        if reusable := _reusable(run, fingerprint, recipe.overwrite):
-            weights, report = reusable
-            self.progress.note(f"Reusing the weights in {weights}.")
-            architecture = Architecture(read_json(weights / CONFIG))
-            if (config := self._config(architecture)) != architecture.stored_config or not recipe.validate.enabled:
-                weights = run.move(weights, "unvalidated")
-                write_json(weights / CONFIG, config)
-                run.write_report(report := self._unvalidated(weights, report))
+        self.reference.fetch_weights()
+        source, fingerprint, job = self._open_source()
+        if reusable := _reusable(run, fingerprint, recipe.overwrite and not run.unfinished.was_handed_over(job)):
+            self.team.exchange(None)
+            return self._reuse(*reusable)
+        self.team.exchange(state := run.unfinished.open(job, recipe.overwrite))
+        try:
+            padded, record = self._quantize(source, state)
+        except QuantgateError:
+            # The same job would stop at the same place, so there is nothing to resume.
+            run.unfinished.discard()
+            raise
+        staged, made = run.unfinished.weights, Report(quantization={"fingerprint": fingerprint, **record})
+        _copy_side_files(self.location.folder, staged)
+        write_json(staged / CONFIG, self._config(padded) | {"quantization_config": quantization_config(recipe, padded)})
+        if self.padding:
+            record_factors(source, [], self.padding, staged)
+            made.repair = {"rewrites": [describe_padding(self.padding)]}
+        report = self._unvalidated(hash_files(staged), made)
+        return run.replace_weights(staged, report), report
+
+    def _reuse(self, weights: Path, report: Report) -> tuple[Path, Report]:
+        self.progress.note(f"Reusing the weights in {weights}.")
+        architecture = Architecture(read_json(weights / CONFIG))
+        config = self._config(architecture)
+        if config == architecture.stored_config and self.recipe.validate.enabled:
             return weights, report
-        with run.staging() as staged:
-            padded = padded_view(source, self.padding) if self.padding else source
-            record = _quantize(recipe, padded, self.tokenizer, self.samples, staged, self.progress)
-            made = Report(quantization={"fingerprint": fingerprint, **record})
-            _copy_side_files(self.location.folder, staged)
-            described = quantization_config(recipe, padded.architecture)
-            write_json(staged / CONFIG, self._config(padded.architecture) | {"quantization_config": described})
-            if self.padding:
-                record_factors(source, [], self.padding, staged)
-                made.repair = {"rewrites": [describe_padding(self.padding)]}
-            report = self._unvalidated(staged, made)
-            return run.replace_weights(staged, report), report
+        report = self._unvalidated(
+            report.files | {CONFIG: hashlib.sha256(json_text(config).encode()).hexdigest()}, report
+        )
+        return self.run.replace_weights(weights, report, config), report
+
+    def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
+        recipe, samples, team, progress = self.recipe, self.samples, self.team, self.progress
+        started, earlier = time.monotonic(), state.seconds
+        source = padded_view(source, self.padding) if self.padding else source
+        architecture = source.architecture
+        if not state.shards:
+            require_finite_weights(source)
+        if samples is None and recipe.method != "rtn":
+            state.sequences = (
+                state.sequences
+                or sample_from_model(
+                    source, self.tokenizer, recipe.calibration, recipe.cache_gib, team, progress
+                ).sequences
+            )
+            samples = Samples(state.sequences)
+        if samples:
+            samples = samples.thinned(recipe.token_budget(architecture.widest_input, architecture.sparsity))
+            release_memory()
+            progress.note(samples.summary(recipe.calibration.samples))
+        sequences = samples.sequences if samples else []
+        log = quantize_model(source, sequences, recipe, self.run.unfinished, state, team, progress)
+        return architecture, {
+            "calibration": samples.account() if samples else None,
+            "widest_input": architecture.widest_input,
+            "raised_damping": log.raised_damping,
+            "starved_experts": log.starved_experts,
+            "overflow": log.overflow,
+            "ranking": log.ranking(),
+            "ranks": team.size,
+            "seconds": earlier + time.monotonic() - started,
+        }
 
     def gate(self, weights: Path, earlier: Report) -> tuple[Path, Report]:
         recipe, run = self.recipe, self.run
@@ -123,9 +193,8 @@ class Job:
 
     def _judge(self, folder: Path) -> Judgement:
         reach = self.recipe.repair.wanted_headroom if self.recipe.repair.enabled else 0
-        return run_gate(
-            Location(str(folder), folder), self.reference.folder, self.recipe.validate, self.progress, reach
-        )
+        means = Means(self.progress, self.run.cells, self.recipe.cache_gib)
+        return run_gate(Location(str(folder), folder), self.reference.folder, self.recipe.validate, means, reach)
 
     def _config(self, architecture: Architecture) -> dict[str, Any]:
         if self.recipe.validate.enabled or architecture.stored_dtype is None:
@@ -143,33 +212,15 @@ class Job:
         report.findings += _solver_findings(earlier.quantization, self.recipe) + repair_warnings(report.repair)
         return report
 
-    def _unvalidated(self, folder: Path, earlier: Report) -> Report:
+    def _unvalidated(self, files: dict[str, str], earlier: Report) -> Report:
         report = self._described(new_report(), earlier)
-        report.files = hash_files(folder)
+        report.files = files
+        if overflow := (earlier.quantization or {}).get("overflow"):
+            message = describe_overflow(overflow)
+            report.findings.append(Finding(check="range", severity="warn", message=message, module=overflow["module"]))
         why = "the gate has not finished" if self.recipe.validate.enabled else "validate.enabled=false"
         report.leave_unchecked("everything", why)
         return report
-
-
-def _quantize(
-    recipe: Recipe, source: StoredModel, tokenizer: Tokenizer, samples: Samples | None, folder: Path, progress: Progress
-) -> dict[str, Any]:
-    started, device = time.monotonic(), default_device()
-    require_finite_weights(source)
-    if samples is None and recipe.method != "rtn":
-        samples = sample_from_model(source, tokenizer, recipe.calibration, device, progress)
-    if samples:
-        samples = samples.thinned(recipe.token_budget(source.architecture.widest_input))
-        release_memory()
-        progress.note(samples.summary(recipe.calibration.samples))
-    log = quantize_model(source, samples.sequences if samples else [], recipe, folder, device, progress)
-    return {
-        "calibration": samples.account() if samples else None,
-        "widest_input": source.architecture.widest_input,
-        "raised_damping": log.raised_damping,
-        "ranking": log.ranking(),
-        "seconds": time.monotonic() - started,
-    }
 
 
 def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
@@ -182,6 +233,14 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         )
         for module, damp in record["raised_damping"].items()
     ]
+    if starved := record.get("starved_experts"):
+        module = min(starved, key=starved.get)
+        message = (
+            f"{len(starved):,} experts were chosen by fewer calibration tokens than they have inputs, {module} by only "
+            f"{starved[module]:,}. Each was also given the tokens that came nearest to choosing it."
+        )
+        advice = "More calibration.samples, or more varied data, reach them."
+        findings.append(Finding(check="experts", severity="warn", message=message, advice=advice, module=module))
     used = record["calibration"]
     found = used and used["samples"] + used["spared_samples"]
     if used and (used["tokens"] < record["widest_input"] or found < recipe.calibration.samples):

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.errors import BadInput
+from quantgate.errors import BadInput, require_between
 from quantgate.publish.settings import PushSettings, Tolerances
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
 from quantgate.validate.settings import GateSettings
 
 RECIPE_VERSION = 1
+MAX_CACHE_GIB = 1 << 20
 
 
 @dataclass(kw_only=True)
@@ -19,6 +20,8 @@ class Recipe(QuantizeSettings):
     revision: str | None = None
     output: str | None = None
     overwrite: bool = False
+    resume: bool = True
+    cache_gib: float | None = None
     calibration: CalibrationSettings = field(default_factory=CalibrationSettings)
     validate: GateSettings = field(default_factory=GateSettings)
     repair: RepairSettings = field(default_factory=RepairSettings)
@@ -33,6 +36,7 @@ class Recipe(QuantizeSettings):
             raise BadInput("repair.pad=true needs repair.enabled=true.")
         if self.push.repo and not (self.validate.enabled and self.validate.language):
             raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
+        require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
         super().__post_init__()
 
 
@@ -40,11 +44,14 @@ class Recipe(QuantizeSettings):
 class Validation:
     revision: str | None = None
     output: str | None = None
+    resume: bool = True
+    cache_gib: float | None = None
     validate: GateSettings = field(default_factory=GateSettings)
 
     def __post_init__(self) -> None:
         if not self.validate.enabled:
             raise BadInput("validate.enabled=false leaves this command nothing to do.")
+        require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
 
 
 @dataclass(kw_only=True)

@@ -6,9 +6,10 @@ Output errors come from the Hessian, which gives what running the calibration to
 import torch
 from torch import Tensor
 
+from quantgate.calibrate.team import ALONE, Team
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid
+from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid, slabs
 
 EXPONENTS = tuple(step / 20 for step in range(20))
 # The quietest inputs keep a factor of 1 and the others get more, so folding makes no activation
@@ -17,7 +18,7 @@ QUIET_SHARE = 0.02
 MAX_FACTOR = 64.0
 
 
-def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme) -> Tensor:
+def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme, team: Team = ALONE) -> Tensor:
     """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
     quiet = magnitude.where(magnitude > 0, magnitude.max()).quantile(QUIET_SHARE).clamp(min=1e-30)
     relative = (magnitude / quiet).clamp(min=1)
@@ -25,13 +26,15 @@ def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: S
     def factors(exponent: float) -> Tensor:
         return (relative**exponent).clamp(max=MAX_FACTOR)
 
-    def output_error(exponent: float) -> float:
+    def output_error(slab: Tensor, exponent: float) -> float:
         rows = factors(exponent)[:, None]
-        groups = in_groups(weight * rows, scheme)
+        groups = in_groups(slab * rows, scheme)
         error = covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1) / rows
         return float((ops.matmul(hessian, error) * error).sum())
 
-    return factors(min(EXPONENTS, key=output_error))
+    own = weight[:, team.share(weight.shape[1])]
+    errors = [sum(output_error(own[:, part], exponent) for part in slabs(own)) for exponent in EXPONENTS]
+    return factors(EXPONENTS[int(team.sum_(torch.tensor(errors, dtype=torch.float64)).argmin())])
 
 
 def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:

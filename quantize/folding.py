@@ -1,70 +1,74 @@
 """Moves AWQ's factors between a branch's tensors, so that the branch computes what it did before."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.model.architecture import Architecture
+from quantgate.model.families import Unit
 from quantgate.quantize.awq import search_factors
-from quantgate.quantize.streams import OpenBranch, Stream
+from quantgate.quantize.branches import OpenBranch, Routing
+from quantgate.quantize.streams import Streams
+
+# A linear's input, and the weight of each token.
+Batch = tuple[Tensor, Tensor | None]
 
 
-def fold_awq_factors(
-    opened: OpenBranch,
-    streams: list[Stream],
-    architecture: Architecture,
-    schemes: Mapping[str, Scheme],
-    norm_dtype: torch.dtype,
-) -> None:
-    branch = opened.branch
-    outer = InputStatistics(f"{opened.prefix}.{branch.readers[0]}", architecture.width, opened.device)
-    inner = InputStatistics(f"{opened.prefix}.{branch.writer}", opened.writer.weight.shape[0], opened.device)
-    # The sums of each input's |x|.
-    outer_magnitude, inner_magnitude = (torch.zeros(own.inputs, device=opened.device) for own in (outer, inner))
-    for stream in streams:
-        normed = opened.read(stream.chunk.hidden)
-        mixed = opened.mix(normed, stream.chunk)
-        weights = token_weights(token_power(opened.write(stream.chunk.hidden, mixed)[0]))
-        outer.add(normed)
-        inner.add(mixed, token_weights=weights)
-        outer_magnitude += normed.abs().sum(0)
-        inner_magnitude += weights[:, 0] @ mixed.abs()
+@dataclass(frozen=True)
+class Folder:
+    opened: OpenBranch
+    streams: Streams
+    schemes: Mapping[str, Scheme]
 
-    if scheme := schemes.get(outer.module):
-        readers = [opened.linears[name] for name in branch.readers]
-        joined = torch.cat([reader.dense() for reader in readers], dim=1)
-        factors = search_factors(joined, outer.hessian(), outer_magnitude, scheme)
-        factors = _divide_norm(opened.norm.get_parameter("weight"), factors, norm_dtype)
-        for reader in readers:
-            reader.weight = reader.dense() * factors[:, None]
-    if scheme := schemes.get(inner.module):
-        _fold_inner(opened, inner.hessian(), inner_magnitude, architecture, scheme)
+    def fold(self, routing: Routing | None, norm_dtype: torch.dtype) -> None:
+        opened, branch = self.opened, self.opened.branch
+        for number, unit in enumerate(branch.units):
+            if f"{opened.prefix}.{unit.writer}" in self.schemes:
+                self._fold_inner(unit, ((x, None) for x in routing.inners(number)) if routing else self._inners())
+        if quantized := tuple(name for name in branch.readers if f"{opened.prefix}.{name}" in self.schemes):
+            factors = self._search(quantized, ((opened.read(own.read()), None) for own in self.streams.own))
+            offset = opened.decoder.architecture.family.norm_offset
+            factors = _divide_norm(opened.norm.get_parameter("weight"), offset, factors, norm_dtype)
+            for reader in (opened.linears[name] for name in (*branch.readers, *branch.routers)):
+                reader.weight = reader.dense() * factors[:, None]
+
+    def _inners(self) -> Iterator[Batch]:
+        opened = self.opened
+        for chunk in (stream.chunk() for stream in self.streams.own):
+            inner = opened.mix(opened.read(chunk.hidden), chunk)
+            normed_next = opened.result(inner) if opened.post_norm else opened.write(chunk.hidden, inner)
+            yield inner, token_weights(token_power(normed_next))
+
+    def _search(self, names: tuple[str, ...], batches: Iterable[Batch], layout: tuple[int, ...] = (-1, 1, 1)) -> Tensor:
+        """Inputs along the middle axis of `layout` get one factor."""
+        module, weight, team = f"{self.opened.prefix}.{names[0]}", self.opened.joined(names), self.streams.team
+        statistics, magnitude = InputStatistics(module, len(weight), weight.device), weight.new_zeros(len(weight))
+        for x, weights in batches:
+            statistics.add(x, token_weights=weights)
+            magnitude += x.abs().sum(0) if weights is None else weights[:, 0] @ x.abs()
+        by_channel = team.sum_(magnitude).view(layout)
+        shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
+        return search_factors(weight, statistics.finish(team)[0], shared, self.schemes[module], team)
+
+    def _fold_inner(self, unit: Unit, batches: Iterable[Batch]) -> None:
+        model = self.opened.decoder.architecture
+        # Heads that share a KV head read the same channels of the carrier, so they share their factors.
+        layout = (model.kv_heads, -1, model.head_dim) if self.opened.branch.kind == "attention" else (-1, 1, 1)
+        factors = self._search((unit.writer,), batches, layout)
+        writer, carrier = self.opened.linears[unit.writer], self.opened.linears[unit.carrier]
+        carried = factors.view(layout)[:, 0].flatten()
+        writer.weight, carrier.weight = writer.dense() * factors[:, None], carrier.dense() / carried
+        if carrier.bias is not None:
+            carrier.bias = carrier.bias / carried
 
 
-def _fold_inner(
-    opened: OpenBranch, hessian: Tensor, magnitude: Tensor, architecture: Architecture, scheme: Scheme
-) -> None:
-    branch = opened.branch
-    # Heads that share a KV head read the same channels of the carrier, so they share their factors.
-    heads = (architecture.kv_heads, -1, architecture.head_dim)
-    layout = heads if branch.kind == "attention" else (-1, 1, 1)
-    by_channel = magnitude.view(layout)
-    shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
-    factors = search_factors(opened.writer.dense(), hessian, shared, scheme)
-    opened.writer.weight = opened.writer.dense() * factors[:, None]
-    carrier, carried = opened.linears[branch.carrier], factors.view(layout)[:, 0].flatten()
-    carrier.weight = carrier.dense() / carried
-    if carrier.bias is not None:
-        carrier.bias = carrier.bias / carried
-
-
-def _divide_norm(weight: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+def _divide_norm(weight: Tensor, offset: float, factors: Tensor, dtype: torch.dtype) -> Tensor:
     """Divide in place, and return the factors that hold once the norm is stored in `dtype`."""
-    stored = (weight / factors).to(dtype).float()
-    stored = stored.where(stored.isfinite() & (stored != 0), weight)
-    effective = (weight / stored).where(weight != 0, factors)
+    gain = weight + offset
+    stored = (gain / factors - offset).to(dtype).float()
+    stored = stored.where(stored.isfinite() & (stored + offset != 0), weight)
     weight.copy_(stored)
-    return effective
+    return (gain / (stored + offset)).where(gain != 0, factors)

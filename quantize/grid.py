@@ -13,6 +13,8 @@ SMALLEST_FP16 = 2.0**-24
 SMALLEST_NORMAL_FP16 = 2.0**-14
 # Multiples of the scale that just covers a group. Below 1 they clip its largest weights.
 SCALE_FACTORS = {"full": tuple(0.76 + 0.02 * step for step in range(20)), "fast": (0.84, 0.9, 0.96, 1.02)}
+# A solver holds several copies of the weights that it works on.
+SLAB_WEIGHTS = 1 << 27
 
 
 class Grid(NamedTuple):
@@ -47,6 +49,12 @@ def exact_in_16_bits(scales: Tensor) -> Tensor:
     eight_bits = ((scales.contiguous().view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
     on_fp16_grid = (eight_bits / SMALLEST_FP16).ceil() * SMALLEST_FP16
     return torch.where(scales > 0, on_fp16_grid, SMALLEST_NORMAL_FP16)
+
+
+def slabs(weight: Tensor) -> list[slice]:
+    """Runs of outputs."""
+    step = max(1, SLAB_WEIGHTS // len(weight))
+    return [slice(start, start + step) for start in range(0, weight.shape[1], step)]
 
 
 def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:

@@ -13,6 +13,7 @@ SMALLEST_RETRY_DAMP = 1e-3
 SMALLEST_PIVOT = 1e-6
 # A full step fits the calibration text too closely.
 REFIT_STEP = 0.9
+REVERSED_AT_ONCE = 1 << 24
 
 
 class Factor(NamedTuple):
@@ -32,15 +33,27 @@ def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkage: float = 0)
     unit = float(hessian.diagonal().double().mean()) or 1.0
     # The Cholesky factor of the reversed matrix, reversed, is the inverse of GPTQ's factor of H⁻¹.
     backwards = order.flip(0)
-    damped = hessian[backwards[:, None], backwards].div_(unit)
-    undamped = damped.diagonal() * (1 + shrinkage)
     while damp <= MAX_DAMP:
-        damped.diagonal().copy_(undamped + damp)
-        lower, failed = torch.linalg.cholesky_ex(damped)
+        # Symmetric, so its transpose is the same matrix in the order that LAPACK can overwrite.
+        lower = hessian[backwards[:, None], backwards].div_(unit).T
+        lower.diagonal().mul_(1 + shrinkage).add_(damp)
+        _, failed = torch.linalg.cholesky_ex(lower, out=(lower, order.new_empty((), dtype=torch.int32)))
         if not failed and lower.diagonal().square().min() > SMALLEST_PIVOT:
-            return Factor(lower.flip(0, 1), order, unit, damp)
+            _reverse_(lower.T.view(-1))
+            return Factor(lower, order, unit, damp)
+        del lower
         damp = max(10 * damp, SMALLEST_RETRY_DAMP)
     raise RunFailed(f"its Hessian cannot be factorized, even with a damping of {MAX_DAMP}")
+
+
+def _reverse_(values: Tensor) -> None:
+    half = len(values) // 2
+    for start in range(0, half, REVERSED_AT_ONCE):
+        stop = min(start + REVERSED_AT_ONCE, half)
+        front, back = values[start:stop], values[len(values) - stop : len(values) - start]
+        held = front.flip(0)
+        front.copy_(back.flip(0))
+        back.copy_(held)
 
 
 def refit(weight: Tensor, factor: Factor, cross: Tensor, reach: Tensor) -> Tensor:

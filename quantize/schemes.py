@@ -8,6 +8,7 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
 from quantgate.errors import BadInput, nearest
 from quantgate.model.architecture import Architecture
+from quantgate.model.storage import place_of
 from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -31,11 +32,13 @@ def module_schemes(settings: QuantizeSettings, architecture: Architecture) -> di
 
 def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
     """The modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
-    wanted, chosen = f"*.{pattern.strip().lower()}.*", set()
-    for name, linear in architecture.linears():
-        if fnmatchcase(f".{name}.", wanted):
-            prefix = name.removesuffix(linear.name)
-            chosen |= {name} if linear.is_writer else {prefix + reader for reader in linear.branch.readers}
+    wanted = f"*.{pattern.strip().lower()}.*"
+    served = {
+        name: name.removesuffix(linear.name) + linear.unit.fused if linear.is_fused else name
+        for name, linear in architecture.linears()
+    }
+    named = {own for name, own in served.items() if fnmatchcase(f".{name}.", wanted) or fnmatchcase(f".{own}.", wanted)}
+    chosen = {name for name, own in served.items() if own in named}
     if not chosen:
         ends = {".".join(name.split(".")[start:]) for name, _ in architecture.linears() for start in (0, 1, -2, -1)}
         raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block. Nearest: {nearest(pattern, sorted(ends))}.")
@@ -47,7 +50,9 @@ def quantization_config(settings: QuantizeSettings, architecture: Architecture) 
     exceptions: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
         if schemes.get(name) != settings.scheme:
-            exceptions[name] = schemes.get(name)
-            if codec.names_fused_modules and not linear.is_writer:
-                exceptions[name.removesuffix(linear.name) + linear.branch.fused] = schemes.get(name)
-    return codec.describe(settings.scheme, exceptions)
+            exceptions[place_of(architecture, name, linear, True).module] = schemes.get(name)
+            if codec.names_fused_modules and linear.is_fused:
+                exceptions[name.removesuffix(linear.name) + linear.unit.fused] = schemes.get(name)
+    # Readers of GPTQ tell an unquantized module by its tensors, and transformers reads no exceptions.
+    routers = [] if settings.format == "gptq" else architecture.routers()
+    return codec.describe(settings.scheme, exceptions | dict.fromkeys(routers))

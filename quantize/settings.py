@@ -74,9 +74,9 @@ class QuantizeSettings:
         # transformers reads no exceptions from a GPTQ config.
         return "gptq" if self.sym and not (self.modules.mixed or self.modules.skip) else "compressed-tensors"
 
-    def token_budget(self, widest_input: int) -> int | None:
+    def token_budget(self, widest_input: int, sparsity: float = 1) -> int | None:
         """Past this, calibration tokens cost effort=fast more time than their gain is worth."""
-        return FAST_TOKENS_PER_INPUT * widest_input if self.effort == "fast" else None
+        return round(FAST_TOKENS_PER_INPUT * widest_input * sparsity) if self.effort == "fast" else None
 
     @property
     def regroups(self) -> bool:

@@ -1,99 +1,105 @@
-"""The calibration tokens on their way through the model, and the parts of a branch run on them."""
+"""The calibration tokens between blocks: in memory where they fit, else on disk, and on disk after every block."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
+import shutil
+from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from quantgate.calibrate.statistics import require_finite, token_power
+from quantgate.calibrate.team import Team
+from quantgate.checkpoint.files import flush
+from quantgate.checkpoint.tensors import Index, load_tensor, save_shard
 from quantgate.model.attention import Span
 from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
-from quantgate.model.families import Branch
-from quantgate.model.linear import Linear
+from quantgate.model.device import free_memory
 
-# Few enough for the activations to stay in the cache.
-CPU_CHUNK_TOKENS = 1024
+# The residual in the model as quantized so far, and in the source.
+OURS, SOURCE = "ours", "source"
 
 
-@dataclass
 class Stream:
-    """A chunk's residual in the model as quantized so far, and in the source. Both wait on the host."""
+    """A few sequences that pass through a block together."""
 
-    chunk: Chunk
-    source: Tensor | None
+    def __init__(self, name: str, sequences: list[list[int]], owner: "Streams") -> None:
+        self.name, self._sequences, self._owner = name, sequences, owner
+        self.spans = [Span(len(tokens)) for tokens in sequences]
+        self.length = sum(map(len, sequences))
+        self._held: dict[str, Tensor] = {}
+
+    def file(self, kind: str, blocks: int) -> Path:
+        return self._owner.folder / str(blocks) / f"{self.name}-{kind}.safetensors"
+
+    def read(self, kind: str = OURS, tokens: Index = slice(None)) -> Tensor:
+        """[tokens, width], on the device."""
+        owner = self._owner
+        if kind in self._held:
+            return self._held[kind][tokens].to(owner.decoder.device)
+        for path in (self.file(kind, owner.blocks + 1), self.file(kind, owner.blocks)):
+            if path.exists():
+                return load_tensor(path, kind, tokens).to(owner.decoder.device)
+        if owner.blocks:
+            raise FileNotFoundError(path)
+        return owner.decoder.embed(torch.tensor([token for own in self._sequences for token in own])[tokens])
+
+    def chunk(self) -> Chunk:
+        return Chunk(self.spans, self.read())
+
+    def write(self, kind: str, hidden: Tensor) -> None:
+        if self._owner.in_memory:
+            self._held[kind] = hidden.cpu()
+        else:
+            save_shard({kind: hidden}, self.file(kind, self._owner.blocks + 1))
+
+    def save(self) -> None:
+        for kind in self._owner.kinds:
+            path = self.file(kind, self._owner.blocks + 1)
+            if kind in self._held:
+                save_shard({kind: self._held[kind]}, path)
+            flush(path)
 
 
-def start_streams(decoder: Decoder, sequences: list[list[int]], follow_source: bool) -> Iterator[Stream]:
-    at_once = max(
-        1, (CPU_CHUNK_TOKENS if decoder.device.type == "cpu" else CHUNK_TOKENS) // max(map(len, sequences), default=1)
-    )
-    for first in range(0, len(sequences), at_once):
-        batch = sequences[first : first + at_once]
-        for chunk in decoder.embed([Span(len(tokens)) for tokens in batch], [t for row in batch for t in row]):
-            chunk.hidden = chunk.hidden.cpu()
-            yield Stream(chunk, chunk.hidden if follow_source else None)
+class Streams:
+    """One rank's streams. Their files do not name the rank, so any number of ranks can resume them."""
+
+    def __init__(
+        self, decoder: Decoder, sequences: list[list[int]], follow_source: bool, folder: Path, team: Team
+    ) -> None:
+        self.decoder, self.folder, self.team, self.blocks = decoder, folder, team, 0
+        self.kinds = (OURS, SOURCE) if follow_source else (OURS,)
+        self.follow_source, self.tokens = follow_source, sum(map(len, sequences))
+        at_once = max(1, CHUNK_TOKENS[decoder.device.type] // max(map(len, sequences), default=1))
+        starts = range(0, len(sequences), at_once)
+        # Files are named by their sequences, since a CPU and a GPU group them differently.
+        self.own = [
+            Stream(f"{start}+{at_once}", sequences[start : start + at_once], self)
+            for start in starts[team.rank :: team.size]
+        ]
+        self.in_memory = fit_in_memory(4 * self.tokens * decoder.architecture.width * len(self.kinds))
+
+    def can_resume(self, blocks: int) -> bool:
+        return all(self.team.exchange(all(own.file(kind, blocks).exists() for own in self.own for kind in self.kinds)))
+
+    def start_at(self, blocks: int) -> None:
+        """Whatever a killed run left of the next block goes."""
+        self.blocks = blocks
+        self.team.exchange(None)
+        for stale in (path for path in self.folder.glob("*") if path.name != str(blocks)):
+            shutil.rmtree(stale, ignore_errors=True)
+        self.team.exchange(None)
+        (self.folder / str(blocks + 1)).mkdir(parents=True, exist_ok=True)
+
+    def save(self) -> None:
+        """When this returns, every rank's streams are safe on disk."""
+        for stream in self.own:
+            stream.save()
+        flush(self.folder / str(self.blocks + 1))
+        self.team.exchange(None)
+
+    def discard(self) -> None:
+        self.team.exchange(None)
+        self.own.clear()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def first_tokens(chunk: Chunk, count: int) -> Chunk:
-    spans: list[Span] = []
-    for span in chunk.spans:
-        if (room := count - sum(own.length for own in spans)) > 0:
-            spans.append(Span(min(span.length, room)))
-    cos, sin = chunk.rotation
-    return Chunk(spans, chunk.hidden[:, :count], (cos[:, :count], sin[:, :count]))
-
-
-class OpenBranch:
-    """A branch of a loaded block, with its writer taken out so that the inner activation shows."""
-
-    def __init__(self, block: nn.Module, prefix: str, branch: Branch, device: torch.device) -> None:
-        self.branch, self.prefix, self.device = branch, prefix, device
-        self.norm = block.get_submodule(branch.norm)
-        self._mixer = block.get_submodule(branch.mixer)
-        self.linears: dict[str, Linear] = {}
-        for name in branch.linears:
-            linear = block.get_submodule(name)
-            assert isinstance(linear, Linear)
-            self.linears[name] = linear
-        self.writer = self.linears[branch.writer]
-        block.set_submodule(branch.writer, nn.Identity())
-
-    def read(self, hidden: Tensor) -> Tensor:
-        """The readers' input, [tokens, width]."""
-        return self.norm(hidden.to(self.device))[0]
-
-    def mix(self, normed: Tensor, chunk: Chunk) -> Tensor:
-        """The writer's input, [tokens, inner width]."""
-        if self.branch.kind == "attention":
-            return self._mixer(normed[None], **chunk.context)[0][0]
-        return self._mixer(normed)
-
-    def estimated_power(self, hidden: Tensor, inner: Tensor) -> Tensor:
-        """Of the residual after this branch, as if the writer's weights were random. It spares a product."""
-        return token_power(hidden[0].to(self.device)) + token_power(inner) * self._writer_gain
-
-    @cached_property
-    def _writer_gain(self) -> Tensor:
-        return token_power(self.writer.dense()).mean()
-
-    def run(self, chunk: Chunk) -> Tensor:
-        return self.write(chunk.hidden, self.mix(self.read(chunk.hidden), chunk))
-
-    def install(self, names: tuple[str, ...], weight: Tensor) -> None:
-        """Run on `weight` from here on. It holds the outputs of the named linears side by side."""
-        for name, part in self.outputs(names).items():
-            self.linears[name].weight = weight[:, part].contiguous()
-
-    def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
-        ends = [0, *accumulate(self.linears[name].weight.shape[1] for name in names)]
-        return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}
-
-    def write(self, hidden: Tensor, inner: Tensor) -> Tensor:
-        """The residual after this branch, [1, tokens, width]."""
-        require_finite(inner, f"the input of {self.prefix}.{self.branch.writer}")
-        updated = hidden.to(self.device) + self.writer(inner)
-        require_finite(updated, f"the output of {self.prefix}.{self.branch.writer}")
-        return updated
+def fit_in_memory(size: int) -> bool:
+    return size <= free_memory(torch.device("cpu")) // 4

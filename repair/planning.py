@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.model.families import Branch
+from quantgate.model.families import Branch, Unit
 from quantgate.model.taps import INNER, PARTIAL_SUM, RESIDUAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, Point
 from quantgate.repair.rewrites import Rewrite, Scaling, underflow_error
 from quantgate.validate.limits import FP16_MAX
@@ -37,10 +37,9 @@ class Planner:
         residual = self._settle(self._residual, headroom)
         factor = float(residual.scalings[0].factors) if residual else 1.0
         makers: list[Callable[[float], Rewrite | None]] = [partial(self._head, factor)]
-        for index in range(self.architecture.depth):
-            for branch in self.family.branches:
-                prefix = self.architecture.block_name(index)
-                makers += [partial(make, prefix, branch) for make in (self._norm, self._scores, self._inner)]
+        for prefix, branch in self.architecture.all_branches():
+            makers += [partial(make, prefix, branch) for make in (self._norm, self._scores)]
+            makers += [partial(self._inner, prefix, branch, unit) for unit in branch.units]
         return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Point]:
@@ -60,18 +59,29 @@ class Planner:
         return rewrite
 
     def _residual(self, headroom: float) -> Rewrite | None:
-        """Everything that writes to the stream shrinks alike. The norms that read it do not notice."""
-        writers = [name for name, linear in self.architecture.linears() if linear.is_writer]
-        points = [Point(name, place) for name in writers for place in ("output", PARTIAL_SUM, RESIDUAL_SUM)]
-        points.append(Point(self.family.embedding, "output"))
+        """Everything that writes to the stream shrinks alike, and the norms' epsilon with it.
+
+        All norms share that epsilon, so what feeds the other norms shrinks too.
+        """
+        modules, outputs = [self.family.embedding], []
+        for prefix, branch in self.architecture.all_branches():
+            names = [
+                *(unit.writer for unit in branch.units),
+                *branch.readers[: len(branch.head_norms)],
+                branch.post_norm,
+            ]
+            modules += [f"{prefix}.{name}" for name in names if name]
+            outputs.append(f"{prefix}.{branch.output}")
+        places = ("output", PARTIAL_SUM, RESIDUAL_SUM)
+        points = [Point(name, place) for name in dict.fromkeys(modules + outputs) for place in places]
         # The embedding's whole table counts, not only the rows that the probes used.
-        factor = shrink(max(self.ranges.peak_of(points), self._embedding_peak), headroom)
+        factor = shrink(max(self.ranges.peak_of(set(points)), self._embedding_peak), headroom)
         if factor == 1:
             return None
         return Rewrite(
             kind="residual",
             description=f"the residual stream is scaled by 1/{1 / float(factor):.0f}",
-            scalings=[Scaling(name, "outputs", factor) for name in (self.family.embedding, *writers)],
+            scalings=[Scaling(name, "outputs", factor) for name in modules],
             config={"rms_norm_eps": self.architecture.config.rms_norm_eps * float(factor) ** 2},
             points=points,
             quietest=self.ranges.quietest_embedding * float(factor),
@@ -80,7 +90,7 @@ class Planner:
     @cached_property
     def _embedding_peak(self) -> float:
         low, high = self.model.tensors.load(f"{self.family.embedding}.weight").aminmax()
-        return max(-float(low), float(high))
+        return max(-float(low), float(high)) * max(1, self.family.embedding_factor(self.architecture.config))
 
     def _head(self, residual_factor: float, headroom: float) -> Rewrite | None:
         """A tied head shrinks with the embedding, and the final norm makes up for it while it has room."""
@@ -106,12 +116,12 @@ class Planner:
         return rewrite
 
     def _norm(self, prefix: str, branch: Branch, headroom: float) -> Rewrite | None:
-        norm, readers = f"{prefix}.{branch.norm}", [f"{prefix}.{name}" for name in branch.readers]
+        norm, readers = f"{prefix}.{branch.norm}", [f"{prefix}.{name}" for name in (*branch.readers, *branch.routers)]
         point = Point(norm, "output")
         return self._move("norm", norm, readers, shrink(self._feed(point, readers), headroom), [point])
 
-    def _inner(self, prefix: str, branch: Branch, headroom: float) -> Rewrite | None:
-        carrier, writer = f"{prefix}.{branch.carrier}", f"{prefix}.{branch.writer}"
+    def _inner(self, prefix: str, branch: Branch, unit: Unit, headroom: float) -> Rewrite | None:
+        carrier, writer = f"{prefix}.{unit.carrier}", f"{prefix}.{unit.writer}"
         points = [Point(carrier, "output"), Point(writer, INNER[branch.kind])]
         # Which of the carrier's outputs each of the writer's inputs comes from.
         origin = torch.arange(len(self.ranges.channels[points[0]]))
@@ -125,7 +135,7 @@ class Planner:
         """Scores are products of queries and keys, so whichever has room can take a factor from the other."""
         if branch.kind != "attention":
             return None
-        modules = [f"{prefix}.{name}" for name in branch.readers[:2]]
+        modules = [f"{prefix}.{name}" for name in branch.head_norms or branch.readers[:2]]
         points = [
             [Point(module, "output"), Point(f"{prefix}.{branch.mixer}", place)]
             for module, place in zip(modules, (ROTATED_QUERIES, ROTATED_KEYS), strict=True)
@@ -162,7 +172,7 @@ class Planner:
         if (factors == 1).all():
             return None
         origin = torch.arange(len(factors)) if origin is None else origin
-        ties, before = [origin, *self._groupings(consumers)], None
+        ties, before = [origin, *torch.stack([origin, *self._groupings(consumers)]).unique(dim=0)], None
         # Inputs of one group share a scale, and inputs from one output share that. Either can spread a factor.
         while before is None or not torch.equal(before, factors):
             before = factors

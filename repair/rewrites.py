@@ -43,24 +43,54 @@ class Rewrite:
     settled: bool = False
 
 
-def tensor_factors(model: StoredModel, scaling: Scaling) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that a scaling changes, each with a factor that broadcasts over it."""
+class Change(NamedTuple):
+    """Factors that broadcast over a part of one stored tensor."""
+
+    name: str
+    factors: Tensor
+    # None for all of it.
+    part: tuple[int | slice, ...] | None = None
+    # What is multiplied is the stored value plus this.
+    offset: float = 0
+
+
+def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
     module, side, factors = scaling
-    whole = factors.ndim == 0
+    whole, place, family = factors.ndim == 0, model.places.get(module), model.architecture.family
+    stored, shared = (place.module, place.module != module) if place else (module, False)
     if side == "outputs" and f"{module}.bias" in model.tensors:
-        yield f"{module}.bias", factors
+        yield Change(f"{module}.bias", factors)
     if module not in model.schemes:
-        name = f"{module}.weight"
-        is_matrix = name not in model.tensors or len(model.tensors.headers[name].shape) == 2
-        yield name, factors[:, None] if side == "outputs" and is_matrix and not whole else factors
+        name = f"{stored}.weight"
+        if name in model.tensors and len(model.tensors.headers[name].shape) == 1:
+            yield Change(name, factors, offset=family.norm_offset)
+        else:
+            by_row = side == "outputs" and not whole
+            yield Change(name, factors[:, None] if by_row else factors, place.index if place and shared else None)
         return
     if side == "inputs" and not whole:
         weight = model.weight(module)
         assert isinstance(weight, PackedWeight)
         # The planner gives all inputs of a group one factor.
         factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)
-    along_rows = (side == "outputs") == model.codec.scales_by_output
-    yield f"{module}.{model.codec.scales_name}", factors[:, None] if along_rows and not whole else factors
+    by_output = model.codec.scales_by_output
+    part = (*(() if by_output else (slice(None),)), place.outputs) if place and shared else None
+    by_row = (side == "outputs") == by_output and not whole
+    yield Change(f"{stored}.{model.codec.scales_name}", factors[:, None] if by_row else factors, part)
+
+
+def changed(tensor: Tensor, changes: list[Change]) -> Tensor:
+    if any(change.part for change in changes):
+        tensor = tensor.clone()
+    for _, factors, part, offset in changes:
+        if part:
+            tensor[part] = scaled(tensor[part], factors)
+        elif offset:
+            # The one rewrite that rounds. The repair's KL tells by how much.
+            tensor = ((tensor.float() + offset) * factors - offset).to(tensor.dtype)
+        else:
+            tensor = scaled(tensor, factors)
+    return tensor
 
 
 def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
@@ -74,11 +104,11 @@ def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
     """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
     # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
     errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
-    for name, factors in (pair for scaling in rewrite.scalings for pair in tensor_factors(model, scaling)):
-        if name in model.tensors:
+    for name, factors, part, offset in (own for scaling in rewrite.scalings for own in tensor_changes(model, scaling)):
+        if name in model.tensors and not offset:
             shape = model.tensors.headers[name].shape
             step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1
-            tensor = model.tensors.load(name, slice(None, None, step))
+            tensor = model.tensors.load(name, part or slice(None, None, step))
             before = tensor.float()
             after = scaled(tensor, factors).half().float() / factors
             # What fp16 already lost of the old values is not this rewrite's doing.

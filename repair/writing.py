@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import Tensor
 
 from quantgate.checkpoint.files import CONFIG, INDEX, WEIGHT_SUFFIXES, judged_files, read_json, write_json
 from quantgate.checkpoint.tensors import save_shard
@@ -14,7 +13,7 @@ from quantgate.errors import BadInput
 from quantgate.model.padding import Padding, Sizes
 from quantgate.model.stored import StoredModel
 from quantgate.progress import Advance
-from quantgate.repair.rewrites import Rewrite, scaled, tensor_factors
+from quantgate.repair.rewrites import Change, Rewrite, changed, tensor_changes
 
 FACTORS_FILE = "quantgate_repairs.json"
 FACTORS_VERSION = 1
@@ -24,10 +23,10 @@ def write_repaired(
     model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, config: dict[str, Any], folder: Path, advance: Advance
 ) -> None:
     """`config` is the old one, with any new dtype. `advance` gets 1 for each shard."""
-    factors: dict[str, list[Tensor]] = defaultdict(list)
+    changes: dict[str, list[Change]] = defaultdict(list)
     for scaling in (scaling for rewrite in rewrites for scaling in rewrite.scalings):
-        for name, factor in tensor_factors(model, scaling):
-            factors[name].append(factor)
+        for change in tensor_changes(model, scaling):
+            changes[change.name].append(change)
     config = config | {key: value for rewrite in rewrites for key, value in rewrite.config.items()} | sizes
     padding, family = Padding(model, sizes), model.architecture.family
     embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
@@ -35,7 +34,7 @@ def write_repaired(
     growth = 0
     for file in model.tensors.files:
         names = [name for name, header in model.tensors.headers.items() if header.file == file]
-        if any(name in factors or padding.changes(name) or (needs_head and name == embedding) for name in names):
+        if any(name in changes or padding.changes(name) or (needs_head and name == embedding) for name in names):
             # These tensors are views of the mapped file, so only the changed ones take memory.
             with safe_open(model.folder / file, "pt") as shard:
                 tensors = {name: shard.get_tensor(name) for name in names}
@@ -43,9 +42,7 @@ def write_repaired(
                 if needs_head and embedding in tensors:
                     tensors[head] = tensors[embedding].clone()
                 for name, tensor in tensors.items():
-                    for factor in factors.get(name, ()):
-                        tensor = scaled(tensor, factor)
-                    tensors[name] = padding.apply(name, tensor)
+                    tensors[name] = padding.apply(name, changed(tensor, changes.get(name, [])))
                 growth += sum(tensor.nbytes for tensor in tensors.values())
                 save_shard(tensors, folder / file)
         else:

@@ -22,6 +22,25 @@ ESSAY = (
 )
 RARE_WORDS = "zygote quixotic jukebox fjord waltz nymph sphinx vortex glyph kumquat "
 QUICK_GATE = ("validate.tp=[1]", "validate.lengths=[700]", "validate.answer_tokens=32")
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
+_QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64}
+_GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {"embedding_multiplier": 6.0, "residual_multiplier": 0.3, "logits_scaling": 2.0, "attention_multiplier": 0.1}
+# What sets each family apart, turned on.
+FAMILY_SIZES = {
+    "llama": {},
+    "mistral": {"sliding_window": 20},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen2": {},
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 128, "mlp_only_layers": [0]},
+    "qwen3": {"head_dim": 64},
+    "qwen3_moe": _QWEN_EXPERTS | {"norm_topk_prob": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0, "tie_word_embeddings": True},
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 32, "tie_word_embeddings": True},
+    "phi3": {"pad_token_id": None, "partial_rotary_factor": 0.75},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _EXPERTS | {"num_local_experts": 4},
+}
 
 
 def make_tokenizer():
@@ -63,7 +82,7 @@ def save_random_model(folder, model_type="llama", dtype=torch.bfloat16, **sizes)
         if name.endswith("bias"):
             parameter.normal_(std=0.2)
         elif "norm" in name:
-            parameter.normal_(1, 0.3).abs_().add_(0.1)
+            parameter.normal_(1, 0.3).abs_().add_(-0.9 if "gemma" in model_type else 0.1)
         else:
             parameter.normal_(std=0.06)
     model.to(dtype).save_pretrained(folder)

@@ -8,14 +8,12 @@ from quantgate.model import decoder as decoding
 from quantgate.model.architecture import Architecture
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.engines import objections
-from quantgate.model.families import FAMILIES
 from quantgate.model.sharding import Rank, head_ranges
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.streams import OpenBranch
 
 from editing import bit_stream
-from helpers import our_logits, save_random_model, some_tokens, their_logits
+from helpers import FAMILY_SIZES, our_logits, save_random_model, some_tokens, their_logits
 
 CPU = torch.device("cpu")
 LLAMA3_ROPE = {
@@ -34,13 +32,14 @@ QWEN_72B = {
         ("llama", {"tie_word_embeddings": True, "head_dim": 16}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        *FAMILY_SIZES.items(),
     ],
 )
 def test_prefill_and_decoding_match_transformers(tmp_path, monkeypatch, family, sizes):
     folder, tokens = save_random_model(tmp_path, family, **sizes), some_tokens()
     expected = their_logits(folder, tokens)
     torch.testing.assert_close(our_logits(folder, tokens), expected, atol=1e-4, rtol=0)
-    monkeypatch.setattr(decoding, "CHUNK_TOKENS", 32)
+    monkeypatch.setitem(decoding.CHUNK_TOKENS, "cpu", 32)
     decoder, cache = decoding.Decoder(StoredModel(folder), torch.float32, CPU), KvCache(len(tokens))
     finals = [decoder.forward([Span(5), Span(90, 0, cache)], tokens[:5] + tokens[:90])[5:]]
     finals += [decoder.forward([Span(1, position, cache)], [tokens[position]]) for position in range(90, 96)]
@@ -59,18 +58,6 @@ def test_widening_once_gives_the_numbers_of_packed_weights(rounded, dtype):
     kept = decoding.Decoder(StoredModel(rounded), dtype, CPU, keep_bytes=1 << 30)
     logits = kept.logits(kept.forward([Span(len(tokens))], tokens)).float()
     torch.testing.assert_close(logits, our_logits(rounded, tokens, dtype), atol=32 * torch.finfo(dtype).eps, rtol=0)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_branches_add_up_to_its_block(tmp_path, family):
-    decoder = decoding.Decoder(StoredModel(save_random_model(tmp_path, family)), torch.float32, CPU)
-    (chunk,) = decoder.embed([Span(96)], some_tokens())
-    hidden, block = chunk.hidden, decoder.block(0)
-    expected = block(hidden, **chunk.context)
-    for branch in FAMILIES[family].branches:
-        opened = OpenBranch(block, "block", branch, CPU)
-        hidden = opened.write(hidden, opened.mix(opened.read(hidden), chunk))
-    torch.testing.assert_close(hidden, expected)
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 3, 5, 8])

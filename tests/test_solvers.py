@@ -68,7 +68,7 @@ def test_statistics_match_float64_sums():
     for part, own in zip(x.split(300), weights.split(300), strict=True):
         statistics.add(part, token_weights=own)
     torch.testing.assert_close(
-        statistics.hessian().double(), (x * weights).double().T @ x.double(), rtol=1e-4, atol=1e-2
+        statistics.finish()[0].double(), (x * weights).double().T @ x.double(), rtol=1e-4, atol=1e-2
     )
 
 

@@ -90,7 +90,9 @@ def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
     in_order = consecutive_groups(inputs, scheme.group_length(inputs), weight.groups.device)
     if not torch.equal(weight.groups.sort().values, in_order):
         message = f"The g_idx of {module} does not put {scheme.group_length(inputs)} inputs in each group."
-        yield Finding(check=MISLABEL, message=message, module=module)
+        # To run it, every group would be padded to the largest.
+        lopsided = weight.groups.bincount().max() > 2 * scheme.group_length(inputs)
+        yield Finding(check=DAMAGE if lopsided else MISLABEL, message=message, module=module)
     elif not scheme.shuffled and not torch.equal(weight.groups, in_order):
         yield Finding(
             check=MISLABEL,

@@ -14,15 +14,14 @@ from quantgate.checkpoint.locate import Location
 from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.kernels import ops
 from quantgate.model import engines
-from quantgate.model.device import default_device, describe
+from quantgate.model.device import default_device, describe, release_memory
 from quantgate.model.engine_names import ENGINE_TITLES
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.progress import Progress
 from quantgate.validate import inheritance
 from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, damage
-from quantgate.validate.matrix import PROMPT_KINDS, Matrix
+from quantgate.validate.matrix import PROMPT_KINDS, Matrix, Means
 from quantgate.validate.modules import WeightComparison
 from quantgate.validate.probes import Probe, build_probes
 from quantgate.validate.references import References
@@ -49,7 +48,7 @@ def new_report() -> Report:
 
 @torch.no_grad()
 def run_gate(
-    checkpoint: Location, source_folder: Path | None, settings: GateSettings, progress: Progress, reach: float = 0
+    checkpoint: Location, source_folder: Path | None, settings: GateSettings, means: Means, reach: float = 0
 ) -> Judgement:
     """Judge the files of `checkpoint`, and change none. An error means that there is no verdict.
 
@@ -62,13 +61,14 @@ def run_gate(
     started, report, device = time.monotonic(), new_report(), default_device()
     source = _open_source(source_folder) if source_folder else None
     before = _file_states(folder)
-    with progress.stage("Auditing the files", 1):
+    with means.progress.stage("Auditing the files", 1):
         report.files = hash_files(folder)
         try:
-            matrix = _audit(folder, source, settings, device, progress, report)
+            matrix = _audit(folder, source, settings, device, means, report)
         except DamagedCheckpoint as error:
             report.findings.append(damage(error))
             matrix = None
+    release_memory()
     report.seconds["audit"] = time.monotonic() - started
     references = matrix.run(checkpoint.name, reach) if matrix else None
     if matrix:
@@ -102,11 +102,12 @@ def _audit(
     source: tuple[StoredModel, Tokenizer] | None,
     settings: GateSettings,
     device: torch.device,
-    progress: Progress,
+    means: Means,
     report: Report,
 ) -> Matrix | None:
     """Return the matrix to run, or None if the checkpoint cannot be run."""
     model = StoredModel(folder)
+    settings.settle_dtypes(model.architecture.family.refused_dtypes)
     require_splittable(model.architecture, max(settings.tp))
     schemes = [{**vars(scheme), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
     report.checkpoint = {"model_type": model.architecture.config.model_type, "schemes": schemes}
@@ -137,7 +138,7 @@ def _audit(
         probes=probes,
         settings=settings,
         device=device,
-        progress=progress,
+        means=means,
         report=report,
     )
 
@@ -195,7 +196,8 @@ def _list_unchecked(matrix: Matrix) -> None:
     if not settings.language:
         report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
     for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
-        report.leave_unchecked(dtype, "it is not in validate.dtypes")
+        refused = dtype in matrix.model.architecture.family.refused_dtypes
+        report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
     longest = max(len(probe.tokens) + probe.answer_tokens for probe in matrix.probes)

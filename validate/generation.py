@@ -1,9 +1,7 @@
 """What one rank does for the matrix: prefill the probes, then decode them greedily with a KV cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,38 +9,19 @@ from torch import Tensor
 
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.decoder import Chunk, Decoder
-from quantgate.model.device import free_memory, release_memory
+from quantgate.model.device import release_memory
 from quantgate.model.linear import collective_device
 from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Point
+from quantgate.model.taps import Point, Taps
+from quantgate.validate.outcomes import Fault, Outcome
 from quantgate.validate.probes import Probe
-from quantgate.validate.watch import Sketcher, Trace, Watch
+from quantgate.validate.watch import Sketcher, Watch
 
 # Decoding runs even where the first token ends the answer.
 MIN_STEPS = 3
 NO_FAULT = 1 << 62
 PREFILL_SHARE = 0.4
-
-
-class Fault(NamedTuple):
-    """The first value of a probe that was not finite."""
-
-    point: Point
-    position: int
-    rank: int
-
-
-@dataclass
-class Outcome:
-    answer: list[int] = field(default_factory=list)
-    # At the probe's scored positions, then at each token of the answer but its last.
-    traces: list[Trace] = field(default_factory=list)
-    fault: Fault | None = None
-
-    @property
-    def trace(self) -> Trace:
-        return Trace.join(self.traces)
 
 
 def generate(
@@ -51,15 +30,14 @@ def generate(
     stop_tokens: frozenset[int],
     dtype: torch.dtype,
     device: torch.device,
+    keep_bytes: int,
     rank: Rank = ONLY_RANK,
     advance: Callable[[float], None] = lambda amount: None,
 ) -> list[Outcome]:
     """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life."""
     release_memory()
     watch, sketcher = Watch(lambda: advance(0)), Sketcher(model.architecture.width, device)
-    share = free_memory(device) * (0.7 if device.type == "cuda" else 0.4)
-    neighbours = -(-rank.count // (torch.cuda.device_count() if device.type == "cuda" else 1))
-    decoder = Decoder(model, dtype, device, rank=rank, keep_bytes=int(share / neighbours), observer=watch)
+    decoder = Decoder(model, dtype, device, rank=rank, keep_bytes=keep_bytes, taps=Taps(watch))
     caches = [KvCache(len(probe.tokens) + probe.answer_tokens, probe.padding) for probe in probes]
     outcomes = [Outcome() for _ in probes]
     steps = max(probe.answer_tokens for probe in probes)
@@ -78,8 +56,7 @@ def generate(
         final = decoder.forward(spans, tokens, after_block)
         logits = decoder.logits(final[[end - 1 for end in starts[1:]]]).float()
         trace = sketcher.finish(final[rows])
-        points, peaks = watch.take()
-        chosen, faults = _agree(logits, points, peaks, spans, Point(model.architecture.family.head, "output"), rank)
+        chosen, faults = _agree(logits, watch, spans, Point(model.architecture.family.head, "output"), rank)
         ends = accumulate(map(len, kept))
         for number, token, fault, end, own in zip(live, chosen, faults, ends, kept, strict=True):
             outcomes[number].answer.append(token)
@@ -88,13 +65,14 @@ def generate(
 
     spans = [Span(len(probe.tokens), 0, cache) for probe, cache in zip(probes, caches, strict=True)]
     prompts = [token for probe in probes for token in probe.tokens]
-    run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.architecture.depth)
-    for step in range(1, steps):
-        live = [number for number in live if _goes_on(probes[number], outcomes[number], stop_tokens)]
-        if live:
-            spans = [Span(1, len(probes[number].tokens) + step - 1, caches[number]) for number in live]
-            run_step(spans, [outcomes[number].answer[-1] for number in live], [[0]] * len(live), 0)
-        advance((1 - PREFILL_SHARE) / (steps - 1))
+    with decoder.holding(caches):
+        run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.architecture.depth)
+        for step in range(1, steps):
+            live = [number for number in live if _goes_on(probes[number], outcomes[number], stop_tokens)]
+            if live:
+                spans = [Span(1, len(probes[number].tokens) + step - 1, caches[number]) for number in live]
+                run_step(spans, [outcomes[number].answer[-1] for number in live], [[0]] * len(live), 0)
+            advance((1 - PREFILL_SHARE) / (steps - 1))
     for outcome in outcomes:
         outcome.traces = [outcome.trace]
     return outcomes
@@ -106,18 +84,16 @@ def _goes_on(probe: Probe, outcome: Outcome, stop_tokens: frozenset[int]) -> boo
 
 
 def _agree(
-    logits: Tensor, points: list[Point], peaks: Tensor, spans: list[Span], head: Point, rank: Rank
+    logits: Tensor, watch: Watch, spans: list[Span], head: Point, rank: Rank
 ) -> tuple[list[int], list[Fault | None]]:
     """Each span's next token and its earliest fault on any rank, the same on every rank."""
-    keys = []
-    bad_logits = (~logits.isfinite().all(-1)).tolist()
-    for span, own, bad_logit in zip(spans, peaks.split([span.length for span in spans], 1), bad_logits, strict=True):
-        bad = ~own.isfinite().flatten()
-        # Points come in order of execution, so the least index is the cause and the rest are effects.
-        if bad.any():
-            keys.append(int(bad.int().argmax()) * rank.count + rank.index)
-        else:
-            keys.append((len(bad) + span.length - 1) * rank.count + rank.index if bad_logit else NO_FAULT)
+    (points, turns, rows), keys, first = watch.take(), [], 0
+    for span, finite in zip(spans, logits.isfinite().all(-1).tolist(), strict=True):
+        # Points come in order of execution, so the least turn is the cause and the rest are effects.
+        own = (turns * span.length + rows - first)[(rows >= first) & (rows < first + span.length)]
+        key = int(own.min()) if len(own) else None if finite else (len(points) + 1) * span.length - 1
+        keys.append(NO_FAULT if key is None else key * rank.count + rank.index)
+        first += span.length
     chosen = logits.argmax(-1).tolist()
     if rank.count > 1:
         votes = [keys, chosen if rank.index == 0 else [NO_FAULT] * len(chosen)]

@@ -117,7 +117,6 @@ class Hazards:
         self._by_input: dict[tuple[Kernel, str], Tensor] = {}
         self.kernel_peaks: dict[tuple[Kernel, str], Peak] = {}
         self.score_peaks: dict[str, Peak] = {}
-        self._seen: dict[Point, int] = defaultdict(int)
         self._rotated: dict[Point, list[Tensor]] = defaultdict(list)
         # A decoded token can be alone in its batch, and any prompt's first tokens are a prompt too.
         self._smallest_batch = torch.tensor([1 if row.decoded else row.position + 1 for row in rows])
@@ -125,19 +124,17 @@ class Hazards:
         for name, linear in model.architecture.linears():
             norm = name.removesuffix(linear.name) + linear.branch.norm
             feed = Point(name, INNER[linear.branch.kind]) if linear.is_writer else Point(norm, "output")
-            self._consumers[feed] += [name] if name in model.schemes else []
+            # Routed experts have kernels of their own.
+            self._consumers[feed] += [name] if name in model.schemes and linear.unit.expert is None else []
 
-    def __call__(self, point: Point, values: Tensor) -> None:
-        first = self._seen[point]
-        self._seen[point] += values.shape[1]
+    def __call__(self, point: Point, values: Tensor, rows: Tensor) -> None:
         if point.place in (ROTATED_QUERIES, ROTATED_KEYS):
-            self._rotated[point].append(values[0])
+            self._rotated[point].append(values)
         for module in self._consumers.get(point, ()):
             for kernel in (kernel for kernel in KERNELS if kernel.suits(self.model.schemes[module])):
-                batches = self._smallest_batch[first : self._seen[point]]
-                rows = (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]
-                if len(rows):
-                    self._emulate(kernel, module, values[0, rows], first + rows)
+                batches = self._smallest_batch[rows]
+                if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
+                    self._emulate(kernel, module, values[taken], rows[taken])
 
     def _emulate(self, kernel: Kernel, module: str, x: Tensor, rows: Tensor) -> None:
         def load() -> PackedWeight:

@@ -2,10 +2,11 @@
 
 import math
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from quantgate.validate import limits
 from quantgate.validate.report import Cell, Report
@@ -90,11 +91,15 @@ def _drift_plot(cells: list[Cell]) -> dict[str, Any] | None:
     return _plot(series, "position", 1e-7, {})
 
 
-def render_html(report: Report) -> str:
+@cache
+def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["figure"] = figure
-    template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    return template.render(
+    return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+
+
+def render_html(report: Report) -> str:
+    return _template().render(
         report=report,
         name=report.checkpoint.get("name") or report.recipe.get("model", ""),
         problems=problems(report, "reject") + problems(report, "warn"),

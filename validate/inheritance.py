@@ -19,20 +19,20 @@ CHANGED = "source"
 RESTORE = "Copy the source model's file over it."
 # With any of these changed, the tensors cannot be compared.
 STRUCTURE_KEYS = (
-    "model_type",
-    "num_hidden_layers",
-    "hidden_size",
-    "vocab_size",
-    "head_dim",
-    "attention_bias",
-    "mlp_bias",
-)
-BEHAVIOUR_KEYS = ("hidden_act", "rope_parameters", "max_position_embeddings", "sliding_window", "layer_types")
+    "model_type", "num_hidden_layers", "hidden_size", "vocab_size", "head_dim", "attention_bias", "qkv_bias",
+    "mlp_bias", "num_experts", "num_local_experts", "mlp_only_layers", "decoder_sparse_step",
+)  # fmt: skip
+BEHAVIOUR_KEYS = (
+    "hidden_act", "hidden_activation", "rope_parameters", "max_position_embeddings",
+    "original_max_position_embeddings", "sliding_window", "layer_types", "num_experts_per_tok", "norm_topk_prob",
+    "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", "attention_multiplier",
+    "embedding_multiplier", "residual_multiplier", "logits_scaling",
+)  # fmt: skip
 # These say how it was saved, or are judged through the tensors and the stop tokens.
 JUDGED_ELSEWHERE = (
     "transformers_version", "dtype", "torch_dtype", "_name_or_path", "_from_model_config", "use_cache",
     "rms_norm_eps", "tie_word_embeddings", "intermediate_size", "num_attention_heads", "num_key_value_heads",
-    "eos_token_id", "architectures",
+    "moe_intermediate_size", "shared_expert_intermediate_size", "eos_token_id", "architectures",
 )  # fmt: skip
 AWKWARD_TEXT = (
     " leading  and   double spaces \t\r\n\n\n",

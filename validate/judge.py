@@ -11,7 +11,7 @@ from quantgate.model.taps import PARTIAL_SUM, Point
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import limits
 from quantgate.validate.collapse import Symptom, diagnose, widespread
-from quantgate.validate.generation import Outcome
+from quantgate.validate.outcomes import Outcome
 from quantgate.validate.probes import Probe
 from quantgate.validate.ranges import Ranges, describe_token
 from quantgate.validate.report import Finding

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.model.families import Branch
+from quantgate.model.families import Branch, Unit
 from quantgate.model.stored import StoredModel
 from quantgate.validate import limits
 from quantgate.validate.report import Finding
@@ -102,9 +102,8 @@ class WeightComparison:
         self._compare_tokens(family.embedding, ours, theirs, 1.0, self.residual_factor)
         del ours, theirs
         self._compare_head()
-        for index in range(model.architecture.depth):
-            for branch in family.branches:
-                self._compare_branch(model.architecture.block_name(index), branch)
+        for prefix, branch in model.architecture.all_branches():
+            self._compare_branch(prefix, branch)
 
     def table(self) -> list[dict[str, Any]]:
         return [vars(error) for error in self.errors]
@@ -128,6 +127,12 @@ class WeightComparison:
     def _vector(self, model: StoredModel, name: str) -> Tensor:
         return model.tensors.load(name).to(self.device, torch.float32)
 
+    def _gains(self, norm: str) -> tuple[Tensor, Tensor]:
+        return self.model.gain(norm, self.device), self.source.gain(norm, self.device)
+
+    def _weights(self, module: str) -> tuple[Tensor, Tensor]:
+        return self.model.dense(module, self.device), self.source.dense(module, self.device)
+
     def _compare_tokens(
         self, module: str, ours: Tensor, theirs: Tensor, our_factor: Tensor | float, their_factor: Tensor | float
     ) -> None:
@@ -145,7 +150,7 @@ class WeightComparison:
 
     def _compare_head(self) -> None:
         family = self.model.architecture.family
-        norms = [self._vector(own, f"{family.final_norm}.weight") for own in (self.model, self.source)]
+        norms = self._gains(family.final_norm)
         ours, theirs = self.model.weight(family.head), self.source.weight(family.head)
         assert isinstance(theirs, Tensor)
         if not isinstance(ours, Tensor):
@@ -157,42 +162,63 @@ class WeightComparison:
             self._compare_tokens(family.final_norm if same_head else family.head, ours.T, theirs.T, *norms)
 
     def _compare_branch(self, prefix: str, branch: Branch) -> None:
-        norm_name = f"{prefix}.{branch.norm}"
-        ours, theirs = (self._vector(own, f"{norm_name}.weight") for own in (self.model, self.source))
+        ours, theirs = self._gains(norm_name := f"{prefix}.{branch.norm}")
         folded = torch.where(ours != 0, theirs / ours, 1.0)[:, None]
         if ((ours == 0) & (theirs.abs() > limits.ROUNDING_ERROR * theirs.abs().mean())).any():
             return self._complain(norm_name, "has zeros that the source does not")
-        channels, traded = {}, self._traded_factors(prefix, branch, folded)
-        for name in branch.readers:
-            module = f"{prefix}.{name}"
-            weight, stored = self.model.dense(module, self.device), self.source.dense(module, self.device)
+        factors = self._traded_factors(prefix, branch, folded)
+        factors |= {branch.post_norm: torch.tensor(self.residual_factor)} if branch.post_norm else {}
+        for name in branch.norms[1:]:
+            ours, theirs = self._gains(f"{prefix}.{name}")
+            self._record(measure(f"{prefix}.{name}", ours[None], theirs[None] * factors.get(name, 1), None))
+        for name in branch.routers:
+            ours, theirs = self._weights(f"{prefix}.{name}")
+            self._record(measure(f"{prefix}.{name}", ours, theirs * folded, None))
+        for unit in branch.units:
+            self._compare_unit(prefix, branch, unit, folded, factors)
+        return None
+
+    def _compare_unit(self, prefix: str, branch: Branch, unit: Unit, folded: Tensor, traded: dict[str, Tensor]) -> None:
+        channels = {}
+        for name in unit.readers:
+            weight, stored = self._weights(module := f"{prefix}.{name}")
             if (live := _unpadded(weight, stored.shape[1])) is None:
                 return self._complain(module, "has another width, which zero padding does not explain")
             channels[name], weight, scheme = live, weight[:, live], self.model.schemes.get(module)
-            factor = (
-                _fit(weight, stored * folded, 0) if name == branch.carrier else traded.get(name, weight.new_ones(1))
-            )
+            factor = _fit(weight, stored * folded, 0) if name == unit.carrier else traded.get(name, weight.new_ones(1))
             error = measure(module, weight, stored * folded * factor, scheme)
-            if name == branch.carrier:
+            if name == unit.carrier:
                 carried = factor
             elif error.complaint and not measure(module, weight, stored, scheme).complaint:
-                return self._complain(norm_name, "has changed, and the linears after it do not make up for that")
+                complaint = "has changed, and the linears after it do not make up for that"
+                return self._complain(f"{prefix}.{branch.norm}", complaint)
             if self._record(error):
                 self._compare_bias(module, live, factor)
-            elif name == branch.carrier:
+            elif name == unit.carrier:
                 return None
-        return self._compare_writer(prefix, branch, channels[branch.readers[0]], carried)
+        del weight, stored
+        return self._compare_writer(prefix, branch, unit, channels[unit.readers[0]], carried)
 
     def _traded_factors(self, prefix: str, branch: Branch, folded: Tensor) -> dict[str, Tensor]:
-        """Queries and keys may have traded a power of two, which their product does not show."""
-        exponents = {}
-        for name in branch.readers[:2] if branch.kind == "attention" else ():
-            weight, stored = (own.dense(f"{prefix}.{name}", self.device) for own in (self.model, self.source))
-            exponents[name] = (weight.norm() / (stored * folded).norm()).log2().round()
-        return {name: own.exp2() for name, own in exponents.items()} if sum(exponents.values()) == 0 else {}
+        """Queries and keys may have traded a power of two, which their product does not show.
 
-    def _compare_writer(self, prefix: str, branch: Branch, live: Tensor, carried: Tensor) -> None:
-        module, source = f"{prefix}.{branch.writer}", self.source.architecture
+        Where they have norms, those do the trading, and the linears before them shrink with the residual stream.
+        """
+        if branch.kind != "attention":
+            return {}
+
+        def exponent(ours: Tensor, theirs: Tensor, factor: Tensor | float = 1) -> Tensor:
+            return (ours.norm() / (theirs * factor).norm()).log2().round()
+
+        linears = {name: exponent(*self._weights(f"{prefix}.{name}"), folded) for name in branch.readers[:2]}
+        traders = {name: exponent(*self._gains(f"{prefix}.{name}")) for name in branch.head_norms} or linears
+        factors = {name: own.exp2() for name, own in traders.items()} if sum(traders.values()) == 0 else {}
+        if branch.head_norms:
+            factors |= {name: torch.tensor(self.residual_factor) for name, own in linears.items() if own != 0}
+        return factors
+
+    def _compare_writer(self, prefix: str, branch: Branch, unit: Unit, live: Tensor, carried: Tensor) -> None:
+        module, source = f"{prefix}.{unit.writer}", self.source.architecture
         weight, scheme = self.model.dense(module, self.device)[live], self.model.schemes.get(module)
         target = self.source.dense(module, self.device) * self.residual_factor
         if branch.kind == "attention":
@@ -201,7 +227,7 @@ class WeightComparison:
         # A channel that the carrier has lost has a factor of zero, which no weight can make up for.
         error = measure(module, weight, target / carried.where(carried.abs() > 1e-9, 1e-9)[:, None], scheme)
         if error.complaint and not measure(module, weight, target, scheme).complaint:
-            self._complain(f"{prefix}.{branch.carrier}", f"is rescaled, and {branch.writer} does not make up for that")
+            self._complain(f"{prefix}.{unit.carrier}", f"is rescaled, and {unit.writer} does not make up for that")
         elif self._record(error):
             self._compare_bias(module, slice(None), self.residual_factor)
 

@@ -48,33 +48,42 @@ class Ranges:
         # For a repair: each channel's peak, and the root mean square of the smallest embedding used.
         self.channels: dict[Point, Tensor] = {}
         self.quietest_embedding = torch.inf
-        self._seen: dict[tuple[Point, int], int] = {}
+        self.idle_experts: list[str] = []
         self._tps = [tp for tp in tps if tp > 1]
         self._shapes = dict(model.architecture.linears())
+        self._writers: dict[str, Tensor] = {}
 
-    def __call__(self, point: Point, values: Tensor) -> None:
-        sizes = values[0].abs()
-        self._record(point, 1, sizes.amax(-1))
+    def __call__(self, point: Point, values: Tensor, rows: Tensor) -> None:
+        sizes = values.abs()
+        self._record(point, 1, sizes.amax(-1), rows)
         self.channels[point] = sizes.amax(0).cpu().maximum(self.channels.get(point, torch.zeros(())))
         if point.module == self.model.architecture.family.embedding:
             powers = sizes.square().mean(-1)
             self.quietest_embedding = min(
                 self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
             )
+        if point.module == self.model.architecture.family.final_norm:
+            self._writers.clear()
         for tp in self._tps if point.place in INNER.values() else ():
-            weight, bias = self.model.dense(point.module, values.device), self.model.bias(point.module)
+            weight, bias = self._writer(point.module, values.device), self.model.bias(point.module)
             peaks = []
             for index in range(tp):
                 part = slice_of(self.model.architecture, self._shapes[point.module], Rank(index, tp))
-                partial = ops.matmul(values[0, :, part], weight[part])
+                partial = ops.matmul(values[:, part], weight[part])
                 peaks.append((partial if bias is None or index else partial + bias.to(partial)).abs().amax(-1))
-            self._record(Point(point.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0))
+            self._record(Point(point.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0), rows)
 
-    def _record(self, point: Point, tp: int, peaks: Tensor) -> None:
-        first = self._seen.get((point, tp), 0)
-        self._seen[point, tp] = first + len(peaks)
+    def _writer(self, module: str, device: torch.device) -> Tensor:
+        """Those of one block are kept, since each chunk of tokens needs them again."""
+        if module not in self._writers:
+            block = module.removesuffix(self._shapes[module].name)
+            self._writers = {name: own for name, own in self._writers.items() if name.startswith(block)}
+            self._writers[module] = self.model.dense(module, device)
+        return self._writers[module]
+
+    def _record(self, point: Point, tp: int, peaks: Tensor, rows: Tensor) -> None:
         value, row = peaks.nan_to_num(torch.inf, torch.inf).max(0)
-        self.add(point, Peak(float(value), self.rows[first + int(row)]), tp)
+        self.add(point, Peak(float(value), self.rows[int(rows[int(row)])]), tp)
 
     def add(self, point: Point, peak: Peak, tp: int = 1) -> None:
         if (point, tp) not in self.peaks or peak.value > self.peaks[point, tp].value:
@@ -98,11 +107,13 @@ class Ranges:
         for point, tp, peak in spots[:MAX_FINDINGS]:
             row, place = peak.row, f"{point.place} at TP={tp}" if tp > 1 else point.place
             inherited = peak.headroom < 1 and source and source.overflows(point)
+            idle = point.module.rpartition(".")[0] in self.idle_experts
             yield Finding(
                 check="range",
                 severity="reject" if tight and (fatal or peak.value == torch.inf) else "warn",
                 message=f"The {place} of {point.module} reaches {peak.value:,.0f}, which leaves fp16 "
                 f"{peak.headroom:.2f}× headroom, at {describe_token(tokenizer, row.probe, row.position, row.token)}."
+                + (" No probe chose this expert; that token came near." if idle else "")
                 + (" The source model overflows there too." if inherited else ""),
                 module=point.module,
                 dtype="fp16",

@@ -5,16 +5,17 @@ import pickle
 import sys
 import threading
 import time
+import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from quantgate.validate.probes import Probe
 
 JOB_FILE = "job.pickle"
-RESULT_FILE = "result.pickle"
 FALLBACK_SUFFIX = ".fallback"
 SECONDS_BETWEEN_BEATS = 0.2
 
@@ -24,9 +25,11 @@ class Job:
     folder: Path
     probes: "list[Probe]"
     stop_tokens: frozenset[int]
-    dtypes: list[str]
+    # By dtype, the file for its outcomes.
+    results: dict[str, Path]
     tp: int
     threads: int
+    keep_bytes: int
 
 
 class Heartbeat:
@@ -48,10 +51,20 @@ def _exit_with_supervisor() -> None:
     os._exit(1)
 
 
-def main(scratch: Path, index: int, beat_descriptor: int) -> None:
-    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    beat = Heartbeat(beat_descriptor)
+def main(scratch: Path, index: int, beat_descriptor: int) -> NoReturn:
+    """It skips Python's own exit, which takes torch a second, and in a fork would run the supervisor's clean-up."""
+    code = 1
+    try:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+        _work(scratch, index, Heartbeat(beat_descriptor))
+        code = 0
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+    finally:
+        os._exit(code)
 
+
+def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     import torch
     import torch.distributed as dist
 
@@ -61,6 +74,7 @@ def main(scratch: Path, index: int, beat_descriptor: int) -> None:
     from quantgate.model.sharding import Rank
     from quantgate.model.stored import StoredModel
     from quantgate.validate.generation import generate
+    from quantgate.validate.outcomes import save_outcomes
 
     # The supervisor wrote this, in a folder that only its user can open.
     job: Job = pickle.loads((scratch / JOB_FILE).read_bytes())
@@ -69,8 +83,12 @@ def main(scratch: Path, index: int, beat_descriptor: int) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if reason := ops.fallback(device):
-        (scratch / f"{device}{FALLBACK_SUFFIX}").write_text(reason)
+        next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
     model = StoredModel(job.folder)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(
         "nccl" if torch.cuda.device_count() >= job.tp else "gloo",
         store=dist.FileStore(str(scratch / "rendezvous"), job.tp),
@@ -80,18 +98,15 @@ def main(scratch: Path, index: int, beat_descriptor: int) -> None:
         timeout=timedelta(days=1),
     )
     beat(0)
-    with torch.no_grad():
-        outcomes = {
-            dtype: generate(model, job.probes, job.stop_tokens, DTYPES[dtype], device, Rank(index, job.tp), beat)
-            for dtype in job.dtypes
-        }
-    if index == 0:
-        (scratch / RESULT_FILE).write_bytes(pickle.dumps(outcomes))
+    for dtype, path in job.results.items():
+        with torch.no_grad():
+            rank = Rank(index, job.tp)
+            outcomes = generate(model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat)
+        if index == 0:
+            save_outcomes(outcomes, path)
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
-    # Tearing down torch takes a second and has nothing to save.
-    os._exit(0)

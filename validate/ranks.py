@@ -8,66 +8,89 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 import quantgate
 from quantgate.errors import RunFailed
 from quantgate.progress import Advance
-from quantgate.validate.generation import Outcome
-from quantgate.validate.rank import FALLBACK_SUFFIX, JOB_FILE, RESULT_FILE, Job
+from quantgate.validate.rank import JOB_FILE, Job, main
 
 # Importing torch from a cold disk gives no sign of life, whatever `validate.timeout` is.
 STARTUP_SECONDS = 120
 
 
-def run_ranks(job: Job, timeout: float, advance: Advance) -> tuple[dict[str, list[Outcome]], dict[str, str]]:
-    """Return the outcomes by dtype, and by device why Triton was not used. `advance` gets 1 in all for each dtype."""
+def run_ranks(job: Job, timeout: float, advance: Advance) -> None:
+    """`advance` gets 1 in all for each dtype."""
     with tempfile.TemporaryDirectory(prefix="quantgate-") as name, ExitStack() as stack:
-        scratch = Path(name)
+        scratch, (lifeline, held) = Path(name), os.pipe()
+        for descriptor in (lifeline, held):
+            stack.callback(os.close, descriptor)
         (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
-        ranks = [stack.enter_context(_started(scratch, index)) for index in range(job.tp)]
+        ranks: list[tuple[Process, int]] = []
+        for index in range(job.tp):
+            listen, speak = os.pipe()
+            stack.callback(os.close, listen)
+            with open(speak, "wb"), (scratch / f"rank{index}.log").open("wb") as log:  # noqa: PTH123
+                start = partial(Fork, held) if can_fork(job) else _spawn
+                ranks.append((process := start(scratch, index, lifeline, speak, log.fileno()), listen))
+                stack.callback(process.wait)
+                stack.callback(process.kill)
         _supervise(ranks, scratch, timeout, advance)
-        fallbacks = {path.stem: path.read_text() for path in scratch.glob(f"*{FALLBACK_SUFFIX}")}
-        return pickle.loads((scratch / RESULT_FILE).read_bytes()), fallbacks
 
 
-@contextmanager
-def _started(scratch: Path, index: int) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
-    """Yield the process and the pipe that carries its heartbeat."""
-    listen, speak = os.pipe()
-    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ}
+def can_fork(job: Job) -> bool:
+    """A fork spares each rank seconds of imports. CUDA, OpenMP's threads and a process group do not survive one."""
+    return sys.platform == "linux" and job.threads == 1 and not (torch.cuda.is_available() or dist.is_initialized())
+
+
+class Fork:
+    """A forked rank, with as much of Popen as the supervisor uses."""
+
+    def __init__(self, held: int, scratch: Path, index: int, lifeline: int, speak: int, log: int) -> None:
+        self._code: int | None = None
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.close(held)
+                for standard, descriptor in enumerate((lifeline, log, log)):
+                    os.dup2(descriptor, standard)
+                main(scratch, index, speak)
+            finally:
+                os._exit(1)
+
+    def poll(self, options: int = os.WNOHANG) -> int | None:
+        if self._code is None and (ended := os.waitpid(self._pid, options))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    def wait(self) -> int | None:
+        return self.poll(0)
+
+    def kill(self) -> None:
+        if self._code is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+
+Process = Fork | subprocess.Popen[bytes]
+
+
+def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> Process:
     # The rank must import this very copy of quantgate, installed or not.
     launcher = (
         "import runpy, sys; sys.path.append(sys.argv.pop()); "
         "runpy.run_module('quantgate.validate.rank', run_name='__main__')"
     )
     arguments = [str(scratch), str(index), str(speak), str(Path(quantgate.__file__).parents[1])]
-    with (scratch / f"rank{index}.log").open("wb") as log:
-        try:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", launcher, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[speak],
-                env=environment,
-            )
-        finally:
-            os.close(speak)
-    with process:
-        try:
-            yield process, listen
-        finally:
-            process.kill()
-            process.wait()
-            os.close(listen)
+    command = [sys.executable, "-P", "-c", launcher, *arguments]
+    return subprocess.Popen(command, stdin=lifeline, stdout=log, stderr=log, pass_fds=[speak])
 
 
-def _supervise(
-    ranks: list[tuple[subprocess.Popen[bytes], int]], scratch: Path, timeout: float, advance: Advance
-) -> None:
+def _supervise(ranks: list[tuple[Process, int]], scratch: Path, timeout: float, advance: Advance) -> None:
     label = f"TP={len(ranks)}"
     patience, heard = max(timeout, STARTUP_SECONDS), time.monotonic()
     with selectors.DefaultSelector() as pipes:

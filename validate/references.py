@@ -1,22 +1,21 @@
 """The two references, and what they make of any answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from quantgate.model.decoder import Decoder
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Point
+from quantgate.model.taps import Point, Taps
 from quantgate.progress import Progress
 from quantgate.validate import limits
 from quantgate.validate.hazards import Hazards
 from quantgate.validate.probes import Probe
 from quantgate.validate.ranges import Peak, Ranges
 from quantgate.validate.report import Finding
-from quantgate.validate.scores import FP32, SOURCE, SUBJECT, Scored, score
+from quantgate.validate.scores import FP32, SOURCE, Scored, View, score
 from quantgate.validate.script import Answer, Row, Run, Script, run_script
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.watch import Trace
 
 
 class References:
@@ -38,43 +37,50 @@ class References:
         self.hazards = Hazards(model, script.rows, max(reach, settings.min_headroom, limits.WARN_HEADROOM))
         self.source_ranges = Ranges(source, script.rows, settings.tp) if source else None
 
-        def observe(point: Point, values: torch.Tensor) -> None:
-            self.ranges(point, values)
-            self.hazards(point, values)
+        def observe(point: Point, values: torch.Tensor, rows: torch.Tensor) -> None:
+            self.ranges(point, values, rows)
+            self.hazards(point, values, rows)
 
         def finish_block(index: int) -> None:
             self.hazards.finish_block()
             advance(1)
 
         with progress.stage("Ranges and fp32 reference", model.architecture.depth) as advance:
-            self._runs = {FP32: run_script(model, script, device, observe, finish_block)}
+            self._runs = {FP32: run_script(model, script, device, taps := Taps(observe, True), finish_block)}
+        self.ranges.idle_experts = taps.idle_experts
         if source and self.source_ranges:
             with progress.stage("Source model", source.architecture.depth) as advance:
-                self._runs[SOURCE] = run_script(source, script, device, self.source_ranges, lambda index: advance(1))
+                taps = Taps(self.source_ranges, True)
+                self._runs[SOURCE] = run_script(source, script, device, taps, lambda index: advance(1))
 
-    def score(self, probe: Probe, answer: Answer, subject: tuple[Decoder, Trace] | None = None) -> Scored:
-        """Without a `subject`, the checkpoint in fp32 is the subject."""
-        views = {name: self._view(name, probe, answer) for name in self._runs}
-        scored = score(probe, answer, {SUBJECT: subject or views[FP32], **views}, self.stop_tokens)
-        value, row = scored.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
-        position = int(scored.positions[row]) - 1
-        head = Point(self.ranges.model.architecture.family.head, "output")
-        self.ranges.add(head, Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position])))
+    def score(self, probe: Probe, cases: Sequence[tuple[Answer, View | None]]) -> list[Scored]:
+        def views(answer: Answer) -> dict[str, View]:
+            return {name: self._view(name, probe, answer) for name in self._runs}
+
+        model, scored = self.ranges.model.architecture, score(probe, cases, views, self.stop_tokens)
+        for own in scored:
+            value, row = own.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
+            position = int(own.positions[row]) - 1
+            where = Row(probe, position, (*probe.tokens, *own.answer)[position])
+            self.ranges.add(
+                Point(model.family.head, "output"), Peak(float(value) * model.family.logit_divisor(model.config), where)
+            )
         return scored
 
-    def _view(self, name: str, probe: Probe, answer: Answer = ()) -> tuple[Decoder, Trace]:
+    def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
         return self._runs[name].decoder, self.script.pick(self._runs[name].trace, probe, answer)
 
     def kl_from(self, other: "References") -> float:
         """Between two checkpoints in fp32, over the prompts that both were given."""
-        divergences = []
-        for probe in self.script.probes:
-            views = {SUBJECT: self._view(FP32, probe), FP32: other._view(FP32, probe)}
-            divergences.append(score(probe, (), views, self.stop_tokens).readings[FP32].kl)
-        return float(torch.cat(divergences).mean())
+
+        def divergence(probe: Probe) -> torch.Tensor:
+            cases, theirs = [((), self._view(FP32, probe))], {FP32: other._view(FP32, probe)}
+            return score(probe, cases, lambda answer: theirs, self.stop_tokens)[0].readings[FP32].kl
+
+        return float(torch.cat([divergence(probe) for probe in self.script.probes]).mean())
 
     def unload(self) -> None:
-        """Free the heads and embeddings. They are read again if need be."""
+        """Free the heads. They are read again if need be."""
         for name, (decoder, trace) in self._runs.items():
             self._runs[name] = Run(Decoder(decoder.model, decoder.dtype, decoder.device), trace)
 

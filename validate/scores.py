@@ -1,6 +1,6 @@
 """Compares predictions token by token, a few rows of logits at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,11 @@ from quantgate.validate.probes import Probe
 from quantgate.validate.script import Answer
 from quantgate.validate.watch import Trace
 
-LOGITS_AT_ONCE = 1 << 23
+LOGITS_AT_ONCE = 1 << 22
+# With fewer, reading a large head takes longer than multiplying by it.
+MIN_ROWS_AT_ONCE = 64
 SUBJECT, FP32, SOURCE = "subject", "fp32", "source"
+View = tuple[Decoder, Trace]
 
 
 class Reading(NamedTuple):
@@ -43,31 +46,62 @@ class Scored(NamedTuple):
 
 
 def score(
-    probe: Probe, answer: Answer, views: Mapping[str, tuple[Decoder, Trace]], stop_tokens: frozenset[int]
-) -> Scored:
-    """`views` has the key SUBJECT first, then one for each reference."""
-    positions = torch.tensor([*probe.scored, *range(len(probe.tokens), len(probe.tokens) + len(answer) - 1)]) + 1
-    # Without an answer, nothing follows the prompt. That reading lies outside every `within`.
-    following = torch.tensor([*probe.tokens, *(answer or (0,))])[positions]
-    vocabulary = views[SUBJECT][0].architecture.vocabulary
-    stops = [token for token in stop_tokens if 0 <= token < vocabulary]
-    parts: dict[str, list[Reading]] = {name: [] for name in views}
-    for rows in torch.arange(len(positions)).split(max(1, LOGITS_AT_ONCE // vocabulary)):
-        for name, (decoder, trace) in views.items():
-            logits = decoder.logits(trace.final[rows]).float()
-            logprobs = logits.log_softmax(-1)
-            if name == SUBJECT:
-                subject, kl = logprobs, logprobs.new_zeros(len(rows))
-            else:
-                kl = (logprobs - subject).mul_(logprobs.exp()).sum(-1).clamp(min=0)
-            best, choice = logprobs.max(-1)
-            logprob = logprobs.gather(1, following[rows, None].to(logits.device))[:, 0]
-            peak = torch.maximum(logits.amax(-1), -logits.amin(-1))
-            parts[name].append(Reading(logprob, best - logprob, choice, logprobs[:, stops].exp().sum(-1), kl, peak))
-    readings = {
-        name: Reading(*(torch.cat(column).cpu() for column in zip(*own, strict=True))) for name, own in parts.items()
-    }
-    return Scored(probe, answer, positions, {name: trace for name, (_, trace) in views.items()}, readings)
+    probe: Probe,
+    cases: Sequence[tuple[Answer, View | None]],
+    references: Callable[[Answer], dict[str, View]],
+    stop_tokens: frozenset[int],
+) -> list[Scored]:
+    """Each case is an answer and the subject that gave it, or None for the checkpoint in fp32.
+
+    A reference's logits are worked out once for the prompt, and once for each distinct answer.
+    """
+    lead = len(probe.scored) - 1
+    following = [probe.tokens[position + 1] for position in probe.scored[:lead]]
+    prompts = _read(0, following, references(()), [subject for _, subject in cases], stop_tokens)
+    scored = {}
+    for answer in dict.fromkeys(answer for answer, _ in cases):
+        numbers, views = [number for number, case in enumerate(cases) if case[0] == answer], references(answer)
+        positions = torch.tensor([*probe.scored, *range(len(probe.tokens), len(probe.tokens) + len(answer) - 1)]) + 1
+        # Without an answer, nothing follows the prompt. That reading lies outside every `within`.
+        endings = _read(lead, list(answer or (0,)), views, [cases[number][1] for number in numbers], stop_tokens)
+        for number, ending in zip(numbers, endings, strict=True):
+            columns = {name: zip(*prompts[number][name], *ending[name], strict=True) for name in ending}
+            readings = {name: Reading(*(torch.cat(column).cpu() for column in own)) for name, own in columns.items()}
+            traces = {name: trace for name, (_, trace) in {SUBJECT: cases[number][1] or views[FP32], **views}.items()}
+            scored[number] = Scored(probe, answer, positions, traces, readings)
+    return [scored[number] for number in range(len(cases))]
+
+
+def _read(
+    first: int, following: list[int], references: dict[str, View], subjects: list[View | None], stops: frozenset[int]
+) -> list[dict[str, list[Reading]]]:
+    """For each subject, the readings of the rows from `first` on, in pieces."""
+    vocabulary = references[FP32][0].architecture.vocabulary
+    known_stops, step = (
+        [own for own in stops if 0 <= own < vocabulary],
+        max(MIN_ROWS_AT_ONCE, LOGITS_AT_ONCE // vocabulary),
+    )
+    parts: list[dict[str, list[Reading]]] = [{name: [] for name in (SUBJECT, *references)} for _ in subjects]
+    for start in range(0, len(following), step):
+        tokens = torch.tensor(following[start : start + step])
+        rows = slice(first + start, first + start + len(tokens))
+        known = {name: _predict(view, rows, tokens, known_stops) for name, view in references.items()}
+        chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
+        for own, subject in zip(parts, subjects, strict=True):
+            theirs, reading = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
+            own[SUBJECT].append(reading)
+            for name, (logprobs, reading) in known.items():
+                own[name].append(reading._replace(kl=(logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)))
+    return parts
+
+
+def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tuple[Tensor, Reading]:
+    logits = view[0].logits(view[1].final[rows]).float()
+    logprobs = logits.log_softmax(-1)
+    best, choice = logprobs.max(-1)
+    logprob = logprobs.gather(1, following[:, None].to(logits.device))[:, 0]
+    peak, stop = torch.maximum(logits.amax(-1), -logits.amin(-1)), logprobs[:, stops].exp().sum(-1)
+    return logprobs, Reading(logprob, best - logprob, choice, stop, torch.zeros_like(best), peak)
 
 
 def perplexity(scored: list[Scored], model: str) -> float | None:

@@ -8,7 +8,7 @@ import torch
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.decoder import Chunk, Decoder
 from quantgate.model.stored import StoredModel
-from quantgate.model.taps import Observer
+from quantgate.model.taps import Taps
 from quantgate.validate.probes import Probe
 from quantgate.validate.watch import Sketcher, Trace
 
@@ -63,10 +63,10 @@ class Run(NamedTuple):
 
 
 def run_script(
-    model: StoredModel, script: Script, device: torch.device, observer: Observer, after_block: Callable[[int], None]
+    model: StoredModel, script: Script, device: torch.device, taps: Taps, after_block: Callable[[int], None]
 ) -> Run:
     """Holds one block at a time, so it suits a source too large to generate with."""
-    decoder = Decoder(model, torch.float32, device, observer=observer)
+    decoder = Decoder(model, torch.float32, device, taps=taps)
     sketcher, rows = (Sketcher(model.architecture.width, device), torch.tensor(script.scored_rows, device=device))
 
     def finish_block(index: int, chunks: list[Chunk]) -> None:

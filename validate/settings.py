@@ -7,6 +7,7 @@ from quantgate.errors import BadInput, choose, require_between
 from quantgate.model.engine_names import ENGINE_VERSIONS
 
 SERVING_DTYPES = ("fp16", "bf16")
+AUTO = "auto"
 DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 HARDWARE = ("any", "rocm", "sm70", "sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
 HARDWARE_ALIASES = {
@@ -18,7 +19,7 @@ HARDWARE_ALIASES = {
 @dataclass(kw_only=True)
 class GateSettings:
     enabled: bool = True
-    dtypes: list[str] = field(default_factory=lambda: list(SERVING_DTYPES))
+    dtypes: list[str] = field(default_factory=lambda: [AUTO])
     tp: list[int] = field(default_factory=lambda: [1, 2])
     engines: list[str] = field(default_factory=lambda: ["vllm"])
     hardware: str = "any"
@@ -40,8 +41,9 @@ class GateSettings:
     serve_timeout: float = 1800.0
 
     def __post_init__(self) -> None:
-        dtypes = (DTYPE_ALIASES.get(name.lower(), name) for name in self.dtypes)
-        self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in dtypes))
+        self.dtypes = [DTYPE_ALIASES.get(name.lower(), name.lower()) for name in self.dtypes]
+        if self.dtypes != [AUTO]:
+            self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in self.dtypes))
         self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_VERSIONS) for name in self.engines))
         hardware = choose("validate.hardware", self.hardware, (*HARDWARE, *HARDWARE_ALIASES))
         self.hardware = HARDWARE_ALIASES.get(hardware, hardware)
@@ -70,3 +72,8 @@ class GateSettings:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:
             require_between("validate.max_perplexity", self.max_perplexity, 1, 1e9)
+
+    def settle_dtypes(self, refused: tuple[str, ...]) -> None:
+        """Once the model is known. The default leaves out those that engines refuse the source in."""
+        if self.dtypes == [AUTO]:
+            self.dtypes = [dtype for dtype in SERVING_DTYPES if dtype not in refused]

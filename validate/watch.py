@@ -1,6 +1,5 @@
 """What the gate keeps of a forward pass: peaks at every point, and a sketch of every block's output."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,18 +16,21 @@ class Watch:
     """An observer that keeps each token's largest magnitude at each point. A NaN stays a NaN."""
 
     def __init__(self, on_activity: Callable[[], None] = lambda: None) -> None:
-        self._peaks: dict[Point, list[Tensor]] = defaultdict(list)
+        self._seen: list[tuple[Point, Tensor, Tensor]] = []
         self._on_activity = on_activity
 
-    def __call__(self, point: Point, values: Tensor) -> None:
-        self._peaks[point].append(values.abs().amax(-1))
+    def __call__(self, point: Point, values: Tensor, rows: Tensor) -> None:
+        self._seen.append((point, rows, values.abs().amax(-1)))
         self._on_activity()
 
-    def take(self) -> tuple[list[Point], Tensor]:
-        """The points in order of execution and their peaks, [points, tokens], since the last call."""
-        taken, self._peaks = self._peaks, defaultdict(list)
-        peaks = torch.cat([part for parts in taken.values() for part in parts], dim=1)
-        return list(taken), peaks.view(len(taken), -1).float().cpu()
+    def take(self) -> tuple[list[Point], Tensor, Tensor]:
+        """The points seen since the last call, in order. Then, for each value that was not finite, its turn and row."""
+        (points, rows, peaks), self._seen = zip(*self._seen, strict=True), []
+        bad = (~torch.cat(peaks).isfinite()).nonzero()[:, 0].cpu()
+        if not len(bad):
+            return list(points), bad, bad
+        ends = torch.tensor([len(own) for own in rows]).cumsum(0)
+        return list(points), torch.bucketize(bad, ends, right=True), torch.cat(rows)[bad]
 
 
 class Trace(NamedTuple):

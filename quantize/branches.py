@@ -1,0 +1,126 @@
+"""A branch of a loaded block, opened so that its parts can run one by one."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from quantgate.calibrate.statistics import require_finite, token_power
+from quantgate.model.attention import Span
+from quantgate.model.block import Block
+from quantgate.model.decoder import Chunk, Decoder
+from quantgate.model.families import Branch
+from quantgate.model.mixture import nearest_tokens
+from quantgate.model.taps import INNER, RESIDUAL_SUM, Point
+from quantgate.quantize.streams import OURS, Streams
+
+
+def first_tokens(chunk: Chunk, count: int) -> Chunk:
+    spans: list[Span] = []
+    for span in chunk.spans:
+        if (room := count - sum(own.length for own in spans)) > 0:
+            spans.append(Span(min(span.length, room)))
+    return Chunk(spans, chunk.hidden[:count])
+
+
+class OpenBranch:
+    """Activations are [tokens, features]. A mixture of experts has no one writer, so `mix` does all its work."""
+
+    def __init__(self, decoder: Decoder, block: Block, branch: Branch) -> None:
+        self.decoder, self.block, self.branch, self.prefix = decoder, block, branch, block.prefix
+        self.linears, self.device, architecture = block.linears, decoder.device, decoder.architecture
+        self.norm = block.module.get_submodule(branch.norm)
+        self.post_norm = block.module.get_submodule(branch.post_norm) if branch.post_norm else None
+        self.factor = architecture.family.branch_factor(architecture.config)
+        # The largest magnitude seen at each point.
+        self.peaks: dict[Point, float] = {}
+        self._mixer = block.module.get_submodule(branch.mixer)
+        if not branch.routers:
+            block.module.set_submodule(branch.output, nn.Identity())
+
+    def see(self, module: str, place: str, values: Tensor) -> Tensor:
+        point = Point(f"{self.prefix}.{module}", place)
+        peak = require_finite(values, f"the {place} of {point.module}")
+        self.peaks[point] = max(peak, self.peaks.get(point, 0))
+        return values
+
+    def read(self, hidden: Tensor) -> Tensor:
+        """The readers' input."""
+        return self.see(self.branch.norm, "output", self.norm(hidden))
+
+    def mix(self, normed: Tensor, chunk: Chunk) -> Tensor:
+        """The writer's input."""
+        if self.branch.kind == "attention":
+            return self._mixer(normed[None], **self.decoder.context(chunk, self.block.index))[0][0]
+        return self._mixer(normed)
+
+    def result(self, inner: Tensor) -> Tensor:
+        name = self.branch.output
+        if not self.branch.routers:
+            inner = self.linears[name](self.see(name, INNER[self.branch.kind], inner))
+        return self.see(name, "output", inner)
+
+    def write(self, hidden: Tensor, inner: Tensor) -> Tensor:
+        """The residual after this branch."""
+        result = self.post_norm(self.result(inner)) if self.post_norm else self.result(inner)
+        return self.see(self.branch.output, RESIDUAL_SUM, torch.add(hidden, result, alpha=self.factor))
+
+    def run(self, hidden: Tensor, chunk: Chunk) -> Tensor:
+        return self.write(hidden, self.mix(self.read(hidden), chunk))
+
+    def estimated_power(self, hidden: Tensor, inner: Tensor) -> Tensor:
+        """Of what the next norm reads, as if the writer's weights were random. It spares a product."""
+        written = token_power(inner) * self._writer_gain
+        return written if self.post_norm else token_power(hidden) + written * self.factor**2
+
+    @cached_property
+    def _writer_gain(self) -> Tensor:
+        return token_power(self.linears[self.branch.output].dense()).mean()
+
+    def joined(self, names: tuple[str, ...]) -> Tensor:
+        """A copy of the named linears' weights, side by side."""
+        return torch.cat([self.linears[name].dense() for name in names], dim=1)
+
+    def install(self, names: tuple[str, ...], weight: Tensor) -> None:
+        """The inverse of `joined`: run on `weight` from here on."""
+        for name, part in self.outputs(names).items():
+            self.linears[name].weight = weight[:, part].contiguous()
+
+    def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
+        ends = [0, *accumulate(self.linears[name].weight.shape[1] for name in names)]
+        return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}
+
+
+class Routing:
+    """Which calibration tokens each expert of a mixture is solved on."""
+
+    def __init__(self, opened: OpenBranch, streams: Streams) -> None:
+        assert opened.block.mixture
+        self._opened, self._streams, self._mixture = opened, streams, opened.block.mixture
+        self._tokens = [[route.tokens.cpu() for route in self._mixture.route(x)] for x in self._all_inputs()]
+        units, architecture = opened.branch.units, opened.decoder.architecture
+        own = torch.tensor([sum(len(tokens[number]) for tokens in self._tokens) for number in range(len(units))])
+        # With fewer tokens than inputs, a Hessian knows nothing of some directions.
+        wanted = min(streams.tokens, max(architecture.width, architecture.inner_width(units[0])))
+        counts = dict(enumerate(streams.team.sum_(own).tolist()))
+        starved = {number: count for number, count in counts.items() if count < wanted}
+        self.starved = {f"{opened.prefix}.{units[number].name}": count for number, count in starved.items()}
+        for tokens, x in zip(self._tokens, self._all_inputs(), strict=True) if starved else ():
+            chances = self._mixture.chances(x).cpu()
+            for number in starved:
+                nearest = nearest_tokens(chances, number, -(-wanted * len(x) // streams.tokens))
+                tokens[number] = torch.cat([tokens[number], nearest]).unique()
+
+    def _all_inputs(self) -> Iterator[Tensor]:
+        return (self._opened.read(stream.read()) for stream in self._streams.own)
+
+    def inputs(self, number: int) -> Iterator[Tensor]:
+        for stream, tokens in zip(self._streams.own, self._tokens, strict=True):
+            if len(tokens[number]):
+                yield self._opened.norm(stream.read(OURS, tokens[number]))
+
+    def inners(self, number: int) -> Iterator[Tensor]:
+        writer, expert = self._opened.branch.units[number].writer, self._mixture.experts[number]
+        return (self._opened.see(writer, INNER["mlp"], expert.inner(x)) for x in self.inputs(number))

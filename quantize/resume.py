@@ -1,0 +1,76 @@
+"""What an unfinished job has on disk. A block counts once `state.json` names it, and all before it is durable."""
+
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoint.files import hash_files, read_json, write_json
+from quantgate.errors import BadInput, DamagedCheckpoint
+
+VERSION = 1
+
+
+@dataclass
+class State:
+    # Changes with anything that changes the weights.
+    job: str
+    version: int = VERSION
+    # The text that the model wrote for calibration.data=self.
+    sequences: list[list[int]] | None = None
+    # The SHA-256 of each finished block's file.
+    shards: dict[str, str] = field(default_factory=dict)
+    log: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
+class Unfinished:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.weights, self.streams = folder, folder / "weights", folder / "streams"
+        self._file = folder / "state.json"
+
+    def state(self) -> State | None:
+        if not self._file.exists():
+            return None
+        try:
+            content = read_json(self._file)
+            if content.get("version") == VERSION:
+                return State(**content)
+        except (DamagedCheckpoint, TypeError) as error:
+            raise BadInput(f"{self._file} is damaged. Start again with resume=false.") from error
+        raise BadInput(
+            f"{self._file} is not of version {VERSION}. Upgrade quantgate, or start again with resume=false."
+        )
+
+    def was_handed_over(self, job: str) -> bool:
+        """Whether the job's weights are finished and have moved on, and only the verdict is missing."""
+        state = self.state()
+        return bool(state and state.job == job and state.shards and not self.weights.exists())
+
+    def open(self, job: str, overwrite: bool) -> State:
+        state = self.state()
+        if state and state.job == job and self.weights.exists():
+            return state
+        if state and state.shards and self.weights.exists() and not overwrite:
+            raise BadInput(
+                f"{self.folder.parent} holds {len(state.shards)} finished blocks of a run with another source, data "
+                "or settings. Finish that run, choose another output, or drop it with overwrite=true."
+            )
+        self.discard()
+        self.weights.mkdir(parents=True)
+        return State(job)
+
+    def is_intact(self, state: State) -> bool:
+        paths = [self.weights / name for name in state.shards]
+        return all(path.is_file() for path in paths) and hash_files(self.weights, paths) == state.shards
+
+    def keep_only(self, state: State) -> None:
+        for path in (path for path in self.weights.iterdir() if path.name not in state.shards):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def save(self, state: State) -> None:
+        write_json(self._file, asdict(state))
+
+    def discard(self) -> None:
+        self._file.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)

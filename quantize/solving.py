@@ -1,0 +1,81 @@
+"""One solve. A linear's outputs do not depend on each other, so ranks share them, and take them slab by slab."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.calibrate.statistics import InputStatistics
+from quantgate.calibrate.team import Team
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.errors import RunFailed
+from quantgate.kernels import ops
+from quantgate.quantize.awq import clip_and_round
+from quantgate.quantize.gptq import solve_gptq, solving_order
+from quantgate.quantize.grid import SCALE_FACTORS, Solution, round_to_nearest, rounding_error, slabs
+from quantgate.quantize.hessian import factorize, refit
+from quantgate.quantize.settings import QuantizeSettings
+
+# In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
+REFIT_REACH = 3.0
+# Times inputs per token, which is how much of the Hessian is chance.
+SHRINKAGE = 2.5
+
+
+class Solved(NamedTuple):
+    # The weights that were rounded, what became of them, and the damping that it took.
+    weight: Tensor
+    solution: Solution
+    damp: float
+
+
+def solve(
+    weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, team: Team
+) -> Solved:
+    """Overwrites `weight`, and uses up `statistics`."""
+    outputs = weight.shape[1]
+    # With more ranks than outputs to share, each solves them all.
+    share = team.share(outputs) if outputs >= team.size**2 else slice(0, outputs)
+    own = weight[:, share]
+    if statistics:
+        turns = list(_calibrated(own, share, statistics, scheme, settings, team))
+    else:
+        turns = [(round_to_nearest(own[:, part], scheme, settings.signed_scales), settings.damp) for part in slabs(own)]
+    solutions, damp = [solution for solution, _ in turns], turns[0][1]
+    fields = [own, *(torch.cat(parts, dim=1) for parts in list(zip(*solutions, strict=True))[:3])]
+    if outputs >= team.size**2:
+        fields = [team.join_columns(field, outputs) for field in fields]
+    return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damp)
+
+
+def _calibrated(
+    weight: Tensor, share: slice, statistics: InputStatistics, scheme: Scheme, settings: QuantizeSettings, team: Team
+) -> Iterator[tuple[Solution, float]]:
+    hessian, cross = statistics.finish(team)
+    signed, by_awq = settings.signed_scales, settings.method == "awq"
+    if by_awq and cross is None:
+        yield from ((clip_and_round(weight[:, part], hessian, scheme, signed), settings.damp) for part in slabs(weight))
+        return
+    if cross is not None and statistics.aim == "inputs":
+        cross = ops.matmul(cross, weight)
+    elif cross is not None:
+        # Less what the weights already deliver.
+        cross = cross[:, share].sub_(ops.matmul(hessian, weight))
+    order = torch.arange(len(weight), device=weight.device)
+    if settings.desc_act:
+        order = solving_order(hessian.diagonal(), scheme)
+    try:
+        factor = factorize(hessian, settings.damp, order, SHRINKAGE * len(weight) / statistics.tokens)
+    except RunFailed as error:
+        raise RunFailed(f"{statistics.module}: {error}.") from error
+    if not by_awq:
+        hessian = hessian.new_empty(0)
+    for part in slabs(weight):
+        slab = weight[:, part]
+        if cross is not None:
+            slab.copy_(refit(slab, factor, cross[:, part], REFIT_REACH * rounding_error(slab, scheme)))
+        if by_awq:
+            yield clip_and_round(slab, hessian, scheme, signed), factor.damp
+        else:
+            yield solve_gptq(slab, factor, scheme, signed, SCALE_FACTORS[settings.effort]), factor.damp
