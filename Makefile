@@ -7,7 +7,8 @@ VENV := .venv
 INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
-.PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair
+.PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
+	rehearse bench-depth kills
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -77,6 +78,15 @@ healthy: install
 
 zoo-repair: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo_repair.py $(ARGS)
+
+rehearse: install
+	@set -f; $(VENV)/bin/python benchmarks/rehearse.py $(ARGS)
+
+bench-depth: install
+	@set -f; $(VENV)/bin/python benchmarks/depth.py $(ARGS)
+
+kills: install
+	@set -f; $(VENV)/bin/python benchmarks/kills.py $(ARGS)
 
 bench-repair: install
 	@$(VENV)/bin/python benchmarks/repair_speed.py

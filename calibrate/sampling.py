@@ -1,6 +1,7 @@
 """`calibration.data=self`: text that the source model writes itself."""
 
 import random
+from itertools import chain
 
 import torch
 
@@ -17,6 +18,7 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.progress import Progress
 
 SEQUENCES_AT_ONCE = 64
+SHORTEST_TEXT = 256
 # A few words to start from, so that the samples spread over subjects and kinds of text.
 OPENINGS = (
     "The", "In 1874, the", "Once upon a time", "import", "Researchers at", "The album was", "How to",
@@ -45,15 +47,18 @@ def sample_from_model(
     progress: Progress,
 ) -> Samples:
     decoder = Decoder(model, torch.float32, team.device, keep_bytes=cache_bytes(team.device, cache_gib))
-    share, generator = team.share(settings.samples), torch.Generator().manual_seed(settings.seed)
-    sequences = _beginnings(tokenizer, settings)[share]
+    # Many short texts are much quicker to write than a few long ones, so a sample may join several.
+    pieces = max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
+    count, length = settings.samples * pieces, -(-settings.length // pieces)
+    share, generator = team.share(count), torch.Generator().manual_seed(settings.seed)
+    sequences = _beginnings(tokenizer, count, settings.seed)[share]
     # Inverting the distribution takes one random number a token; multinomial takes one a word.
-    draws = torch.rand(settings.length, settings.samples, 1, generator=generator)[:, share]
-    with progress.stage("Sampling calibration text", len(sequences) * (settings.length - 1)) as advance:
+    draws = torch.rand(length, count, 1, generator=generator)[:, share]
+    with progress.stage("Sampling calibration text", len(sequences) * (length - 1)) as advance:
         for first in range(0, len(sequences), SEQUENCES_AT_ONCE):
-            batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(settings.length)
+            batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(length)
             with decoder.holding([cache], lanes=len(batch)):
-                for position in range(settings.length - 1):
+                for position in range(length - 1):
                     latest = torch.tensor([[tokens[position]] for tokens in batch])
                     logits = decoder.logits(decoder.forward([Span(1, position, cache)], latest)).cpu()
                     cumulative = logits.softmax(-1).cumsum(-1)
@@ -66,15 +71,16 @@ def sample_from_model(
                         if len(tokens) == position + 1:
                             tokens.append(token)
                     advance(len(batch))
-    return Samples([tokens[: settings.length] for own in team.exchange(sequences) for tokens in own])
+    texts = [tokens[:length] for own in team.exchange(sequences) for tokens in own]
+    return Samples([[*chain(*texts[first : first + pieces])][: settings.length] for first in range(0, count, pieces)])
 
 
-def _beginnings(tokenizer: Tokenizer, settings: CalibrationSettings) -> list[list[int]]:
+def _beginnings(tokenizer: Tokenizer, count: int, seed: int) -> list[list[int]]:
     starts = [tokenizer.encode(text) for text in OPENINGS]
     if tokenizer.has_chat_template:
         starts += [tokenizer.encode_chat([{"role": "user", "content": text}], True) for text in REQUESTS]
-    random.Random(settings.seed).shuffle(starts)
-    return [list(starts[index % len(starts)]) for index in range(settings.samples)]
+    random.Random(seed).shuffle(starts)
+    return [list(starts[index % len(starts)]) for index in range(count)]
 
 
 def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torch.device) -> RunFailed:

@@ -76,6 +76,11 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return twins.matmul(x, weight)
 
 
+def arrange(weight: Tensor) -> Tensor:
+    """An fp32 [K, N] weight in the layout that this CPU multiplies by fastest. Only `matmul` can read it."""
+    return twins.arrange(weight)
+
+
 def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
     """`matmul` by a packed weight. Scales and then weights are rounded to the dtype of `x`, as engines round them.
 

@@ -1,5 +1,6 @@
 """Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
 
+import platform
 from functools import cache
 
 import torch
@@ -41,7 +42,17 @@ def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bit
     return codes.mul_(scales.to(dtype).float().index_select(0, groups)).to(dtype)
 
 
+def arrange(weight: Tensor) -> Tensor:
+    if not (
+        weight.is_cpu and weight.numel() and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+    ):
+        return weight
+    return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), FEW_ROWS)
+
+
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    if weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x.float().contiguous(), weight, None, "none", [], "").to(x.dtype)
     if x.is_cuda and x.dtype == weight.dtype and torch.cuda.get_device_capability(x.device) >= (8, 0):
         # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
         return x @ weight if x.dtype == torch.float32 else torch.mm(x, weight, torch.float32).to(x.dtype)

@@ -52,7 +52,7 @@ class Decoder:
     """One rank's view of a model in one dtype.
 
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
-    many as fit stay loaded.
+    many as fit stay loaded. Only if `editable` are the linears' weights plain tensors.
     """
 
     def __init__(
@@ -64,9 +64,11 @@ class Decoder:
         rank: Rank = ONLY_RANK,
         keep_bytes: int = 0,
         taps: Taps | None = None,
+        editable: bool = False,
     ) -> None:
         self.model, self.architecture = model, model.architecture
         self.dtype, self.device, self.rank, self.taps = dtype, device, rank, taps
+        self._editable = editable
         self._kept: dict[int, Block] = {}
         wide = 4 * (self.architecture.weight_count + self.architecture.vocabulary * self.architecture.width)
         # The twin widens a weight at every call. Where all fit, doing it once gives the same numbers sooner.
@@ -99,6 +101,8 @@ class Decoder:
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, self.dtype).to(torch.float32 if widen else self.dtype)
         self._room -= 0 if self._keeps_all else weight.nbytes
+        if isinstance(weight, Tensor) and widen and not self._editable:
+            weight = ops.arrange(weight)
         return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))
 
     def _load(self, name: str) -> Tensor:

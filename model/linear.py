@@ -1,11 +1,16 @@
 """Linear layers on dense or packed weights, rounding where serving engines round."""
 
+import os
+import time
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import ops
+
+SECONDS_AWAKE = 0.005
 
 
 class Linear(nn.Module):
@@ -53,7 +58,13 @@ def gather_from_ranks(own: Tensor) -> list[Tensor]:
     """Each rank's tensor, in fp32."""
     own = own.to(collective_device(own.device), torch.float32).contiguous()
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, own)
+    work = dist.all_gather(parts, own, async_op=True)
+    assert work
+    # Decoding waits thousands of times for a moment, and a core that has gone to sleep takes longer to wake.
+    awake_until = time.monotonic() + SECONDS_AWAKE
+    while own.is_cpu and not work.is_completed() and time.monotonic() < awake_until:
+        os.sched_yield()
+    work.wait()
     return parts
 
 

@@ -11,7 +11,6 @@ from quantgate.checkpoint.files import flush, hash_files
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
 from quantgate.errors import BadInput
 from quantgate.model.decoder import Decoder
-from quantgate.model.device import release_memory
 from quantgate.model.stored import StoredModel
 from quantgate.progress import Progress
 from quantgate.quantize.blocks import BlockSolver, SolverLog
@@ -47,7 +46,11 @@ def quantize_model(
     """Go on from `state`, until the team's leader has the quantized tensors and their index in `work.weights`."""
     architecture, depth = source.architecture, source.architecture.depth
     streams = Streams(
-        Decoder(source, torch.float32, team.device), sequences, settings.effort == "full", work.streams, team
+        Decoder(source, torch.float32, team.device, editable=True),
+        sequences,
+        settings.effort == "full",
+        work.streams,
+        team,
     )
     _check_finished_blocks(work, state, streams, progress)
     first, solver = len(state.shards), BlockSolver(streams, settings, SolverLog(**state.log))
@@ -65,7 +68,6 @@ def quantize_model(
                 state.log, state.seconds = asdict(solver.log), state.seconds + time.monotonic() - started
                 work.save(state)
             del tensors
-            release_memory()
             if solver.log.overflow and not known:
                 progress.note(describe_overflow(solver.log.overflow))
             advance(1)

@@ -1,0 +1,41 @@
+"""The qwen72b-g32 recipe on one random block of Qwen2.5-72B's true widths, with short data. Arguments are overrides."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from quantgate import api
+
+from synthetic import QWEN_72B, VOCABULARY, measured, save_description, save_model
+
+RECIPE = "qwen72b-g32"
+# The context shortens every probe and answer.
+ONE_BLOCK = QWEN_72B | {"num_hidden_layers": 1, "vocab_size": VOCABULARY, "max_position_embeddings": 96}
+SHORT_DATA = ["calibration.samples=16", "calibration.length=64"]
+LIMIT_GIB = 20
+
+
+def main(overrides):
+    Path("outputs").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir="outputs") as name:
+        work = Path(name).resolve()
+        short = [*save_model(work / "model", ONE_BLOCK), *SHORT_DATA, *overrides]
+        planned = api.plan(RECIPE, short)
+        whole = api.plan(RECIPE, [f"model={save_description(work / 'whole', QWEN_72B)}", *overrides])
+        report, used = measured(["quantize", RECIPE, *short], work / "run")
+    solving = report.quantization["seconds"]
+    print(f"Measured on {report.device}: {report.verdict}, {len(report.cells)} cells")
+    print(
+        f"  {used['time']:,.0f} s: quantizing {solving:,.0f} s, gate {report.seconds['gate']:,.0f} s; {used['cpu']:,.0f} CPU s"
+    )
+    print(f"  peak {used['memory']:.1f} GiB (limit {LIMIT_GIB})")
+    print(f"  plan said {planned.ram_bytes / 2**30:.1f} GiB, and {planned.seconds:,.0f} s to quantize")
+    print("Projected to 80 blocks on this device, not measured:")
+    print(f"  quantizing with this short data: {80 * solving / 3600:,.1f} h")
+    print(f"  with the recipe's own data, by plan's count: {solving * whole.seconds / planned.seconds / 3600:,.0f} h")
+    print(f"  {whole.ram_bytes / 2**30:.0f} GiB of RAM, {whole.disk_bytes / 2**30:.0f} GiB of disk besides the source")
+    return int(used["memory"] > LIMIT_GIB)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
