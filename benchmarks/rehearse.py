@@ -23,11 +23,9 @@ def main(overrides):
         planned = api.plan(RECIPE, short)
         whole = api.plan(RECIPE, [f"model={save_description(work / 'whole', QWEN_72B)}", *overrides])
         report, used = measured(["quantize", RECIPE, *short], work / "run")
-    solving = report.quantization["seconds"]
+    solving, gating = report.quantization["seconds"], report.seconds["gate"]
     print(f"Measured on {report.device}: {report.verdict}, {len(report.cells)} cells")
-    print(
-        f"  {used['time']:,.0f} s: quantizing {solving:,.0f} s, gate {report.seconds['gate']:,.0f} s; {used['cpu']:,.0f} CPU s"
-    )
+    print(f"  {used['time']:,.0f} s ({used['cpu']:,.0f} of CPU): quantizing {solving:,.0f}, gate {gating:,.0f}")
     print(f"  peak {used['memory']:.1f} GiB (limit {LIMIT_GIB})")
     print(f"  plan said {planned.ram_bytes / 2**30:.1f} GiB, and {planned.seconds:,.0f} s to quantize")
     print("Projected to 80 blocks on this device, not measured:")

@@ -12,7 +12,6 @@ from huggingface_hub import snapshot_download
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
 from quantgate.jobs import Job, run_jobs
 from quantgate.model.architecture import Architecture
-from quantgate.model.stored import StoredModel
 from quantgate.progress import Progress
 from quantgate.validate.probe_text import log_days
 
@@ -39,14 +38,14 @@ def save_description(folder, config):
 
 def save_model(folder, config):
     """Tensor by tensor, so that the model never exists whole. Returns the overrides that such a model needs."""
-    specs, generator = (
-        StoredModel(save_description(folder, config), Architecture(config), {"": 0}).specs,
-        torch.Generator(),
-    )
-    files = [shard_name(number + 1, len(specs)) for number in range(len(specs))]
-    for file, (name, spec) in zip(files, specs.items(), strict=True):
-        tensor = torch.randn(spec.shape, generator=generator)
-        tensor = tensor.div_(10).add_("norm" in name) if tensor.ndim == 1 else tensor.div_(spec.shape[1] ** 0.5)
+    save_description(folder, config)
+    model, generator = Architecture(config), torch.Generator().manual_seed(0)
+    shapes = {f"{name}.weight": (linear.outputs, linear.inputs) for name, linear in model.linears()}
+    shapes |= model.outer_tensors() | model.small_tensors()
+    files = [shard_name(number + 1, len(shapes)) for number in range(len(shapes))]
+    for file, (name, shape) in zip(files, shapes.items(), strict=True):
+        tensor = torch.randn(shape, generator=generator)
+        tensor = tensor.div_(10).add_(int("norm" in name)) if len(shape) == 1 else tensor.div_(shape[1] ** 0.5)
         save_shard({name: tensor.bfloat16()}, folder / file)
     write_index(folder, files)
     (text := folder.with_suffix(".txt")).write_text("".join(islice(log_days(), 400)))

@@ -62,8 +62,6 @@ def run_quantize(recipe: Recipe, progress: Progress, team: Team = ALONE) -> Resu
                 weights, report = job.gate(weights, report)
             except RunFailed as error:
                 raise RunFailed(f"{error}\nThe weights are kept in {weights}; the same command reuses them.") from error
-        if not job.run.unfinished.weights.exists():
-            job.run.unfinished.discard()
     return Result(report, job.run.path, weights)
 
 
@@ -113,7 +111,13 @@ class Job:
         recipe, run = self.recipe, self.run
         self.reference.fetch_weights()
         source, fingerprint, job = self._open_source()
-        if reusable := _reusable(run, fingerprint, recipe.overwrite and not run.unfinished.was_handed_over(job)):
+        # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
+        run.cells.mkdir(exist_ok=True)
+        marker = run.cells / f"{fingerprint}.made"
+        is_made = marker.exists() and not run.unfinished.weights.exists()
+        if reusable := _reusable(run, fingerprint, recipe.overwrite and not is_made):
+            if not run.unfinished.weights.exists():
+                run.unfinished.discard()
             self.team.exchange(None)
             return self._reuse(*reusable)
         self.team.exchange(state := run.unfinished.open(job, recipe.overwrite))
@@ -130,7 +134,10 @@ class Job:
             record_factors(source, [], self.padding, staged)
             made.repair = {"rewrites": [describe_padding(self.padding)]}
         report = self._unvalidated(hash_files(staged), made)
-        return run.replace_weights(staged, report), report
+        marker.touch()
+        weights = run.replace_weights(staged, report)
+        run.unfinished.discard()
+        return weights, report
 
     def _reuse(self, weights: Path, report: Report) -> tuple[Path, Report]:
         self.progress.note(f"Reusing the weights in {weights}.")

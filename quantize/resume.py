@@ -42,11 +42,6 @@ class Unfinished:
             f"{self._file} is not of version {VERSION}. Upgrade quantgate, or start again with resume=false."
         )
 
-    def was_handed_over(self, job: str) -> bool:
-        """Whether the job's weights are finished and have moved on, and only the verdict is missing."""
-        state = self.state()
-        return bool(state and state.job == job and state.shards and not self.weights.exists())
-
     def open(self, job: str, overwrite: bool) -> State:
         state = self.state()
         if state and state.job == job and self.weights.exists():

@@ -112,3 +112,14 @@ def test_fused_linears_must_be_quantized_alike():
     (objection,) = objections(architecture, schemes, "vllm", 1)
     assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"
     assert not list(objections(architecture, schemes, "transformers", 1))
+
+
+@pytest.mark.parametrize("keep_bytes", [0, 1 << 30])
+def test_lanes_decode_as_single_sequences_do_with_the_cache_in_memory_or_in_a_file(qwen, keep_bytes):
+    tokens = torch.tensor([some_tokens(12, seed) for seed in range(3)])
+    decoder, cache = decoding.Decoder(StoredModel(qwen), torch.float32, CPU, keep_bytes=keep_bytes), KvCache(12)
+    with decoder.holding([cache], lanes=3):
+        finals = [decoder.forward([Span(1, position, cache)], tokens[:, position, None]) for position in range(12)]
+    assert (cache.spill is None) == bool(keep_bytes)
+    expected = torch.stack([their_logits(qwen, own.tolist()) for own in tokens])
+    torch.testing.assert_close(torch.stack([*map(decoder.logits, finals)], dim=1), expected, atol=1e-4, rtol=0)

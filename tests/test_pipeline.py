@@ -12,12 +12,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from quantgate import api, cli, quantizing
 from quantgate.run_folder import RunFolder
+from quantgate.validate import ranks as supervisor
 
 from editing import copy_model, scale_residual
-from helpers import QUICK_GATE, quantize, save_random_model
+from helpers import QUICK_GATE, quantize, save_random_model, validate
 
 GATE = "validate.enabled=true"
 
@@ -151,8 +153,11 @@ def _connected_ranks(process):
     ],
 )
 def test_a_dead_or_hung_rank_fails_the_run_and_none_is_left(qwen, tmp_path, victim, sent, code, says):
-    overrides = ["validate.tp=[2]", "validate.timeout=5", "validate.answer_tokens=500"]
-    command = [sys.executable, "-m", "quantgate", *arguments(qwen, tmp_path / "run", *overrides)]
+    overrides = ["validate.tp=[2]", "validate.timeout=3", "validate.answer_tokens=2000"]
+    # With one thread each the ranks are forked; with more they are started anew, as on a GPU.
+    threads = 4 if victim == "parent" else 2
+    launcher = f"import torch, quantgate.cli as cli; torch.set_num_threads({threads}); raise SystemExit(cli.main())"
+    command = [sys.executable, "-c", launcher, *arguments(qwen, tmp_path / "run", *overrides)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as process:
@@ -179,3 +184,11 @@ def test_a_wheel_holds_every_file_of_the_package(tmp_path):
     assert packed == {
         str(Path(folder, name).relative_to(tmp_path / "tree")) for folder, _, names in tree for name in names
     }
+
+
+def test_ranks_that_are_started_anew_give_what_forked_ones_do(rounded, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    overrides = ("validate.tp=[2]", "validate.dtypes=[fp16]", "validate.lengths=[64]")
+    forked = validate(rounded, tmp_path, *overrides).report
+    monkeypatch.setattr(supervisor, "can_fork", lambda job: False)
+    assert validate(rounded, tmp_path, *overrides).report.cells == forked.cells and len(forked.cells) == 2
