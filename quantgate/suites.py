@@ -67,6 +67,7 @@ def _entry(written: Any, place: str) -> Entry:
         raise BadInput(f"{place}: the name {name!r:.120} cannot be a folder's. Give it a plain `name`.")
     if "recipe" in fields:
         # A rebuild is judged, and never published: its comparison with the baseline is still to come.
-        overrides = [*overrides, "overwrite=true", "validate.enabled=true", "push.repo=null"]
-    # Half a night's work would make a misleading time.
-    return Entry(name, ("quantize" if "recipe" in fields else "validate", "--", target, *overrides, "resume=false"))
+        return Entry(
+            name, ("quantize", "--", target, *overrides, "overwrite=true", "validate.enabled=true", "push.repo=null")
+        )
+    return Entry(name, ("validate", "--", target, *overrides))

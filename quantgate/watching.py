@@ -30,7 +30,8 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
         # Should this night be killed, the last one's pages must not pass for its own.
         for name in PAGES:
             (folder / name).unlink(missing_ok=True)
-        jobs = [Job(entry.name, entry.arguments, folder / "runs" / entry.name) for entry in entries]
+        # Half a night's work would make a misleading time.
+        jobs = [Job(own.name, (*own.arguments, "resume=false"), folder / "runs" / own.name) for own in entries]
         for entry, outcome in zip(entries, run_jobs(jobs, hydra_overrides, folder, progress), strict=True):
             baseline = None if settings.rebaseline else last_good(history, entry.name, entry.definition)
             records.append(_compare(night, entry, outcome, baseline, settings))

@@ -68,7 +68,10 @@ def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(sources
     assert result.report.repair["rewrites"][0]["kind"] == "residual"
     ours = our_logits(result.weights, some_tokens())
     assert kl(their_logits(sources(family), some_tokens()), ours) < 0.1
-    if family != "granitemoe":
+    if family == "granitemoe":
+        loading = AutoModelForCausalLM.from_pretrained(result.weights, output_loading_info=True)[1]
+        assert loading["missing_keys"], "transformers now reads these experts, so its rule can go"
+    else:
         # transformers expands experts in the dtype of their scales, bf16.
         tolerance = 0.05 if FAMILIES[family].experts else 1e-4
         torch.testing.assert_close(their_logits(result.weights, some_tokens()), ours, atol=tolerance, rtol=0)
