@@ -38,7 +38,7 @@ class Team:
 
     def sum_(self, own: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(total := own.to(collective_device(own.device)))
+            dist.all_reduce(total := own.to(collective_device(self.device)))
             own.copy_(total)
         return own
 
@@ -47,7 +47,7 @@ class Team:
         if self.size == 1:
             return own
         even = torch.nn.functional.pad(own, (0, -(-count // self.size) - own.shape[1]))
-        even = even.to(collective_device(own.device)).contiguous()
+        even = even.to(collective_device(self.device)).contiguous()
         dist.all_gather(parts := [torch.empty_like(even) for _ in range(self.size)], even)
         return torch.cat(parts, dim=1)[:, :count].to(own.device)
 

@@ -66,7 +66,9 @@ class Tokenizer:
         return tokens[:count]
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
-        return self.backend.decode(list(tokens), skip_special_tokens=not special_tokens)
+        return self.backend.decode(
+            list(tokens), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
 
     def render_chat(self, messages: Messages, open_answer: bool, tools: list[Any] | None = None) -> str:
         """Templates run in Jinja's sandbox."""

@@ -25,15 +25,15 @@ class Folder:
 
     def fold(self, routing: Routing | None, norm_dtype: torch.dtype) -> None:
         opened, branch = self.opened, self.opened.branch
-        for number, unit in enumerate(branch.units):
-            if f"{opened.prefix}.{unit.writer}" in self.schemes:
-                self._fold_inner(unit, ((x, None) for x in routing.inners(number)) if routing else self._inners())
         if quantized := tuple(name for name in branch.readers if f"{opened.prefix}.{name}" in self.schemes):
             factors = self._search(quantized, ((opened.read(own.read()), None) for own in self.streams.own))
             offset = opened.decoder.architecture.family.norm_offset
             factors = _divide_norm(opened.norm.get_parameter("weight"), offset, factors, norm_dtype)
             for reader in (opened.linears[name] for name in (*branch.readers, *branch.routers)):
                 reader.weight = reader.dense() * factors[:, None]
+        for number, unit in enumerate(branch.units):
+            if f"{opened.prefix}.{unit.writer}" in self.schemes:
+                self._fold_inner(unit, ((x, None) for x in routing.inners(number)) if routing else self._inners())
 
     def _inners(self) -> Iterator[Batch]:
         opened = self.opened

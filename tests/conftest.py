@@ -18,8 +18,8 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
-    """Random weights, with biases and a separate head."""
-    return save_random_model(tmp_path_factory.mktemp("qwen"), "qwen2")
+    """Random weights, with biases and a separate head. Its context keeps the gate's answers short."""
+    return save_random_model(tmp_path_factory.mktemp("qwen"), "qwen2", max_position_embeddings=96)
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ from helpers import (
 RANDOM_WEIGHTS = "validate.language=false"
 SHORT = (RANDOM_WEIGHTS, "validate.lengths=[64]")
 # So few positions that answers are short.
-CONTEXT = {"max_position_embeddings": 96}
+CONTEXT = {"max_position_embeddings": 64}
 CPU = torch.device("cpu")
 
 

@@ -152,12 +152,13 @@ def _connected_ranks(process):
         ("parent", signal.SIGKILL, -9, ""),
     ],
 )
-def test_a_dead_or_hung_rank_fails_the_run_and_none_is_left(qwen, tmp_path, victim, sent, code, says):
+def test_a_dead_or_hung_rank_fails_the_run_and_none_is_left(tmp_path, victim, sent, code, says):
+    source = save_random_model(tmp_path / "source")
     overrides = ["validate.tp=[2]", "validate.timeout=3", "validate.answer_tokens=2000"]
     # With one thread each the ranks are forked; with more they are started anew, as on a GPU.
     threads = 4 if victim == "parent" else 2
     launcher = f"import torch, quantgate.cli as cli; torch.set_num_threads({threads}); raise SystemExit(cli.main())"
-    command = [sys.executable, "-c", launcher, *arguments(qwen, tmp_path / "run", *overrides)]
+    command = [sys.executable, "-c", launcher, *arguments(source, tmp_path / "run", *overrides)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as process:

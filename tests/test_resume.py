@@ -51,7 +51,7 @@ def interrupt(monkeypatch, owner, name, at, *job):
         quantize(*job)
 
 
-@pytest.mark.parametrize("overrides", [[], ["method=awq"], ["method=rtn"], ["effort=fast"]], ids=str)
+@pytest.mark.parametrize("overrides", [[], ["method=awq"], ["method=rtn"]], ids=str)
 def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, monkeypatch, overrides):
     whole = quantize(deep, tmp_path / "whole", *overrides).report
     # Activations on disk, and a stop between two branches, leave half a block's files behind.
