@@ -107,7 +107,8 @@ def shard_name(number: int, count: int) -> str:
 
 
 def write_index(folder: Path, files: list[str]) -> None:
-    weight_map, total = {}, 0
+    weight_map: dict[str, str] = {}
+    total = 0
     for file in files:
         with safe_open(folder / file, "pt") as shard, (folder / file).open("rb") as raw:
             weight_map |= dict.fromkeys(shard.keys(), file)

@@ -199,13 +199,13 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
             firsts.setdefault(_shard(architecture, linear, schemes[name], tp), name)
     for rule in (rule for rule in RULES if engine in rule.engines):
         if shard := next(filter(rule.applies, firsts), None):
-            module, fields = firsts[shard], vars(shard) | vars(shard.scheme)
+            fields = vars(shard) | vars(shard.scheme)
             yield Objection(
                 engine=engine,
                 tp=tp,
                 reason=rule.reason.format(**fields) + ("" if rule.verified else " (unverified)"),
                 cure=rule.cure.format(**fields),
-                module=module,
+                module=firsts[shard],
                 decisive=rule.verified,
                 about_shape=rule.about_shape,
             )

@@ -20,24 +20,24 @@ class Place(NamedTuple):
     expert: tuple[int, ...] = ()
 
     @property
-    def index(self) -> tuple[int | slice, ...]:
+    def part(self) -> tuple[int | slice, ...]:
         """Of the linear's part, in an unquantized weight."""
         return (*self.expert, self.outputs)
 
 
 def place_of(architecture: Architecture, name: str, linear: LinearShape, quantized: bool) -> Place:
     family, unit, prefix = architecture.family, linear.unit, name.removesuffix(linear.name)
-    module, expert, stack = name, (), ()
+    module, expert, stack = name, [], []
     if family.experts and family.experts.stacks and unit.expert is not None and not quantized:
         module = f"{prefix}{family.experts.prefix}.{family.experts.stacks[linear.is_writer]}"
-        expert, stack = (unit.expert,), (architecture.expert_count,)  # type: ignore[assignment]
+        expert, stack = [unit.expert], [architecture.expert_count]
     elif family.stores_fused and not linear.is_writer:
         module = prefix + unit.fused
     sizes, turn = [linear.outputs], 0
     if module != name and not linear.is_writer:
         sizes, turn = architecture.reader_widths(unit), unit.readers.index(linear.name)
     start = sum(sizes[:turn])
-    return Place(module, (*stack, sum(sizes), linear.inputs), slice(start, start + linear.outputs), expert)
+    return Place(module, (*stack, sum(sizes), linear.inputs), slice(start, start + linear.outputs), tuple(expert))
 
 
 def stored_tensors(
@@ -53,7 +53,7 @@ def stored_tensors(
         name = f"{architecture.block_name(index)}.{linear.name}"
         place = place_of(architecture, name, linear, name in schemes)
         members.setdefault(place.module, []).append((place, schemes.get(name), weights[linear.name]))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module, own in members.items():
         place, scheme, _ = own[0]
         if scheme:

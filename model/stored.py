@@ -113,7 +113,7 @@ class StoredModel:
             return self.tensors.load(f"{module}.weight").T
         if scheme is None:
             stored = family.embedding if module == family.head and self.tied else place.module
-            return self.tensors.load(f"{stored}.weight", place.index).T
+            return self.tensors.load(f"{stored}.weight", place.part).T
         outputs, inputs = place.shape
         names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
         tensors = {suffix: self.tensors.load(name) for suffix, name in names.items() if name in self.tensors}

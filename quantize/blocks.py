@@ -65,7 +65,7 @@ class BlockSolver:
                 self._quantize_readers(opened)
                 self._quantize_writer(opened)
             self._note_overflow(opened)
-            small = {name: block.module.get_parameter(f"{name}.weight") for name in branch.norms}
+            small: dict[str, Tensor] = {name: block.module.get_parameter(f"{name}.weight") for name in branch.norms}
             small |= {name: block.linears[name].dense().T for name in branch.routers}
             tensors |= {f"{block.prefix}.{name}.weight": own.to(stored_dtype(name)) for name, own in small.items()}
         dtype = stored_dtype(block.branches[0].norm)

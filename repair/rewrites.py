@@ -66,7 +66,7 @@ def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
             yield Change(name, factors, offset=family.norm_offset)
         else:
             by_row = side == "outputs" and not whole
-            yield Change(name, factors[:, None] if by_row else factors, place.index if place and shared else None)
+            yield Change(name, factors[:, None] if by_row else factors, place.part if place and shared else None)
         return
     if side == "inputs" and not whole:
         weight = model.weight(module)
