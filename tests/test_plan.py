@@ -11,7 +11,7 @@ from helpers import quantize
 
 @pytest.mark.parametrize("overrides", [[], ["format=awq"], ["sym=false", "modules.skip=[o_proj]", "bits=8"]], ids=str)
 def test_the_sizes_are_those_of_the_files(qwen, tmp_path, overrides):
-    plan = api.plan("smollm2-135m-g32", [f"model={qwen}", *overrides])
+    plan = api.plan("smollm2-135m-g32", [f"model={qwen}", "method=rtn", *overrides])
     weights = quantize(qwen, tmp_path, "method=rtn", *overrides).weights
     sizes = [sum(tensor.nbytes for tensor in load_tensors(folder).values()) for folder in (qwen, weights)]
     assert [plan.source_bytes, plan.output_bytes] == pytest.approx(sizes, rel=1e-3) and not plan.shortages

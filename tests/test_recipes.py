@@ -109,7 +109,7 @@ def test_a_callers_own_hydra_survives(tmp_path):
         (["validate.enabled=true", "validate.tp=[8]"], "more ranks than the model has heads"),
         (["validate.enabled=true", "validate.prompts=none.txt"], "none.txt cannot be read"),
         (["validate.enabled=true", "validate.serve=no-such-server {checkpoint} {port}"], "not installed"),
-        (["calibration.length=9999"], "Nearest: 2304"),
+        (["calibration.length=9999"], "Nearest: 96"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_weight_is_read(qwen, tmp_path, overrides, cause):
