@@ -15,8 +15,8 @@ from quantgate.quantize.grid import SLAB_WEIGHTS
 from quantgate.quantize.streams import fit_in_memory
 from quantgate.schema import Recipe
 
-# Python with torch and transformers loaded, and what its allocator holds back.
-RUNTIME_BYTES = 560 << 20
+# A process with torch and transformers loaded and used, and what its allocator holds back.
+RUNTIME_BYTES = 690 << 20
 SCORING_BYTES = 300 << 20
 # About how many the gate's short probes and their answers have.
 SHORT_PROBE_TOKENS = 1800
