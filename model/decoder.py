@@ -13,6 +13,7 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import ops
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.block import Block, load_block, outputs_of
+from quantgate.model.device import release_memory
 from quantgate.model.linear import Linear, gather_from_ranks
 from quantgate.model.residency import Spill
 from quantgate.model.sharding import ONLY_RANK, Rank
@@ -116,6 +117,9 @@ class Decoder:
             self.taps.attach(block)
         if self._keeps_all or self._room > 0:
             self._kept[index] = block
+        if self._keeps_all:
+            # Widening leaves holes between the kept weights, up to half as large as they are.
+            release_memory()
         return block
 
     @cached_property
