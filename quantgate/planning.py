@@ -28,6 +28,8 @@ from quantgate.schema import Recipe
 TIME_OVERHEAD = 1.6
 # Memory is an estimate, so a run is refused only if it is short by more than this.
 DOUBT = 1.25
+# Threads and clocks take a while to come up to speed.
+PROBE_SECONDS = 1.0
 
 
 def run_plan(recipe: Recipe) -> Plan:
@@ -112,7 +114,7 @@ def _parameters(model: Architecture) -> int:
 def _operations_per_second(device: torch.device) -> float:
     size, times = 4096 if device.type == "cuda" else 1024, []
     matrix = torch.ones(size, size, device=device)
-    for _ in range(8):
+    while sum(times) < PROBE_SECONDS or len(times) < 3:
         started = time.perf_counter()
         # Reading a value waits for the device.
         ops.matmul(matrix, matrix)[0, 0].item()
