@@ -112,7 +112,8 @@ def _parameters(model: Architecture) -> int:
 
 
 def _operations_per_second(device: torch.device) -> float:
-    size, times = 4096 if device.type == "cuda" else 1024, []
+    size = 4096 if device.type == "cuda" else 1024
+    times: list[float] = []
     matrix = torch.ones(size, size, device=device)
     while sum(times) < PROBE_SECONDS or len(times) < 3:
         started = time.perf_counter()
