@@ -34,14 +34,14 @@ def solve_gptq(
     """
     inputs, length = len(weight), scheme.group_length(len(weight))
     pivots = factor.root.diagonal()
-    # feedback[k, j]: how much of input j's error is added to input k before k is rounded.
-    feedback = (factor.root / pivots).T
     errors, codes, grids = weight[factor.order], torch.empty_like(weight, dtype=torch.uint8), []
     for start in range(0, inputs, length):
         rows = slice(start, start + length)
-        local, wanted = feedback[rows, rows].contiguous(), errors[rows]
+        # feedback[k, j]: how much of input j's error is added to the group's input k before k is rounded.
+        feedback = (factor.root[: rows.stop, rows] / pivots[rows]).T
+        local, wanted = feedback[:, rows].contiguous(), errors[rows]
         if start:
-            carried = ops.matmul(feedback[rows, :start], errors[:start])
+            carried = ops.matmul(feedback[:, :start], errors[:start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
         codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed, scale_factors)
         errors[rows] -= (codes[rows] - grid.zeros) * grid.scales

@@ -13,7 +13,7 @@ SMALLEST_RETRY_DAMP = 1e-3
 SMALLEST_PIVOT = 1e-6
 # A full step fits the calibration text too closely.
 REFIT_STEP = 0.9
-REVERSED_AT_ONCE = 1 << 24
+MOVED_AT_ONCE = 1 << 24
 
 
 class Factor(NamedTuple):
@@ -35,7 +35,7 @@ def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkage: float = 0)
     backwards = order.flip(0)
     while damp <= MAX_DAMP:
         # Symmetric, so its transpose is the same matrix in the order that LAPACK can overwrite.
-        lower = hessian[backwards[:, None], backwards].div_(unit).T
+        lower = _reordered(hessian, backwards).div_(unit).T
         lower.diagonal().mul_(1 + shrinkage).add_(damp)
         _, failed = torch.linalg.cholesky_ex(lower, out=(lower, order.new_empty((), dtype=torch.int32)))
         if not failed and lower.diagonal().square().min() > SMALLEST_PIVOT:
@@ -46,10 +46,18 @@ def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkage: float = 0)
     raise RunFailed(f"its Hessian cannot be factorized, even with a damping of {MAX_DAMP}")
 
 
+def _reordered(matrix: Tensor, order: Tensor) -> Tensor:
+    """Indexed on both axes at once, CUDA would spell out both indices, in four times the matrix's memory."""
+    result, step = matrix.new_empty(matrix.shape), max(1, MOVED_AT_ONCE // len(order))
+    for rows, part in zip(order.split(step), result.split(step), strict=True):
+        torch.gather(matrix[rows], 1, order.expand_as(part), out=part)
+    return result
+
+
 def _reverse_(values: Tensor) -> None:
     half = len(values) // 2
-    for start in range(0, half, REVERSED_AT_ONCE):
-        stop = min(start + REVERSED_AT_ONCE, half)
+    for start in range(0, half, MOVED_AT_ONCE):
+        stop = min(start + MOVED_AT_ONCE, half)
         front, back = values[start:stop], values[len(values) - stop : len(values) - start]
         held = front.flip(0)
         front.copy_(back.flip(0))
