@@ -11,7 +11,7 @@ from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.errors import BadInput
 from quantgate.model.decoder import Chunk
-from quantgate.model.device import free_memory
+from quantgate.model.device import free_memory, release_memory
 from quantgate.model.storage import stored_tensors
 from quantgate.quantize.branches import OpenBranch, Routing, first_tokens
 from quantgate.quantize.folding import Folder
@@ -63,6 +63,8 @@ class BlockSolver:
                 self._quantize_experts(opened, routing)
             else:
                 self._quantize_readers(opened)
+                # The column loop leaves gigabytes of holes in the heap, and the largest Hessian comes next.
+                release_memory()
                 self._quantize_writer(opened)
             self._note_overflow(opened)
             small: dict[str, Tensor] = {name: block.module.get_parameter(f"{name}.weight") for name in branch.norms}
