@@ -63,7 +63,7 @@ class PackedWeight:
         words, scales, zeros, groups = (tensor.to(device).contiguous() for tensor in tensors)
         return PackedWeight(words, scales, zeros, groups, self.bits)
 
-    def outputs(self, part: slice) -> "PackedWeight":
+    def outputs(self, part: slice | Tensor) -> "PackedWeight":
         return replace(
             self,
             words=self.words[:, part].contiguous(),

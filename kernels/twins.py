@@ -11,6 +11,7 @@ WORD_BITS = 32
 SLAB_WEIGHTS = 1 << 23
 # With few rows the widening is most of the work, and is quicker on a slab that stays in a CPU's cache.
 FEW_ROWS, CACHED_SLAB_WEIGHTS = 64, 1 << 19
+DEQUANTIZED_AT_ONCE = 1 << 21
 # This many inputs in a row always share a group.
 RUN = 32
 
@@ -37,9 +38,14 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
 
 
 def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
-    codes = _fields(words, bits, len(groups)).float()
-    codes -= zeros.float().index_select(0, groups)
-    return codes.mul_(scales.to(dtype).float().index_select(0, groups)).to(dtype)
+    weight = words.new_empty((len(groups), words.shape[1]), dtype=dtype)
+    step = max(1, DEQUANTIZED_AT_ONCE // max(1, words.shape[1] * RUN)) * RUN
+    for start in range(0, len(groups), step):
+        own = groups[start : start + step]
+        codes = _fields(words[start * bits // WORD_BITS : (start + step) * bits // WORD_BITS], bits, len(own)).float()
+        codes -= zeros.index_select(0, own)
+        weight[start : start + step] = codes.mul_(scales.index_select(0, own).to(dtype))
+    return weight
 
 
 def arrange(weight: Tensor) -> Tensor:

@@ -89,5 +89,5 @@ def _shard(
     return outputs_of(weight, part), None if bias is None else bias[part]
 
 
-def outputs_of(weight: Tensor | PackedWeight, part: slice) -> Tensor | PackedWeight:
+def outputs_of(weight: Tensor | PackedWeight, part: slice | Tensor) -> Tensor | PackedWeight:
     return weight.outputs(part) if isinstance(weight, PackedWeight) else weight[:, part].clone()

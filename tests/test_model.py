@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.kernels import twins
 from quantgate.model import decoder as decoding
 from quantgate.model.architecture import Architecture
 from quantgate.model.attention import KvCache, Span
@@ -74,7 +75,8 @@ def test_ranks_cover_each_head_once_and_hold_its_kv_head(kv_heads, per_kv_head):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed):
+def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed, monkeypatch):
+    monkeypatch.setattr(twins, "DEQUANTIZED_AT_ONCE", 1 << seed + 6)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     bits, inputs = draw.choice([2, 4, 8]), draw.randrange(40, 200)

@@ -44,6 +44,17 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     assert (x @ (solution.values() - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
 
 
+@pytest.mark.parametrize("moved_at_once", [1, 1000, 1 << 24])
+def test_the_factor_multiplies_out_to_the_reordered_hessian(monkeypatch, moved_at_once):
+    monkeypatch.setattr("quantgate.quantize.hessian.MOVED_AT_ONCE", moved_at_once)
+    x, _ = layer(inputs=61)
+    hessian, order = x.T @ x, torch.randperm(61)
+    factor = factorize(hessian, 0.01, order)
+    expected = hessian.double()[order][:, order] / factor.unit + 0.01 * torch.eye(61)
+    assert torch.equal(factor.root, factor.root.triu())
+    torch.testing.assert_close(factor.root.double() @ factor.root.double().T, expected, atol=1e-5, rtol=1e-5)
+
+
 def test_refit_steps_toward_the_least_squares_weights():
     x, weight = layer()
     target = x @ weight + torch.randn(1000, 24)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.validate import limits, module_error
+from quantgate.validate.module_error import live_outputs, measure, slabs
+
+SCHEME = QuantizeSettings(group_size=32).scheme
+INPUTS, OUTPUTS = 96, 50
+
+
+@pytest.fixture(autouse=True, params=[1, 7, OUTPUTS])
+def outputs_at_once(request, monkeypatch):
+    monkeypatch.setattr(module_error, "WEIGHTS_AT_ONCE", request.param * INPUTS)
+
+
+def rounded():
+    """A weight, the scales of its groups, and its codes around a zero point of 8."""
+    target = torch.randn(INPUTS, OUTPUTS, generator=torch.Generator().manual_seed(0))
+    scales = 2 * target.unflatten(0, (-1, 32)).abs().amax(1) / 15
+    return target, scales, ((target / scales.repeat_interleave(32, 0)).round() + 8).clamp(0, 15).byte()
+
+
+def packed(scales, codes):
+    return PackedWeight.from_codes(codes, scales, torch.full_like(scales, 8), consecutive_groups(INPUTS, 32, "cpu"), 4)
+
+
+def test_the_figures_are_those_of_the_whole_weight_in_float64():
+    target, scales, codes = rounded()
+    by_input, by_output = torch.linspace(1, 2, INPUTS)[:, None], torch.linspace(3, 1, OUTPUTS)
+    pairs = slabs(packed(scales, codes), target / by_input / by_output, by_input, by_output)
+    found = measure("module", pairs, SCHEME)
+    steps, target = scales.double().repeat_interleave(32, 0), target.double()
+    weight = (codes.double() - 8) * steps
+    variance = steps.square() / 12 + (limits.ROUNDING_ERROR * target).square()
+    assert found.error == pytest.approx(float((weight - target).norm() / target.norm()), rel=1e-4)
+    assert found.predicted == pytest.approx(float(variance.sum().sqrt() / target.norm()), rel=1e-4)
+    assert found.gain == pytest.approx(float((weight * target).sum() / target.square().sum()), rel=1e-4)
+    assert found.offset == pytest.approx(float((weight - target).sum() / steps.sum()), abs=1e-5)
+    assert found.complaint is None
+
+
+@pytest.mark.parametrize("lost", [(slice(None), 0), (slice(None), OUTPUTS - 1), (slice(-8, None), slice(None))])
+def test_a_lost_channel_shows_in_any_slab(lost):
+    target, scales, codes = rounded()
+    codes[lost] = 8
+    weight = packed(scales, codes)
+    assert measure("module", slabs(weight, target), SCHEME).worst_empty_channel > limits.LOST_CHANNEL_RATIO
+    assert live_outputs(weight).tolist() == [output for output in range(OUTPUTS) if output != lost[1]]

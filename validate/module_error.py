@@ -1,0 +1,120 @@
+"""A weight's error against what its bits and group size predict, worked out a slab of outputs at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.model.block import outputs_of
+from quantgate.validate import limits
+
+TINY = 1e-30
+WEIGHTS_AT_ONCE = 1 << 21
+# As many inputs as share a word of 4-bit codes.
+INPUT_RUN = 8
+
+
+@dataclass(frozen=True)
+class ModuleError:
+    module: str
+    # These two are relative to the size of the source's weight.
+    error: float
+    predicted: float
+    worst_channel: float  # The error of the worst output or run of inputs, over what is predicted for it.
+    worst_empty_channel: float  # The same, among those that are all zero.
+    gain: float
+    offset: float  # The mean error, in quantization steps.
+
+    @property
+    def complaint(self) -> str | None:
+        if not self.error <= limits.MODULE_ERROR_RATIO * self.predicted:
+            return f"is off by {self.error:.0%}, where rounding explains {self.predicted:.1%}"
+        if not abs(self.gain - 1) <= max(limits.GAIN_ERROR, self.predicted):
+            return f"is {self.gain:.2f} times the size of the source's"
+        if not abs(self.offset) <= limits.ZERO_POINT_BIAS:
+            return f"is shifted by {self.offset:+.2f} steps, as wrong zero points would shift it"
+        if not self.worst_channel <= limits.CHANNEL_ERROR_RATIO:
+            return f"has a channel with {self.worst_channel:.0f} times the error that rounding explains"
+        if not self.worst_empty_channel <= limits.LOST_CHANNEL_RATIO:
+            return "has a channel that is all zero"
+        return None
+
+
+def _parts(shape: tuple[int, ...]) -> list[slice]:
+    step = max(1, WEIGHTS_AT_ONCE // shape[0])
+    return [slice(start, start + step) for start in range(0, shape[1], step)]
+
+
+def _slab(weight: Tensor | PackedWeight, part: slice) -> Tensor:
+    slab = outputs_of(weight, part)
+    return slab.dequantize() if isinstance(slab, PackedWeight) else slab.float().contiguous()
+
+
+def slabs(
+    weight: Tensor | PackedWeight, target: Tensor, by_input: Tensor | float = 1, by_output: Tensor | float = 1
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The same outputs of both, as fp32 [inputs, outputs]. The factors, [inputs, 1] and [outputs], scale `target`."""
+    by_output = torch.as_tensor(by_output, device=target.device).expand(target.shape[1])
+    for part in _parts(target.shape):
+        yield _slab(weight, part), _slab(target, part) * by_input * by_output[part]
+
+
+def live_outputs(weight: Tensor | PackedWeight) -> Tensor:
+    """Those that are not all zero."""
+    return torch.cat([_slab(weight, part).any(0) for part in _parts(weight.shape)]).nonzero()[:, 0]
+
+
+def _steps(target: Tensor, scheme: Scheme) -> Tensor:
+    length = scheme.group_length(len(target))
+    groups = torch.nn.functional.pad(target, (0, 0, 0, -len(target) % length)).unflatten(0, (-1, length))
+    span = 2 * groups.abs().amax(1) if scheme.sym else groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)
+    return (span / scheme.top_code).repeat_interleave(length, 0)[: len(target)]
+
+
+def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Totals, then the squared error, its expectation and the weight's size, summed by input and by output."""
+    error, power = weight - target, target.square()
+    steps = target.new_zeros(()) if scheme is None else _steps(target, scheme)
+    # Rounding to steps of size s leaves a variance of s² / 12.
+    terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs()
+    totals = torch.stack([own.sum() for own in (error, steps, power, weight * target)])
+    return totals, torch.stack([own.sum(1) for own in terms]), torch.stack([own.sum(0) for own in terms])
+
+
+def _runs(values: Tensor) -> Tensor:
+    return torch.nn.functional.avg_pool1d(values[None], INPUT_RUN, ceil_mode=True)[0]
+
+
+def measure(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme | None) -> ModuleError:
+    """`pairs` are `slabs` of a weight and of what it should be."""
+    sums = (_sums(weight, target, scheme) for weight, target in pairs)
+    totals, by_input, first = next(sums)
+    columns = [first]
+    for own_totals, own_by_input, own_by_output in sums:
+        totals += own_totals
+        by_input += own_by_input
+        columns.append(own_by_output)
+    by_output = torch.cat(columns, dim=1)
+    inputs, outputs = by_input.shape[1], by_output.shape[1]
+    shift, steps, power, overlap = totals / (inputs * outputs)
+    input_error, input_variance = by_input[:2] / outputs
+    output_error, output_variance = by_output[:2] / inputs
+    # A solver loads single inputs with the error of others, and may zero one that calibration never saw.
+    # So inputs count in runs, and a lone zeroed one not at all. Each channel gets the average as a margin.
+    alive = by_input[2] != 0
+    empty_runs = _runs(alive.float()) == 0
+    counted = input_error * (alive | empty_runs.repeat_interleave(INPUT_RUN)[:inputs])
+    expected = torch.cat([output_variance, _runs(input_variance)]) + output_variance.mean()
+    channels = (torch.cat([output_error, _runs(counted)]) / expected.clamp(min=TINY)).sqrt()
+    return ModuleError(
+        module=module,
+        error=float((output_error.mean() / power.clamp(min=TINY)).sqrt()),
+        predicted=float((output_variance.mean() / power.clamp(min=TINY)).sqrt()),
+        worst_channel=float(channels.max()),
+        worst_empty_channel=float((channels * torch.cat([by_output[2] == 0, empty_runs])).max()),
+        gain=float(overlap / power.clamp(min=TINY)) if power > 0 else 1.0,
+        offset=0.0 if scheme is None else float(shift / steps.clamp(min=TINY)),
+    )
