@@ -100,7 +100,7 @@ class Footprint:
         ranks, passing = max(gate.tp), self._activations(tokens) + 4 * 3 * tokens * model.width
         head_bytes = (4 if self.device.type == "cpu" and self._head <= SMALL_HEAD else 2) * self._head
         return [
-            Peak(4 * 9 * largest, 6 * self._head),
+            Peak(4 * 2 * largest, 6 * self._head),
             Peak(
                 self._decoding(self.packed_bytes, tokens, cache) + ranks * passing, RUNTIME_BYTES * ranks * (ranks > 1)
             ),
