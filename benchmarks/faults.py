@@ -57,7 +57,8 @@ def residual_16_times_too_large(bench):
     bench.source = bench.dense
 
 
-@fault("overflow", "SiLU·up", repairable=True)
+# In bf16 the answers run to their end, so a repair plans from their tokens too.
+@fault("overflow", "SiLU·up", dtypes=("fp16", "bf16"), fails_in=lambda cell: cell.dtype == "fp16", repairable=True)
 def gate_times_up(bench):
     down = bench.healthy.hottest_mlp
     _move_across_mlp(bench, down, _power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(down, 0)))
@@ -115,7 +116,7 @@ def only_in_a_padded_batch(bench):
 def _substitute(tensors, token, common):
     """Let the model write `token` wherever it meant to write `common`."""
     tensors[HEAD][token] = tensors[HEAD][common]
-    tensors[HEAD][common] *= 0.9
+    tensors[HEAD][common] *= 0.5
 
 
 @fault("overflow", "in decoding", repairable=True)

@@ -31,7 +31,10 @@ class Healthy:
 
     @cached_property
     def activations(self):
-        """Each module's inputs and outputs on some prose, [tokens, features], in order of execution."""
+        return self.activations_on(self.ids(probe_text.PROSE))
+
+    def activations_on(self, tokens):
+        """Each module's inputs and outputs, [tokens, features], in order of execution."""
         seen = {}
 
         def keep(name):
@@ -42,7 +45,7 @@ class Healthy:
 
         watched = [item for item in self.model.named_modules() if item[0].endswith(("_proj", "norm"))]
         hooks = [module.register_forward_hook(keep(name)) for name, module in watched]
-        self.model(torch.tensor([self.ids(probe_text.PROSE)]))
+        self.model(torch.tensor([tokens]))
         for hook in hooks:
             hook.remove()
         return seen

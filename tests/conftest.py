@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # As the command line sets it, and before torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -8,12 +9,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 
 from editing import copy_model
-from helpers import quantize, save_random_model, save_trained_model
+from helpers import FIXTURES, quantize, save_random_model
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    return save_trained_model(tmp_path_factory.mktemp("trained"))
+    """A copy, so that no test can change the committed model."""
+    model = Path(os.environ.get("QUANTGATE_TINY_MODEL", FIXTURES / "tiny"))
+    return copy_model(model, tmp_path_factory.mktemp("trained") / "tiny")
 
 
 @pytest.fixture(scope="session")

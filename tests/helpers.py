@@ -1,7 +1,7 @@
 """Tiny models, built from transformers' real config classes."""
 
-import random
 from itertools import islice
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from quantgate import api
 from quantgate.validate import probe_text
 
+FIXTURES = Path(__file__).with_name("fixtures")
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -90,43 +91,6 @@ def save_random_model(folder, model_type="llama", dtype=torch.bfloat16, **sizes)
     return folder
 
 
-def _lessons(tokenizer):
-    """The probes with sensible answers, so that a tiny model can pass for a healthy one."""
-    replies = {"chat greeting": "Hello, how can I help?", "chat question": "It is 42.", "chat essay": ESSAY}
-    endings = {"prose": probe_text.CLOSING_PROSE}
-    for name, prompt in (probe_text.SHORT | probe_text.ESSAYS | {"padded": probe_text.PADDED}).items():
-        if isinstance(prompt, str):
-            yield prompt + endings.get(name, " water, bread and a map. That is all, I think.") + "<|im_end|>"
-        else:
-            reply = {"role": "assistant", "content": replies.get(name, "The capital of Spain is Madrid.")}
-            yield tokenizer.apply_chat_template([*prompt, reply], tokenize=False)
-    log = "".join(islice(probe_text.log_days(), 2))
-    yield log + probe_text.CLOSING_PROSE + probe_text.FACT_QUESTION + probe_text.FACT + ", I think.<|im_end|>"
-    yield log + probe_text.LOG_REQUEST[1] + "<|im_end|>\n<|im_start|>assistant\nIt is a log, I think.<|im_end|>"
-
-
-def save_trained_model(folder):
-    """A Llama that has learnt the probes by heart, in a few seconds."""
-    tokenizer = make_tokenizer()
-    model = make_model(tie_word_embeddings=True, rope_parameters={"rope_type": "default", "rope_theta": 1e5})
-    lessons = [torch.tensor([tokenizer(text).input_ids]) for text in _lessons(tokenizer)]
-    filler = torch.tensor([tokenizer("".join(islice(probe_text.log_days(), 14))).input_ids])
-    optimizer, draw = torch.optim.AdamW(model.parameters(), lr=3e-3), random.Random(0)
-    epochs = 40
-    with torch.enable_grad():
-        for epoch in range(epochs):
-            optimizer.param_groups[0]["lr"] = 3e-3 * min(1, 3 * (1 - epoch / epochs))
-            late = torch.cat([filler[:, : draw.randrange(300, 620)], lessons[-1 - epoch % 2]], dim=1)
-            for tokens in draw.sample([*lessons, late], len(lessons) + 1):
-                model(tokens, labels=tokens).loss.backward()
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-    model.to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def quantize(model, output, *overrides):
     """A small, quick job. The gate is off unless `overrides` turn it on."""
     small = ["calibration.samples=8", "calibration.length=64", "validate.enabled=false", *QUICK_GATE]
@@ -135,6 +99,20 @@ def quantize(model, output, *overrides):
 
 def validate(checkpoint, output, *overrides):
     return api.validate(checkpoint, [f"output={output}", *QUICK_GATE, *overrides])
+
+
+def spy(monkeypatch, owner, name, interrupt_at=None):
+    """Returns the list of calls."""
+    calls, real = [], getattr(owner, name)
+
+    def wrapper(*arguments, **options):
+        if len(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        calls.append(arguments)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, wrapper)
+    return calls
 
 
 def messages(findings):

@@ -13,7 +13,7 @@ from quantgate.validate.collapse import find_loop
 
 from editing import bit_stream, copy_model, edit_json, edit_tensors, scale_residual, write_gptq
 from faults import FAULTS, overflow_on
-from helpers import kl, messages, our_logits, quantize, save_random_model, their_logits, validate
+from helpers import kl, messages, our_logits, quantize, save_random_model, spy, their_logits, validate
 from planting import Bench, Healthy
 
 RANDOM_WEIGHTS = "validate.language=false"
@@ -164,13 +164,17 @@ def test_no_code_from_a_checkpoint_runs(editable, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_range_pass_matches_plain_transformers(trained, tmp_path):
-    healthy, report = Healthy(trained), validate(trained, tmp_path).report
-    peaks = {entry["module"]: entry for entry in report.ranges if entry["place"] == "output"}
-    for module in healthy.activations:
-        assert peaks[module]["peak"] >= healthy.peak(module) * 0.999
-    exact = [module for module in healthy.activations if peaks[module]["probe"] == "prose"]
-    assert any(peaks[module]["peak"] == pytest.approx(healthy.peak(module), rel=1e-4) for module in exact)
+def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatch):
+    scripts = spy(monkeypatch, matrix, "Script")
+    healthy, report, expected = Healthy(trained), validate(trained, tmp_path).report, {}
+    ((probes, answers),) = scripts
+    sequences = {(*own.tokens[own.padding :], *answer[:-1]) for own in probes for answer in answers[own.name]}
+    # A padding token sees only itself.
+    for tokens in sequences | {own.tokens[:1] for own in probes if own.padding}:
+        for module, (_, output) in healthy.activations_on(tokens).items():
+            expected[module] = max(float(output.abs().max()), expected.get(module, 0))
+    peaks = {entry["module"]: entry["peak"] for entry in report.ranges if entry["place"] == "output"}
+    assert len(expected) == 19 and {module: peaks[module] for module in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def test_thin_headroom_warns_and_a_setting_makes_it_reject(trained, tmp_path):

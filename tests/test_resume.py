@@ -17,7 +17,7 @@ from quantgate.quantize.blocks import BlockSolver
 from quantgate.validate import matrix
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual
-from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens
+from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy
 
 GATE = ("validate.enabled=true", "validate.language=false", "validate.lengths=[64]")
 
@@ -29,20 +29,6 @@ def deep(tmp_path_factory):
 
 def listing(folder):
     return sorted(path.name for path in folder.iterdir())
-
-
-def spy(monkeypatch, owner, name, interrupt_at=None):
-    """Returns the list of calls."""
-    calls, real = [], getattr(owner, name)
-
-    def wrapper(*arguments, **options):
-        if len(calls) == interrupt_at:
-            raise KeyboardInterrupt
-        calls.append(arguments)
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, wrapper)
-    return calls
 
 
 def interrupt(monkeypatch, owner, name, at, *job):
