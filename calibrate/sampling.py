@@ -46,7 +46,7 @@ def sample_from_model(
     team: Team,
     progress: Progress,
 ) -> Samples:
-    decoder = Decoder(model, torch.float32, team.device, keep_bytes=cache_bytes(team.device, cache_gib))
+    decoder = Decoder(model, torch.float32, team.device, keep_bytes=cache_bytes(team.device, cache_gib), tf32=True)
     # Many short texts are much quicker to write than a few long ones, so a sample may join several.
     pieces = max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
     count, length = settings.samples * pieces, -(-settings.length // pieces)

@@ -1,4 +1,4 @@
-"""What solvers know about a linear's inputs. Every sum is fp32."""
+"""What solvers know about a linear's inputs. Every sum is fp32, and on a GPU every product is TF32."""
 
 from math import isfinite
 from typing import Literal
@@ -34,22 +34,21 @@ class InputStatistics:
 
     def add(self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None) -> None:
         """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
-        require_finite(x, f"the input of {self.module}")
         self.tokens += len(x)
         weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
         for start in range(0, x.shape[1], self._panel):
             stop = start + self._panel
-            self._upper[start:stop, start:] += ops.matmul(weighted[start:stop], x[:, start:])
+            self._upper[start:stop, start:] += ops.matmul_tf32(weighted[start:stop], x[:, start:])
         if self._cross is not None and shortfall is not None:
-            self._cross += ops.matmul(weighted, shortfall)
+            self._cross += ops.matmul_tf32(weighted, shortfall)
 
     def finish(self, team: Team = ALONE) -> tuple[Tensor, Tensor | None]:
         """Hand over both sums, of all ranks. No copy is made, since a 72B model's Hessian takes 3.3 GiB."""
         hessian, cross, self.tokens = self._upper, self._cross, sum(team.exchange(self.tokens))
         del self._upper, self._cross
         for total in (total for total in (hessian, cross) if total is not None):
-            require_finite(team.sum_(total), f"the second moment of the input of {self.module}")
+            require_finite(float(absmax(team.sum_(total))), f"the second moment of the input of {self.module}")
         for start in range(0, len(hessian), self._panel):
             stop = start + self._panel
             corner = hessian[start:stop, start:stop]
@@ -58,11 +57,14 @@ class InputStatistics:
         return hessian, cross
 
 
-def require_finite(values: Tensor, what: str) -> float:
-    """Return the largest magnitude."""
-    if not isfinite(peak := float(torch.maximum(values.amax(), -values.amin()))):
+def absmax(values: Tensor) -> Tensor:
+    """The largest magnitude, without a copy of the values. A NaN stays a NaN."""
+    return torch.maximum(values.amax(), -values.amin())
+
+
+def require_finite(peak: float, what: str) -> None:
+    if not isfinite(peak):
         raise RunFailed(f"Calibration stopped: {what} is not finite, even in fp32.")
-    return peak
 
 
 def token_weights(power: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The ranks that torchrun starts. They share a job's samples and solves; a team of one shares nothing."""
 
 import os
-from collections.abc import Iterator
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantgate.model.device import default_device
-from quantgate.model.linear import collective_device
+from quantgate.model.collectives import collective_device
+from quantgate.model.device import default_device, ranks_per_device
 
 Value = TypeVar("Value")
 
@@ -22,6 +24,7 @@ class Team:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    local_size: int = 1
 
     @property
     def leads(self) -> bool:
@@ -30,6 +33,11 @@ class Team:
     @property
     def device(self) -> torch.device:
         return default_device(self.local_rank)
+
+    @property
+    def neighbours(self) -> int:
+        """The ranks on this one's device, itself included."""
+        return ranks_per_device(self.local_size, self.device)
 
     def share(self, count: int) -> slice:
         """This rank's part of `count` things. No other rank's is larger than the first's."""
@@ -61,10 +69,21 @@ class Team:
 
     def disband(self) -> None:
         if self.size > 1 and dist.is_initialized():
+            # gloo's threads free the last exchange's tensors late, and abort a process that is exiting by then.
+            dist.barrier()
             dist.destroy_process_group()
 
 
 ALONE = Team()
+
+
+def idle_gpus_hint(arguments: Sequence[str]) -> str | None:
+    """For a lone process with several GPUs, the command that shares `quantgate ARGUMENTS` among them."""
+    if (count := torch.cuda.device_count()) < 2:
+        return None
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+    command = shlex.join([*torchrun, "-m", "quantgate", *arguments])
+    return f"Quantizing runs on one of the {count} GPUs. To share it among all:\n  {command}"
 
 
 @contextmanager
@@ -73,10 +92,10 @@ def torchrun_team() -> Iterator[Team]:
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield ALONE
         return
-    team = Team(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    team = Team(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
     if team.device.type == "cuda":
         torch.cuda.set_device(team.device)
-    has_own_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    has_own_gpu = torch.cuda.device_count() >= team.local_size
     # A rank may wait for another's download. torchrun ends all when one dies.
     dist.init_process_group("nccl" if has_own_gpu else "gloo", timeout=timedelta(days=1))
     yield team

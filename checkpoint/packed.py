@@ -1,7 +1,6 @@
 """The one in-memory form of a quantized weight, whichever format it comes from or goes to."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -42,11 +41,11 @@ class PackedWeight:
         return len(self.groups), self.words.shape[1]
 
     @property
-    def nbytes(self) -> int:
-        return self.words.nbytes + self.scales.nbytes + self.zeros.nbytes
+    def device(self) -> torch.device:
+        return self.words.device
 
-    @cached_property
     def operand(self) -> layout.Operand:
+        """For products. In activation order it is a sorted copy, so keep only one of the two."""
         return layout.prepare(self.words, self.scales, self.zeros, self.groups, self.bits)
 
     def codes(self) -> Tensor:
@@ -54,14 +53,6 @@ class PackedWeight:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return twins.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return ops.dequant_matmul(x, self.operand)
-
-    def to(self, device: torch.device) -> "PackedWeight":
-        tensors = (self.words, self.scales, self.zeros, self.groups)
-        words, scales, zeros, groups = (tensor.to(device).contiguous() for tensor in tensors)
-        return PackedWeight(words, scales, zeros, groups, self.bits)
 
     def outputs(self, part: slice | Tensor) -> "PackedWeight":
         return replace(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
 from quantgate.errors import DamagedCheckpoint, first_line
+from quantgate.transfers import download
 
 Index = slice | Tensor | tuple[int | slice, ...]
 
@@ -29,6 +30,8 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.headers: dict[str, Header] = {}
+        # Read ahead for a GPU, which `load` serves from.
+        self.pinned: dict[str, Tensor] = {}
         listed = _weight_map(folder)
         self.files = sorted(set(listed.values())) or [SINGLE_FILE]
         for file in self.files:
@@ -59,7 +62,13 @@ class TensorFiles:
         return name in self.headers
 
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
+        if name in self.pinned:
+            return self.pinned[name][rows]
         return load_tensor(self.folder / self.headers[name].file, name, rows)
+
+    def load_pinned(self, name: str) -> Tensor:
+        with safe_open(self.folder / self.headers[name].file, "pt") as shard:
+            return shard.get_tensor(name).pin_memory()
 
 
 def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:
@@ -93,7 +102,7 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 def save_shard(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     try:
-        save_file({name: own.cpu().contiguous() for name, own in tensors.items()}, path, metadata or {"format": "pt"})
+        save_file(dict(zip(tensors, download(list(tensors.values())), strict=True)), path, metadata or {"format": "pt"})
     except SafetensorError as error:
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error

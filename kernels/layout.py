@@ -23,6 +23,14 @@ class Operand(NamedTuple):
     group: int
     inputs: int
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inputs, self.words.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self if isinstance(field, Tensor))
+
 
 def check_words(words: Tensor, bits: int, rows: int) -> None:
     if bits not in FIELD_WIDTHS or words.dtype != torch.int32 or words.shape[0] != -(-rows * bits // 32):

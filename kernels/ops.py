@@ -8,8 +8,10 @@ which a regular package in the working directory would shadow.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -74,6 +76,22 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """[M, K] times [K, N], summed in fp32 and rounded once to the dtype of `x`, as tensor cores do."""
     return twins.matmul(x, weight)
+
+
+@contextmanager
+def fp32_precision(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
+    """How a GPU multiplies fp32 matrices meanwhile. The setting is the whole process's, so it is put back."""
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, precision
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def matmul_tf32(x: Tensor, weight: Tensor) -> Tensor:
+    """`matmul` in fp32, where a GPU's tensor cores may cut the operands to 11 significant bits."""
+    with fp32_precision("tf32"):
+        return matmul(x, weight)
 
 
 def arrange(weight: Tensor) -> Tensor:

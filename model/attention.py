@@ -10,12 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from quantgate.model.residency import Spill, Spilled
 
 IMPLEMENTATION = "quantgate"
 CAPPED_QUERIES_AT_ONCE = 128
+# cuDNN builds a plan for each new length, so for each decoded token, and the math kernel holds all scores.
+FUSED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+# On a GPU, they take only heads whose size is a multiple of this.
+HEAD_ALIGNMENT = 8
 
 
 @dataclass(eq=False)
@@ -85,13 +90,14 @@ def attend(
         queries, keys, values = queries.float(), keys.float(), values.float()
     lengths = [span.length for span in spans]
     outputs = []
-    for span, q, k, v in zip(spans, *(part.split(lengths, 2) for part in (queries, keys, values)), strict=True):
-        if span.cache:
-            k, v = span.cache.write(int(module.layer_idx), span.start, k, v)  # type: ignore[arg-type]
-        if softcap:
-            outputs.append(_attend_capped(q, k, v, span, sliding_window, scaling, softcap))
-        else:
-            outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
+    with sdpa_kernel(FUSED_KERNELS):
+        for span, q, k, v in zip(spans, *(part.split(lengths, 2) for part in (queries, keys, values)), strict=True):
+            if span.cache:
+                k, v = span.cache.write(int(module.layer_idx), span.start, k, v)  # type: ignore[arg-type]
+            if softcap:
+                outputs.append(_attend_capped(q, k, v, span, sliding_window, scaling, softcap))
+            else:
+                outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
     return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype), None
 
 
@@ -124,12 +130,18 @@ def _attend_capped(
 
 
 def _attend_span(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+    if q.is_cuda and (spare := -q.shape[3] % HEAD_ALIGNMENT):
+        q, k, v = (pad(part, (0, spare)) for part in (q, k, v))
+        return _attend_span(q, k, v, mask, scaling)[..., :-spare]
+    if q.is_cuda and q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device) < (8, 0):
+        # These cards have no fused kernel for bf16.
+        return _attend_span(q.float(), k.float(), v.float(), mask, scaling).to(q.dtype)
     if q.shape[2] == 1:
         # The heads that share a KV head become its queries, so the cache is read once.
         shared = q.reshape(*k.shape[:2], -1, q.shape[3])
         return scaled_dot_product_attention(shared, k, v, mask, scale=scaling).reshape(q.shape)
     if q.is_cpu:
         return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling, enable_gqa=True)
-    # With enable_gqa, CUDA falls back to a full score matrix for fp32 and for masks.
+    # With enable_gqa, CUDA has no fused kernel for fp32 or for masks.
     k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
     return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
@@ -13,7 +14,7 @@ from quantgate.model.mixture import Expert, Mixture
 from quantgate.model.sharding import Rank, head_ranges, slice_of
 from quantgate.model.stored import StoredModel
 
-# Puts a weight and its bias on the device, in the dtype to run in.
+# Turns a weight on the device, and its bias on the host, into a linear in the dtype to run in.
 MakeLinear = Callable[[Tensor | PackedWeight, Tensor | None], Linear]
 
 
@@ -27,25 +28,32 @@ class Block:
     linears: dict[str, Linear]
     mixture: Mixture | None
 
+    @property
+    def nbytes(self) -> int:
+        norms = (self.module.get_parameter(f"{name}.weight") for branch in self.branches for name in branch.norms)
+        return sum(linear.nbytes for linear in self.linears.values()) + sum(norm.nbytes for norm in norms)
 
-def load_block(model: StoredModel, index: int, rank: Rank, make: MakeLinear, load: Callable[[str], Tensor]) -> Block:
+
+def load_block(
+    model: StoredModel, index: int, rank: Rank, device: torch.device, make: MakeLinear, load: Callable[[str], Tensor]
+) -> Block:
     architecture = model.architecture
     module, prefix, linears = architecture.empty_block(index), architecture.block_name(index), {}
     for linear in architecture.block_linears(index):
-        weight, bias = model.weight(f"{prefix}.{linear.name}"), model.bias(f"{prefix}.{linear.name}")
+        weight, bias = model.weight(f"{prefix}.{linear.name}", device), model.bias(f"{prefix}.{linear.name}")
         if rank.count > 1:
             weight, bias = _shard(weight, bias, slice_of(architecture, linear, rank), linear.is_writer, rank)
         linears[linear.name] = make(weight, bias)
 
     def summed(partial: nn.Module) -> nn.Module:
-        return SummedOverRanks(partial) if rank.count > 1 else partial
+        return SummedOverRanks(partial, rank.all_gather) if rank.count > 1 else partial
 
     mixture = None
     for branch in architecture.branches(index):
         for name in branch.norms:
             module.get_submodule(name).weight = nn.Parameter(load(f"{prefix}.{name}.weight"), requires_grad=False)
         if branch.routers:
-            linears |= {name: make(model.weight(f"{prefix}.{name}"), None) for name in branch.routers}
+            linears |= {name: make(model.weight(f"{prefix}.{name}", device), None) for name in branch.routers}
             mixture = _mixture(model, branch, linears)
             module.set_submodule(branch.mixer, summed(mixture))
             continue

@@ -14,11 +14,12 @@ from quantgate.kernels import ops
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.block import Block, load_block, outputs_of
 from quantgate.model.device import release_memory
-from quantgate.model.linear import Linear, gather_from_ranks
+from quantgate.model.linear import Linear
 from quantgate.model.residency import Spill
 from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
 from quantgate.model.taps import Point, Taps
+from quantgate.transfers import upload
 
 # Bounds the activations that exist at once. On a CPU, fewer stay in its cache.
 CHUNK_TOKENS = {"cuda": 4096, "cpu": 1024}
@@ -53,7 +54,8 @@ class Decoder:
     """One rank's view of a model in one dtype.
 
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
-    many as fit stay loaded. Only if `editable` are the linears' weights plain tensors.
+    many as fit stay loaded. Only if `editable` are the linears' weights plain tensors. With `tf32`, the blocks'
+    linears run on a GPU's tensor cores.
     """
 
     def __init__(
@@ -66,10 +68,12 @@ class Decoder:
         keep_bytes: int = 0,
         taps: Taps | None = None,
         editable: bool = False,
+        tf32: bool = False,
     ) -> None:
         self.model, self.architecture = model, model.architecture
         self.dtype, self.device, self.rank, self.taps = dtype, device, rank, taps
-        self._editable = editable
+        self._editable, self._tf32 = editable, tf32
+        self._rope_tables: dict[str | None, list[Tensor]] = {}
         self._kept: dict[int, Block] = {}
         wide = 4 * (self.architecture.weight_count + self.architecture.vocabulary * self.architecture.width)
         # The twin widens a weight at every call. Where all fit, doing it once gives the same numbers sooner.
@@ -95,28 +99,32 @@ class Decoder:
             yield
             self._room += needed
 
+    def _charge(self, size: int) -> None:
+        """Where all weights are kept, they were charged for at the start."""
+        self._room -= 0 if self._keeps_all else size
+
     def _linear(self, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
         widen |= self._keeps_all or (self._on_twin and self.dtype == torch.float32)
+        bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         if isinstance(weight, PackedWeight):
-            weight = weight.dequantize(self.dtype) if widen else weight.to(self.device)
-        if isinstance(weight, Tensor):
-            weight = weight.to(self.device, self.dtype).to(torch.float32 if widen else self.dtype)
-        self._room -= 0 if self._keeps_all else weight.nbytes
-        if isinstance(weight, Tensor) and widen and not self._editable:
-            weight = ops.arrange(weight)
-        return Linear(weight, None if bias is None else bias.to(self.device, self.dtype))
+            if not widen:
+                return Linear(weight.operand(), bias)
+            weight = weight.dequantize(self.dtype)
+        weight = weight.to(self.dtype).to(torch.float32 if widen else self.dtype)
+        return Linear(ops.arrange(weight) if widen and not self._editable else weight, bias, self._tf32)
 
     def _load(self, name: str) -> Tensor:
-        return self.model.tensors.load(name).to(self.device, self.dtype)
+        return upload(self.model.tensors.load(name), self.device).to(self.dtype)
 
     def block(self, index: int) -> Block:
         if index in self._kept:
             return self._kept[index]
-        block = load_block(self.model, index, self.rank, self._linear, self._load)
+        block = load_block(self.model, index, self.rank, self.device, self._linear, self._load)
         if self.taps:
             self.taps.attach(block)
-        if self._keeps_all or self._room > 0:
+        if self._keeps_all or block.nbytes < self._room:
             self._kept[index] = block
+            self._charge(block.nbytes)
         if self._keeps_all:
             # Widening leaves holes between the kept weights, up to half as large as they are.
             release_memory()
@@ -131,15 +139,18 @@ class Decoder:
     @cached_property
     def _head(self) -> Linear:
         """A rank's share of the vocabulary."""
-        weight = self.model.weight(self.architecture.family.head)
+        weight = self.model.weight(self.architecture.family.head, self.device)
         if self.rank.count > 1:
             start = self.rank.index * self._head_share
             weight = outputs_of(weight, slice(start, start + self._head_share))
         widen = self._on_twin and (self._keeps_all or weight.shape[0] * weight.shape[1] <= SMALL_HEAD)
         if isinstance(weight, Tensor) and self.dtype == torch.float32 and not widen:
             # The product widens it piece by piece, which is exact and takes half the memory.
-            return Linear(weight.to(self.device), None)
-        return self._linear(weight, None, widen)
+            head = Linear(weight, None)
+        else:
+            head = self._linear(weight, None, widen)
+        self._charge(head.nbytes)
+        return head
 
     @property
     def _head_share(self) -> int:
@@ -147,14 +158,23 @@ class Decoder:
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows = self.model.tensors.load(f"{self.architecture.family.embedding}.weight", tokens)
-        hidden = rows.to(self.device, self.dtype)
-        return hidden * hidden.new_tensor(self.architecture.family.embedding_factor(self.architecture.config))
+        factor = self.architecture.family.embedding_factor(self.architecture.config)
+        return upload(rows, self.device).to(self.dtype) * torch.tensor(factor, dtype=self.dtype)
+
+    def _rotation(self, positions: Tensor, kind: str | None) -> tuple[Tensor, Tensor]:
+        """RoPE's cosines and sines, from a table on the device that doubles as needed."""
+        end = int(positions.max()) + 1
+        if kind not in self._rope_tables or self._rope_tables[kind][0].shape[1] < end:
+            covered = torch.arange(max(end, min(2 * end, self.architecture.context)))
+            tables = self.architecture.rotation(covered, kind, self.dtype)
+            self._rope_tables[kind] = [upload(table, self.device) for table in tables]
+        (cos, sin), rows = self._rope_tables[kind], upload(positions, self.device)
+        return cos.index_select(1, rows), sin.index_select(1, rows)
 
     def context(self, chunk: Chunk, index: int) -> dict[str, Any]:
         """What a block, or its attention, needs besides the hidden state."""
         if (kind := self.architecture.rotation_kind(index)) not in chunk.rotations:
-            positions = torch.cat([span.positions() for span in chunk.spans]).to(self.device)
-            chunk.rotations[kind] = self.architecture.rotation(positions, kind, self.dtype)
+            chunk.rotations[kind] = self._rotation(torch.cat([span.positions() for span in chunk.spans]), kind)
         return {"position_embeddings": chunk.rotations[kind], "attention_mask": None, "spans": chunk.spans}
 
     def forward(
@@ -181,7 +201,7 @@ class Decoder:
 
         for chunk in in_turn():
             self._report(family.embedding, chunk.hidden)
-        for index in range(self.architecture.depth):
+        for index in self.model.prefetching(self.device, loaded=self._kept):
             block = self.block(index)
             for chunk in in_turn():
                 chunk.hidden = block.module(chunk.hidden, **self.context(chunk, index))
@@ -200,10 +220,10 @@ class Decoder:
 
     def logits(self, final: Tensor) -> Tensor:
         family, config = self.architecture.family, self.architecture.config
-        logits = self._head(final.to(self.device, self.dtype))
+        logits = self._head(upload(final, self.device).to(self.dtype))
         if self.rank.count > 1:
             even = nn.functional.pad(logits, (0, self._head_share - logits.shape[1]))
-            logits = torch.cat(gather_from_ranks(even), dim=1)[:, : self.architecture.vocabulary].to(logits)
+            logits = torch.cat(self.rank.all_gather(even), dim=1)[:, : self.architecture.vocabulary]
         if (divisor := family.logit_divisor(config)) != 1:
             logits = logits / divisor
         if cap := family.logit_cap(config):

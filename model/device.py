@@ -32,6 +32,21 @@ def free_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().available] + [int(limit) - used for limit in limits if limit.isdigit()])
 
 
+def reset_gpu_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def gpu_peak(device: torch.device) -> int | None:
+    """The most bytes that this process's tensors have held since the last reset."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+
+
+def ranks_per_device(ranks: int, device: torch.device) -> int:
+    return -(-ranks // (torch.cuda.device_count() if device.type == "cuda" else 1))
+
+
 def release_memory() -> None:
     """Hand freed memory back, so that the next stage or another process can have it."""
     torch.cuda.empty_cache()

@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from quantgate.model.device import free_memory
+from quantgate.model.device import free_memory, ranks_per_device
 
 # A CPU reads the rest again from the files' page cache, so that its memory does not follow the model's depth.
 CPU_CACHE_BYTES = 768 << 20
@@ -18,13 +18,12 @@ FREE_SHARE = {"cuda": 0.7, "cpu": 0.6}
 
 def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) -> int:
     """For each of `ranks` ranks. Call it before any of them has loaded a weight."""
-    neighbours = -(-ranks // (torch.cuda.device_count() if device.type == "cuda" else 1))
     room = FREE_SHARE[device.type] * free_memory(device)
     if wanted_gib is not None:
         room = min(room, wanted_gib * 2**30)
     elif device.type == "cpu":
         room = min(room, CPU_CACHE_BYTES)
-    return int(room / neighbours)
+    return int(room / ranks_per_device(ranks, device))
 
 
 class Spill(ExitStack):

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from quantgate.errors import BadInput
 from quantgate.model.architecture import Architecture, LinearShape
+from quantgate.model.collectives import AllGather, nccl_all_gather
 
 
 @dataclass(frozen=True)
 class Rank:
     index: int = 0
     count: int = 1
+    all_gather: AllGather = nccl_all_gather
 
 
 ONLY_RANK = Rank()

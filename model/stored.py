@@ -1,6 +1,8 @@
 """A model on disk, quantized or not: what its tensors should be, and reading them."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from quantgate.checkpoint.tensors import TensorFiles, module_of
 from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model.architecture import Architecture
 from quantgate.model.storage import Place, place_of
+from quantgate.transfers import CPU, upload
 
 # Older checkpoints carry this table, which every engine computes anew.
 IGNORED_TENSOR = "rotary_emb.inv_freq"
@@ -106,17 +109,48 @@ class StoredModel:
         packed = bool(self.schemes) and f"{module_of(name)}.{self.codec.codes_name}" in self.specs
         return name.endswith(".bias") and packed and not self.tensors.load(name).any()
 
-    def weight(self, module: str) -> Tensor | PackedWeight:
-        """A linear's or a router's weight, [inputs, outputs]."""
+    @cached_property
+    def block_tensors(self) -> dict[int, list[str]]:
+        """The names of the stored tensors, by block."""
+        prefix, names = f"{self.architecture.family.blocks}.", defaultdict(list)
+        for name in (name for name in self.specs if name.startswith(prefix) and name in self.tensors):
+            names[int(name.removeprefix(prefix).partition(".")[0])].append(name)
+        return names
+
+    def prefetching(self, device: torch.device, first: int = 0, loaded: Container[int] = ()) -> Iterator[int]:
+        """Yield each block's index. For a GPU, a thread meanwhile reads the next block into pinned memory."""
+        indices = range(first, self.architecture.depth)
+        if device.type != "cuda" or all(index in loaded for index in indices):
+            yield from indices
+            return
+
+        def read(index: int) -> dict[str, Tensor]:
+            names = () if index in loaded else self.block_tensors.get(index, ())
+            return {name: self.tensors.load_pinned(name) for name in names}
+
+        # A new thread would otherwise pin through GPU 0, and open a context there.
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as reader:
+            coming = reader.submit(read, first)
+            try:
+                for index in indices:
+                    self.tensors.pinned, coming = coming.result(), reader.submit(read, index + 1)
+                    yield index
+            finally:
+                self.tensors.pinned = {}
+
+    def weight(self, module: str, device: torch.device = CPU) -> Tensor | PackedWeight:
+        """A linear's or a router's weight, [inputs, outputs]. It is uploaded as stored, and decoded on the device."""
         family, scheme, place = self.architecture.family, self.schemes.get(module), self.places.get(module)
         if place is None:
-            return self.tensors.load(f"{module}.weight").T
+            return upload(self.tensors.load(f"{module}.weight"), device).T
         if scheme is None:
             stored = family.embedding if module == family.head and self.tied else place.module
-            return self.tensors.load(f"{stored}.weight", place.part).T
+            return upload(self.tensors.load(f"{stored}.weight", place.part), device).T
         outputs, inputs = place.shape
         names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
-        tensors = {suffix: self.tensors.load(name) for suffix, name in names.items() if name in self.tensors}
+        tensors = {
+            suffix: upload(self.tensors.load(name), device) for suffix, name in names.items() if name in self.tensors
+        }
         try:
             weight = self.codec.decode(tensors, scheme, inputs, outputs)
         except DamagedCheckpoint as error:
@@ -125,11 +159,11 @@ class StoredModel:
 
     def gain(self, norm: str, device: torch.device) -> Tensor:
         """What a norm multiplies by, in fp32."""
-        return self.tensors.load(f"{norm}.weight").to(device, torch.float32) + self.architecture.family.norm_offset
+        return upload(self.tensors.load(f"{norm}.weight"), device).float() + self.architecture.family.norm_offset
 
     def dense(self, module: str, device: torch.device) -> Tensor:
         """`weight`, in fp32."""
-        weight = self.weight(module).to(device)
+        weight = self.weight(module, device)
         return weight.dequantize() if isinstance(weight, PackedWeight) else weight.float()
 
     def bias(self, module: str) -> Tensor | None:

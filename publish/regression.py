@@ -28,11 +28,14 @@ FIGURES = {
     "kl": Figure("KL", "{:.3g}", 1, 1e-3),
     "time": Figure("Time", "{:,.0f} s", 1, 30),
     "memory": Figure("Memory", "{:.2f} GiB", 1, 0.25),
+    "gpu_memory": Figure("GPU memory", "{:.2f} GiB", 1, 0.25),
 }
 
 
 def report_figures(report: Report) -> dict[str, float]:
     found = {"headroom": (tightest_range(report) or {}).get("headroom"), "kl": report.quality.get("kl_source")}
+    if peak := max(report.peak_gpu_bytes or 0, (report.quantization or {}).get("peak_gpu_bytes") or 0):
+        found["gpu_memory"] = peak / 2**30
     return {key: value for key, value in found.items() if value is not None}
 
 

@@ -36,6 +36,7 @@ class Tolerances:
     kl: float = 0.15
     time: float = 0.75
     memory: float = 0.25
+    gpu_memory: float = 0.25
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

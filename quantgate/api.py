@@ -49,7 +49,7 @@ def quantize(
     """
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
-    from quantgate.calibrate.team import ALONE, torchrun_team
+    from quantgate.calibrate.team import ALONE, idle_gpus_hint, torchrun_team
     from quantgate.pushing import check_login, run_push
     from quantgate.quantizing import run_quantize
 
@@ -57,6 +57,9 @@ def quantize(
         shown = Progress(visible=progress and team.leads)
         if team.leads:
             check_login(settings.push, shown)
+        arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
+        if team.size == 1 and settings.method != "rtn" and (hint := idle_gpus_hint(arguments)):
+            shown.note(hint)
         result = run_quantize(settings, shown, team)
     if not (settings.push.repo and result.accepted):
         return result

@@ -1,6 +1,5 @@
-"""How much memory each stage of a recipe holds at its peak, and how much arithmetic the solver does."""
+"""How much memory each stage of a recipe holds at its peak, and what quantizing computes and moves."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -8,11 +7,13 @@ import torch
 from quantgate.calibrate.sampling import SEQUENCES_AT_ONCE
 from quantgate.calibrate.settings import SELF
 from quantgate.model.architecture import Architecture
-from quantgate.model.decoder import CHUNK_TOKENS, SMALL_HEAD
+from quantgate.model.decoder import SMALL_HEAD
 from quantgate.model.device import free_memory
 from quantgate.model.residency import cache_bytes
-from quantgate.quantize.grid import SLAB_WEIGHTS
-from quantgate.quantize.streams import fit_in_memory
+from quantgate.quantize.blocks import KEPT_SHARE
+from quantgate.quantize.cost import SolverCost
+from quantgate.quantize.stores import DeviceStore, PinnedStore, choose_store, pinned_bytes
+from quantgate.quantize.streams import sequences_per_stream
 from quantgate.schema import Recipe
 
 # A process with torch and transformers loaded and used, and what its allocator holds back.
@@ -20,13 +21,8 @@ RUNTIME_BYTES = 690 << 20
 SCORING_BYTES = 300 << 20
 # About how many the gate's short probes and their answers have.
 SHORT_PROBE_TOKENS = 1800
-
-
-class Solve(NamedTuple):
-    inputs: int
-    outputs: int
-    # Of all tokens, those that it sees.
-    share: float
+# How often a block reads or writes all activations of one kind, by the number of kinds.
+ACTIVATION_MOVES = {1: 8, 2: 14}
 
 
 class Peak(NamedTuple):
@@ -40,18 +36,17 @@ class Footprint:
         self.recipe, self.model, self.packed_bytes, self.device = recipe, model, packed_bytes, device
         offered = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
         self.tokens = min(offered, recipe.token_budget(model.widest_input, model.sparsity) or offered)
-        self.streams = 2 if recipe.effort == "full" else 1
-        self.stream_bytes = 4 * self.tokens * self.streams * model.width
+        self.solver = SolverCost(model, self.tokens, recipe, device)
+        self.stream_bytes = 4 * self.tokens * self.solver.streams * model.width
         self._head, self._block = model.vocabulary * model.width, model.weight_count // model.depth
-        self._solves = [self._block_solves(index) for index in range(model.depth)]
-        self._widest = max(solve.outputs for solves in self._solves for solve in solves)
-
-    def _block_solves(self, index: int) -> list[Solve]:
-        outputs: Counter[tuple[str, bool, int, float]] = Counter()
-        for linear in self.model.block_linears(index):
-            share = 1 if linear.unit.expert is None else 1 / self.model.sparsity
-            outputs[linear.unit.name, linear.is_writer, linear.inputs, share] += linear.outputs
-        return [Solve(inputs, count, share) for (*_, inputs, share), count in outputs.items()]
+        length = recipe.calibration.length
+        step = length * sequences_per_stream(length, device)
+        lengths = [min(step, self.tokens - start) for start in range(0, self.tokens, step)]
+        self._stream_sizes = [4 * tokens * model.width for tokens in lengths] * self.solver.streams
+        self.store = choose_store(self._stream_sizes, self.solver.peak_bytes, device)
+        spare = free_memory(device) - (self.stream_bytes if self.store is DeviceStore else 0)
+        self._inner_bytes = 4 * self.tokens * model.widest_input
+        self._kept_bytes = min(self._inner_bytes, KEPT_SHARE * spare)
 
     def peaks(self, least: bool = False) -> tuple[int, int]:
         """RAM, summed over the run's processes, and GPU memory. The `least` leaves out what only saves time."""
@@ -68,21 +63,15 @@ class Footprint:
             return int(RUNTIME_BYTES + max(map(sum, stages))), 0
         return int(RUNTIME_BYTES + max(stage.host for stage in stages)), int(max(stage.device for stage in stages))
 
-    def _activations(self, tokens: int) -> int:
-        return 4 * 3 * min(tokens, CHUNK_TOKENS[self.device.type]) * self._widest
-
     def _solving(self, least: bool) -> Peak:
-        """A block in fp32; a solve's weight, two Hessians and the aim; the copies of a slab."""
-        solving = max(
-            (2 * inputs**2 + self.streams * inputs * outputs if self.tokens else 0)
-            + inputs * outputs
-            + 4 * min(inputs * outputs, SLAB_WEIGHTS)
-            for solves in self._solves
-            for inputs, outputs, _ in solves
+        # For a GPU, the host holds this block as it is stored, and the next.
+        read_ahead = 2 * 2 * self._block if self.device.type == "cuda" else 0
+        if least:
+            return Peak(self.solver.peak_bytes, read_ahead)
+        return Peak(
+            self.solver.peak_bytes + self._kept_bytes + (self.stream_bytes if self.store is DeviceStore else 0),
+            read_ahead + (pinned_bytes(self._stream_sizes) if self.store is PinnedStore else 0),
         )
-        inner = 0 if least else min(4 * self.tokens * self.model.widest_input, free_memory(self.device) // 8)
-        held = self.stream_bytes if fit_in_memory(self.stream_bytes) and not least else 0
-        return Peak(4 * (self._block + solving) + self._activations(self.tokens) + inner, held)
 
     def _decoding(self, weight_bytes: int, tokens: int, cache: int) -> float:
         """The weights and the KV cache that stay in memory."""
@@ -97,7 +86,7 @@ class Footprint:
         model, gate = self.model, self.recipe.validate
         tokens = SHORT_PROBE_TOKENS + sum(min(own, model.context) for own in (*gate.lengths, gate.lengths[-1] // 4))
         largest = max(linear.inputs * linear.outputs for linear in model.distinct_linears)
-        ranks, passing = max(gate.tp), self._activations(tokens) + 4 * 3 * tokens * model.width
+        ranks, passing = max(gate.tp), self.solver.chunk_bytes(tokens) + 4 * 3 * tokens * model.width
         head_bytes = (4 if self.device.type == "cpu" and self._head <= SMALL_HEAD else 2) * self._head
         return [
             Peak(4 * 2 * largest, 6 * self._head),
@@ -108,13 +97,15 @@ class Footprint:
             Peak((2 + len(gate.dtypes)) * head_bytes + SCORING_BYTES),
         ]
 
-    def operations(self) -> float:
-        """In the matrix products of calibrating and solving."""
-        model, total, active = self.model, 0.0, 0.0
-        for inputs, outputs, share in (solve for solves in self._solves for solve in solves):
-            active += share * inputs * outputs
-            total += share * self.tokens * 1.1 * inputs**2 + 200 * inputs * outputs
-            total += inputs**3 / 3 + (2 * self.streams - 1) * inputs**2 * outputs if self.tokens else 0
-        attention = 2 * model.depth * self.recipe.calibration.length * model.heads * model.head_dim
-        sampling = 4 * (active + self._head) if self.recipe.calibration.data == SELF else 0
-        return total + self.tokens * (self.streams * (2.25 * active + attention) + sampling)
+    def flops(self) -> tuple[float, float]:
+        """Those that may run in TF32, and those in true fp32."""
+        solver, calibration = self.solver, self.recipe.calibration
+        sampling = 4 * self.tokens * (solver.active_weights + self._head) if calibration.data == SELF else 0
+        kept_share = self._kept_bytes / max(1, self._inner_bytes)
+        return solver.calibration_flops(kept_share) + sampling, solver.fp32_flops(calibration.length)
+
+    @property
+    def moved_bytes(self) -> int:
+        """Of the activations that all blocks together read and write."""
+        kinds = self.solver.streams
+        return self.model.depth * ACTIVATION_MOVES[kinds] * self.stream_bytes // kinds

@@ -8,6 +8,7 @@ import torch
 from quantgate.checkpoint.files import hash_files
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.errors import BadInput, RunFailed
+from quantgate.kernels import ops
 from quantgate.progress import Progress
 from quantgate.repair.attempt import attempt_repair, repair_warnings
 from quantgate.repair.writing import write_repaired
@@ -70,6 +71,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
 
 
 @torch.no_grad()
+@ops.fp32_precision("ieee")
 def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[RunFolder, Path, Report]:
     job = Job(checkpoint, settings, "repaired", progress)
     run = job.run

@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -20,23 +21,31 @@ from quantgate.model.storage import place_of
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.preflight import check_recipe
 from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.stores import DeviceStore, DiskStore
 from quantgate.results import Plan
 from quantgate.run_folder import RunFolder
 from quantgate.schema import Recipe
+from quantgate.transfers import upload
 
-# Of the whole solver, over its matrix products alone, on SmolLM2-135M and a CPU.
+# Of the whole solver, over its matrix products alone: measured on SmolLM2-135M and a CPU, and projected for 72B.
 TIME_OVERHEAD = 1.6
+# Assumed, since a probe would have to write gigabytes to get past the caches.
+DISK_BYTES_PER_SECOND = 1e9
 # Memory is an estimate, so a run is refused only if it is short by more than this.
 DOUBT = 1.25
 # Threads and clocks take a while to come up to speed.
 PROBE_SECONDS = 1.0
+PROBE_SIZE = {"cuda": 8192, "cpu": 1024}
 
 
+@ops.fp32_precision("ieee")
 def run_plan(recipe: Recipe) -> Plan:
     location = locate(recipe.model, recipe.revision)
     source = Architecture(read_json(location.folder / CONFIG))
     needs = Needs(recipe, location, source, check_recipe(recipe, source, Tokenizer(location.folder)))
     ram, gpu = needs.footprint.peaks()
+    seconds = _device_seconds(needs)
+    disk_traffic = needs.disk_traffic_bytes(seconds)
     return Plan(
         model=location.name,
         device=describe(needs.device),
@@ -45,7 +54,9 @@ def run_plan(recipe: Recipe) -> Plan:
         disk_bytes=needs.download_bytes + needs.run_bytes,
         ram_bytes=ram,
         gpu_bytes=gpu,
-        seconds=TIME_OVERHEAD * needs.footprint.operations() / _operations_per_second(needs.device),
+        transfer_bytes=needs.transfer_bytes,
+        disk_traffic_bytes=disk_traffic,
+        seconds=seconds + disk_traffic / DISK_BYTES_PER_SECOND,
         padding=needs.padding,
         engines=engine_table(needs.architecture, needs.schemes, recipe.validate.tp),
         shortages=needs.shortages(),
@@ -65,7 +76,7 @@ class Needs:
         self.output_bytes = self._output_bytes()
         outer = self.value_bytes * (_parameters(self.architecture) - self.architecture.weight_count)
         self.footprint = Footprint(recipe, self.architecture, self.output_bytes - outer, self.device)
-        # The activations after one block go when those after the next are safe, and old weights when a repair is.
+        # The activations of one save go when those of the next are safe, and old weights when a repair is.
         copy = self.output_bytes if recipe.repair.enabled else 0
         self.run_bytes = self.output_bytes + max(copy, 2 * self.footprint.stream_bytes)
 
@@ -79,6 +90,22 @@ class Needs:
             specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()
             total += sum(math.prod(spec.shape) * (2 if "F16" in spec.dtypes else 4) for spec in specs)
         return total
+
+    @property
+    def transfer_bytes(self) -> int:
+        """Between the host and a GPU while quantizing. The source goes up twice: to look for NaN, and to solve."""
+        if self.device.type != "cuda":
+            return 0
+        activations = 0 if self.footprint.store is DeviceStore else self.footprint.moved_bytes
+        blocks = self.value_bytes * self.architecture.weight_count
+        return self.source_bytes + blocks + self.footprint.packed_bytes + activations
+
+    def disk_traffic_bytes(self, seconds: float) -> int:
+        """Read and written while quantizing for so long. A source in a folder is read once more, for its hash."""
+        footprint, blocks = self.footprint, self.architecture.depth
+        saves = min(blocks - 1, int(seconds / max(60 * self.recipe.save_minutes, seconds / blocks)))
+        activations = footprint.moved_bytes if footprint.store is DiskStore else saves * footprint.stream_bytes
+        return (2 if self.location.commit else 3) * self.source_bytes + 3 * self.output_bytes + activations
 
     def shortages(self) -> list[str]:
         found = []
@@ -111,13 +138,25 @@ def _parameters(model: Architecture) -> int:
     return model.weight_count + sum(map(math.prod, shapes.values()))
 
 
-def _operations_per_second(device: torch.device) -> float:
-    size = 4096 if device.type == "cuda" else 1024
-    times: list[float] = []
+def _device_seconds(needs: Needs) -> float:
+    """For the products and transfers of quantizing, from a short probe of each."""
+    device, (tf32_flops, fp32_flops) = needs.device, needs.footprint.flops()
+    size = PROBE_SIZE[device.type]
     matrix = torch.ones(size, size, device=device)
+    fp32_rate = 2 * size**3 / _shortest_time(lambda: ops.matmul(matrix, matrix))
+    if device.type != "cuda":
+        return TIME_OVERHEAD * (tf32_flops + fp32_flops) / fp32_rate
+    tf32_rate = 2 * size**3 / _shortest_time(lambda: ops.matmul_tf32(matrix, matrix))
+    pinned = torch.empty(size, size, pin_memory=True)
+    transfer_rate = pinned.nbytes / _shortest_time(lambda: upload(pinned, device))
+    return TIME_OVERHEAD * (tf32_flops / tf32_rate + fp32_flops / fp32_rate) + needs.transfer_bytes / transfer_rate
+
+
+def _shortest_time(make_matrix: Callable[[], torch.Tensor]) -> float:
+    times: list[float] = []
     while sum(times) < PROBE_SECONDS or len(times) < 3:
         started = time.perf_counter()
         # Reading a value waits for the device.
-        ops.matmul(matrix, matrix)[0, 0].item()
+        make_matrix()[0, 0].item()
         times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    return min(times)

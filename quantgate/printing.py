@@ -51,6 +51,8 @@ def print_plan(plan: Plan) -> None:
         "Memory, estimated:",
         f"{size(plan.ram_bytes)} of RAM" + (f", {size(plan.gpu_bytes)} on the GPU" * bool(plan.gpu_bytes)),
     )
+    transfers = f", {size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
+    say("Traffic, estimated:", f"{size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
     say("Time, estimated:", f"{timedelta(seconds=round(plan.seconds))} to quantize, and then the gate")
     say("Padding:", ", ".join(f"{key} to {value:,}" for key, value in plan.padding.items()) or "none")
     _table(

@@ -18,8 +18,9 @@ from quantgate.calibrate.team import ALONE, Team
 from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, json_text, read_json, side_files, write_json
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.errors import BadInput, QuantgateError, RunFailed
+from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
-from quantgate.model.device import release_memory
+from quantgate.model.device import gpu_peak, release_memory, reset_gpu_peak
 from quantgate.model.padding import padded_view
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
@@ -45,6 +46,7 @@ FINGERPRINTED_KEYS = (
 
 
 @torch.no_grad()
+@ops.fp32_precision("ieee")
 def run_quantize(recipe: Recipe, progress: Progress, team: Team = ALONE) -> Result:
     """The gate starts ranks of its own, so all but the team's leader return when the weights are made."""
     job = Job(recipe, progress, team)
@@ -153,10 +155,11 @@ class Job:
     def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
         recipe, samples, team, progress = self.recipe, self.samples, self.team, self.progress
         started, earlier = time.monotonic(), state.seconds
+        reset_gpu_peak(team.device)
         source = padded_view(source, self.padding) if self.padding else source
         architecture = source.architecture
         if not state.shards:
-            require_finite_weights(source)
+            require_finite_weights(source, team.device, progress)
         if samples is None and recipe.method != "rtn":
             state.sequences = (
                 state.sequences
@@ -170,7 +173,7 @@ class Job:
             release_memory()
             progress.note(samples.summary(recipe.calibration.samples))
         sequences = samples.sequences if samples else []
-        log = quantize_model(source, sequences, recipe, self.run.unfinished, state, team, progress)
+        log = quantize_model(source, sequences, recipe, recipe.save_minutes, self.run.unfinished, state, team, progress)
         return architecture, {
             "calibration": samples.account() if samples else None,
             "widest_input": architecture.widest_input,
@@ -180,6 +183,7 @@ class Job:
             "ranking": log.ranking(),
             "ranks": team.size,
             "seconds": earlier + time.monotonic() - started,
+            "peak_gpu_bytes": gpu_peak(team.device),
         }
 
     def gate(self, weights: Path, earlier: Report) -> tuple[Path, Report]:

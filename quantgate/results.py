@@ -48,6 +48,9 @@ class Plan:
     disk_bytes: int
     ram_bytes: int
     gpu_bytes: int
+    # While quantizing: between the host and the GPU, and from and to the disk.
+    transfer_bytes: int = 0
+    disk_traffic_bytes: int = 0
     seconds: float
     padding: dict[str, int]
     engines: list[dict[str, Any]]

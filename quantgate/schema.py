@@ -11,6 +11,7 @@ from quantgate.validate.settings import GateSettings
 
 RECIPE_VERSION = 1
 MAX_CACHE_GIB = 1 << 20
+MAX_SAVE_MINUTES = 1 << 20
 
 
 @dataclass(kw_only=True)
@@ -21,6 +22,7 @@ class Recipe(QuantizeSettings):
     output: str | None = None
     overwrite: bool = False
     resume: bool = True
+    save_minutes: float = 10.0
     cache_gib: float | None = None
     calibration: CalibrationSettings = field(default_factory=CalibrationSettings)
     validate: GateSettings = field(default_factory=GateSettings)
@@ -37,6 +39,7 @@ class Recipe(QuantizeSettings):
         if self.push.repo and not (self.validate.enabled and self.validate.language):
             raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
         require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
+        require_between("save_minutes", self.save_minutes, 0, MAX_SAVE_MINUTES)
         super().__post_init__()
 
 

@@ -26,15 +26,17 @@ def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: S
     def factors(exponent: float) -> Tensor:
         return (relative**exponent).clamp(max=MAX_FACTOR)
 
-    def output_error(slab: Tensor, exponent: float) -> float:
+    def output_error(slab: Tensor, exponent: float) -> Tensor:
         rows = factors(exponent)[:, None]
         groups = in_groups(slab * rows, scheme)
         error = covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1) / rows
-        return float((ops.matmul(hessian, error) * error).sum())
+        return (ops.matmul(hessian, error) * error).sum().double()
 
     own = weight[:, team.share(weight.shape[1])]
-    errors = [sum(output_error(own[:, part], exponent) for part in slabs(own)) for exponent in EXPONENTS]
-    return factors(EXPONENTS[int(team.sum_(torch.tensor(errors, dtype=torch.float64)).argmin())])
+    errors = weight.new_zeros(len(EXPONENTS), dtype=torch.float64)
+    for part in slabs(own):
+        errors += torch.stack([output_error(own[:, part], exponent) for exponent in EXPONENTS])
+    return factors(EXPONENTS[int(team.sum_(errors).argmin())])
 
 
 def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:

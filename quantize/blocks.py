@@ -13,14 +13,17 @@ from quantgate.errors import BadInput
 from quantgate.model.decoder import Chunk
 from quantgate.model.device import free_memory, release_memory
 from quantgate.model.storage import stored_tensors
-from quantgate.quantize.branches import OpenBranch, Routing, first_tokens
+from quantgate.quantize.branches import OpenBranch, Routing
 from quantgate.quantize.folding import Folder
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.solving import solve
 from quantgate.quantize.streams import OURS, SOURCE, Streams
+from quantgate.transfers import upload
 
 RANKING_TOKENS = 256
+# Of the free memory, what may keep a writer's inputs between its two passes.
+KEPT_SHARE = 1 / 8
 
 
 @dataclass
@@ -71,7 +74,7 @@ class BlockSolver:
             small |= {name: block.linears[name].dense().T for name in branch.routers}
             tensors |= {f"{block.prefix}.{name}.weight": own.to(stored_dtype(name)) for name, own in small.items()}
         dtype = stored_dtype(block.branches[0].norm)
-        weights = {name: linear.weight for name, linear in block.linears.items()} | self._packed
+        weights = {name: self._packed.get(name) or linear.dense() for name, linear in block.linears.items()}
         biases = {name: linear.bias for name, linear in block.linears.items() if linear.bias is not None}
         tensors |= {f"{block.prefix}.{name}.bias": bias.to(dtype) for name, bias in biases.items()}
         return tensors | stored_tensors(self.source.architecture, index, weights, self.schemes, dtype)
@@ -80,18 +83,18 @@ class BlockSolver:
         """They share an input, and so one Hessian and one solve."""
         names, follows = opened.branch.readers, self.streams.follow_source
         statistics = self._statistics(opened, names[0], "inputs" if follows else None)
-        for stream in self.streams.own:
-            chunk = stream.chunk()
+        for stream, residuals in self.streams.each(*self.streams.kinds):
+            chunk = Chunk(stream.spans, residuals[0])
             normed, shortfall = opened.read(chunk.hidden), None
             if follows:
                 # The source stream passes the whole branch now, while its weights are the source's.
-                source_normed = opened.read(source := stream.read(SOURCE))
+                source_normed = opened.read(source := residuals[1])
                 shortfall = source_normed - normed
-                stream.write(SOURCE, opened.write(source, opened.mix(source_normed, chunk)))
+                self.streams.write(stream, SOURCE, opened.write(source, opened.mix(source_normed, chunk)))
             if statistics:
                 lengths = [span.length for span in stream.spans]
                 attends = opened.branch.kind == "attention"
-                statistics.add(normed, shortfall, sink_weights(lengths).to(self.device) if attends else None)
+                statistics.add(normed, shortfall, upload(sink_weights(lengths), self.device) if attends else None)
         self._quantize(opened, names, statistics)
 
     def _quantize_writer(self, opened: OpenBranch) -> None:
@@ -101,12 +104,13 @@ class BlockSolver:
         aims = self.streams.follow_source and not opened.post_norm
         statistics = self._statistics(opened, name, "outputs" if aims else None)
         kept: dict[str, Tensor] = {}
-        room = free_memory(self.device) // 8
-        for stream in self.streams.own if statistics else ():
-            chunk = stream.chunk()
+        room = KEPT_SHARE * free_memory(self.device)
+        kinds = (OURS, SOURCE) if aims else (OURS,)
+        for stream, residuals in self.streams.each(*kinds) if statistics else ():
+            chunk = Chunk(stream.spans, residuals[0])
             inner = opened.mix(opened.read(chunk.hidden), chunk)
             if statistics and aims:
-                target, bias = stream.read(SOURCE), opened.linears[name].bias
+                target, bias = residuals[1], opened.linears[name].bias
                 missing = (target - chunk.hidden).div_(opened.factor)
                 statistics.add(inner, missing if bias is None else missing - bias, token_weights(token_power(target)))
             elif statistics:
@@ -114,10 +118,9 @@ class BlockSolver:
             if (room := room - inner.nbytes) > 0:
                 kept[stream.name] = inner
         self._quantize(opened, (name,), statistics)
-        for stream in self.streams.own:
-            chunk = stream.chunk()
+        for stream, chunk in self.streams.chunks():
             inner = kept.pop(stream.name) if stream.name in kept else opened.mix(opened.read(chunk.hidden), chunk)
-            stream.write(OURS, opened.write(chunk.hidden, inner))
+            self.streams.write(stream, OURS, opened.write(chunk.hidden, inner))
 
     def _quantize_experts(self, opened: OpenBranch, routing: Routing | None) -> None:
         """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
@@ -139,9 +142,8 @@ class BlockSolver:
             self._rank(opened, (opened.branch.output,), quantized, exact, opened.run(sample.hidden, sample))
 
     def _advance(self, opened: OpenBranch, kind: str) -> None:
-        for stream in self.streams.own if kind in self.streams.kinds else ():
-            chunk = Chunk(stream.spans, stream.read(kind))
-            stream.write(kind, opened.run(chunk.hidden, chunk))
+        for stream, chunk in self.streams.chunks(kind) if kind in self.streams.kinds else ():
+            self.streams.write(stream, kind, opened.run(chunk.hidden, chunk))
 
     def _statistics(
         self, opened: OpenBranch, name: str, aim: Literal["inputs", "outputs"] | None
@@ -158,6 +160,7 @@ class BlockSolver:
         scheme = self.schemes.get(module := f"{opened.prefix}.{names[0]}")
         if scheme is None:
             return
+        opened.finite_peaks()
         weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.streams.team)
         if damp != self.settings.damp:
             self.log.raised_damping[module] = damp
@@ -176,7 +179,7 @@ class BlockSolver:
             self._rank(opened, names, list(names), exact, opened.run(sample.hidden, sample))
 
     def _sample(self) -> Chunk | None:
-        return first_tokens(self.streams.own[0].chunk(), RANKING_TOKENS) if self.streams.own else None
+        return self.streams.first_tokens(RANKING_TOKENS) if self.streams.own else None
 
     def _rank(
         self, opened: OpenBranch, names: tuple[str, ...], linears: list[str], exact: Tensor, rounded: Tensor
@@ -189,7 +192,7 @@ class BlockSolver:
 
     def _note_overflow(self, opened: OpenBranch) -> None:
         def hot() -> Iterator[dict[str, Any]]:
-            for point, peak in opened.peaks.items():
+            for point, peak in opened.finite_peaks().items():
                 if peak > torch.finfo(torch.float16).max:
                     yield {**point._asdict(), "peak": peak}
 

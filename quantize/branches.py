@@ -7,22 +7,14 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from quantgate.calibrate.statistics import require_finite, token_power
-from quantgate.model.attention import Span
+from quantgate.calibrate.statistics import absmax, require_finite, token_power
 from quantgate.model.block import Block
 from quantgate.model.decoder import Chunk, Decoder
 from quantgate.model.families import Branch
 from quantgate.model.mixture import nearest_tokens
 from quantgate.model.taps import INNER, RESIDUAL_SUM, Point
-from quantgate.quantize.streams import OURS, Streams
-
-
-def first_tokens(chunk: Chunk, count: int) -> Chunk:
-    spans: list[Span] = []
-    for span in chunk.spans:
-        if (room := count - sum(own.length for own in spans)) > 0:
-            spans.append(Span(min(span.length, room)))
-    return Chunk(spans, chunk.hidden[:count])
+from quantgate.quantize.streams import Streams
+from quantgate.transfers import download
 
 
 class OpenBranch:
@@ -34,17 +26,24 @@ class OpenBranch:
         self.norm = block.module.get_submodule(branch.norm)
         self.post_norm = block.module.get_submodule(branch.post_norm) if branch.post_norm else None
         self.factor = architecture.family.branch_factor(architecture.config)
-        # The largest magnitude seen at each point.
-        self.peaks: dict[Point, float] = {}
+        # They stay on the device, so that no pass waits for it.
+        self._peaks: dict[Point, Tensor] = {}
         self._mixer = block.module.get_submodule(branch.mixer)
         if not branch.routers:
             block.module.set_submodule(branch.output, nn.Identity())
 
     def see(self, module: str, place: str, values: Tensor) -> Tensor:
-        point = Point(f"{self.prefix}.{module}", place)
-        peak = require_finite(values, f"the {place} of {point.module}")
-        self.peaks[point] = max(peak, self.peaks.get(point, 0))
+        point, peak = Point(f"{self.prefix}.{module}", place), absmax(values)
+        self._peaks[point] = peak.maximum(self._peaks[point]) if point in self._peaks else peak
         return values
+
+    def finite_peaks(self) -> dict[Point, float]:
+        """The largest magnitude seen at each point, in order of execution. Stops at the first that is not finite."""
+        values = torch.stack(list(self._peaks.values())).tolist() if self._peaks else []
+        peaks = dict(zip(self._peaks, values, strict=True))
+        for point, peak in peaks.items():
+            require_finite(peak, f"the {point.place} of {point.module}")
+        return peaks
 
     def read(self, hidden: Tensor) -> Tensor:
         """The readers' input."""
@@ -99,7 +98,7 @@ class Routing:
     def __init__(self, opened: OpenBranch, streams: Streams) -> None:
         assert opened.block.mixture
         self._opened, self._streams, self._mixture = opened, streams, opened.block.mixture
-        self._tokens = [[route.tokens.cpu() for route in self._mixture.route(x)] for x in self._all_inputs()]
+        self._tokens = [download([route.tokens for route in self._mixture.route(x)]) for x in self._all_inputs()]
         units, architecture = opened.branch.units, opened.decoder.architecture
         own = torch.tensor([sum(len(tokens[number]) for tokens in self._tokens) for number in range(len(units))])
         # With fewer tokens than inputs, a Hessian knows nothing of some directions.
@@ -114,12 +113,12 @@ class Routing:
                 tokens[number] = torch.cat([tokens[number], nearest]).unique()
 
     def _all_inputs(self) -> Iterator[Tensor]:
-        return (self._opened.read(stream.read()) for stream in self._streams.own)
+        return (self._opened.read(chunk.hidden) for _, chunk in self._streams.chunks())
 
     def inputs(self, number: int) -> Iterator[Tensor]:
         for stream, tokens in zip(self._streams.own, self._tokens, strict=True):
             if len(tokens[number]):
-                yield self._opened.norm(stream.read(OURS, tokens[number]))
+                yield self._opened.norm(self._streams.rows(stream, tokens[number]))
 
     def inners(self, number: int) -> Iterator[Tensor]:
         writer, expert = self._opened.branch.units[number].writer, self._mixture.experts[number]

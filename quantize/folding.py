@@ -26,7 +26,7 @@ class Folder:
     def fold(self, routing: Routing | None, norm_dtype: torch.dtype) -> None:
         opened, branch = self.opened, self.opened.branch
         if quantized := tuple(name for name in branch.readers if f"{opened.prefix}.{name}" in self.schemes):
-            factors = self._search(quantized, ((opened.read(own.read()), None) for own in self.streams.own))
+            factors = self._search(quantized, ((opened.read(chunk.hidden), None) for _, chunk in self.streams.chunks()))
             offset = opened.decoder.architecture.family.norm_offset
             factors = _divide_norm(opened.norm.get_parameter("weight"), offset, factors, norm_dtype)
             for reader in (opened.linears[name] for name in (*branch.readers, *branch.routers)):
@@ -37,7 +37,7 @@ class Folder:
 
     def _inners(self) -> Iterator[Batch]:
         opened = self.opened
-        for chunk in (stream.chunk() for stream in self.streams.own):
+        for _, chunk in self.streams.chunks():
             inner = opened.mix(opened.read(chunk.hidden), chunk)
             normed_next = opened.result(inner) if opened.post_norm else opened.write(chunk.hidden, inner)
             yield inner, token_weights(token_power(normed_next))
@@ -49,6 +49,7 @@ class Folder:
         for x, weights in batches:
             statistics.add(x, token_weights=weights)
             magnitude += x.abs().sum(0) if weights is None else weights[:, 0] @ x.abs()
+        self.opened.finite_peaks()
         by_channel = team.sum_(magnitude).view(layout)
         shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
         return search_factors(weight, statistics.finish(team)[0], shared, self.schemes[module], team)

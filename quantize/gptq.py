@@ -10,6 +10,7 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.kernels import ops
 from quantgate.quantize.grid import Grid, Solution, candidate_grids, search_grid
 from quantgate.quantize.hessian import Factor
+from quantgate.transfers import upload
 
 # In a longer group the luck of single roundings averages out, so trying each scale gains too little.
 LONGEST_TRIED_GROUP = 128
@@ -33,7 +34,7 @@ def solve_gptq(
     A group is a run of inputs in the factor's order. Its grid is chosen when the solver gets there.
     """
     inputs, length = len(weight), scheme.group_length(len(weight))
-    pivots = factor.root.diagonal()
+    pivots, factors = factor.root.diagonal(), upload(torch.tensor(scale_factors), weight.device)
     errors, codes, grids = weight[factor.order], torch.empty_like(weight, dtype=torch.uint8), []
     for start in range(0, inputs, length):
         rows = slice(start, start + length)
@@ -43,7 +44,7 @@ def solve_gptq(
         if start:
             carried = ops.matmul(feedback[:, :start], errors[:start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
-        codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed, scale_factors)
+        codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed, factors)
         errors[rows] -= (codes[rows] - grid.zeros) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts) for parts in zip(*grids, strict=True))
@@ -54,7 +55,7 @@ def solve_gptq(
 
 
 def _solve_group(
-    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]
+    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool, factors: Tensor
 ) -> tuple[Tensor, Grid]:
     """Round the group on every candidate grid, and keep for each output the one that came out best."""
     if len(wanted) <= LONGEST_TRIED_GROUP:

@@ -1,6 +1,6 @@
 """Each group's scale and zero point, and rounding to them. Weights are [inputs, outputs] throughout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -80,10 +80,10 @@ def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
     return _grid(*_extent(groups), scheme, 1.0, signed)
 
 
-def candidate_grids(group: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]) -> Grid:
+def candidate_grids(group: Tensor, scheme: Scheme, signed: bool, factors: Tensor) -> Grid:
     """For one group, [group size, outputs], the grids at each factor, as [factors, outputs]."""
     low, high = _extent(group[None])
-    return _grid(low[0], high[0], scheme, group.new_tensor(factors)[:, None], signed)
+    return _grid(low[0], high[0], scheme, factors[:, None], signed)
 
 
 def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:

@@ -1,105 +1,135 @@
-"""The calibration tokens between blocks: in memory where they fit, else on disk, and on disk after every block."""
+"""The calibration tokens between blocks, and the files from which a run resumes them."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantgate.calibrate.team import Team
 from quantgate.checkpoint.files import flush
-from quantgate.checkpoint.tensors import Index, load_tensor, save_shard
 from quantgate.model.attention import Span
 from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
-from quantgate.model.device import free_memory
+from quantgate.quantize.cost import SolverCost
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.stores import DiskStore, Key, choose_store
 
 # The residual in the model as quantized so far, and in the source.
 OURS, SOURCE = "ours", "source"
 
 
-class Stream:
+def sequences_per_stream(longest: int, device: torch.device) -> int:
+    return max(1, CHUNK_TOKENS[device.type] // longest)
+
+
+class Stream(NamedTuple):
     """A few sequences that pass through a block together."""
 
-    def __init__(self, name: str, sequences: list[list[int]], owner: "Streams") -> None:
-        self.name, self._sequences, self._owner = name, sequences, owner
-        self.spans = [Span(len(tokens)) for tokens in sequences]
-        self.length = sum(map(len, sequences))
-        self._held: dict[str, Tensor] = {}
+    name: str
+    sequences: list[list[int]]
 
-    def file(self, kind: str, blocks: int) -> Path:
-        return self._owner.folder / str(blocks) / f"{self.name}-{kind}.safetensors"
+    @property
+    def spans(self) -> list[Span]:
+        return [Span(len(tokens)) for tokens in self.sequences]
 
-    def read(self, kind: str = OURS, tokens: Index = slice(None)) -> Tensor:
-        """[tokens, width], on the device."""
-        owner = self._owner
-        if kind in self._held:
-            return self._held[kind][tokens].to(owner.decoder.device)
-        for path in (self.file(kind, owner.blocks + 1), self.file(kind, owner.blocks)):
-            if path.exists():
-                return load_tensor(path, kind, tokens).to(owner.decoder.device)
-        if owner.blocks:
-            raise FileNotFoundError(path)
-        return owner.decoder.embed(torch.tensor([token for own in self._sequences for token in own])[tokens])
-
-    def chunk(self) -> Chunk:
-        return Chunk(self.spans, self.read())
-
-    def write(self, kind: str, hidden: Tensor) -> None:
-        if self._owner.in_memory:
-            self._held[kind] = hidden.cpu()
-        else:
-            save_shard({kind: hidden}, self.file(kind, self._owner.blocks + 1))
-
-    def save(self) -> None:
-        for kind in self._owner.kinds:
-            path = self.file(kind, self._owner.blocks + 1)
-            if kind in self._held:
-                save_shard({kind: self._held[kind]}, path)
-            flush(path)
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.sequences))
 
 
 class Streams:
     """One rank's streams. Their files do not name the rank, so any number of ranks can resume them."""
 
     def __init__(
-        self, decoder: Decoder, sequences: list[list[int]], follow_source: bool, folder: Path, team: Team
+        self, decoder: Decoder, sequences: list[list[int]], settings: QuantizeSettings, folder: Path, team: Team
     ) -> None:
-        self.decoder, self.folder, self.team, self.blocks = decoder, folder, team, 0
-        self.kinds = (OURS, SOURCE) if follow_source else (OURS,)
-        self.follow_source, self.tokens = follow_source, sum(map(len, sequences))
-        at_once = max(1, CHUNK_TOKENS[decoder.device.type] // max(map(len, sequences), default=1))
-        starts = range(0, len(sequences), at_once)
+        self.decoder, self.folder, self.team = decoder, folder, team
+        self.follow_source, self.tokens = settings.effort == "full", sum(map(len, sequences))
+        self.kinds = (OURS, SOURCE) if self.follow_source else (OURS,)
+        device, architecture = decoder.device, decoder.architecture
+        at_once = sequences_per_stream(max(map(len, sequences), default=1), device)
         # Files are named by their sequences, since a CPU and a GPU group them differently.
-        self.own = [
-            Stream(f"{start}+{at_once}", sequences[start : start + at_once], self)
-            for start in starts[team.rank :: team.size]
+        streams = [
+            Stream(f"{start}+{at_once}", sequences[start : start + at_once])
+            for start in range(0, len(sequences), at_once)
         ]
-        self.in_memory = fit_in_memory(4 * self.tokens * decoder.architecture.width * len(self.kinds))
+        self.own = streams[team.rank :: team.size]
+        self._keys = [Key(stream.name, kind) for stream in self.own for kind in self.kinds]
+        sizes = [4 * stream.length * architecture.width for stream in streams] * len(self.kinds)
+        solver_bytes = team.neighbours * SolverCost(architecture, self.tokens, settings, device).peak_bytes
+        self._store = choose_store(sizes, solver_bytes, device, team.neighbours / team.size)(device)
+
+    def each(self, *kinds: str) -> Iterator[tuple[Stream, list[Tensor]]]:
+        """Each stream with its residuals of these kinds, [tokens, width]. Meanwhile the next are on their way."""
+        fetches = ([self._store.fetch(Key(stream.name, kind)) for kind in kinds] for stream in self.own)
+        coming = next(fetches, [])
+        for stream in self.own:
+            arrived, coming = [wait() for wait in coming], next(fetches, [])
+            yield stream, arrived
+
+    def chunks(self, kind: str = OURS) -> Iterator[tuple[Stream, Chunk]]:
+        return ((stream, Chunk(stream.spans, hidden)) for stream, (hidden,) in self.each(kind))
+
+    def rows(self, stream: Stream, tokens: Tensor) -> Tensor:
+        return self._store.rows(Key(stream.name, OURS), tokens)
+
+    def first_tokens(self, count: int) -> Chunk:
+        spans: list[Span] = []
+        for span in self.own[0].spans:
+            if (room := count - sum(own.length for own in spans)) > 0:
+                spans.append(Span(min(span.length, room)))
+        return Chunk(spans, self.rows(self.own[0], torch.arange(min(count, self.own[0].length))))
+
+    def write(self, stream: Stream, kind: str, hidden: Tensor) -> None:
+        self._store.write(Key(stream.name, kind), hidden)
+
+    @property
+    def is_free_to_save(self) -> bool:
+        return not self.tokens or isinstance(self._store, DiskStore)
 
     def can_resume(self, blocks: int) -> bool:
-        return all(self.team.exchange(all(own.file(kind, blocks).exists() for own in self.own for kind in self.kinds)))
+        return all(self.team.exchange(all(key.file(self._folder_after(blocks)).exists() for key in self._keys)))
 
-    def start_at(self, blocks: int) -> None:
-        """Whatever a killed run left of the next block goes."""
-        self.blocks = blocks
+    def _folder_after(self, blocks: int) -> Path:
+        return self.folder / str(blocks)
+
+    def start_after(self, blocks: int) -> None:
+        """Take up the saved residuals, or after no block the embeddings."""
+        self.keep_only(blocks)
+        if blocks:
+            for key in self._keys:
+                self._store.restore(key, self._folder_after(blocks))
+            return
+        for stream in self.own:
+            embedded = self.decoder.embed(torch.tensor([token for tokens in stream.sequences for token in tokens]))
+            for kind in self.kinds:
+                self.write(stream, kind, embedded)
+
+    def keep_only(self, blocks: int) -> None:
+        """Delete older saves, and whatever a killed run left of a later one."""
         self.team.exchange(None)
-        for stale in (path for path in self.folder.glob("*") if path.name != str(blocks)):
+        for stale in (path for path in self.folder.glob("*") if path != self._folder_after(blocks)):
             shutil.rmtree(stale, ignore_errors=True)
         self.team.exchange(None)
-        (self.folder / str(blocks + 1)).mkdir(parents=True, exist_ok=True)
+        self._aim_at(blocks + 1)
 
-    def save(self) -> None:
-        """When this returns, every rank's streams are safe on disk."""
-        for stream in self.own:
-            stream.save()
-        flush(self.folder / str(self.blocks + 1))
+    def _aim_at(self, blocks: int) -> None:
+        self._store.folder = self._folder_after(blocks)
+        self._store.folder.mkdir(parents=True, exist_ok=True)
+
+    def save(self, blocks: int) -> None:
+        """When this returns, every rank's streams are safe on disk, as those after `blocks` blocks."""
+        self._aim_at(blocks)
+        for key in self._keys:
+            self._store.save(key)
+            flush(key.file(self._store.folder))
+        flush(self._store.folder)
+        flush(self.folder)
         self.team.exchange(None)
 
     def discard(self) -> None:
         self.team.exchange(None)
-        self.own.clear()
+        del self._store
         shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def fit_in_memory(size: int) -> bool:
-    return size <= free_memory(torch.device("cpu")) // 4

@@ -202,7 +202,7 @@ def test_the_exllama_sum_matches_a_plain_loop():
         if first % 8 < 2
         for last in range(first, first + 8, 2)
     ]
-    torch.testing.assert_close(hazards.exllama_sums(x, lambda: weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
+    torch.testing.assert_close(hazards.exllama_sums(x, weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
 
 
 @pytest.mark.parametrize(

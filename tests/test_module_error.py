@@ -12,7 +12,7 @@ INPUTS, OUTPUTS = 96, 50
 
 @pytest.fixture(autouse=True, params=[1, 7, OUTPUTS])
 def outputs_at_once(request, monkeypatch):
-    monkeypatch.setattr(module_error, "WEIGHTS_AT_ONCE", request.param * INPUTS)
+    monkeypatch.setitem(module_error.WEIGHTS_AT_ONCE, "cpu", request.param * INPUTS)
 
 
 def rounded():

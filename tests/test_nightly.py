@@ -44,13 +44,15 @@ def night(monkeypatch, tmp_path):
     """Runs a night whose one job reports the given figures."""
     suite = write_suite(tmp_path, [{"checkpoint": "org/name"}])
 
-    def run(*overrides, kl=0.1, headroom=8.0, time=100.0, memory=2.0, torch="2.13", findings=()):
+    def run(*overrides, kl=0.1, headroom=8.0, time=100.0, memory=2.0, gpu_gib=40, torch="2.13", findings=()):
         report = api.Report(
             verdict="rejected" if findings else "accepted",
             findings=list(findings),
             quality={"kl_source": kl},
             ranges=[{"place": "output", "peak": 1.0, "headroom": headroom}],
             versions={"torch": torch},
+            peak_gpu_bytes=30 << 30,
+            quantization={"peak_gpu_bytes": gpu_gib << 30},
         )
         outcome = Outcome(int(bool(findings)), report, {"time": time, "memory": memory})
         monkeypatch.setattr(watching, "run_jobs", lambda *unused: [outcome])
@@ -67,6 +69,7 @@ def night(monkeypatch, tmp_path):
         ({"headroom": 7.5}, {"headroom": 4.0}, "Headroom went"),
         ({"time": 130.0}, {"time": 300.0}, "Time went"),
         ({"memory": 2.2}, {"memory": 4.0}, "Memory went"),
+        ({"gpu_gib": 20}, {"gpu_gib": 50}, "GPU memory went from 30.00 GiB to 50.00 GiB"),
     ],
 )
 def test_noise_passes_and_a_bad_night_never_becomes_the_baseline(night, noise, worse, says):

@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
-from quantgate.quantize import grid, streams
+from quantgate.quantize import grid, loop, stores, streams
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.validate import matrix
 
@@ -20,6 +21,7 @@ from editing import copy_model, edit_tensors, load_tensors, scale_residual
 from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy
 
 GATE = ("validate.enabled=true", "validate.language=false", "validate.lengths=[64]")
+EACH_BLOCK = "save_minutes=0"
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,7 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     whole = quantize(deep, tmp_path / "whole", *overrides).report
     # Activations on disk, and a stop between two branches, leave half a block's files behind.
     with monkeypatch.context() as patch:
-        patch.setattr(streams, "fit_in_memory", lambda size: False)
+        patch.setattr(streams, "choose_store", lambda *arguments: stores.DiskStore)
         interrupt(patch, BlockSolver, "_quantize_writer", 5, deep, tmp_path / "run", *overrides)
     assert listing(tmp_path / "run") == [".unfinished", "report"]
     monkeypatch.setattr("quantgate.quantizing.sample_from_model", None)
@@ -53,9 +55,21 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     assert listing(tmp_path / "run") == ["report", "unvalidated"]
 
 
+def test_activations_are_saved_on_a_timer_and_later_blocks_are_made_again(tmp_path, monkeypatch):
+    source = save_random_model(tmp_path / "source", num_hidden_layers=7, max_position_embeddings=64)
+    whole = quantize(source, tmp_path / "whole").report
+    blocks, saves = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, streams.Streams, "save")
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 4 * 60 * len(blocks)))
+    interrupt(monkeypatch, BlockSolver, "quantize_block", 5, source, tmp_path / "run")
+    assert [done for _, done in saves] == [3] and len(listing(tmp_path / "run/.unfinished/weights")) == 5
+    resumed = quantize(source, tmp_path / "run", "save_minutes=20").report
+    assert [index for _, index in blocks] == [0, 1, 2, 3, 4, 3, 4, 5, 6] and len(saves) == 1
+    assert resumed.files == whole.files and resumed.quantization["ranking"] == whole.quantization["ranking"]
+
+
 def test_a_change_of_source_data_or_settings_is_noticed_and_nothing_is_lost(deep, tmp_path, monkeypatch):
     source, run = copy_model(deep, tmp_path / "source"), tmp_path / "run"
-    interrupt(monkeypatch, BlockSolver, "quantize_block", 2, source, run)
+    interrupt(monkeypatch, BlockSolver, "quantize_block", 2, source, run, EACH_BLOCK)
     before = hash_files(run / ".unfinished")
     with edit_tensors(other := copy_model(deep, tmp_path / "other")) as tensors:
         tensors["model.norm.weight"][0] += 1
@@ -71,7 +85,7 @@ def test_a_change_of_source_data_or_settings_is_noticed_and_nothing_is_lost(deep
 
 @pytest.mark.parametrize("victim", ["weights/model-00001*", "streams/2/*"])
 def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
-    interrupt(monkeypatch, BlockSolver, "quantize_block", 2, deep, tmp_path / "run")
+    interrupt(monkeypatch, BlockSolver, "quantize_block", 2, deep, tmp_path / "run", EACH_BLOCK)
     path = next((tmp_path / "run/.unfinished").glob(victim))
     path.write_bytes(path.read_bytes()[:-1] + b"x") if "weights" in victim else path.unlink()
     assert quantize(deep, tmp_path / "run").report.files == quantize(deep, tmp_path / "whole").report.files

@@ -39,7 +39,7 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
     offsets = {}
     for module, scheme in model.schemes.items():
         try:
-            weight = model.weight(module).to(device)
+            weight = model.weight(module, device)
         except DamagedCheckpoint as error:
             yield damage(error)
             continue

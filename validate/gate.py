@@ -14,7 +14,7 @@ from quantgate.checkpoint.locate import Location
 from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.kernels import ops
 from quantgate.model import engines
-from quantgate.model.device import default_device, describe, release_memory
+from quantgate.model.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
 from quantgate.model.engine_names import ENGINE_TITLES
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
@@ -47,6 +47,7 @@ def new_report() -> Report:
 
 
 @torch.no_grad()
+@ops.fp32_precision("ieee")
 def run_gate(
     checkpoint: Location, source_folder: Path | None, settings: GateSettings, means: Means, reach: float = 0
 ) -> Judgement:
@@ -59,6 +60,7 @@ def run_gate(
     check_servers(settings)
     folder = checkpoint.folder
     started, report, device = time.monotonic(), new_report(), default_device()
+    reset_gpu_peak(device)
     source = _open_source(source_folder) if source_folder else None
     before = _file_states(folder)
     with means.progress.stage("Auditing the files", 1):
@@ -82,6 +84,7 @@ def run_gate(
     passed = complete and all(cell.passed for cell in report.cells) and not report.rejections
     report.verdict = "accepted" if passed else "rejected"
     report.seconds["gate"] = time.monotonic() - started
+    report.note_gpu_peak(gpu_peak(device))
     return Judgement(report, references)
 
 

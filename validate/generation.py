@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantgate.model.attention import KvCache, Span
+from quantgate.model.collectives import collective_device
 from quantgate.model.decoder import Chunk, Decoder
 from quantgate.model.device import release_memory
-from quantgate.model.linear import collective_device
 from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
 from quantgate.model.taps import Point, Taps

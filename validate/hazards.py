@@ -17,6 +17,7 @@ from quantgate.kernels import ops
 from quantgate.model.stored import StoredModel
 from quantgate.model.taps import INNER, ROTATED_KEYS, ROTATED_QUERIES, Point
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.transfers import upload
 from quantgate.validate import limits
 from quantgate.validate.ranges import MAX_FINDINGS, Peak, describe_token
 from quantgate.validate.report import Finding
@@ -38,14 +39,11 @@ class Sums(NamedTuple):
     by_input: Tensor
 
 
-def exllama_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) -> Sums:
+def exllama_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
     """Of each 8 inputs, the even and the odd ones each make a running fp16 sum of input × code.
 
     Sums that provably stay below `notable` are not worked out, and count as zero.
     """
-    if x.abs().amax() * 4 * LARGEST_4_BIT_CODE <= notable:
-        return Sums(x.new_zeros(len(x)), x.new_zeros(x.shape[1]))
-    weight = load()
     # Under activation order, the kernel first sorts its inputs by group.
     order, spare = weight.groups.argsort(stable=True), -x.shape[1] % 8
     lanes = torch.nn.functional.pad(x[:, order], (0, spare)).unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1, 2)
@@ -60,9 +58,9 @@ def exllama_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) ->
     return Sums(peaks.amax(1), by_sorted_input[order.argsort()])
 
 
-def marlin_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) -> Sums:
+def marlin_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
     """With one group per output, the whole sum of input × code is rounded before it is scaled."""
-    by_row = ops.matmul(x, _unscaled_codes(load())).abs().amax(-1)
+    by_row = ops.matmul(x, _unscaled_codes(weight)).abs().amax(-1)
     return Sums(by_row, by_row.max().expand(x.shape[1]))
 
 
@@ -70,7 +68,9 @@ def marlin_sums(x: Tensor, load: Callable[[], PackedWeight], notable: float) -> 
 class Kernel:
     name: str
     arithmetic: str
-    sums: Callable[[Tensor, Callable[[], PackedWeight], float], Sums]
+    sums: Callable[[Tensor, PackedWeight, float], Sums]
+    # The most that a sum can be, over the largest input.
+    gain: float = torch.inf
     # The weights that it is emulated for, and those of them that an engine would really give it.
     suits: Callable[[Scheme], bool]
     takes: Callable[[Scheme], bool]
@@ -89,6 +89,7 @@ KERNELS = (
         name="Exllama",
         arithmetic="sums input × unscaled code in fp16, on batches of up to 50 tokens",
         sums=exllama_sums,
+        gain=4 * LARGEST_4_BIT_CODE,
         suits=lambda scheme: scheme.bits == 4,
         takes=lambda scheme: scheme.sym and scheme.format != "awq",
         engines=("vllm",),
@@ -117,6 +118,8 @@ class Hazards:
         self._by_input: dict[tuple[Kernel, str], Tensor] = {}
         self.kernel_peaks: dict[tuple[Kernel, str], Peak] = {}
         self.score_peaks: dict[str, Peak] = {}
+        # Until the block ends: the inputs that a kernel would get, and their rows.
+        self._inputs: dict[tuple[Kernel, Point], list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._rotated: dict[Point, list[Tensor]] = defaultdict(list)
         # A decoded token can be alone in its batch, and any prompt's first tokens are a prompt too.
         self._smallest_batch = torch.tensor([1 if row.decoded else row.position + 1 for row in rows])
@@ -130,19 +133,27 @@ class Hazards:
     def __call__(self, point: Point, values: Tensor, rows: Tensor) -> None:
         if point.place in (ROTATED_QUERIES, ROTATED_KEYS):
             self._rotated[point].append(values)
-        for module in self._consumers.get(point, ()):
-            for kernel in (kernel for kernel in KERNELS if kernel.suits(self.model.schemes[module])):
-                batches = self._smallest_batch[rows]
-                if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
-                    self._emulate(kernel, module, values[taken], rows[taken])
+        for kernel in (kernel for kernel in KERNELS if self._fed(kernel, point)):
+            batches = self._smallest_batch[rows]
+            if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
+                self._inputs[kernel, point].append((values[upload(taken, values.device)], rows[taken]))
 
-    def _emulate(self, kernel: Kernel, module: str, x: Tensor, rows: Tensor) -> None:
-        def load() -> PackedWeight:
-            weight = self.model.weight(module)
-            assert isinstance(weight, PackedWeight)
-            return weight.to(x.device)
+    def _fed(self, kernel: Kernel, point: Point) -> list[str]:
+        return [module for module in self._consumers.get(point, ()) if kernel.suits(self.model.schemes[module])]
 
-        key, sums = (kernel, module), kernel.sums(x, load, self._notable)
+    def _kernel_sums(self) -> None:
+        inputs, self._inputs = self._inputs, defaultdict(list)
+        peaks = [x.abs().amax() for chunks in inputs.values() for x, _ in chunks]
+        in_turn = iter(torch.stack(peaks).tolist() if peaks else ())
+        for (kernel, point), chunks in inputs.items():
+            suspects = [chunk for chunk in chunks if not next(in_turn) * kernel.gain <= self._notable]
+            for module in self._fed(kernel, point) if suspects else ():
+                weight = self.model.weight(module, suspects[0][0].device)
+                assert isinstance(weight, PackedWeight)
+                for x, rows in suspects:
+                    self._note_sums((kernel, module), kernel.sums(x, weight, self._notable), rows)
+
+    def _note_sums(self, key: tuple[Kernel, str], sums: Sums, rows: Tensor) -> None:
         value, row = sums.by_row.nan_to_num(0.0).max(0)
         if value > self._notable:
             self._by_input[key] = sums.by_input.cpu().maximum(self._by_input.get(key, torch.zeros(())))
@@ -158,6 +169,7 @@ class Hazards:
         return peaks
 
     def finish_block(self) -> None:
+        self._kernel_sums()
         rotated, self._rotated = self._rotated, defaultdict(list)
         for module in {point.module for point in rotated}:
             queries, keys = (torch.cat(rotated[Point(module, place)]) for place in (ROTATED_QUERIES, ROTATED_KEYS))

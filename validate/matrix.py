@@ -127,7 +127,7 @@ class Matrix:
         stops, room = self.tokenizer.stop_tokens, cache_bytes(self.device, self.means.cache_gib, tp)
         if tp > 1:
             job = Job(self.model.folder, self.answered, stops, files, tp, max(1, torch.get_num_threads() // tp), room)
-            return run_ranks(job, self.settings.timeout, advance)
+            return self.report.note_gpu_peak(run_ranks(job, self.settings.timeout, advance))
         for dtype, path in files.items():
             save_outcomes(
                 generate(self.model, self.answered, stops, DTYPES[dtype], self.device, room, advance=advance), path

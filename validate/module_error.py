@@ -12,7 +12,8 @@ from quantgate.model.block import outputs_of
 from quantgate.validate import limits
 
 TINY = 1e-30
-WEIGHTS_AT_ONCE = 1 << 21
+# A CPU is fastest on what stays in its cache, and a GPU on few launches.
+WEIGHTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 # As many inputs as share a word of 4-bit codes.
 INPUT_RUN = 8
 
@@ -43,9 +44,9 @@ class ModuleError:
         return None
 
 
-def _parts(shape: tuple[int, ...]) -> list[slice]:
-    step = max(1, WEIGHTS_AT_ONCE // shape[0])
-    return [slice(start, start + step) for start in range(0, shape[1], step)]
+def _parts(weight: Tensor | PackedWeight) -> list[slice]:
+    step = max(1, WEIGHTS_AT_ONCE[weight.device.type] // weight.shape[0])
+    return [slice(start, start + step) for start in range(0, weight.shape[1], step)]
 
 
 def _slab(weight: Tensor | PackedWeight, part: slice) -> Tensor:
@@ -58,13 +59,13 @@ def slabs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The same outputs of both, as fp32 [inputs, outputs]. The factors, [inputs, 1] and [outputs], scale `target`."""
     by_output = torch.as_tensor(by_output, device=target.device).expand(target.shape[1])
-    for part in _parts(target.shape):
+    for part in _parts(target):
         yield _slab(weight, part), _slab(target, part) * by_input * by_output[part]
 
 
 def live_outputs(weight: Tensor | PackedWeight) -> Tensor:
     """Those that are not all zero."""
-    return torch.cat([_slab(weight, part).any(0) for part in _parts(weight.shape)]).nonzero()[:, 0]
+    return torch.cat([_slab(weight, part).any(0) for part in _parts(weight)]).nonzero()[:, 0]
 
 
 def _steps(target: Tensor, scheme: Scheme) -> Tensor:

@@ -14,6 +14,7 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.model.block import outputs_of
 from quantgate.model.families import Branch, Unit
 from quantgate.model.stored import StoredModel
+from quantgate.transfers import upload
 from quantgate.validate import limits
 from quantgate.validate.module_error import TINY, ModuleError, live_outputs, measure, slabs
 from quantgate.validate.report import Finding
@@ -33,14 +34,15 @@ class WeightComparison:
         self.errors: list[ModuleError] = []
         self.findings: list[Finding] = []
         family = model.architecture.family
-        ours, theirs = (own.tensors.load(f"{family.embedding}.weight") for own in (model, source))
+        ours, theirs = (upload(own.tensors.load(f"{family.embedding}.weight"), device) for own in (model, source))
         some = slice(TOKENS_AT_ONCE)
         self.residual_factor = float(_fit(ours[some].float(), theirs[some].float(), 1).median())
         self._compare_tokens(family.embedding, ours, theirs, 1.0, self.residual_factor)
         del ours, theirs
         self._compare_head()
-        for prefix, branch in model.architecture.all_branches():
-            self._compare_branch(prefix, branch)
+        for index, _ in zip(model.prefetching(device), source.prefetching(device), strict=True):
+            for branch in model.architecture.branches(index):
+                self._compare_branch(model.architecture.block_name(index), branch)
 
     def table(self) -> list[dict[str, Any]]:
         return [vars(error) for error in self.errors]
@@ -62,15 +64,15 @@ class WeightComparison:
         return error.complaint is None
 
     def _vector(self, model: StoredModel, name: str) -> Tensor:
-        return model.tensors.load(name).to(self.device, torch.float32)
+        return upload(model.tensors.load(name), self.device).float()
 
     def _gains(self, norm: str) -> tuple[Tensor, Tensor]:
         return self.model.gain(norm, self.device), self.source.gain(norm, self.device)
 
     def _weights(self, module: str) -> tuple[Tensor | PackedWeight, Tensor]:
-        theirs = self.source.weight(module)
+        theirs = self.source.weight(module, self.device)
         assert isinstance(theirs, Tensor)
-        return self.model.weight(module).to(self.device), theirs.to(self.device)
+        return self.model.weight(module, self.device), theirs
 
     def _compare_tokens(
         self, module: str, ours: Tensor, theirs: Tensor, our_factor: Tensor | float, their_factor: Tensor | float
@@ -78,9 +80,9 @@ class WeightComparison:
         """Row by row, since one token's row is lost in the error of the whole table."""
         worst = []
         for own, other in zip(ours.split(TOKENS_AT_ONCE), theirs.split(TOKENS_AT_ONCE), strict=True):
-            target = other.to(self.device, torch.float32) * their_factor
+            target = other.float() * their_factor
             sizes = target.norm(dim=1)
-            error = (own.to(self.device, torch.float32) * our_factor - target).norm(dim=1)
+            error = (own.float() * our_factor - target).norm(dim=1)
             # Rows of unused tokens can be small enough to vanish in fp16.
             worst.append(error / sizes.clamp(min=0.01 * float(sizes.mean()) + TINY))
         value, token = torch.cat(worst).nan_to_num(torch.inf).max(0)
@@ -90,10 +92,9 @@ class WeightComparison:
     def _compare_head(self) -> None:
         family = self.model.architecture.family
         norms = self._gains(family.final_norm)
-        ours, theirs = self.model.weight(family.head), self.source.weight(family.head)
-        assert isinstance(theirs, Tensor)
+        ours, theirs = self._weights(family.head)
         if not isinstance(ours, Tensor):
-            pairs = slabs(ours.to(self.device), theirs.to(self.device), norms[1][:, None])
+            pairs = slabs(ours, theirs, norms[1][:, None])
             scaled = ((weight * norms[0][:, None], target) for weight, target in pairs)
             self._record(measure(family.head, scaled, self.model.schemes[family.head]))
         else:

@@ -11,6 +11,7 @@ from quantgate.model.sharding import Rank, slice_of
 from quantgate.model.stored import StoredModel
 from quantgate.model.taps import INNER, PARTIAL_SUM, RESIDUAL_SUM, Point
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.transfers import download, upload
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
 from quantgate.validate.report import Finding
@@ -39,7 +40,10 @@ def describe_token(tokenizer: Tokenizer, probe: Probe, position: int, token: int
 
 
 class Ranges:
-    """An observer of a pass over `rows`. For each TP it also works out the ranks' partial sums."""
+    """An observer of a pass over `rows`. For each TP it also works out the ranks' partial sums.
+
+    What it sees stays on the device, and shows in `peaks` and `channels` only after `collect`.
+    """
 
     def __init__(self, model: StoredModel, rows: Sequence[Row], tps: Sequence[int]) -> None:
         self.model, self.rows = model, rows
@@ -51,39 +55,47 @@ class Ranges:
         self.idle_experts: list[str] = []
         self._tps = [tp for tp in tps if tp > 1]
         self._shapes = dict(model.architecture.linears())
-        self._writers: dict[str, Tensor] = {}
+        self._writers: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self._row_peaks: list[tuple[Point, int, Tensor, Tensor]] = []
+        self._channel_peaks: dict[Point, Tensor] = {}
 
     def __call__(self, point: Point, values: Tensor, rows: Tensor) -> None:
         sizes = values.abs()
-        self._record(point, 1, sizes.amax(-1), rows)
-        self.channels[point] = sizes.amax(0).cpu().maximum(self.channels.get(point, torch.zeros(())))
+        self._row_peaks.append((point, 1, sizes.amax(-1), rows))
+        by_channel = sizes.amax(0)
+        self._channel_peaks[point] = by_channel.maximum(self._channel_peaks.get(point, by_channel))
         if point.module == self.model.architecture.family.embedding:
             powers = sizes.square().mean(-1)
             self.quietest_embedding = min(
                 self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
             )
-        if point.module == self.model.architecture.family.final_norm:
-            self._writers.clear()
         for tp in self._tps if point.place in INNER.values() else ():
-            weight, bias = self._writer(point.module, values.device), self.model.bias(point.module)
+            weight, bias = self._writer(point.module, values.device)
             peaks = []
             for index in range(tp):
                 part = slice_of(self.model.architecture, self._shapes[point.module], Rank(index, tp))
                 partial = ops.matmul(values[:, part], weight[part])
-                peaks.append((partial if bias is None or index else partial + bias.to(partial)).abs().amax(-1))
-            self._record(Point(point.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0), rows)
+                peaks.append((partial if bias is None or index else partial + bias).abs().amax(-1))
+            self._row_peaks.append((Point(point.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0), rows))
 
-    def _writer(self, module: str, device: torch.device) -> Tensor:
+    def _writer(self, module: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """Those of one block are kept, since each chunk of tokens needs them again."""
         if module not in self._writers:
-            block = module.removesuffix(self._shapes[module].name)
-            self._writers = {name: own for name, own in self._writers.items() if name.startswith(block)}
-            self._writers[module] = self.model.dense(module, device)
+            bias = self.model.bias(module)
+            self._writers[module] = self.model.dense(module, device), None if bias is None else upload(bias, device)
         return self._writers[module]
 
-    def _record(self, point: Point, tp: int, peaks: Tensor, rows: Tensor) -> None:
-        value, row = peaks.nan_to_num(torch.inf, torch.inf).max(0)
-        self.add(point, Peak(float(value), self.rows[int(rows[int(row)])]), tp)
+    def collect(self) -> None:
+        """Call it after each block, and after the pass."""
+        seen, channels = self._row_peaks, self._channel_peaks
+        self._row_peaks, self._channel_peaks, self._writers = [], {}, {}
+        arrived = download([*(peaks for _, _, peaks, _ in seen), *channels.values()])
+        for (point, tp, _, rows), peaks in zip(seen, arrived, strict=False):
+            value, row = peaks.nan_to_num(torch.inf, torch.inf).max(0)
+            self.add(point, Peak(float(value), self.rows[int(rows[row])]), tp)
+        for point, peaks in zip(channels, arrived[len(seen) :], strict=True):
+            # A new tensor, which lets the pinned one go.
+            self.channels[point] = peaks.maximum(self.channels.get(point, torch.zeros(())))
 
     def add(self, point: Point, peak: Peak, tp: int = 1) -> None:
         if (point, tp) not in self.peaks or peak.value > self.peaks[point, tp].value:

@@ -1,5 +1,6 @@
 """The program of one tensor-parallel rank. `ranks.py` starts and supervises it."""
 
+import json
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 JOB_FILE = "job.pickle"
 FALLBACK_SUFFIX = ".fallback"
+PEAK_SUFFIX = ".peak"
 SECONDS_BETWEEN_BEATS = 0.2
 
 
@@ -70,7 +72,8 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
 
     from quantgate.kernels import ops
     from quantgate.model.architecture import DTYPES
-    from quantgate.model.device import default_device
+    from quantgate.model.collectives import SharedMemoryAllGather, nccl_all_gather
+    from quantgate.model.device import default_device, gpu_peak
     from quantgate.model.sharding import Rank
     from quantgate.model.stored import StoredModel
     from quantgate.validate.generation import generate
@@ -89,21 +92,25 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    has_own_gpu = torch.cuda.device_count() >= job.tp
     dist.init_process_group(
-        "nccl" if torch.cuda.device_count() >= job.tp else "gloo",
+        "nccl" if has_own_gpu else "gloo",
         store=dist.FileStore(str(scratch / "rendezvous"), job.tp),
         rank=index,
         world_size=job.tp,
         # The supervisor decides what counts as a hang.
         timeout=timedelta(days=1),
     )
+    all_gather = nccl_all_gather if has_own_gpu else SharedMemoryAllGather(scratch / "slots", index, job.tp)
+    rank = Rank(index, job.tp, all_gather)
     beat(0)
     for dtype, path in job.results.items():
         with torch.no_grad():
-            rank = Rank(index, job.tp)
             outcomes = generate(model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat)
         if index == 0:
             save_outcomes(outcomes, path)
+    if (peak := gpu_peak(device)) is not None:
+        (scratch / f"rank{index}{PEAK_SUFFIX}").write_text(json.dumps({str(device): peak}))
     dist.barrier()
     dist.destroy_process_group()
 

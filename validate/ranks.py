@@ -1,5 +1,6 @@
 """Starts the tensor-parallel ranks, watches them, and leaves none behind."""
 
+import json
 import os
 import pickle
 import selectors
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -18,14 +20,14 @@ import torch.distributed as dist
 import quantgate
 from quantgate.errors import RunFailed
 from quantgate.progress import Advance
-from quantgate.validate.rank import JOB_FILE, Job, main
+from quantgate.validate.rank import JOB_FILE, PEAK_SUFFIX, Job, main
 
 # Importing torch from a cold disk gives no sign of life, whatever `validate.timeout` is.
 STARTUP_SECONDS = 120
 
 
-def run_ranks(job: Job, timeout: float, advance: Advance) -> None:
-    """`advance` gets 1 in all for each dtype."""
+def run_ranks(job: Job, timeout: float, advance: Advance) -> int | None:
+    """Return the ranks' peak bytes on the fullest GPU, if they use any. `advance` gets 1 in all for each dtype."""
     with tempfile.TemporaryDirectory(prefix="quantgate-") as name, ExitStack() as stack:
         scratch, (lifeline, held) = Path(name), os.pipe()
         for descriptor in (lifeline, held):
@@ -41,6 +43,10 @@ def run_ranks(job: Job, timeout: float, advance: Advance) -> None:
                 stack.callback(process.wait)
                 stack.callback(process.kill)
         _supervise(ranks, scratch, timeout, advance)
+        peaks: Counter[str] = Counter()
+        for path in scratch.glob(f"*{PEAK_SUFFIX}"):
+            peaks.update(json.loads(path.read_text()))
+        return max(peaks.values(), default=None)
 
 
 def can_fork(job: Job) -> bool:

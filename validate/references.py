@@ -42,16 +42,23 @@ class References:
             self.hazards(point, values, rows)
 
         def finish_block(index: int) -> None:
+            self.ranges.collect()
             self.hazards.finish_block()
             advance(1)
 
         with progress.stage("Ranges and fp32 reference", model.architecture.depth) as advance:
             self._runs = {FP32: run_script(model, script, device, taps := Taps(observe, True), finish_block)}
+        self.ranges.collect()
         self.ranges.idle_experts = taps.idle_experts
-        if source and self.source_ranges:
+        if source and (source_ranges := self.source_ranges):
+
+            def finish_source_block(index: int) -> None:
+                source_ranges.collect()
+                advance(1)
+
             with progress.stage("Source model", source.architecture.depth) as advance:
-                taps = Taps(self.source_ranges, True)
-                self._runs[SOURCE] = run_script(source, script, device, taps, lambda index: advance(1))
+                self._runs[SOURCE] = run_script(source, script, device, Taps(source_ranges, True), finish_source_block)
+            source_ranges.collect()
 
     def score(self, probe: Probe, cases: Sequence[tuple[Answer, View | None]]) -> list[Scored]:
         def views(answer: Answer) -> dict[str, View]:

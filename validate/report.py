@@ -72,6 +72,8 @@ class Report:
     device: str = ""
     kernels: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
+    # Of the gate, on its fullest card. None without a GPU.
+    peak_gpu_bytes: int | None = None
     quantization: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None
     quality: dict[str, Any] = field(default_factory=dict)
@@ -96,6 +98,10 @@ class Report:
         finding = Finding(check="device", severity="warn", message=f"{device} ran PyTorch's kernels, since {reason}.")
         if finding not in self.findings:
             self.findings.append(finding)
+
+    def note_gpu_peak(self, size: int | None) -> None:
+        if size is not None:
+            self.peak_gpu_bytes = max(size, self.peak_gpu_bytes or 0)
 
     def failed_checks(self, cell: Cell) -> list[str]:
         return list(dict.fromkeys(finding.check for finding in self.rejections if cell.produced(finding)))

@@ -95,8 +95,9 @@ def unpack_stream(words: Tensor, bits: int, rows: int) -> Tensor:
 
 def from_stream(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> PackedWeight:
     """Build a weight from words that are packed along K."""
-    if int(groups.min()) < 0 or int(groups.max()) >= len(scales):
+    scales, zeros = scales.contiguous(), zeros.contiguous()
+    if ((groups < 0) | (groups >= len(scales))).any():
         raise DamagedCheckpoint(f"its g_idx names groups outside the {len(scales)} that have scales")
     if bits in ops.FIELD_WIDTHS:
-        return PackedWeight(words, scales, zeros, groups.to(torch.int32), bits)
+        return PackedWeight(words.contiguous(), scales, zeros, groups.to(torch.int32), bits)
     return PackedWeight.from_codes(unpack_stream(words, bits, len(groups)), scales, zeros, groups, bits)

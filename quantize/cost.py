@@ -1,0 +1,80 @@
+"""The memory and arithmetic that the block loop takes, from a model's shapes alone."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from quantgate.model.architecture import Architecture
+from quantgate.model.decoder import CHUNK_TOKENS
+from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
+from quantgate.quantize.grid import SCALE_FACTORS, SLAB_WEIGHTS
+from quantgate.quantize.settings import QuantizeSettings
+
+# Of the products in XᵀX, those on or above the diagonal's panels.
+GRAM_SHARE = 0.55
+# For each weight, in trying scales and rounding.
+ROUNDING_FLOPS = 200
+
+
+class Solve(NamedTuple):
+    inputs: int
+    outputs: int
+    # Of all tokens, those that it sees.
+    share: float
+    is_writer: bool
+
+
+def _block_solves(model: Architecture, index: int) -> list[Solve]:
+    outputs: Counter[tuple[str, bool, int, float]] = Counter()
+    for linear in model.block_linears(index):
+        share = 1 if linear.unit.expert is None else 1 / model.sparsity
+        outputs[linear.unit.name, linear.is_writer, linear.inputs, share] += linear.outputs
+    return [Solve(inputs, count, share, is_writer) for (_, is_writer, inputs, share), count in outputs.items()]
+
+
+class SolverCost:
+    def __init__(self, model: Architecture, tokens: int, settings: QuantizeSettings, device: torch.device) -> None:
+        self.model, self.tokens, self.device = model, tokens, device
+        self.streams = 2 if settings.effort == "full" else 1
+        is_tried = settings.method == "gptq" and 0 < settings.group_size <= LONGEST_TRIED_GROUP
+        self._tried_rows = settings.group_size * len(SCALE_FACTORS[settings.effort]) if is_tried else 0
+        self._solves = [solve for index in range(model.depth) for solve in _block_solves(model, index)]
+        self._widest = max(solve.outputs for solve in self._solves)
+
+    def chunk_bytes(self, tokens: int) -> int:
+        """What a chunk holds on its way through a block."""
+        return 4 * 3 * min(tokens, CHUNK_TOKENS[self.device.type]) * self._widest
+
+    @property
+    def peak_bytes(self) -> int:
+        """A block in fp32; a solve's weight, two Hessians and the aim; copies of a slab and its trials; a chunk."""
+        solving = max(
+            (2 * inputs**2 + self.streams * inputs * outputs if self.tokens else 0)
+            + inputs * outputs
+            + 4 * (inputs + self._tried_rows) * min(outputs, SLAB_WEIGHTS // inputs)
+            for inputs, outputs, *_ in self._solves
+        )
+        return 4 * (self.model.weight_count // self.model.depth + solving) + self.chunk_bytes(self.tokens)
+
+    @property
+    def active_weights(self) -> float:
+        """Those that a token meets."""
+        return sum(solve.share * solve.inputs * solve.outputs for solve in self._solves)
+
+    def calibration_flops(self, kept_share: float) -> float:
+        """In passes and statistics. A writer's inputs are worked out twice, but for the share that is kept."""
+        follows, total = self.streams - 1, 0.0
+        for inputs, outputs, share, is_writer in self._solves:
+            passes = self.streams + (0 if is_writer else 1 - kept_share)
+            cross = follows * inputs * (outputs if is_writer else inputs)
+            total += share * (passes * inputs * outputs + GRAM_SHARE * inputs**2 + cross)
+        return 2 * self.tokens * total
+
+    def fp32_flops(self, length: int) -> float:
+        """In solves, and in attention over samples of `length` tokens."""
+        model, total = self.model, 0.0
+        for inputs, outputs, *_ in self._solves:
+            total += ROUNDING_FLOPS * inputs * outputs
+            total += inputs**3 / 3 + (4 * self.streams - 3) * inputs**2 * outputs if self.tokens else 0
+        return total + (self.streams + 1) * self.tokens * 2 * model.depth * length * model.heads * model.head_dim

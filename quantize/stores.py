@@ -1,0 +1,151 @@
+"""The three places where calibration activations can wait between passes. Each tensor is fp32 [tokens, width]."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.tensors import load_tensor, save_shard
+from quantgate.model.device import free_memory
+from quantgate.transfers import CPU, upload
+
+# The solver's memory is an estimate, and the allocator loses some to fragmentation.
+SOLVER_MARGIN = 1.25
+# Of the free RAM. Beside a GPU the host has little else to hold.
+HOST_SHARE = {"cpu": 0.25, "cuda": 0.5}
+
+
+class Key(NamedTuple):
+    stream: str
+    kind: str
+
+    def file(self, folder: Path) -> Path:
+        return folder / f"{self.stream}-{self.kind}.safetensors"
+
+
+class Store(ABC):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # Where `save` puts the files.
+        self.folder = Path()
+
+    @abstractmethod
+    def fetch(self, key: Key) -> Callable[[], Tensor]:
+        """Start bringing a tensor to the device. The result must be called, and is valid until the next `write`."""
+
+    @abstractmethod
+    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+        """A copy of some rows, on the device. `tokens` is on the host."""
+
+    @abstractmethod
+    def write(self, key: Key, hidden: Tensor) -> None: ...
+
+    @abstractmethod
+    def save(self, key: Key) -> None: ...
+
+    def restore(self, key: Key, folder: Path) -> None:
+        self.write(key, upload(load_tensor(key.file(folder), key.kind), self.device))
+
+
+class DeviceStore(Store):
+    """In the memory of the device that computes. Buffers are overwritten, so that they never fragment it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._held: dict[Key, Tensor] = {}
+
+    def fetch(self, key: Key) -> Callable[[], Tensor]:
+        return lambda: self._held[key]
+
+    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+        return self._held[key][upload(tokens, self.device)]
+
+    def write(self, key: Key, hidden: Tensor) -> None:
+        if key not in self._held:
+            self._held[key] = torch.empty_like(hidden)
+        self._held[key].copy_(hidden)
+
+    def save(self, key: Key) -> None:
+        save_shard({key.kind: self._held[key]}, key.file(self.folder))
+
+
+class PinnedStore(Store):
+    """In pinned host memory. One CUDA stream makes all copies, in order, while the default stream computes."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._held: dict[Key, Tensor] = {}
+        self._compute, self._copies = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        # Queued kernels may still be writing the source, or reading what last had the target's memory.
+        self._copies.wait_stream(self._compute)
+        with torch.cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+        (target if target.is_cuda else source).record_stream(self._copies)
+
+    def fetch(self, key: Key) -> Callable[[], Tensor]:
+        hidden = torch.empty(self._held[key].shape, device=self.device)
+        self._copy(hidden, self._held[key])
+        arrived = self._copies.record_event()
+
+        def wait() -> Tensor:
+            self._compute.wait_event(arrived)
+            return hidden
+
+        return wait
+
+    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+        self._copies.synchronize()
+        return upload(self._held[key][tokens], self.device)
+
+    def write(self, key: Key, hidden: Tensor) -> None:
+        if key not in self._held:
+            self._held[key] = torch.empty(hidden.shape, pin_memory=True)
+        self._copy(self._held[key], hidden)
+
+    def save(self, key: Key) -> None:
+        self._copies.synchronize()
+        save_shard({key.kind: self._held[key]}, key.file(self.folder))
+
+
+class DiskStore(Store):
+    """In the very files that a run resumes from."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._files: dict[Key, Path] = {}
+
+    def fetch(self, key: Key) -> Callable[[], Tensor]:
+        return lambda: upload(load_tensor(self._files[key], key.kind), self.device)
+
+    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+        return upload(load_tensor(self._files[key], key.kind, tokens), self.device)
+
+    def write(self, key: Key, hidden: Tensor) -> None:
+        self._files[key] = key.file(self.folder)
+        save_shard({key.kind: hidden}, self._files[key])
+
+    def save(self, key: Key) -> None:
+        """Each block has written every file anew."""
+
+    def restore(self, key: Key, folder: Path) -> None:
+        self._files[key] = key.file(folder)
+
+
+def choose_store(sizes: Sequence[int], solver_bytes: int, device: torch.device, card_share: float = 1) -> type[Store]:
+    """The fastest place with room. `sizes` are the bytes of all ranks' tensors, of which a card holds `card_share`."""
+    host_room = HOST_SHARE[device.type] * free_memory(CPU)
+    if device.type != "cuda":
+        return DeviceStore if sum(sizes) <= host_room else DiskStore
+    if card_share * sum(sizes) + SOLVER_MARGIN * solver_bytes <= free_memory(device):
+        return DeviceStore
+    return PinnedStore if pinned_bytes(sizes) <= host_room else DiskStore
+
+
+def pinned_bytes(sizes: Sequence[int]) -> int:
+    """torch rounds each pinned allocation up to a power of two."""
+    return sum(1 << (size - 1).bit_length() for size in sizes)
