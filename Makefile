@@ -1,6 +1,7 @@
 RECIPE ?= smollm2-135m-g32
 SUITE ?= default
 FOLDER ?= outputs/$(RECIPE)
+OUT ?= outputs/gpu-check
 PYTHON ?= python3
 TORCH := torch==2.13.0
 VENV := .venv
@@ -8,7 +9,7 @@ INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills
+	rehearse bench-depth kills gpu-check projection
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -33,7 +34,7 @@ lint: install
 	$(VENV)/bin/mypy -p quantgate
 
 test: install
-	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Other tools patch libraries on import and pin their own versions, so each gets an environment of its own.
 define make-environment
@@ -52,10 +53,10 @@ $(INTEROP)/.installed: tests/interop/requirements.txt
 test-interop: install $(INTEROP)/.installed
 	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
 
-# KERNEL_PYTHON=python3 runs these three in any environment that has torch, triton and pytest.
+# KERNEL_PYTHON=python3 runs these four in an environment of your own; docs/gpu.md says what it needs.
 KERNEL_PYTHON ?= $(VENV)/bin/python
 KERNELS := PYTHONPATH=. $(KERNEL_PYTHON)
-test-gpu kernel-report bench-kernels: $(if $(filter $(VENV)/%,$(KERNEL_PYTHON)),install)
+test-gpu kernel-report bench-kernels gpu-check: $(if $(filter $(VENV)/%,$(KERNEL_PYTHON)),install)
 
 test-gpu:
 	@$(KERNELS) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'There is no GPU.')"
@@ -67,8 +68,14 @@ kernel-report:
 bench-kernels:
 	@$(KERNELS) benchmarks/kernel_speed.py $(ARGS)
 
+gpu-check:
+	@$(KERNEL_PYTHON) benchmarks/gpu_check.py "$(OUT)" $(ARGS)
+
+projection: install
+	@PYTHONPATH=tests $(VENV)/bin/python benchmarks/projection.py $(ARGS)
+
 bench: install $(PEERS)
-	@set -f; $(VENV)/bin/python benchmarks/bench.py $(ARGS)
+	@set -f; PYTHONPATH=tests $(VENV)/bin/python benchmarks/bench.py $(ARGS)
 
 zoo: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)

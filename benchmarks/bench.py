@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+import fake_cuda
 from scoring import Scorer, tokenized
 from zoo import MODEL, download
 
@@ -24,7 +25,11 @@ OURS = {
     "self": ["calibration.data=self"],
     "signed": ["signed_scales=true"],
     "awq": ["method=awq", "sym=false"],
+    "cuda-fp32": [],
+    "cuda-tf32": [],
 }
+# These run on the stand-in for CUDA, so their times mean nothing.
+STAND_IN = {"cuda-fp32": {"emulates_tf32": False}, "cuda-tf32": {"emulates_tf32": True}}
 # By the environment that each runs in.
 PEERS = {
     "llmcompressor": "llmcompressor",
@@ -48,9 +53,9 @@ def command(job, source, calibration, work):
     return [*program, job, source, work / "tokens.json", work / job], work / job
 
 
-def measured(words, work, threads):
+def measured(words, work, threads, environment):
     """CPU seconds, wall seconds and peak GiB, from the start of the process to the saved checkpoint."""
-    environment = os.environ | {key: str(threads) for key in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
+    environment = environment | {key: str(threads) for key in ("OMP_NUM_THREADS", "MKL_NUM_THREADS")}
     # GNU time starts the job from a small process. A child of this one would inherit its peak memory.
     timed = [shutil.which("time") or sys.exit("GNU time is not installed."), "-f", "%U %S %M", "-o", "usage", *words]
     started = time.monotonic()
@@ -87,7 +92,8 @@ def main():
         work.mkdir(parents=True)
         words, folder = command(job, source, calibration, work)
         try:
-            cpu, wall, peak = measured(words, work, arguments.threads)
+            environment = fake_cuda.environment(**STAND_IN[job]) if job in STAND_IN else os.environ
+            cpu, wall, peak = measured(words, work, arguments.threads, environment)
         except subprocess.CalledProcessError:
             row([job, f"failed: see {work / 'log'}"])
             failures += 1

@@ -9,7 +9,8 @@ from triton.testing import do_bench
 
 from quantgate.kernels import layout, ops, twins
 
-GROUP = 128
+# That of the main recipe.
+GROUP = 32
 # Inputs and outputs, with q, k and v fused and gate and up fused, as engines run them.
 SHAPES = {
     "Llama-3-8B qkv": (4096, 6144),
@@ -82,22 +83,23 @@ def gpu_seconds(action, *arguments):
     return do_bench(graph.replay, warmup=10, rep=50, return_mode="median") / 1000
 
 
-def on_gpu(device):
-    if reason := ops.fallback(device):
-        raise SystemExit(f"The Triton kernels do not run here, since {reason}.")
+def on_gpu(device, shapes=SHAPES, row_counts=ROWS):
+    """Yield speed-ups over fp16, and our share of the bandwidth that a copy reaches."""
     gibibyte = torch.empty(1 << 28, device=device)
     bandwidth = 2 * gibibyte.nbytes / gpu_seconds(torch.neg, gibibyte)
-    print(f"{torch.cuda.get_device_name(device)}: a copy moves {bandwidth / 1e9:,.0f} GB/s. Speed-ups over fp16:")
-    for name, (inputs, outputs) in SHAPES.items():
+    for name, (inputs, outputs) in shapes.items():
         codes, operand, dense = make_weight(inputs, outputs, device, torch.float16)
         rivals = {title: make(codes, operand.scales) for title, (package, make) in RIVALS.items() if find_spec(package)}
-        for rows in ROWS:
+        for rows in row_counts:
             x = torch.randn(rows, inputs, device=device).half()
             plain, ours = gpu_seconds(torch.nn.functional.linear, x, dense), gpu_seconds(ops.dequant_matmul, x, operand)
-            moved = operand.words.nbytes + operand.scales.nbytes + 2 * rows * (inputs + outputs)
-            others = "".join(f"  {title} {plain / gpu_seconds(rival, x):.2f}×" for title, rival in rivals.items())
-            share = moved / ours / bandwidth
-            print(f"{name:22}{rows:5} rows  quantgate {plain / ours:.2f}× ({share:.0%} of the bandwidth){others}")
+            moved = operand.nbytes + 2 * rows * (inputs + outputs)
+            ratios = {"quantgate": plain / ours, "share of the bandwidth": moved / ours / bandwidth}
+            yield {
+                "case": name,
+                "rows": rows,
+                "ratios": ratios | {title: plain / gpu_seconds(rival, x) for title, rival in rivals.items()},
+            }
 
 
 def cpu_seconds(action, *arguments):
@@ -109,15 +111,26 @@ def cpu_seconds(action, *arguments):
     return min(times)
 
 
-def on_cpu(device):
-    print(f"No GPU. The twin's speed-up over torch's 16-bit linear, on {torch.backends.cpu.get_cpu_capability()}:")
+def on_cpu():
+    """Yield the twin's speed-ups over torch's 16-bit linear."""
     for dtype in (torch.float16, torch.bfloat16):
-        _, operand, dense = make_weight(*CPU_SHAPE, device, dtype)
+        _, operand, dense = make_weight(*CPU_SHAPE, torch.device("cpu"), dtype)
         for rows in CPU_ROWS:
             x = torch.randn(rows, CPU_SHAPE[0]).to(dtype)
             ratio = cpu_seconds(torch.nn.functional.linear, x, dense) / cpu_seconds(ops.dequant_matmul, x, operand)
-            print(f"{dtype!s:16}{rows:5} rows  {ratio:.2f}×")
+            yield {"case": str(dtype), "rows": rows, "ratios": {"twin": ratio}}
+
+
+def main():
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else None
+    if device and (reason := ops.fallback(device)):
+        raise SystemExit(f"The Triton kernels do not run here, since {reason}.")
+    machine = torch.cuda.get_device_name(device) if device else f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+    print(f"Speed-ups over torch's 16-bit linear, in groups of {GROUP}, on {machine}:")
+    for found in on_gpu(device) if device else on_cpu():
+        ratios = "".join(f"  {title} {ratio:.2f}×" for title, ratio in found["ratios"].items())
+        print(f"{found['case']:22}{found['rows']:5} rows{ratios}", flush=True)
 
 
 if __name__ == "__main__":
-    on_gpu(torch.device("cuda", 0)) if torch.cuda.is_available() else on_cpu(torch.device("cpu"))
+    main()

@@ -20,7 +20,8 @@ TINY = {
     "hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2,
     "num_hidden_layers": 8, "max_position_embeddings": 32, "vocab_size": VOCABULARY,
 }  # fmt: skip
-SHORT = ["calibration.samples=256", "calibration.length=32", "validate.dtypes=[fp16]"]
+# Saves fall after every few blocks.
+SHORT = ["calibration.samples=256", "calibration.length=32", "validate.dtypes=[fp16]", "save_minutes=0.01"]
 
 
 def run(overrides, output, seconds=None):

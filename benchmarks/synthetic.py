@@ -5,24 +5,25 @@ import resource
 import shutil
 import sys
 from itertools import islice
+from math import prod
+from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
 from quantgate.jobs import Job, run_jobs
 from quantgate.model.architecture import Architecture
+from quantgate.model.device import default_device
 from quantgate.progress import Progress
 from quantgate.validate.probe_text import log_days
 
-from zoo import MODEL
-
+TINY = Path(__file__).parents[1] / "tests/fixtures/tiny"
 QWEN_72B = {
     "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "dtype": "bfloat16", "hidden_size": 8192,
     "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80,
     "vocab_size": 152064, "max_position_embeddings": 32768, "rope_theta": 1e6, "eos_token_id": 2,
 }  # fmt: skip
-# That of the tokenizer that these models borrow.
+# SmolLM2's, for runs on a CPU.
 VOCABULARY = 49152
 
 
@@ -30,25 +31,43 @@ def save_description(folder, config):
     """All but the weights, which is enough for `plan`."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = snapshot_download(MODEL, allow_patterns="tokenizer*.json")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(f"{tokenizer}/{name}", folder / name)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copyfile(TINY / name, folder / name)
     return folder
 
 
-def save_model(folder, config):
-    """Tensor by tensor, so that the model never exists whole. Returns the overrides that such a model needs."""
+def _save_random(name, shape, path):
+    tensor = torch.randn(shape, device=default_device())
+    tensor = tensor.div_(10).add_(int("norm" in name)) if len(shape) == 1 else tensor.div_(shape[1] ** 0.5)
+    save_shard({name: tensor.bfloat16()}, path)
+
+
+def _save_zeros(name, shape, path):
+    """A sparse file, which takes no disk."""
+    size = 2 * prod(shape)
+    header = json.dumps({name: {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}}).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+
+
+def save_model(folder, config, tokens=1 << 14, zeros=False):
+    """Tensor by tensor, so that the model never exists whole, and text of at least `tokens` to calibrate on.
+
+    Returns the overrides that such a model needs.
+    """
     save_description(folder, config)
-    model, generator = Architecture(config), torch.Generator().manual_seed(0)
+    model = Architecture(config)
+    torch.manual_seed(0)
     shapes = {f"{name}.weight": (linear.outputs, linear.inputs) for name, linear in model.linears()}
     shapes |= model.outer_tensors() | model.small_tensors()
     files = [shard_name(number + 1, len(shapes)) for number in range(len(shapes))]
     for file, (name, shape) in zip(files, shapes.items(), strict=True):
-        tensor = torch.randn(shape, generator=generator)
-        tensor = tensor.div_(10).add_(int("norm" in name)) if len(shape) == 1 else tensor.div_(shape[1] ** 0.5)
-        save_shard({name: tensor.bfloat16()}, folder / file)
+        (_save_zeros if zeros else _save_random)(name, shape, folder / file)
     write_index(folder, files)
-    (text := folder.with_suffix(".txt")).write_text("".join(islice(log_days(), 400)))
+    # A day of the log has more than 32 tokens.
+    (text := folder.with_suffix(".txt")).write_text("".join(islice(log_days(), tokens // 32)))
     return [f"model={folder}", f"calibration.data={text}", "validate.language=false"]
 
 

@@ -1,0 +1,184 @@
+"""Puts the stand-in in the place of torch.cuda, the Triton kernels and the collectives."""
+
+import json
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fake_cuda import hollow
+from fake_cuda.card import (
+    DEFAULT_STREAM,
+    HOST,
+    Stream,
+    card,
+    count,
+    gpu_index,
+    gpu_of,
+    mark_of,
+    queue,
+    settings,
+    site,
+    tensors_in,
+    thread,
+    unwatched,
+)
+from fake_cuda.modes import Front, Rules, launch
+
+
+class Kernel:
+    """Stands for a Triton kernel: checks its pointers, counts the launch, and runs `body`."""
+
+    def __init__(self, body, flops=None):
+        self.body, self.flops = body, flops
+
+    def __getitem__(self, grid):
+        return self.launch
+
+    def launch(self, *args, **kwargs):
+        given = list(tensors_in(args))
+        if set(map(gpu_of, given)) != {thread.gpu} or not all(tensor.is_contiguous() for tensor in given):
+            raise ValueError(f"Triton got a pointer that is not to a contiguous tensor on its GPU, in {site()}")
+        launch(given, [])
+        count("triton launches")
+        if self.flops:
+            count("flops 16-bit", self.flops(*args))
+        with unwatched():
+            if not hollow.is_large(given):
+                self.body(*args, **kwargs)
+
+
+def _patch_triton():
+    from quantgate.kernels import gemm, triton_gemm, triton_packing, triton_rounding, twins
+
+    def dense(words, scales, zeros, dtype, K, GROUP, BITS, **unused):
+        zeros = torch.full_like(scales, 1 << (BITS - 1)) if zeros is None else zeros
+        return twins.dequantize(words, scales, zeros, torch.arange(K) // GROUP, BITS, dtype)
+
+    def dequantize(words, scales, zeros, out, **sizes):
+        out.copy_(dense(words, scales, zeros, out.dtype, **sizes))
+
+    def product(x, words, scales, zeros, out, rows, **sizes):
+        total = x.float() @ dense(words, scales, zeros, x.dtype, **sizes).float()
+        (out.zero_()[0] if out.ndim == 3 else out).copy_(total)
+
+    def round_panel(targets, errors, feedback, importance, codes, costs, columns, TOP_CODE, **unused):
+        results = twins.round_panel(targets, errors, feedback, importance, TOP_CODE)
+        for out, result in zip((codes, costs), results, strict=True):
+            out.copy_(result)
+
+    def pack(codes, out, rows, columns, bits, *tile, **unused):
+        out.copy_(twins.pack(codes, bits))
+
+    def unpack(words, out, rows, columns, bits, *tile, **unused):
+        out.copy_(twins.unpack(words, bits, rows))
+
+    for path in gemm.PATHS:
+        object.__setattr__(path, "kernel", Kernel(product, lambda x, words, *rest: 2 * x.numel() * words.shape[1]))
+    gemm._tuned = lambda path, device: path.kernel
+    triton_gemm.add_parts_kernel = Kernel(lambda parts, out, size, **unused: out.copy_(parts.sum(0)))
+    triton_gemm.dequantize_kernel = Kernel(dequantize)
+    triton_packing.pack_kernel, triton_packing.unpack_kernel = Kernel(pack), Kernel(unpack)
+    triton_rounding.round_panel_kernel = Kernel(round_panel)
+
+
+def _patch_collectives():
+    """gloo carries them all, after a check that the backend asked for could."""
+    start, end, backends = dist.init_process_group, dist.destroy_process_group, []
+
+    def init_process_group(backend, **kwargs):
+        backends.append(backend)
+        with unwatched():
+            start("gloo", **kwargs)
+
+    def destroy_process_group():
+        if settings.rank_counts:
+            counts = {**card.counts["other"], "peak of the ranks": card.peak}
+            Path(settings.rank_counts, f"rank{dist.get_rank()}.json").write_text(json.dumps(counts))
+        end()
+
+    def checked(collective):
+        def call(*args, **kwargs):
+            given, is_nccl = list(tensors_in(args)), backends[-1] == "nccl"
+            if set(map(gpu_of, given)) != {thread.gpu if is_nccl else None} or not all(
+                own.is_contiguous() for own in given
+            ):
+                raise RuntimeError(f"{collective.__name__} got the wrong device or layout, in {site()}")
+            queue([], given, None if is_nccl else HOST)
+            count(f"{backends[-1]} calls")
+            count(f"{backends[-1]} bytes", given[-1].nbytes)
+            with unwatched():
+                return collective(*args, **kwargs)
+
+        return call
+
+    def counted_barrier(**kwargs):
+        count(f"{backends[-1]} calls")
+        with unwatched():
+            return barrier(**kwargs)
+
+    barrier, dist.barrier = dist.barrier, counted_barrier
+    dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
+    dist.get_backend = lambda: backends[-1]
+    dist.all_reduce, dist.all_gather = checked(dist.all_reduce), checked(dist.all_gather)
+
+
+@contextmanager
+def _setting(name, value):
+    before = getattr(thread, name)
+    setattr(thread, name, before if value is None else value)
+    try:
+        yield
+    finally:
+        setattr(thread, name, before)
+
+
+def _patch_cuda():
+    torch.Tensor.record_stream = lambda tensor, stream: mark_of(tensor).recorded.add(stream)
+    vars(torch.cuda).update(
+        init=lambda: None,
+        is_available=lambda: True,
+        is_bf16_supported=lambda *args, **kwargs: True,
+        is_current_stream_capturing=lambda: False,
+        device_count=lambda: settings.gpus,
+        current_device=lambda: thread.gpu,
+        set_device=lambda device: setattr(thread, "gpu", gpu_index(device)),
+        device_of=lambda tensor: _setting("gpu", gpu_of(tensor)),
+        get_device_capability=lambda device=None: tuple(settings.capability),
+        get_device_name=lambda device=None: "stand-in",
+        mem_get_info=lambda device=None: (settings.card_bytes - card.live, settings.card_bytes),
+        max_memory_allocated=lambda device=None: card.peak,
+        reset_peak_memory_stats=lambda device=None: setattr(card, "peak", card.live),
+        empty_cache=DEFAULT_STREAM.synchronize,
+        synchronize=lambda device=None: DEFAULT_STREAM.synchronize(),
+        Stream=Stream,
+        stream=lambda stream: _setting("stream", stream),
+        current_stream=lambda device=None: thread.stream,
+    )
+
+
+def _patch_threads():
+    """torch's modes belong to one thread."""
+    run = threading.Thread.run
+
+    def run_watched(self):
+        with Front(), Rules():
+            run(self)
+
+    threading.Thread.run = run_watched
+
+
+def install():
+    # While there is still no GPU for it to ask about.
+    import transformers.modeling_utils  # noqa: F401
+
+    import quantgate.kernels.ops  # noqa: F401
+
+    _patch_triton()
+    _patch_collectives()
+    _patch_cuda()
+    _patch_threads()
+    Front().__enter__()
+    Rules().__enter__()

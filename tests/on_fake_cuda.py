@@ -1,0 +1,289 @@
+"""Budgets for the GPU path. test_cuda.py runs this file under the stand-in."""
+
+import json
+import shlex
+
+import gpu_stages
+import pytest
+import torch
+
+from quantgate import api, planning
+from quantgate.compose import load_recipe
+from quantgate.footprint import Footprint
+from quantgate.kernels import ops
+from quantgate.model import decoder as decoding
+from quantgate.model.architecture import DTYPES
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.stored import StoredModel
+from quantgate.publish.regression import report_figures
+from quantgate.quantize import stores, streams
+from quantgate.quantize.blocks import BlockSolver
+
+import fake_cuda
+from counting import counted_run
+from editing import copy_model, load_tensors, scale_residual, write_gptq
+from fake_cuda.card import card, settings
+from helpers import (
+    FAMILY_SIZES,
+    QUICK_GATE,
+    kl,
+    our_logits,
+    quantize,
+    save_random_model,
+    some_tokens,
+    spy,
+    their_logits,
+)
+
+GPU = torch.device("cuda", 0)
+QUANTIZING = "Quantizing with GPTQ"
+LENGTH, WIDTH = 64, 128
+GATE = ("validate.enabled=true", "validate.language=false")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def checked_kernels():
+    """The check on first use is in no budget."""
+    assert ops.backend(GPU) == "triton"
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """So that a small job has many, as a large one does."""
+    monkeypatch.setitem(decoding.CHUNK_TOKENS, "cuda", 2 * LENGTH)
+    monkeypatch.setitem(planning.PROBE_SIZE, "cuda", 64)
+    monkeypatch.setattr(planning, "PROBE_SECONDS", 0)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=3, max_position_embeddings=LENGTH)
+
+
+def job(model, output, *overrides):
+    small = [f"calibration.data={__file__}", "calibration.samples=8", f"calibration.length={LENGTH}"]
+    return "smollm2-135m-g32", [
+        f"model={model}",
+        f"output={output}",
+        *small,
+        "validate.enabled=false",
+        *QUICK_GATE,
+        *overrides,
+    ]
+
+
+def block_bytes(folder, index=1):
+    return sum(tensor.nbytes for name, tensor in load_tensors(folder).items() if f"layers.{index}." in name)
+
+
+def copy_on_another_stream():
+    x, stream = torch.zeros(4, device=GPU), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        return x.copy_(torch.ones(4).pin_memory(), non_blocking=True)
+
+
+def factorize_in_tf32():
+    with ops.fp32_precision("tf32"):
+        torch.linalg.cholesky_ex(torch.eye(4, device=GPU))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "says"),
+    [
+        (lambda: torch.ones(4, device=GPU) + torch.ones(4), "same device"),
+        (lambda: torch.ones(4)[torch.zeros(1, dtype=torch.long, device=GPU)], "same device"),
+        (lambda: torch.ones(4, device=GPU).numpy(), "cannot read"),
+        (lambda: torch.ones(4, device=GPU).to("cpu", non_blocking=True).sum(), "used before"),
+        (lambda: copy_on_another_stream().sum(), "used before"),
+        (lambda: (copy_on_another_stream().shape, torch.ones(1, device=GPU)), "freed before"),
+        (factorize_in_tf32, "in TF32"),
+    ],
+)
+def test_the_stand_in_catches_planted_mistakes(mistake, says):
+    with pytest.raises((RuntimeError, TypeError), match=says):
+        mistake()
+    card.races.clear()
+
+
+def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tmp_path):
+    result, few = counted_run(*job(deep, tmp_path / "few", "group_size=128"))
+    few = few.block(QUANTIZING, 1)
+    result, many = counted_run(*job(deep, tmp_path / "many", "calibration.samples=32"))
+    block, activations = many.block(QUANTIZING, 1), 4 * 32 * LENGTH * WIDTH
+    # Positions and token weights go up too.
+    assert 0 <= block["uploaded"] - block_bytes(deep) < activations / 10
+    assert 0 <= block["downloaded"] - block_bytes(result.weights) < 1024
+    assert block["syncs"] == few["syncs"] <= 45 and block["launches"] <= 16 * 470 + 2600
+    assert block["written"] == block_bytes(result.weights)
+    assert block["pageable up"] < activations / 10 and not card.sites["converted on the host"]
+    assert many.stages[QUANTIZING]["background host bytes"] == 3 * block_bytes(deep)
+    tokens, plain = some_tokens(LENGTH), quantize(deep, tmp_path / "plain", "method=rtn").weights
+    exact = their_logits(deep, tokens)
+    assert kl(exact, our_logits(result.weights, tokens)) < kl(exact, our_logits(plain, tokens))
+
+
+def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_bytes(deep, tmp_path, monkeypatch):
+    more, activations = "calibration.samples=32", 4 * 32 * LENGTH * WIDTH
+    roomy, counted = counted_run(*job(deep, tmp_path / "roomy", more))
+    footprint = Footprint(load_recipe(*job(deep, tmp_path, more)), StoredModel(deep).architecture, 0, GPU)
+    assert footprint.flops()[0] == pytest.approx(counted.stages[QUANTIZING]["flops tf32"], rel=0.2)
+    # Room for one kind of activations, but not for both.
+    room = int(stores.SOLVER_MARGIN * footprint.solver.peak_bytes) + activations
+    monkeypatch.setattr(settings, "card_bytes", card.live + room)
+    plan = api.plan(*job(deep, tmp_path / "tight", more))
+    tight, counted = counted_run(*job(deep, tmp_path / "tight", more))
+    block = counted.block(QUANTIZING, 1)
+    assert tight.report.files == roomy.report.files
+    assert (block["uploaded"] + block["downloaded"]) // activations == 14
+    assert block["pageable up"] + block["pageable down"] < activations and block["syncs"] <= 50
+    moved = sum(own["uploaded"] + own["downloaded"] for own in counted.stages.values())
+    assert plan.transfer_bytes == pytest.approx(moved, rel=0.1)
+
+
+def test_each_store_resumes_from_another_to_the_same_bytes(tmp_path, monkeypatch):
+    source = save_random_model(tmp_path / "source", num_hidden_layers=4)
+    whole = api.quantize(*job(source, tmp_path / "whole", "calibration.samples=4"))
+    run = job(source, tmp_path / "run", "calibration.samples=4", "save_minutes=0")
+    for store in (stores.PinnedStore, stores.DiskStore, stores.DeviceStore):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(streams, "choose_store", lambda *arguments, store=store: store)
+            # In the middle of the second block of this turn.
+            spy(patch, BlockSolver, "_quantize_writer", 3)
+            api.quantize(*run)
+    monkeypatch.setattr(streams, "choose_store", lambda *arguments: stores.PinnedStore)
+    blocks = spy(monkeypatch, BlockSolver, "quantize_block")
+    assert api.quantize(*run).report.files == whole.report.files and len(blocks) == 1
+
+
+def test_only_calibration_uses_tf32_whatever_the_caller_has_set(tmp_path):
+    source = save_random_model(tmp_path / "source", num_hidden_layers=1, max_position_embeddings=16)
+    run = job(source, tmp_path / "run", *GATE, "validate.dtypes=[fp16]", "calibration.length=16")
+    with ops.fp32_precision("tf32"):
+        result, counted = counted_run(*run)
+        assert result.accepted and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert [stage for stage, counts in counted.stages.items() if counts["flops tf32"]] == [QUANTIZING]
+    assert set(card.sites["flops tf32"]) == {"model/linear.py", "calibrate/statistics.py"}
+    assert not card.sites["flops fp32"]["calibrate/statistics.py"]
+    assert card.sites["flops fp32"]["quantize/solving.py"] and counted.stages["Source model"]["flops fp32"]
+
+
+@pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (2, "nccl")])
+def test_the_gate_keeps_its_budgets(deep, tmp_path, monkeypatch, gpus, backend):
+    monkeypatch.setattr(settings, "gpus", gpus)
+    monkeypatch.setattr(settings, "rank_counts", str(tmp_path))
+    monkeypatch.setenv(fake_cuda.SETTINGS, json.dumps(vars(settings)))
+    rows = spy(monkeypatch, decoding.Decoder, "embed")
+    dtype = "fp16" if gpus == 1 else "bf16"
+    result, counted = counted_run(
+        *job(deep, tmp_path / "run", *GATE, "method=rtn", "validate.tp=[1,2]", f"validate.dtypes=[{dtype}]")
+    )
+    assert result.accepted and result.report.kernels == "triton" and not card.attention_plans
+    assert not card.sites["converted on the host"]
+    alone, ranks = (counted.stages[f"Running {dtype} at TP={tp}"] for tp in (1, 2))
+    # Each rank hands over each token's 16-bit sum of each writer, and the logits. Fault votes come on top.
+    tokens = sum(ids.numel() for decoder, ids in rows if decoder.dtype == DTYPES[dtype])
+    sent = ranks["nccl bytes"] + ranks["pageable down"] - ranks["fresh pages"]
+    assert 1 <= sent / (2 * tokens * 6 * WIDTH * 2) < 1.25 and bool(ranks["nccl bytes"]) == (backend == "nccl")
+    assert ranks["gloo bytes"] < sent / 100
+    # Each weight goes up once, however many tokens are decoded.
+    assert alone["background host bytes"] == 3 * block_bytes(result.weights) and alone["syncs"] <= 250
+    assert counted.block("Ranges and fp32 reference", 1)["syncs"] <= 45
+    assert counted.block("Source model", 1)["syncs"] == 1
+    in_one_process = max(counted.peaks.values())
+    assert result.report.peak_gpu_bytes == pytest.approx(
+        max(ranks["peak of the ranks"] / gpus, in_one_process), rel=0.1
+    )
+    assert report_figures(result.report)["gpu_memory"] >= result.report.peak_gpu_bytes / 2**30 > 0
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "dense",
+        "gptq",
+        "awq",
+        "compressed-tensors",
+        "gptq static_groups=false",
+        "compressed-tensors static_groups=false",
+        "3 bits",
+    ],
+)
+def test_a_decoder_holds_no_more_than_it_is_charged(qwen, tmp_path, format, tp):
+    if format == "3 bits":
+        write_gptq(folder := copy_model(qwen, tmp_path / "model"), bits=3, sym=False, shuffle=True)
+    else:
+        overrides = f"format={format} validate.engines=[] calibration.samples=1 effort=fast".split()
+        folder = qwen if format == "dense" else api.quantize(*job(qwen, tmp_path, *overrides)).weights
+    before, budget = card.live, 1 << 30
+    decoder = decoding.Decoder(
+        StoredModel(folder), torch.float16, GPU, rank=decoding.Rank(tp - 1, tp), keep_bytes=budget
+    )
+    for index in range(2):
+        for linear in decoder.block(index).linears.values():
+            linear(torch.ones(1, linear.weight.shape[0], dtype=torch.float16, device=GPU))
+    assert 0.99 <= (card.live - before) / (budget - decoder._room) <= 1.01
+
+
+def test_an_overflow_is_rejected_and_repaired(tmp_path):
+    scale_residual(hot := save_random_model(tmp_path / "hot", max_position_embeddings=16), 2**16)
+    write_gptq(hot, shuffle=True)
+    keys = [*QUICK_GATE, *GATE, "validate.dtypes=[fp16]"]
+    result = api.repair(hot, [f"output={tmp_path}/out", *keys, "validate.engines=[transformers]"])
+    assert result.accepted and "is not finite" in result.report.repair["rejected_before"][0]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen2_moe", ["method=awq", "sym=false"]),
+        ("gemma2", ["group_size=-1"]),
+        ("granitemoe", ["calibration.data=self"]),
+    ],
+)
+def test_other_families_and_methods_run_from_pinned_memory(tmp_path, monkeypatch, family, overrides):
+    monkeypatch.setattr(streams, "choose_store", lambda *arguments: stores.PinnedStore)
+    source = save_random_model(tmp_path / "source", family, **FAMILY_SIZES[family], max_position_embeddings=16)
+    keys = ["calibration.length=16", "calibration.samples=12", "validate.dtypes=[bf16]", "validate.engines=[]"]
+    result = api.quantize(*job(source, tmp_path / "run", *GATE, *keys, *overrides))
+    assert result.accepted, result.report.rejections
+
+
+@pytest.mark.parametrize(("head_dim", "capability"), [(20, (9, 0)), (32, (7, 5))])
+def test_attention_finds_a_fused_kernel_for_odd_heads_and_old_cards(tmp_path, monkeypatch, head_dim, capability):
+    monkeypatch.setattr(settings, "capability", capability)
+    folder, tokens = save_random_model(tmp_path, "mistral", head_dim=head_dim, sliding_window=20), some_tokens(40)
+    decoder, cache = decoding.Decoder(StoredModel(folder), torch.bfloat16, GPU), KvCache(40)
+    finals = [decoder.forward([Span(39, 0, cache)], tokens[:39]), decoder.forward([Span(1, 39, cache)], tokens[39:])]
+    assert kl(their_logits(folder, tokens), decoder.logits(torch.cat(finals)).cpu()) < 1e-3
+
+
+def test_with_several_gpus_the_command_that_uses_them_is_printed(qwen, tmp_path, monkeypatch, capsys):
+    recipe, overrides = job(qwen, tmp_path / "my run", "calibration.samples=1")
+    api.quantize(recipe, overrides, progress=True)
+    assert "GPUs" not in capsys.readouterr().err
+    monkeypatch.setattr(settings, "gpus", 4)
+    api.quantize(recipe, overrides, progress=True)
+    words = shlex.split(capsys.readouterr().err.splitlines()[1])
+    assert words[2:] == [
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node=4",
+        "-m",
+        "quantgate",
+        "quantize",
+        recipe,
+        *overrides,
+    ]
+
+
+def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_twins(tmp_path, monkeypatch):
+    for stage in ("rates", "tf32"):
+        (work := tmp_path / stage).mkdir()
+        gpu_stages.main(stage, work, "--small")
+    assert 0 < json.loads((work / "figures.json").read_text())["relative_error"] < 1e-2
+    monkeypatch.setattr(ops, "_reason_against_triton", lambda device: "a kernel is wrong")
+    for stage in ("kernels", "tiny", "wide", "kernel_speed"):
+        with pytest.raises(RuntimeError, match="runs the PyTorch twins"):
+            gpu_stages.main(stage, tmp_path, "--small")
