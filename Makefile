@@ -9,7 +9,7 @@ INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection
+	rehearse bench-depth kills gpu-check projection bench-audit
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -91,6 +91,9 @@ rehearse: install
 
 bench-depth: install
 	@set -f; $(VENV)/bin/python benchmarks/depth.py $(ARGS)
+
+bench-audit: install
+	@$(VENV)/bin/python benchmarks/audit_speed.py
 
 kills: install
 	@set -f; $(VENV)/bin/python benchmarks/kills.py $(ARGS)

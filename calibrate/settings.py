@@ -1,6 +1,6 @@
 """The `calibration.*` keys of a recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantgate.errors import BadInput, require_between
 
@@ -15,6 +15,9 @@ class CalibrationSettings:
     column: str | None = None
     subset: str | None = None
     split: str = "train"
+    revision: str | None = None
+    data_files: list[str] = field(default_factory=list)
+    shuffle: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -77,13 +77,13 @@ class Team:
 ALONE = Team()
 
 
-def idle_gpus_hint(arguments: Sequence[str]) -> str | None:
+def idle_gpus_hint(arguments: Sequence[str]) -> list[str]:
     """For a lone process with several GPUs, the command that shares `quantgate ARGUMENTS` among them."""
     if (count := torch.cuda.device_count()) < 2:
-        return None
+        return []
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
     command = shlex.join([*torchrun, "-m", "quantgate", *arguments])
-    return f"Quantizing runs on one of the {count} GPUs. To share it among all:\n  {command}"
+    return [f"Quantizing runs on one of the {count} GPUs. To share it among all:", f"  {command}"]
 
 
 @contextmanager

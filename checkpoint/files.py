@@ -15,6 +15,7 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MAX_JSON_BYTES = 64 << 20
+MAX_CONFIG_BYTES = 16 << 20
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 # What travels unchanged from a source to its checkpoint. No code does.
 SIDE_FILES = (
@@ -32,9 +33,12 @@ SIDE_FILES = (
     "LICENSE*",
     "NOTICE*",
 )
+# These travel too. Version 1 left them behind, so they are no part of a source's fingerprint.
+POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "notice*", "use_policy*")
 
 
 def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:
+    limit = MAX_CONFIG_BYTES if path.name == CONFIG else limit
     try:
         if limit and path.stat().st_size > limit:
             raise DamagedCheckpoint(f"{path.name} is larger than the limit of {limit >> 20} MiB.")
@@ -78,8 +82,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, json_text(content))
 
 
-def side_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in SIDE_FILES for path in folder.glob(pattern) if path.is_file())
+def side_files(folder: Path, patterns: Iterable[str] = SIDE_FILES) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def _sha256(path: Path) -> str:

@@ -1,20 +1,27 @@
 """Lazy reading of a folder's safetensors files, and writing them shard by shard."""
 
+import json
+import mmap
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
-from quantgate.errors import DamagedCheckpoint, first_line
+from quantgate.errors import BadInput, DamagedCheckpoint, first_line
 from quantgate.transfers import download
 
 Index = slice | Tensor | tuple[int | slice, ...]
+DTYPES = {
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,
+    "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,9 @@ class Header:
     file: str
     dtype: str
     shape: tuple[int, ...]
+    # Of its bytes in the file.
+    start: int
+    stop: int
 
 
 class TensorFiles:
@@ -46,17 +56,10 @@ class TensorFiles:
     def _read_headers(self, file: str) -> None:
         if not (self.folder / file).is_file():
             raise DamagedCheckpoint(f"{file} is missing.")
-        try:
-            with safe_open(self.folder / file, "pt") as shard:
-                for name in list(shard.keys()):
-                    if name in self.headers:
-                        raise DamagedCheckpoint(
-                            f"{name} is in both {self.headers[name].file} and {file}.", module_of(name)
-                        )
-                    entry = shard.get_slice(name)
-                    self.headers[name] = Header(file, entry.get_dtype(), tuple(entry.get_shape()))
-        except SafetensorError as error:
-            raise DamagedCheckpoint(f"{file} is cut short or corrupt: {first_line(error)}.") from error
+        for name, header in read_headers(self.folder / file).items():
+            if name in self.headers:
+                raise DamagedCheckpoint(f"{name} is in both {self.headers[name].file} and {file}.", module_of(name))
+            self.headers[name] = header
 
     def __contains__(self, name: str) -> bool:
         return name in self.headers
@@ -64,17 +67,49 @@ class TensorFiles:
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
         if name in self.pinned:
             return self.pinned[name][rows]
-        return load_tensor(self.folder / self.headers[name].file, name, rows)
+        # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
+        return self._mapped(name)[rows].clone()
 
     def load_pinned(self, name: str) -> Tensor:
-        with safe_open(self.folder / self.headers[name].file, "pt") as shard:
-            return shard.get_tensor(name).pin_memory()
+        return self._mapped(name).pin_memory()
+
+    def _mapped(self, name: str) -> Tensor:
+        return _map(self.folder, name, self.headers[name])
+
+
+def read_headers(path: Path) -> dict[str, Header]:
+    """With offsets, which safetensors keeps to itself. Opening a file anew for each tensor takes quadratic time."""
+    with path.open("rb") as file:
+        try:
+            # It checks the sizes and offsets.
+            safe_open(path, "pt")
+        except SafetensorError as error:
+            raise DamagedCheckpoint(f"{path.name} is cut short or corrupt: {first_line(error)}.") from error
+        # The file is the header's length in 8 bytes, the header, and the tensors.
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    return {
+        name: Header(path.name, entry["dtype"], tuple(entry["shape"]), *(start + at for at in entry["data_offsets"]))
+        for name, entry in sorted(entries.items())
+        if name != "__metadata__"
+    }
+
+
+def _map(folder: Path, name: str, header: Header) -> Tensor:
+    if header.dtype not in DTYPES:
+        raise BadInput(f"{name} is stored as {header.dtype}, which is not supported.")
+    if header.start == header.stop:
+        return torch.empty(header.shape, dtype=DTYPES[header.dtype])
+    lead = header.start % mmap.ALLOCATIONGRANULARITY
+    with (folder / header.file).open("rb") as file:
+        size = lead + header.stop - header.start
+        pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=header.start - lead)
+    return torch.frombuffer(pages, dtype=DTYPES[header.dtype], offset=lead).view(header.shape)
 
 
 def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:
-    # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
-    with safe_open(path, "pt") as shard:
-        return shard.get_tensor(name)[rows].clone()
+    """From a file of a few tensors."""
+    return _map(path.parent, name, read_headers(path)[name])[rows].clone()
 
 
 def module_of(tensor_name: str) -> str:
@@ -116,11 +151,7 @@ def shard_name(number: int, count: int) -> str:
 
 
 def write_index(folder: Path, files: list[str]) -> None:
-    weight_map: dict[str, str] = {}
-    total = 0
-    for file in files:
-        with safe_open(folder / file, "pt") as shard, (folder / file).open("rb") as raw:
-            weight_map |= dict.fromkeys(shard.keys(), file)
-            # The file is the header's length in 8 bytes, the header, and the tensors.
-            total += (folder / file).stat().st_size - 8 - int.from_bytes(raw.read(8), "little")
+    headers = {name: header for file in files for name, header in read_headers(folder / file).items()}
+    weight_map = {name: header.file for name, header in headers.items()}
+    total = sum(header.stop - header.start for header in headers.values())
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))})

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model import attention
 from quantgate.model.families import FAMILIES, Branch, Unit
+from quantgate.model.guard import bounded
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 CONFIG_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
@@ -32,6 +33,7 @@ SIZE_LIMITS = {
     "num_local_experts": 1 << 10,
     "num_experts_per_tok": 1 << 10,
 }
+POSITIVE_LIMITS = {"partial_rotary_factor": 1, "query_pre_attn_scalar": 1 << 20}
 MAX_EXPERTS_IN_ALL = 1 << 16
 
 
@@ -54,6 +56,28 @@ class LinearShape:
         return not self.is_writer or self.unit.expert is not None
 
 
+def _check_values(config: Mapping[str, Any]) -> None:
+    """What transformers lets through, and then fails on or takes all memory for."""
+
+    def refuse(key: str, value: Any, wanted: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"config.json: {key:.60} is {value!r:.40}, not {wanted}.")
+
+    for key, limit in SIZE_LIMITS.items():
+        if (size := config.get(key)) is not None and not (type(size) is int and 0 < size <= limit):
+            raise refuse(key, size, f"a number from 1 to {limit:,}")
+    for key in ("dtype", "torch_dtype"):
+        if not isinstance(config.get(key), str | None):
+            raise refuse(key, config[key], "the name of a dtype")
+    entries = [entry for entry in config.items() if entry[0] != "quantization_config"]
+    while entries:
+        key, value = entries.pop()
+        entries += value.items() if isinstance(value, dict) else ()
+        if isinstance(value, int | float) and not (
+            0 < value <= POSITIVE_LIMITS[key] if key in POSITIVE_LIMITS else value == value
+        ):
+            raise refuse(key, value, "a number that a model can have")
+
+
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.stored_config = config
@@ -70,15 +94,16 @@ class Architecture:
 
         config_class = CONFIG_MAPPING[model_type]
         self._modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
-        for key, limit in SIZE_LIMITS.items():
-            if (size := config.get(key)) is not None and not (type(size) is int and 0 < size <= limit):
-                raise DamagedCheckpoint(f"config.json: {key} is {size!r:.40}, not a number from 1 to {limit:,}.")
+        _check_values(config)
         settings = {key: deepcopy(value) for key, value in config.items() if key != "quantization_config"}
         try:
-            self.config = config_class.from_dict(settings)
+            with bounded("Reading config.json"):
+                self.config = config_class.from_dict(settings)
             self.config._attn_implementation = attention.register()
             self._tensor_names = set(self.empty_block(0).state_dict())
             self._rotary = self._class("RotaryEmbedding")(self.config)
+        except DamagedCheckpoint:
+            raise
         except Exception as error:  # transformers has no one error type for a config that it refuses.
             reason = " ".join(str(error).split())[:300]
             raise DamagedCheckpoint(f"transformers refuses config.json: {reason}") from error

@@ -151,6 +151,10 @@ class _PaddedFiles(TensorFiles):
         self.headers = {name: replace(header, shape=padding.shape(name)) for name, header in self.headers.items()}
         self._padding = padding
 
+    def _mapped(self, name: str) -> Tensor:
+        """By the stored shape."""
+        return self._padding.model.tensors._mapped(name)
+
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
         if not self._padding.changes(name):
             return super().load(name, rows)

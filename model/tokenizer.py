@@ -1,16 +1,24 @@
 """A model's tokenizer, chat template and stop tokens."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoint.files import CONFIG, read_json
+from quantgate.documents import Messages
 from quantgate.errors import BadInput, DamagedCheckpoint, first_line
-from quantgate.text import Messages
+from quantgate.model.guard import bounded
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 GENERATION_CONFIG = "generation_config.json"
+# A text up to this long is tokenized whole, which takes about a second.
+WHOLE_CHARACTERS = 1 << 20
+# Real templates add a few thousand characters, and may indent tools.
+TEMPLATE_CHARACTERS, TEMPLATE_GROWTH = 1 << 17, 16
 
 
 class Tokenizer:
@@ -22,9 +30,12 @@ class Tokenizer:
             raise DamagedCheckpoint(f"The tokenizer is missing: there is no {' or '.join(VOCABULARY_FILES)}.")
         try:
             self.backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Some mistyped values show only in use.
+            self.encode("a")
         except Exception as error:  # The Rust tokenizers raise a bare Exception.
             raise DamagedCheckpoint(f"The tokenizer cannot be loaded: {first_line(error)}") from error
         self.has_chat_template = bool(self.backend.chat_template)
+        self._runaway: DamagedCheckpoint | None = None
         self._file = folder / VOCABULARY_FILES[0]
         has_own = (folder / GENERATION_CONFIG).exists()
         self.generation_config = read_json(folder / GENERATION_CONFIG) if has_own else {}
@@ -58,12 +69,27 @@ class Tokenizer:
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
 
-    def encode_start(self, text: str, count: int) -> list[int]:
-        """The first `count` tokens of the whole text. A prefix differs only at its end, so one will do."""
-        characters = 16 * count
-        while len(tokens := self.encode(text[:characters])) < count + 1024 and characters < len(text):
+    def encode_prefix(self, text: str, count: int, special_tokens: bool = True) -> tuple[list[int], float]:
+        """Tokens of enough of the text that the first `count` are those of the whole, and the share that is."""
+        characters = max(16 * count, WHOLE_CHARACTERS)
+        while len(tokens := self.encode(text[:characters], special_tokens)) < count + 1024 and characters < len(text):
             characters *= 2
-        return tokens[:count]
+        return tokens, characters / max(characters, len(text))
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """The BOS token, if the tokenizer starts raw text with it."""
+        return [token for token in self.encode("a")[:1] if token == self.backend.bos_token_id]
+
+    def with_bos(self, tokens: list[int], add: bool = True) -> list[int]:
+        """Never two at the start, and with `add` one if raw text gets one."""
+        leading = next((index for index, token in enumerate(tokens) if token != self.backend.bos_token_id), len(tokens))
+        return tokens[leading - 1 :] if leading else self.bos * add + tokens
+
+    def windows(self, tokens: list[int], length: int) -> list[list[int]]:
+        """Consecutive, and each starts as a text does."""
+        body, step = self.with_bos(tokens)[len(self.bos) :], length - len(self.bos)
+        return [self.with_bos(body[start : start + step]) for start in range(0, len(body), step)]
 
     def decode(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
         return self.backend.decode(
@@ -71,15 +97,28 @@ class Tokenizer:
         )
 
     def render_chat(self, messages: Messages, open_answer: bool, tools: list[Any] | None = None) -> str:
-        """Templates run in Jinja's sandbox."""
+        """Templates run in Jinja's sandbox, within limits on time and memory."""
         if not self.has_chat_template:
             raise BadInput("These are chat messages, but the model has no chat template. Give plain text.")
+        if self._runaway:
+            raise self._runaway
+        import transformers.utils.chat_template_utils  # noqa: F401  So that no import counts against the limits.
+
+        messages, given = [_with_parsed_arguments(message) for message in messages], len(str((messages, tools)))
         try:
-            return self.backend.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=open_answer
-            )
+            with bounded("The model's chat template"):
+                text = self.backend.apply_chat_template(
+                    messages, tools=tools, tokenize=False, add_generation_prompt=open_answer
+                )
+            if len(text) > TEMPLATE_CHARACTERS + TEMPLATE_GROWTH * given:
+                raise DamagedCheckpoint(f"The model's chat template turns {given:,} characters into {len(text):,}.")
+            text.encode()
+        except DamagedCheckpoint as error:
+            self._runaway = error
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadInput(f"The model's chat template refuses the messages: {first_line(error)}") from error
+        return text
 
     @cached_property
     def ends_turns(self) -> bool:
@@ -92,6 +131,15 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, open_answer: bool) -> list[int]:
         return self.encode(self.render_chat(messages, open_answer), special_tokens=False)
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API holds a call's arguments as JSON text. Templates expect the object, which engines give them."""
+    calls = deepcopy(message.get("tool_calls"))
+    for call in calls if isinstance(calls, list) else ():
+        with suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _stop_tokens(folder: Path, name: str) -> frozenset[int]:

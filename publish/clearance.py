@@ -1,9 +1,27 @@
 """Whether files may be published. Nothing overrides this, and it makes no request."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from quantgate.checkpoint.files import hash_files
 from quantgate.validate.report import Report
+
+
+def source_repositories(names: Iterable[str | None]) -> list[str]:
+    """The Hub ids among a source's names. A folder in the download cache tells the one that it came from."""
+    found = []
+    for name in filter(None, names):
+        cached = re.search(r"/models--([^/]+)/snapshots/", f"{Path(name).expanduser().resolve()}/")
+        found.append(cached[1].replace("--", "/") if cached else name.strip().rstrip("/"))
+    return [name for name in dict.fromkeys(found) if re.fullmatch(r"(?a)\w[\w.-]*(/\w[\w.-]*)?", name)]
+
+
+def source_objection(repo: str, sources: list[str]) -> str | None:
+    """The Hub ignores letter case."""
+    if repo.lower() in map(str.lower, sources):
+        return f"{repo} is the source model's repository, whose weights a push would delete. Choose another repo"
+    return None
 
 
 def objection(report: Report, weights: Path) -> str | None:

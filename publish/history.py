@@ -2,13 +2,15 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from quantgate.errors import BadInput
+from quantgate.stored_files import from_json, reading
 
 HISTORY_VERSION = 1
+RECORD_START = b'{"version"'
 
 
 @dataclass(kw_only=True)
@@ -28,19 +30,25 @@ class Record:
 
 
 def read_history(path: Path) -> list[Record]:
-    records, known = [], {entry.name for entry in fields(Record)}
+    records = []
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
-        try:
-            content = json.loads(line)
-        except ValueError:
-            continue  # A kill can cut a line short. The next record starts a line of its own.
-        try:
-            if content["version"] != HISTORY_VERSION:
-                raise BadInput(f"{path} is of version {content['version']}; this quantgate reads {HISTORY_VERSION}.")
-            records.append(Record(**{key: value for key, value in content.items() if key in known}))
-        except (KeyError, TypeError) as error:
-            raise BadInput(f"{path}, line {number}: this is not a record of a night.") from error
+        with reading(path, f"Mend or delete its line {number}."):
+            if not _is_cut(line):
+                content = json.loads(line)
+                if content["version"] != HISTORY_VERSION:
+                    version = f"{content['version']!r:.40}"
+                    raise BadInput(f"{path} is of version {version}; this quantgate reads {HISTORY_VERSION}.")
+                records.append(from_json(Record, content))
     return records
+
+
+def _is_cut(line: bytes) -> bool:
+    """A kill can cut a line short, and a power cut leave zeros. The next record starts a line of its own."""
+    try:
+        json.loads(line)
+    except ValueError:
+        return RECORD_START.startswith(line.strip(b"\0 \t")[: len(RECORD_START)])
+    return False
 
 
 def append_record(path: Path, record: Record) -> None:

@@ -1,11 +1,12 @@
 """One atomic commit to the Hub: upload, commit, and read the hashes back."""
 
 import hashlib
+import json
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from fnmatch import fnmatch
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,9 @@ from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 from quantgate.checkpoint.files import SIDE_FILES, WEIGHT_SUFFIXES
 from quantgate.errors import BadInput, RunFailed
 from quantgate.progress import Progress
+from quantgate.publish.clearance import source_objection
+from quantgate.publish.model_files import matches
+from quantgate.publish.public_summary import SUMMARY_FILE
 from quantgate.publish.settings import PushSettings
 
 # Left beside new weights, any of these could change what an engine loads.
@@ -42,8 +46,8 @@ class Commit(NamedTuple):
     deleted: list[str]
 
 
-class FileChanged(Exception):
-    """Holds the name of a file that no longer has the hash that was cleared."""
+class Refused(Exception):
+    """Holds the reason why nothing may be committed."""
 
 
 class Hub:
@@ -62,12 +66,60 @@ class Hub:
             return {}
         return card.to_dict() if card else {}
 
+    def require_other_than(self, sources: list[str]) -> None:
+        """A repository that has been renamed or moved answers to its old name too."""
+
+        def present_name(repo: str) -> str:
+            with suppress(BadInput):
+                return str(self._patiently(lambda: self.api.model_info(repo)).id)
+            return repo
+
+        if sources and (refusal := source_objection(present_name(self.repo), list(map(present_name, sources)))):
+            raise Refused(refusal)
+
+    def look_ahead(self, uploads: Mapping[str, Upload]) -> None:
+        """Refuse to replace foreign weights, before anything is created. A new branch would start from main."""
+        for branch in dict.fromkeys((self.settings.branch, "main")):
+            try:
+                commit = self._head(branch)
+            except BadInput:
+                continue
+            return self._require_replaceable(uploads, commit)
+        return None
+
+    def _require_replaceable(self, uploads: Mapping[str, Upload], commit: str) -> None:
+        if self.settings.overwrite:
+            return
+        tree = self._tree(commit)
+        going = [
+            name
+            for name, remote in tree.items()
+            if (not _holds(remote, uploads[name]) if name in uploads else _is_stale(name))
+        ]
+        weights = [name for name in going if name.endswith(WEIGHT_SUFFIXES)]
+        pushed = self._pushed_hashes(commit) if weights and SUMMARY_FILE in tree else {}
+        if any(not (lfs := tree[name].lfs) or pushed.get(name) != lfs.sha256 for name in weights):
+            raise Refused(
+                f"it holds weights that quantgate did not push. These files would go: {', '.join(going)}. "
+                "Choose another repo, or replace them with push.overwrite=true"
+            )
+
+    def _pushed_hashes(self, commit: str) -> dict[str, str]:
+        with tempfile.TemporaryDirectory() as cache:
+            fetch = partial(self.api.hf_hub_download, self.repo, SUMMARY_FILE, revision=commit, cache_dir=cache)
+            path = Path(str(self._patiently(fetch)))
+            with suppress(ValueError, LookupError, TypeError):
+                return dict(json.loads(path.read_bytes())["files"])
+        return {}
+
     def commit(self, uploads: Mapping[str, Upload], message: str) -> Commit:
         settings, api = self.settings, self.api
+        self.look_ahead(uploads)
         self._patiently(lambda: api.create_repo(self.repo, private=settings.private, exist_ok=True))
         if settings.branch != "main":
             self._patiently(lambda: api.create_branch(self.repo, branch=settings.branch, exist_ok=True))
-        parent = self._head()
+        # Again, since the commit is made only if the branch is still at this one.
+        self._require_replaceable(uploads, parent := self._head(settings.branch))
         stale = [name for name in self._tree(parent) if name not in uploads and _is_stale(name)]
         sizes = {name: _size(upload.content) for name, upload in uploads.items()}
         additions = []
@@ -78,7 +130,7 @@ class Hub:
 
         def attempt() -> tuple[str, str]:
             # An earlier attempt may have been made, and only its answer lost.
-            if not self._differences(head := self._head(), uploads):
+            if not self._differences(head := self._head(settings.branch), uploads):
                 return head, f"{api.endpoint}/{self.repo}/commit/{head}"
             made = api.create_commit(
                 self.repo,
@@ -103,11 +155,11 @@ class Hub:
         settings = self.settings
         self.api.preupload_lfs_files(self.repo, [addition], revision=settings.branch, create_pr=settings.pull_request)
         if addition.upload_info.sha256.hex() != upload.sha256:
-            raise FileChanged(name)
+            raise Refused(f"{name} was edited during the push")
         return addition
 
-    def _head(self) -> str:
-        return str(self._patiently(lambda: self.api.model_info(self.repo, revision=self.settings.branch)).sha)
+    def _head(self, branch: str) -> str:
+        return str(self._patiently(lambda: self.api.model_info(self.repo, revision=branch)).sha)
 
     def _tree(self, commit: str) -> dict[str, RepoFile]:
         entries = self._patiently(lambda: list(self.api.list_repo_tree(self.repo, revision=commit, recursive=True)))
@@ -124,9 +176,10 @@ class Hub:
             try:
                 with _client_silenced():
                     return request()
+            except (Refused, BadInput, RunFailed):
+                raise
             except Exception as error:
-                if (trouble := _passing_trouble(error, self.repo)) is None:
-                    raise
+                trouble = _passing_trouble(error, self.repo)
                 if pause is None:
                     raise RunFailed(
                         f"The push stopped, since {trouble[0]}. The same command goes on with what is left."
@@ -137,10 +190,10 @@ class Hub:
         raise AssertionError("unreachable")
 
 
-def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int] | None:
+def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int]:
     """What went wrong and how long the Hub asks us to wait. Raises for an answer that will not change."""
     cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, BadInput | RunFailed):
+    while cause is not None:
         if isinstance(cause, LocalTokenNotFoundError):
             raise BadInput("There is no Hub token. Run `hf auth login`, or set HF_TOKEN.") from None
         if isinstance(cause, HfHubHTTPError):
@@ -148,11 +201,19 @@ def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int] | None:
             if status == 429 or status >= 500:
                 return f"the Hub answered {status}", int(wait) if wait.isdecimal() else 0
             raise _refusal(status, repo) from None
-        # By name, since the client's HTTP library differs between its versions.
-        if isinstance(cause, ConnectionError) or any(own.__name__ == "TransportError" for own in type(cause).__mro__):
-            return "the connection to the Hub failed", 0
+        # By name, since the client's HTTP library differs between its versions, and Xet is optional.
+        kinds = {own.__name__ for own in type(cause).__mro__}
+        if kinds & {"ConnectionError", "TimeoutError", "TransportError"}:
+            return "the connection to the Hub failed or timed out", 0
+        if "XetAuthenticationError" in kinds:
+            raise BadInput(f"The Hub's storage refuses the token. It needs write access to {repo}.") from None
+        if isinstance(cause, OSError) and cause.filename:
+            raise RunFailed(f"The push stopped, since {cause.filename} cannot be used: {cause.strerror}.") from None
         cause = cause.__cause__
-    return None
+    raise RunFailed(
+        f"The push stopped, since the Hub's client raised {type(error).__name__}. "
+        "The same command goes on with what is left."
+    ) from None
 
 
 def _refusal(status: int, repo: str) -> Exception:
@@ -189,7 +250,7 @@ def _size(content: Path | bytes) -> int:
 
 def _is_stale(name: str) -> bool:
     """Other folders may hold other models, which no engine loads unasked."""
-    return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in STALE_PATTERNS)
+    return matches(name, STALE_PATTERNS)
 
 
 def _holds(remote: RepoFile, upload: Upload) -> bool:
@@ -198,4 +259,6 @@ def _holds(remote: RepoFile, upload: Upload) -> bool:
     if remote.size != _size(upload.content):
         return False
     content = upload.content.read_bytes() if isinstance(upload.content, Path) else upload.content
-    return remote.blob_id == hashlib.sha1(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()
+    # A git repository names its objects by SHA-1 or by SHA-256.
+    digest = hashlib.sha256 if len(remote.blob_id) == 64 else hashlib.sha1
+    return remote.blob_id == digest(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()

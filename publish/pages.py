@@ -11,6 +11,12 @@ from quantgate.publish.history import Record
 from quantgate.publish.regression import FIGURES
 from quantgate.text import printable
 
+# How every release has begun each page.
+SIGNATURES = {
+    "junit.xml": r'<\?xml [^>]*>\s*<testsuite failures="\d+" errors="\d+" name=',
+    "summary.md": r"# [^\n]*\n\n\| Entry \| Status \| Headroom \|",
+    "index.html": r"<!DOCTYPE html>.*<title>Nightly: .*Each point is a night",
+}
 NIGHTS_SHOWN = 90
 WIDTH, HEIGHT, MARGIN = 220, 70, 6
 
@@ -34,7 +40,7 @@ def render_junit(suite: str, records: list[Record]) -> str:
         seconds = f"{record.figures.get('time', 0):.1f}"
         case = ElementTree.SubElement(root, "testcase", classname=text(suite), name=record.name, time=seconds)
         if lines := explanation(record):
-            ElementTree.SubElement(case, tags[record.status], message=text(lines[0])).text = text("\n".join(lines))
+            ElementTree.SubElement(case, tags[record.status], message=text(lines[0])).text = "\n".join(map(text, lines))
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 
 

@@ -15,6 +15,8 @@ class PushSettings:
     branch: str = "main"
     pull_request: bool = False
     dry_run: bool = False
+    # Replace weights that quantgate did not push.
+    overwrite: bool = False
     # For the model card, where the report does not tell them.
     base_model: str | None = None
     license: str | None = None

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantgate.compose import load_recipe, load_settings, split_hydra_overrides
-from quantgate.errors import BadInput, QuantgateError, RunFailed
+from quantgate.errors import BadInput, QuantgateError, RunFailed, naming_files
 from quantgate.progress import Progress
 from quantgate.publish.history import Record
 from quantgate.publish.settings import PushSettings
@@ -39,6 +39,7 @@ __all__ = [
 ]
 
 
+@naming_files()
 def quantize(
     recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False, torchrun: bool = False
 ) -> Result:
@@ -50,16 +51,16 @@ def quantize(
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
     from quantgate.calibrate.team import ALONE, idle_gpus_hint, torchrun_team
-    from quantgate.pushing import check_login, run_push
+    from quantgate.pushing import check_push, run_push
     from quantgate.quantizing import run_quantize
 
     with torchrun_team() if torchrun else nullcontext(ALONE) as team:
         shown = Progress(visible=progress and team.leads)
         if team.leads:
-            check_login(settings.push, shown)
+            check_push(settings, shown)
         arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
-        if team.size == 1 and settings.method != "rtn" and (hint := idle_gpus_hint(arguments)):
-            shown.note(hint)
+        for line in idle_gpus_hint(arguments) if team.size == 1 and settings.method != "rtn" else ():
+            shown.note(line)
         result = run_quantize(settings, shown, team)
     if not (settings.push.repo and result.accepted):
         return result
@@ -67,10 +68,11 @@ def quantize(
         return replace(result, push=run_push(result.folder, settings.push, shown))
     except QuantgateError as error:
         raise type(error)(
-            f"{error}\nThe accepted weights are in {result.weights}; `quantgate push` sends them."
+            f"{error} The accepted weights are in {result.weights}; `quantgate push` sends them."
         ) from error
 
 
+@naming_files()
 def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Put a folder or a Hub model through the gate, and leave it unchanged."""
     settings = load_settings(Validation, _as_list(overrides))
@@ -80,6 +82,7 @@ def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), 
     return Result(report, run.path, weights)
 
 
+@naming_files()
 def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Write a copy that computes the same function within fp16's range and splits across ranks, and gate it."""
     settings = load_settings(Repair, _as_list(overrides))
@@ -89,6 +92,7 @@ def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *,
     return Result(report, run.path, weights)
 
 
+@naming_files()
 def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Plan:
     """What `quantize` would need and make. No weight is downloaded or read."""
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
@@ -97,6 +101,7 @@ def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
     return run_plan(settings)
 
 
+@naming_files()
 def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Push:
     """Send a run folder's accepted weights to the Hub in one commit. A refusal is a result."""
     settings = load_settings(PushSettings, [own.removeprefix("push.") for own in _as_list(overrides)])
@@ -105,6 +110,7 @@ def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
     return run_push(Path(folder), settings, Progress(visible=progress))
 
 
+@naming_files()
 def nightly(suite: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Night:
     """Run a shipped suite or a YAML file, and compare each entry with its last good night."""
     hydra_overrides, own = split_hydra_overrides(_as_list(overrides))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantgate import __version__
-from quantgate.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed
+from quantgate.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed, quoted
 from quantgate.text import printable
 
 EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, refused or regressed, 2 bad input, 3 the run itself failed."
@@ -141,6 +141,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted.", FAILED)
     except BaseException:  # Left alone, Python exits with 1, which would read as a rejection.
-        return _fail(f"the run failed.\n{traceback.format_exc()}", FAILED)
+        return _fail(f"the run failed.{quoted(traceback.format_exc())}", FAILED)
     finally:
         signal.signal(signal.SIGTERM, previous)

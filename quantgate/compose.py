@@ -25,11 +25,11 @@ from omegaconf.errors import OmegaConfBaseException
 from quantgate.errors import BadInput, first_line, nearest
 from quantgate.publish.settings import PushSettings
 from quantgate.schema import Nightly, Recipe, Repair, Validation
-from quantgate.text import read_text
+from quantgate.yaml_files import read_yaml
 
 SHIPPED = Path(__file__).parent / "recipes"
-MAX_RECIPE_BYTES = 1 << 20
 NAMED_NUMBERS = ("modules.bits", "modules.group_size")
+PATH_LISTS = ("calibration.data_files",)
 Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly)
 
 
@@ -62,17 +62,14 @@ def find_yaml(name: str, kind: str, shipped: Path) -> Path:
     raise BadInput(f"There is no {kind} {name}. Nearest: {nearest(name, names)} (one of {', '.join(names)}).")
 
 
-def read_yaml_text(path: Path) -> str:
-    text = read_text(path, MAX_RECIPE_BYTES)
-    # Aliases multiply: a few lines of them can expand to more than memory holds.
-    if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > 16:
-        raise BadInput(f"{path} has more than 16 YAML aliases.")
-    return text
+def _takes_text(kind: Any) -> bool:
+    return str in (kind, *get_args(kind))
 
 
 def _compose(path: Path, groups: list[str]) -> DictConfig:
     try:
-        text = read_yaml_text(path)
+        keys = _keys(Recipe)
+        text = read_yaml(path, lambda key: _takes_text(keys.get(key)))
         if not isinstance(yaml.safe_load(text), dict):
             raise BadInput(f"{path} is not a recipe: it should hold lines such as `model: org/name`.")
         content = OmegaConf.create(text)
@@ -135,11 +132,14 @@ def hydra_launcher(overrides: Sequence[str], folder: Path, task: Callable[[DictC
 
 def swept_values(key: str, value: str, limit: int) -> list[str]:
     """The values that Hydra's grammar sees in `a,b`, `[1],[1,2]` or `range(1,4)`, as they would be typed."""
+    if not re.search(r"""[][(){}'"\\]""", value):
+        # Hydra would turn the revisions 0123 and 1e5 into numbers.
+        return [word.strip() for word in value.split(",")] if "," in value else [value]
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
         return list(islice(parsed.sweep_string_iterator(), limit)) if parsed.is_sweep_override() else [value]
     except HydraException:
-        # Paths with `~` or non-ASCII letters.
+        # Paths with signs that its grammar refuses.
         return value.split(",")
 
 
@@ -172,6 +172,8 @@ def _parse(key: str, value: str, kind: Any) -> Any:
         # Taken as typed: Hydra's grammar refuses `~`, spaces and non-ASCII letters in a path.
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         return value[1:-1] if quoted else None if value == "null" else value
+    if key in PATH_LISTS and not re.search(r"""['"]""", value):
+        return [word.strip() for word in value.removeprefix("[").removesuffix("]").split(",") if word.strip()]
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
@@ -198,6 +200,10 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
     written = OmegaConf.to_container(config)
     assert isinstance(written, dict)
     values = list(_flat(written, keys))
+    for key, value in values:
+        # Hydra itself reads the files that a recipe builds on, and what was typed there is lost.
+        if keys[key] in (str, str | None) and isinstance(value, int | float):
+            raise BadInput(f"{key} is read as {value} from a file under `defaults`. Put it in quotes there.")
     for name, value in map(split_override, overrides):
         key = _known(name, keys)
         parsed = _parse(key, value, keys[key])

@@ -1,9 +1,12 @@
 """The errors that quantgate raises on purpose, and the wording of a refused value."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 DONE, REJECTED, BAD_INPUT, FAILED = range(4)
+# Starts each line of a log within a message. No other line break of a message reaches a terminal.
+QUOTE = "\n  | "
 
 
 class QuantgateError(Exception):
@@ -26,6 +29,18 @@ class RunFailed(QuantgateError):
     """The input was fine, but the run could not finish. Exit code 3."""
 
 
+@contextmanager
+def naming_files() -> Iterator[None]:
+    """A file that cannot be opened is the user's to mend. A disk that fails is a failed run."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        kind = BadInput if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError) else RunFailed
+        raise kind(f"{error.filename} cannot be used: {error.strerror}.") from error
+
+
 def nearest(word: str, candidates: Iterable[str]) -> str:
     by_folded = {candidate.lower(): candidate for candidate in candidates}
     return by_folded[get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0)[0]]
@@ -42,6 +57,10 @@ def require_between(key: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         closest = high if value > high else low
         raise BadInput(f"{key}={value} is not valid. Nearest: {closest} (from {low} to {high}).")
+
+
+def quoted(log: str) -> str:
+    return "".join(QUOTE + line for line in log.strip().split("\n"))
 
 
 def first_line(error: BaseException) -> str:

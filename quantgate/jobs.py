@@ -19,6 +19,8 @@ from quantgate.checkpoint.files import write_json
 from quantgate.compose import hydra_launcher
 from quantgate.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, first_line
 from quantgate.progress import Progress
+from quantgate.run_folder import RunFolder
+from quantgate.stored_files import not_ours, require_ours
 from quantgate.validate.report import Report
 
 SECONDS_BETWEEN_SAMPLES = 0.25
@@ -39,12 +41,16 @@ class Job:
     def ending(self) -> Path:
         return self.folder / "job.json"
 
-    @property
-    def report(self) -> Path:
-        return self.folder / "report" / "report.json"
+    def report_times(self) -> dict[Path, int]:
+        """A job that fails to replace accepted weights reports as their candidate."""
+        files = (run.report_file for run in (RunFolder(self.folder), RunFolder(self.folder).candidate))
+        return {path: path.stat().st_mtime_ns for path in files if path.exists()}
 
-    def report_time(self) -> int | None:
-        return self.report.stat().st_mtime_ns if self.report.exists() else None
+    def require_ours(self) -> None:
+        require_ours(self.ending, r'\{\s*"exit_code"')
+        # A log can hold anything, so it is known by what a job leaves beside it.
+        if self.log.exists() and not (self.ending.exists() or RunFolder(self.folder).lock_file.exists()):
+            raise not_ours(self.log)
 
 
 class Outcome(NamedTuple):
@@ -60,11 +66,13 @@ def run_jobs(
 ) -> Iterator[Outcome]:
     """Yield outcomes in the order of the jobs. A launcher gets them all at once, and needs a shared disk."""
     for job in jobs:
+        job.require_ours()
+    for job in jobs:
         try:
             job.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BadInput(f"output={folder} cannot be written: {error.strerror}.") from error
-        job.ending.unlink(missing_ok=True)
+        write_json(job.ending, {"exit_code": None})
     if not hydra_overrides:
         for number, job in enumerate(jobs, 1):
             progress.note(f"Running {job.name} ({number} of {len(jobs)}); its output goes to {job.log}")
@@ -89,7 +97,7 @@ def run_jobs(
 
 def _execute(job: Job, directory: Path, *unused_config: object) -> None:
     command = [sys.executable, "-m", "quantgate", *job.arguments, f"output={job.folder}"]
-    started, peak, earlier = time.monotonic(), 0, job.report_time()
+    started, peak, earlier = time.monotonic(), 0, job.report_times()
     with (
         job.log.open("wb") as log,
         psutil.Popen(command, cwd=directory, stdout=log, stderr=subprocess.STDOUT) as process,
@@ -103,20 +111,21 @@ def _execute(job: Job, directory: Path, *unused_config: object) -> None:
             process.terminate()
             raise
     usage = {"time": time.monotonic() - started, "memory": peak / 2**30}
-    write_json(job.ending, {"exit_code": process.returncode, "usage": usage, "reported": job.report_time() != earlier})
+    new = [str(path) for path, written in job.report_times().items() if written != earlier.get(path)]
+    write_json(job.ending, {"exit_code": process.returncode, "usage": usage, "reports": new})
 
 
 def _outcome(job: Job, launch_error: str = "") -> Outcome:
-    if not job.ending.exists():
-        return Outcome(FAILED, None, {}, f"The launcher did not finish the job. {launch_error}")
     ending = json.loads(job.ending.read_bytes())
-    code = ending["exit_code"]
+    if (code := ending["exit_code"]) is None:
+        return Outcome(FAILED, None, {}, f"The launcher did not finish the job. {launch_error}")
     output = job.log.read_text(encoding="utf-8", errors="replace")
-    with suppress(BadInput):
-        report = Report.load(job.report)
-        # Python's own failure to start also exits with 1, and must not pass for an earlier night's verdict.
-        if code == (REJECTED if report.verdict == "rejected" else DONE) and ending["reported"]:
-            return Outcome(code, report, ending["usage"])
+    # Python's own failure to start also exits with 1, and must not pass for an earlier night's verdict.
+    for path in ending["reports"][-1:]:
+        with suppress(BadInput):
+            report = Report.load(Path(path))
+            if code == (REJECTED if report.verdict == "rejected" else DONE):
+                return Outcome(code, report, ending["usage"])
     last_words = output.rpartition("\nquantgate: ")[2].removeprefix("quantgate: ").strip()[-500:]
     cause = f"It was killed by signal {-code}." if code < 0 else last_words
     return Outcome(BAD_INPUT if code == BAD_INPUT else FAILED, None, {}, cause)

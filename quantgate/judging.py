@@ -26,7 +26,7 @@ class Job:
         self.source = locate(settings.validate.source) if settings.validate.source else None
         self.inputs = [own for own in (self.location, self.source) if own]
         settings.output = settings.output or f"outputs/{_default_name(self.location, suffix)}"
-        self.run = RunFolder(Path(settings.output))
+        self.run = RunFolder(Path(settings.output), progress.note)
         for own in self.inputs:
             if self.run.report_file.is_relative_to(own.folder):
                 raise BadInput(f"The output lies in {own.name}, which must not change. Choose another output.")
@@ -64,6 +64,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
             "its weights. Choose another output."
         )
     with job.run.locked(settings.resume):
+        job.run.claim()
         job.run.drop_report()
         report = job.judge().report
         job.run.write_report(report)
@@ -75,23 +76,25 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
 def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[RunFolder, Path, Report]:
     job = Job(checkpoint, settings, "repaired", progress)
     run = job.run
-    run.require_outside(job.inputs)
-    with run.locked(settings.resume), run.staging() as staged:
+    run.require_outside([*(own.folder for own in job.inputs), *settings.validate.files])
+    with run.locked(settings.resume):
+        run.claim()
         last = run.last_report()
         for old in run.weight_folders():
             is_failed_repair = old.name == FOLDER_BY_VERDICT["rejected"] and last and not last.quantization
-            if not (settings.overwrite or is_failed_repair):
+            if not (settings.overwrite or (is_failed_repair and last and hash_files(old) == last.files)):
                 raise BadInput(f"{old} exists. Choose another output, or replace it with overwrite=true.")
         if not run.weight_folders():
             run.drop_report()
-        before = job.judge()
-        after = attempt_repair(before, settings.repair, settings.validate, staged, job.judge, progress)
-        if after is None and before.report.verdict == "rejected":
-            run.replace_weights(None, before.report)
-            return run, job.location.folder, before.report
-        report = (after or _copy_as_it_is(before, job, staged)).report
-        report.findings += repair_warnings(report.repair)
-        return run, run.settle(run.replace_weights(staged, report), report), report
+        with run.staging() as staged:
+            before = job.judge()
+            after = attempt_repair(before, settings.repair, settings.validate, staged, job.judge, progress)
+            if after is None and before.report.verdict == "rejected":
+                return run.add_report(before.report), job.location.folder, before.report
+            report = (after or _copy_as_it_is(before, job, staged)).report
+            report.findings += repair_warnings(report.repair)
+            weights = run.settle(run.add_weights(staged, report), report)
+    return RunFolder(weights.parent), weights, report
 
 
 def _copy_as_it_is(accepted: Judgement, job: Job, folder: Path) -> Judgement:

@@ -11,8 +11,7 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.schema import Recipe
-from quantgate.validate.gate import require_known_tokens
-from quantgate.validate.probes import build_probes
+from quantgate.validate.gate import build_probes
 from quantgate.validate.servers import check_servers
 
 
@@ -50,7 +49,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
     if gate.enabled:
         check_servers(gate)
         # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
-        require_known_tokens(build_probes(tokenizer, architecture.context, gate), architecture.vocabulary)
+        build_probes(tokenizer, architecture, gate)
     return sizes
 
 

@@ -21,6 +21,8 @@ from quantgate.validate.summary import problems
 if TYPE_CHECKING:
     from quantgate.jobs import Job, Outcome
 
+MAX_LEFT_OUT = 50
+
 
 def console() -> Console:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -82,6 +84,12 @@ def print_push(push: Push) -> None:
         )
     else:
         say("DRY RUN", f"{push.repo} would get {', '.join(push.files)}. The card is in the run's report folder.")
+    if push.left_out:
+        more = len(push.left_out) - MAX_LEFT_OUT
+        say(
+            "Left out, as no part of a model:",
+            ", ".join(push.left_out[:MAX_LEFT_OUT]) + f" and {more:,} more" * (more > 0),
+        )
 
 
 def _figures(values: dict[str, float]) -> list[str]:

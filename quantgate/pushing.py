@@ -2,28 +2,46 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from huggingface_hub.repocard import metadata_load
 
+from quantgate.checkpoint.files import write_atomically
 from quantgate.errors import BadInput
 from quantgate.progress import Progress
 from quantgate.publish.card import CARD_FILE, LICENCE_KEYS, render_card
-from quantgate.publish.clearance import objection
-from quantgate.publish.hub import FileChanged, Hub, Upload
+from quantgate.publish.clearance import objection, source_objection, source_repositories
+from quantgate.publish.hub import Hub, Refused, Upload
+from quantgate.publish.model_files import model_files
 from quantgate.publish.public_summary import SUMMARY_FILE, public_summary
 from quantgate.publish.settings import HUB_ID, PushSettings
 from quantgate.results import Push
 from quantgate.run_folder import RunFolder
+from quantgate.schema import Recipe
+from quantgate.stored_files import reading, require_ours
 from quantgate.validate.report import Report
 
+# How every release has begun the copies that it leaves in the report folder.
+SIGNATURES = {CARD_FILE: r"---\n.*, accepted by quantgate ", SUMMARY_FILE: r'\{\s*"version": \d+,\s*"verdict"'}
 
-def check_login(settings: PushSettings, progress: Progress) -> None:
-    """For a recipe that ends in a push: a missing token should not surface hours later."""
-    if settings.repo and not settings.dry_run:
-        Hub(settings, progress).check_login()
+
+def check_push(recipe: Recipe, progress: Progress) -> None:
+    """For a recipe that ends in a push: what would stop it should not surface hours later."""
+    if (repo := (settings := recipe.push).repo) is None:
+        return
+    sources = source_repositories([recipe.model, recipe.validate.source, settings.base_model])
+    try:
+        if refusal := source_objection(repo, sources):
+            raise Refused(refusal)
+        if not settings.dry_run:
+            (hub := Hub(settings, progress)).check_login()
+            hub.require_other_than([name for name in sources if not Path(name).exists()])
+            hub.look_ahead({})
+    except Refused as refused:
+        raise BadInput(f"Nothing can be pushed to {repo}, since {refused}.") from None
 
 
 def run_push(folder: Path, settings: PushSettings, progress: Progress) -> Push:
@@ -33,23 +51,38 @@ def run_push(folder: Path, settings: PushSettings, progress: Progress) -> Push:
     if not run.report_file.exists():
         return _without_a_report(run, settings.repo)
     with run.locked():
-        report = Report.load(run.report_file)
-        weights = next(iter(run.weight_folders()), Path(report.checkpoint.get("folder", run.path / "checkpoint")))
-        if refusal := objection(report, weights):
-            return Push(repo=settings.repo, refusal=refusal)
-        hub = Hub(settings, progress)
-        # The Hub keeps .gitattributes itself.
-        uploads = {name: Upload(weights / name, own) for name, own in report.files.items() if name != ".gitattributes"}
-        for name, text in _card_and_summary(report, settings, hub).items():
-            run.report_file.with_name(name).write_text(text, encoding="utf-8")
-            uploads[name] = Upload(text.encode(), hashlib.sha256(text.encode()).hexdigest())
-        if settings.dry_run:
-            return Push(repo=settings.repo, files=sorted(uploads))
         try:
-            commit = hub.commit(uploads, f"Upload a checkpoint that quantgate accepted on {report.created[:10]}")
-        except FileChanged as change:
-            return Push(repo=settings.repo, refusal=f"{change} was edited during the push")
-    return Push(repo=settings.repo, files=sorted(uploads), deleted=commit.deleted, commit=commit.id, url=commit.url)
+            return _push(run, Report.load(run.report_file), Hub(settings, progress))
+        except Refused as refused:
+            return Push(repo=settings.repo, refusal=str(refused))
+
+
+def _push(run: RunFolder, report: Report, hub: Hub) -> Push:
+    settings, source = hub.settings, report.source or {}
+    with reading(run.report_file, "Validate the weights again."):
+        weights = Path(report.checkpoint.get("folder", run.path / "checkpoint"))
+        # `repair` names its input there, and `validate` leaves no weights.
+        weights = run.path / "checkpoint" if "repair" in report.recipe and run.weight_folders() else weights
+        sources = source_repositories([source.get("name"), source.get("folder"), settings.base_model])
+        if refusal := source_objection(hub.repo, sources) or objection(report, weights):
+            raise Refused(refusal)
+        # So that damage shows before any request.
+        render_card(public_summary(report), hub.repo, settings.branch, None, {})
+    for name, signature in SIGNATURES.items():
+        require_ours(run.report_file.with_name(name), signature)
+    files = {name: report.files[name] for name in model_files(weights, list(report.files))}
+    uploads = {name: Upload(weights / name, sha256) for name, sha256 in files.items()}
+    for name, text in _card_and_summary(report, files, settings, hub).items():
+        write_atomically(run.report_file.with_name(name), text)
+        uploads[name] = Upload(text.encode(), hashlib.sha256(text.encode()).hexdigest())
+    # The Hub keeps .gitattributes itself, and the summary is made anew.
+    left_out = sorted(report.files.keys() - files.keys() - {".gitattributes", SUMMARY_FILE})
+    pushed = Push(repo=hub.repo, files=sorted(uploads), left_out=left_out)
+    if settings.dry_run:
+        return pushed
+    hub.require_other_than([name for name in sources if source.get("commit") or name != source.get("name")])
+    commit = hub.commit(uploads, f"Upload a checkpoint that quantgate accepted on {report.created[:10]}")
+    return replace(pushed, deleted=commit.deleted, commit=commit.id, url=commit.url)
 
 
 def _without_a_report(run: RunFolder, repo: str) -> Push:
@@ -60,9 +93,9 @@ def _without_a_report(run: RunFolder, repo: str) -> Push:
     raise BadInput(f"{run.path} is no run folder: it has no report/report.json.")
 
 
-def _card_and_summary(report: Report, settings: PushSettings, hub: Hub) -> dict[str, str]:
+def _card_and_summary(report: Report, files: dict[str, str], settings: PushSettings, hub: Hub) -> dict[str, str]:
     source = report.source or {}
-    on_the_hub = source.get("commit") and HUB_ID.fullmatch(source["name"])
+    on_the_hub = source.get("commit") and HUB_ID.fullmatch(source.get("name") or "")
     base_model = settings.base_model or (source["name"] if on_the_hub else None)
     if settings.license:
         stated: dict[str, Any] = {"license": settings.license}
@@ -73,8 +106,7 @@ def _card_and_summary(report: Report, settings: PushSettings, hub: Hub) -> dict[
     licence = {key: stated[key] for key in LICENCE_KEYS if isinstance(stated.get(key), str)}
     if not licence and not (base_model and settings.dry_run):
         hub.progress.note("The source's licence is unknown, so the card names none. Give it with license=.")
-    summary = public_summary(report)
-    summary["files"] = {name: own for name, own in report.files.items() if name not in (CARD_FILE, SUMMARY_FILE)}
+    summary = public_summary(report) | {"files": files}
     return {
         CARD_FILE: render_card(summary, str(settings.repo), settings.branch, base_model, licence),
         SUMMARY_FILE: json.dumps(summary, indent=1) + "\n",

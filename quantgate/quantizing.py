@@ -15,34 +15,43 @@ from quantgate.calibrate.samples import Samples, load_samples
 from quantgate.calibrate.sampling import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.calibrate.team import ALONE, Team
-from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, json_text, read_json, side_files, write_json
+from quantgate.checkpoint.files import (
+    CONFIG,
+    POLICY_FILES,
+    SIDE_FILES,
+    hash_files,
+    json_text,
+    read_json,
+    side_files,
+    write_json,
+)
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.errors import BadInput, QuantgateError, RunFailed
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
 from quantgate.model.device import gpu_peak, release_memory, reset_gpu_peak
+from quantgate.model.encoding import describe_counts, require_known
 from quantgate.model.padding import padded_view
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.planning import Needs
 from quantgate.preflight import check_recipe
 from quantgate.progress import Progress
-from quantgate.quantize.loop import describe_overflow, quantize_model, require_finite_weights
+from quantgate.quantize.log import describe_overflow
+from quantgate.quantize.loop import quantize_model, require_finite_weights
 from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import attempt_repair, describe_padding, repair_warnings
 from quantgate.repair.writing import record_factors
 from quantgate.results import Result
-from quantgate.run_folder import FOLDER_BY_VERDICT, RunFolder
+from quantgate.reuse import fingerprint_of, reusable_weights
+from quantgate.run_folder import RunFolder
 from quantgate.schema import Recipe
+from quantgate.stored_files import reading
 from quantgate.validate.gate import Judgement, new_report, run_gate
+from quantgate.validate.html import render_html
 from quantgate.validate.matrix import Means
-from quantgate.validate.report import Finding, Report
-
-FINGERPRINTED_KEYS = (
-    "method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales", "format",
-    "modules",
-)  # fmt: skip
+from quantgate.validate.report import DAMAGED_REPORT, Finding, Report
 
 
 @torch.no_grad()
@@ -54,6 +63,7 @@ def run_quantize(recipe: Recipe, progress: Progress, team: Team = ALONE) -> Resu
         job.assist()
         return Result(Report(), job.run.path, job.run.path)
     with job.run.locked(recipe.resume):
+        job.run.claim()
         if not recipe.resume:
             job.run.unfinished.discard()
         weights, report = job.provide_weights()
@@ -63,8 +73,10 @@ def run_quantize(recipe: Recipe, progress: Progress, team: Team = ALONE) -> Resu
             try:
                 weights, report = job.gate(weights, report)
             except RunFailed as error:
-                raise RunFailed(f"{error}\nThe weights are kept in {weights}; the same command reuses them.") from error
-    return Result(report, job.run.path, weights)
+                raise RunFailed(
+                    f"The weights are kept in {weights}, and the same command reuses them. {error}"
+                ) from error
+    return Result(report, weights.parent, weights)
 
 
 class Job:
@@ -82,10 +94,11 @@ class Job:
         self.samples = None
         if recipe.method != "rtn" and recipe.calibration.data != SELF:
             self.samples = load_samples(recipe.calibration, self.tokenizer)
-            if (highest := max(map(max, self.samples.sequences))) >= architecture.vocabulary:
-                raise BadInput(f"The calibration data holds token {highest}, which the embedding has no row for.")
-        self.run = RunFolder(Path(str(recipe.output)))
-        self.run.require_outside([self.location, self.reference])
+            for tokens in self.samples.sequences:
+                require_known(tokens, architecture.vocabulary, "The calibration data")
+        self.run = RunFolder(Path(str(recipe.output)), progress.note)
+        data = Path(recipe.calibration.data).expanduser()
+        self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
         # Weights that are there may be reused, which takes neither the disk nor the solver's memory.
         if team.leads and (recipe.overwrite or not self.run.weight_folders()):
             for shortage in Needs(recipe, self.location, architecture, self.padding).shortages():
@@ -95,7 +108,7 @@ class Job:
         """The source, the fingerprint of its finished weights, and that of the work on them."""
         self.location.fetch_weights()
         source = open_source(self.location.folder)
-        fingerprint = _fingerprint(self.recipe, self.location, source, self.samples)
+        fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
         return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
 
     def assist(self) -> None:
@@ -117,7 +130,7 @@ class Job:
         run.cells.mkdir(exist_ok=True)
         marker = run.cells / f"{fingerprint}.made"
         is_made = marker.exists() and not run.unfinished.weights.exists()
-        if reusable := _reusable(run, fingerprint, recipe.overwrite and not is_made):
+        if reusable := reusable_weights(run, fingerprint, recipe, is_made):
             if not run.unfinished.weights.exists():
                 run.unfinished.discard()
             self.team.exchange(None)
@@ -137,11 +150,14 @@ class Job:
             made.repair = {"rewrites": [describe_padding(self.padding)]}
         report = self._unvalidated(hash_files(staged), made)
         marker.touch()
-        weights = run.replace_weights(staged, report)
+        weights = run.add_weights(staged, report)
         run.unfinished.discard()
         return weights, report
 
     def _reuse(self, weights: Path, report: Report) -> tuple[Path, Report]:
+        with reading(RunFolder(weights.parent).report_file, DAMAGED_REPORT):
+            # What the end of the run needs of it, so that damage shows before the gate.
+            render_html(self._unvalidated(report.files, report))
         self.progress.note(f"Reusing the weights in {weights}.")
         architecture = Architecture(read_json(weights / CONFIG))
         config = self._config(architecture)
@@ -150,7 +166,7 @@ class Job:
         report = self._unvalidated(
             report.files | {CONFIG: hashlib.sha256(json_text(config).encode()).hexdigest()}, report
         )
-        return self.run.replace_weights(weights, report, config), report
+        return self.run.reopen(weights, report, config), report
 
     def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
         recipe, samples, team, progress = self.recipe, self.samples, self.team, self.progress
@@ -167,6 +183,8 @@ class Job:
                     source, self.tokenizer, recipe.calibration, recipe.cache_gib, team, progress
                 ).sequences
             )
+            for tokens in state.sequences:
+                require_known(tokens, architecture.vocabulary, str(self.run.unfinished.file))
             samples = Samples(state.sequences)
         if samples:
             samples = samples.thinned(recipe.token_budget(architecture.widest_input, architecture.sparsity))
@@ -194,7 +212,7 @@ class Job:
                 after = attempt_repair(judgement, recipe.repair, recipe.validate, staged, self._judge, self.progress)
                 if after and after.report.verdict == "accepted":
                     report = self._described(after.report, earlier)
-                    return run.settle(run.replace_weights(staged, report), report), report
+                    return run.settle(run.add_weights(staged, report), report), report
             if after:
                 # The weights stay as they were made, for another try with other keys.
                 message = f"The repaired copy was rejected too: {after.report.rejections[0].message}"
@@ -253,6 +271,10 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         advice = "More calibration.samples, or more varied data, reach them."
         findings.append(Finding(check="experts", severity="warn", message=message, advice=advice, module=module))
     used = record["calibration"]
+    if used and used.get("left_out"):
+        message = f"Parts of the calibration data did not reach the model: {describe_counts(used['left_out'])}."
+        advice = "Its chat template leaves them out, or they are not text."
+        findings.append(Finding(check="calibration", severity="warn", message=message, advice=advice))
     found = used and used["samples"] + used["spared_samples"]
     if used and (used["tokens"] < record["widest_input"] or found < recipe.calibration.samples):
         message = (
@@ -264,41 +286,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
 
 
 def _copy_side_files(source: Path, target: Path) -> None:
-    for path in side_files(source):
+    for path in side_files(source, (*SIDE_FILES, *POLICY_FILES)):
         copy = target / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
-
-
-def _fingerprint(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
-    """Changes with anything that changes the weights."""
-    own_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
-    present = [path for path in own_files + side_files(location.folder) if path.exists()]
-    calibration = recipe.calibration
-    data = samples.sequences if samples else [calibration.samples, calibration.length, calibration.seed]
-    inputs = {
-        "source": location.commit or hash_files(location.folder, present),
-        # Named one by one, so that a key added later does not disown the weights that users have.
-        "solver": {key: value for key, value in asdict(recipe).items() if key in FINGERPRINTED_KEYS},
-        "calibration": None if recipe.method == "rtn" else data,
-    }
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-
-
-def _reusable(run: RunFolder, fingerprint: str, overwrite: bool) -> tuple[Path, Report] | None:
-    """The weights of an earlier run of this recipe, if untouched. Refuses to replace others unasked."""
-    folders, last = run.weight_folders(), run.last_report()
-    if not folders or overwrite:
-        return None
-    if len(folders) == 1 and last and last.quantization:
-        same_recipe = last.quantization.get("fingerprint") == fingerprint
-        if same_recipe and hash_files(folders[0]) == last.files:
-            return folders[0], last
-        if folders[0].name == FOLDER_BY_VERDICT["rejected"]:
-            return None
-        reason = (
-            "has been changed since it was made" if same_recipe else "was made from another source, data or settings"
-        )
-    else:
-        reason = "has no report of quantgate's that accounts for it"
-    raise BadInput(f"{folders[0]} {reason}. Choose another output, or replace it with overwrite=true.")

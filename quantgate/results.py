@@ -15,6 +15,8 @@ class Push:
     refusal: str | None = None
     files: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
+    # The files of the folder that are no part of the model.
+    left_out: list[str] = field(default_factory=list)
     # None after a refusal or a dry run.
     commit: str | None = None
     url: str | None = None

@@ -5,11 +5,13 @@ import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import yaml
 
-from quantgate.compose import SHIPPED, find_yaml, read_yaml_text
+from quantgate.compose import SHIPPED, find_yaml
 from quantgate.errors import BadInput, choose
+from quantgate.yaml_files import read_yaml
 
 SUITE_VERSION = 1
 MAX_ENTRIES = 256
@@ -29,7 +31,7 @@ def load_suite(name: str) -> tuple[Path, list[Entry]]:
     """Keys and values within an entry's overrides are checked when it runs, so that they break only that entry."""
     path = find_yaml(name, "suite", SHIPPED / "suites")
     try:
-        content = yaml.safe_load(read_yaml_text(path))
+        content = yaml.safe_load(read_yaml(path, lambda key: key != "version"))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise BadInput(f"{path} cannot be read as YAML: {' '.join(str(error).split()):.300}") from error
     if isinstance(content, dict):
@@ -58,11 +60,12 @@ def _entry(written: Any, place: str) -> Entry:
     overrides = fields.pop("overrides", [])
     if not isinstance(overrides, list) or not all(isinstance(own, str) and "=" in own for own in overrides):
         raise BadInput(f"{place}: `overrides` is a list of key=value, one on each line, or in quotes.")
-    if not all(isinstance(value, str | int) for value in fields.values()):
+    if not all(isinstance(value, str) for value in fields.values()):
         raise BadInput(f"{place}: `name`, `recipe`, `checkpoint` and `endpoint` each take one word.")
     target = str(fields.get("recipe") or fields.get("checkpoint"))
     overrides = overrides + ([f"validate.endpoint={fields['endpoint']}"] if "endpoint" in fields else [])
-    name = str(fields.get("name") or re.sub(r"[^\w.-]+", "-", Path(target).name.removesuffix(".yaml")))
+    # macOS writes an accent as a character of its own, which is no letter.
+    name = normalize("NFC", fields.get("name") or re.sub(r"[^\w.-]+", "-", Path(target).name.removesuffix(".yaml")))
     if not re.fullmatch(r"\w[\w .-]{0,99}", name):
         raise BadInput(f"{place}: the name {name!r:.120} cannot be a folder's. Give it a plain `name`.")
     if "recipe" in fields:

@@ -9,6 +9,7 @@ from rich.text import Text
 from quantgate.printing import console, print_push, say
 from quantgate.repair.attempt import CURABLE_CHECKS
 from quantgate.results import Result
+from quantgate.run_folder import RunFolder
 from quantgate.text import printable
 from quantgate.validate.report import Cell, Report
 from quantgate.validate.summary import figure, narrowed_settings, problems, tightest_range
@@ -21,6 +22,8 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
     report = result.report
     console().print()
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
+    if RunFolder(result.folder).is_candidate:
+        say("Unchanged:", f"the earlier weights and their report, in {result.folder.parent}")
     if report.cells:
         console().print(_grid(report), soft_wrap=False)
     rewrites = (report.repair or {}).get("rewrites", [])
@@ -45,8 +48,10 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
         )
     say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
     say("Report:", str(result.folder / "report" / "report.html"))
-    for step in _next_steps(result, arguments):
+    for step, command in _next_steps(result, arguments):
         say("Next:", step)
+        if command:
+            say(" ", command)
     if result.push:
         print_push(result.push)
 
@@ -70,25 +75,30 @@ def _entry(cell: Cell, report: Report) -> Text:
     return Text(f"FAIL  {', '.join(report.failed_checks(cell))}", "bold red")
 
 
-def _next_steps(result: Result, arguments: list[str]) -> list[str]:
+def _next_steps(result: Result, arguments: list[str]) -> list[tuple[str, str | None]]:
+    """Each with any command to type."""
+
+    is_candidate = RunFolder(result.folder).is_candidate
+
     def command(changes: list[str]) -> str:
-        replaced = {change.partition("=")[0] for change in changes} | {"overwrite"}
+        replaced = {change.partition("=")[0] for change in changes}
+        # A candidate is reused with overwrite=true, and needs it to replace the accepted weights.
+        replaced |= set() if is_candidate else {"overwrite"}
         kept = [word for word in arguments[2:] if word.partition("=")[0].lstrip("+").lower() not in replaced]
-        return "\n  " + shlex.join(["quantgate", *arguments[:2], *kept, *changes])
+        return shlex.join(["quantgate", *arguments[:2], *kept, *changes])
 
     reuse = ", reusing the weights" if arguments[0] == "quantize" else ""
     if result.verdict == "unvalidated":
-        return [f"to put it through the gate{reuse}:{command(['validate.enabled=true'])}"]
+        return [(f"to put it through the gate{reuse}:", command(["validate.enabled=true"]))]
     if result.accepted:
         return []
-    steps = list(dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice))[
-        :2
-    ]
+    advice = dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice)
+    steps: list[tuple[str, str | None]] = [(step, None) for step in list(advice)[:2]]
     checks = {finding.check for finding in result.report.rejections}
     if checks <= set(CURABLE_CHECKS) and arguments[0] != "repair":
         in_recipe = command(["repair.enabled=true"])
         fix = in_recipe if arguments[0] == "quantize" else command([]).replace("validate", "repair", 1)
-        steps.append(f"to rescale or pad it, without quantizing again:{fix}")
+        steps.append(("to rescale or pad it, without quantizing again:", fix))
     if changes := narrowed_settings(result.report):
-        return [*steps, f"if you will serve it only where it passed, validate it for that{reuse}:{command(changes)}"]
-    return [*steps, f"to judge it again with other validate.* keys{reuse}:{command([])}"]
+        return [*steps, (f"if you will serve it only where it passed, validate it for that{reuse}:", command(changes))]
+    return [*steps, (f"to judge it again with other validate.* keys{reuse}:", command([]))]

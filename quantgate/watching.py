@@ -13,12 +13,12 @@ from quantgate.publish.history import Record, append_record, last_good, read_his
 from quantgate.results import Night
 from quantgate.run_folder import locked
 from quantgate.schema import Nightly
+from quantgate.stored_files import require_ours
 from quantgate.suites import Entry, load_suite
 from quantgate.validate.report import installed_versions
 from quantgate.validate.summary import problems
 
 MAX_PROBLEMS = 3
-PAGES = ("junit.xml", "summary.md", "index.html")
 
 
 def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], progress: Progress) -> Night:
@@ -27,8 +27,10 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
     night, records = datetime.now(UTC).isoformat(timespec="seconds"), []
     with locked(folder, folder / ".lock"):
         history = read_history(folder / "history.jsonl")
+        for name, signature in pages.SIGNATURES.items():
+            require_ours(folder / name, signature)
         # Should this night be killed, the last one's pages must not pass for its own.
-        for name in PAGES:
+        for name in pages.SIGNATURES:
             (folder / name).unlink(missing_ok=True)
         # Half a night's work would make a misleading time.
         jobs = [Job(own.name, (*own.arguments, "resume=false"), folder / "runs" / own.name) for own in entries]
@@ -41,7 +43,7 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
             pages.render_markdown(path.stem, records),
             pages.render_trends(path.stem, records, history + records),
         )
-        for name, text in zip(PAGES, texts, strict=True):
+        for name, text in zip(pages.SIGNATURES, texts, strict=True):
             write_atomically(folder / name, text)
     return Night(records, folder)
 

@@ -1,7 +1,6 @@
 """Quantizes one block, step by step, each step on the output of all that is already quantized."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -15,6 +14,7 @@ from quantgate.model.device import free_memory, release_memory
 from quantgate.model.storage import stored_tensors
 from quantgate.quantize.branches import OpenBranch, Routing
 from quantgate.quantize.folding import Folder
+from quantgate.quantize.log import SolverLog
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.solving import solve
@@ -24,22 +24,6 @@ from quantgate.transfers import upload
 RANKING_TOKENS = 256
 # Of the free memory, what may keep a writer's inputs between its two passes.
 KEPT_SHARE = 1 / 8
-
-
-@dataclass
-class SolverLog:
-    # Where the solver departed from the recipe: the damping that it needed, by module,
-    raised_damping: dict[str, float] = field(default_factory=dict)
-    # and the experts that it lent tokens to, with the number that chose them.
-    starved_experts: dict[str, int] = field(default_factory=dict)
-    # The first point at which calibration passed fp16's largest number.
-    overflow: dict[str, Any] | None = None
-    added_errors: list[dict[str, Any]] = field(default_factory=list)
-
-    def ranking(self) -> list[dict[str, Any]]:
-        total = sum(entry["error"] for entry in self.added_errors) or 1.0
-        ranked = sorted(self.added_errors, key=lambda entry: -entry["error"])
-        return [entry | {"share": entry["error"] / total} for entry in ranked]
 
 
 class BlockSolver:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import asdict
-from typing import Any
 
 import torch
 
@@ -14,7 +13,8 @@ from quantgate.errors import BadInput
 from quantgate.model.decoder import Decoder
 from quantgate.model.stored import StoredModel
 from quantgate.progress import Progress
-from quantgate.quantize.blocks import BlockSolver, SolverLog
+from quantgate.quantize.blocks import BlockSolver
+from quantgate.quantize.log import SolverLog, describe_overflow
 from quantgate.quantize.resume import State, Unfinished
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.streams import Streams
@@ -35,13 +35,6 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
         for index in source.prefetching(device):
             check(source.block_tensors[index])
             advance(1)
-
-
-def describe_overflow(overflow: dict[str, Any]) -> str:
-    return (
-        f"The model overflows fp16 on the calibration data: the {overflow['place']} of {overflow['module']} reaches "
-        f"{overflow['peak']:,.0f}. It will need repair.enabled=true or validate.dtypes=[bf16]; either reuses the work."
-    )
 
 
 def quantize_model(

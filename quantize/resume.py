@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoint.files import hash_files, read_json, write_json
-from quantgate.errors import BadInput, DamagedCheckpoint
+from quantgate.errors import BadInput
+from quantgate.quantize.log import SolverLog
+from quantgate.stored_files import from_json, reading
 
 VERSION = 1
 
@@ -25,22 +27,24 @@ class State:
 
 
 class Unfinished:
+    NAMES = ("weights", "streams", "state.json", ".state.json.partial")
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.streams = folder, folder / "weights", folder / "streams"
-        self._file = folder / "state.json"
+        self.file = folder / "state.json"
 
     def state(self) -> State | None:
-        if not self._file.exists():
+        if not self.file.exists():
             return None
-        try:
-            content = read_json(self._file)
-            if content.get("version") == VERSION:
-                return State(**content)
-        except (DamagedCheckpoint, TypeError) as error:
-            raise BadInput(f"{self._file} is damaged. Start again with resume=false.") from error
-        raise BadInput(
-            f"{self._file} is not of version {VERSION}. Upgrade quantgate, or start again with resume=false."
-        )
+        with reading(self.file, "Start again with resume=false."):
+            content = read_json(self.file, limit=None)
+            if content["version"] == VERSION:
+                state = from_json(State, content)
+                from_json(SolverLog, state.log).check()
+                if any(not tokens or min(tokens) < 0 for tokens in state.sequences or ()):
+                    raise ValueError("its sequences are not tokens")
+                return state
+        raise BadInput(f"{self.file} is not of version {VERSION}. Upgrade quantgate, or start again with resume=false.")
 
     def open(self, job: str, overwrite: bool) -> State:
         state = self.state()
@@ -64,8 +68,8 @@ class Unfinished:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def save(self, state: State) -> None:
-        write_json(self._file, asdict(state))
+        write_json(self.file, asdict(state))
 
     def discard(self) -> None:
-        self._file.unlink(missing_ok=True)
+        self.file.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from quantgate.calibrate.team import Team
 from quantgate.checkpoint.files import flush
+from quantgate.checkpoint.tensors import read_headers
+from quantgate.errors import DamagedCheckpoint
 from quantgate.model.attention import Span
 from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
 from quantgate.quantize.cost import SolverCost
@@ -90,7 +93,13 @@ class Streams:
         return not self.tokens or isinstance(self._store, DiskStore)
 
     def can_resume(self, blocks: int) -> bool:
-        return all(self.team.exchange(all(key.file(self._folder_after(blocks)).exists() for key in self._keys)))
+        def is_whole(stream: Stream, kind: str) -> bool:
+            with suppress(FileNotFoundError, DamagedCheckpoint, KeyError):
+                header = read_headers(Key(stream.name, kind).file(self._folder_after(blocks)))[kind]
+                return header.shape == (stream.length, self.decoder.architecture.width)
+            return False
+
+        return all(self.team.exchange(all(is_whole(stream, kind) for stream in self.own for kind in self.kinds)))
 
     def _folder_after(self, blocks: int) -> Path:
         return self.folder / str(blocks)

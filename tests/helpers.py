@@ -1,5 +1,9 @@
 """Tiny models, built from transformers' real config classes."""
 
+import os
+import signal
+import sys
+from itertools import count as counter
 from itertools import islice
 from pathlib import Path
 
@@ -113,6 +117,29 @@ def spy(monkeypatch, owner, name, interrupt_at=None):
 
     monkeypatch.setattr(owner, name, wrapper)
     return calls
+
+
+def stopped_at_rename(number, job, stop=lambda: signal.raise_signal(signal.SIGKILL)):
+    """Run `job` in a fork, and return its exit code.
+
+    Every step that a run commits is a rename, so a stop before each meets every state that it can leave.
+    """
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        torch.set_num_threads(1)
+        renames = counter()
+        sys.addaudithook(lambda event, _: event == "os.rename" and next(renames) == number and stop())
+        job()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def contents(folder):
+    """Every file but the locks."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def messages(findings):

@@ -34,7 +34,7 @@ class HubServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         # Files by commit, commits by repository and branch, and large files by their hashes.
         self.commits, self.refs, self.large, self.private = {}, {}, {}, {}
-        self.requests = []
+        self.requests, self.renamed = [], {}
         # Each is called with the method and path before a request is served. It may return a status or "drop".
         self.before, self.after = (lambda method, path: None), (lambda method, path: None)
 
@@ -124,7 +124,7 @@ class Handler(BaseHTTPRequestHandler):
         return {}
 
     def info(self, repo, revision):
-        files = self.server.files(repo, revision)
+        files = self.server.files(repo := self.server.renamed.get(repo, repo), revision)
         return {
             "id": repo,
             "sha": self.server.refs.get((repo, revision), revision),

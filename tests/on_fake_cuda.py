@@ -259,6 +259,13 @@ def test_attention_finds_a_fused_kernel_for_odd_heads_and_old_cards(tmp_path, mo
     assert kl(their_logits(folder, tokens), decoder.logits(torch.cat(finals)).cpu()) < 1e-3
 
 
+def test_a_model_is_padded_after_it_is_prefetched(tmp_path):
+    source, tokens = save_random_model(tmp_path / "source", intermediate_size=200), some_tokens()
+    weights = api.quantize(*job(source, tmp_path / "run", "method=rtn", "bits=8", "repair.enabled=true")).weights
+    assert StoredModel(weights).architecture.config.intermediate_size == 224
+    assert kl(their_logits(source, tokens), our_logits(weights, tokens)) < 1e-3
+
+
 def test_with_several_gpus_the_command_that_uses_them_is_printed(qwen, tmp_path, monkeypatch, capsys):
     recipe, overrides = job(qwen, tmp_path / "my run", "calibration.samples=1")
     api.quantize(recipe, overrides, progress=True)

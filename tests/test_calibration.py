@@ -10,7 +10,8 @@ from quantgate.api import BadInput
 from quantgate.calibrate.samples import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.text import printable, read_documents
+from quantgate.records import read_documents
+from quantgate.text import printable
 
 from helpers import make_tokenizer, quantize
 
@@ -62,7 +63,7 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, seed):
     )
     saved = ("\n" + path.read_text() + "\n\n").replace("\n", draw.choice(["\n", "\r\n"]))
     path.write_bytes(saved.encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
-    assert list(read_documents(path)) == texts
+    assert [document.text for document in read_documents(path)] == texts
 
 
 def test_plain_text_is_cut_into_consecutive_windows(tmp_path, tokenizer):
@@ -102,7 +103,8 @@ def test_a_dataset_is_streamed_by_split(tmp_path, tokenizer):
 
 def test_sharegpt_conversations_are_chats(tmp_path):
     turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
-    assert list(read_documents(write(tmp_path / "data.json", [{"conversations": turns}]))) == [CHAT]
+    (document,) = read_documents(write(tmp_path / "data.json", [{"conversations": turns}]))
+    assert document.messages == CHAT
 
 
 @pytest.mark.parametrize(
@@ -134,4 +136,4 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tokenizer):
 
 
 def test_control_characters_are_spelt_out():
-    assert printable("a\x1b[2Jb\r\u202e\n你") == "a\\x1b[2Jb\\r\\u202e\n你"
+    assert printable("a\x1b[2Jb\r\u202e\n你") == "a\\x1b[2Jb\\r\\u202e\\n你"

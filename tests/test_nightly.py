@@ -6,13 +6,14 @@ from xml.etree import ElementTree
 import pytest
 
 from quantgate import api, watching
+from quantgate.checkpoint.files import hash_files
 from quantgate.cli import main
 from quantgate.jobs import Outcome
 from quantgate.publish.history import Record, append_record, read_history
 from quantgate.suites import load_suite
 
-from editing import edit_tensors
-from helpers import QUICK_GATE
+from editing import copy_model, edit_tensors, scale_residual
+from helpers import QUICK_GATE, contents
 
 QUICK = [*QUICK_GATE, "validate.dtypes=[fp16]"]
 
@@ -81,6 +82,45 @@ def test_noise_passes_and_a_bad_night_never_becomes_the_baseline(night, noise, w
     assert night("rebaseline=true", **worse).status == night(**worse).status == "good"
 
 
+@pytest.mark.parametrize("name", ["index.html", "summary.md", "junit.xml", "history.jsonl"])
+def test_a_users_own_page_is_not_overwritten(night, tmp_path, name):
+    assert night().status == night().status == "good"
+    (tmp_path / name).write_text("<testsuites># Mine\n")
+    before = contents(tmp_path)
+    with pytest.raises(api.BadInput, match=f"{name} is .*quantgate did not write it"):
+        night()
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "damage", [{"figures": {"kl": "x"}}, {"versions": []}, {"status": 5}, {"night": None}], ids=str
+)
+def test_a_damaged_history_is_named(night, tmp_path, damage):
+    night()
+    (path := tmp_path / "history.jsonl").write_text(json.dumps(json.loads(path.read_text()) | damage))
+    with pytest.raises(api.BadInput, match=r"history\.jsonl is damaged.*line 1"):
+        night()
+
+
+def test_a_users_own_log_is_not_overwritten(tmp_path):
+    (log := tmp_path / "runs/name/job.log").parent.mkdir(parents=True)
+    log.write_text("mine")
+    with pytest.raises(api.BadInput, match=r"job\.log is in the way"):
+        api.nightly(write_suite(tmp_path, [{"checkpoint": "org/name"}]), [f"output={tmp_path}"])
+    assert log.read_text() == "mine"
+
+
+def test_a_rebuild_that_is_rejected_is_reported_and_keeps_the_last_accepted_weights(trained, tmp_path):
+    source = copy_model(trained, tmp_path / "source")
+    keys = [f"model={source}", "method=rtn", *QUICK, "validate.lengths=[64]"]
+    old = api.quantize("smollm2-135m-g32", [*keys, f"output={tmp_path}/runs/one"])
+    scale_residual(source, 2**16)
+    suite = write_suite(tmp_path, [{"name": "one", "recipe": "smollm2-135m-g32", "overrides": keys}])
+    (record,) = api.nightly(suite, [f"output={tmp_path}"]).records
+    assert record.status == "regressed" and "not finite" in record.problems[0]
+    assert hash_files(old.weights) == old.report.files
+
+
 def test_a_models_text_stays_text_in_the_pages(night, tmp_path):
     hostile = "<script>x</script> ![a](http://b) \x1b[2J"
     assert night("rebaseline=true", findings=[api.Finding(check="collapse", message=hostile)]).status == "regressed"
@@ -108,6 +148,7 @@ def test_the_history_survives_a_kill_at_any_byte(tmp_path, seed):
         ("- {recipe: a, name: ../b}", "cannot be a folder's"),
         ("- {recipe: a, overrides: {bits: 4}}", "list of key=value"),
         ("version: 2\nentries: [recipe: a]", "version 2"),
+        ("- checkpoint: org/one\n  checkpoint: org/two", "line 2: duplicate key checkpoint"),
         ("[]", "1 to 256 entries"),
         ("- [", "cannot be read as YAML"),
     ],

@@ -85,6 +85,7 @@ def test_finished_weights_are_replaced_only_when_asked(trained, tmp_path):
     assert (first.weights / "notes.txt").exists()
     assert quantize(trained, tmp_path, "method=rtn", "bits=8", "overwrite=true").report.files != first.report.files
     assert listing(tmp_path) == ["report", "unvalidated"]
+    assert [path.read_text() for path in tmp_path.glob("report/kept/*/*")] == ["mine"]
 
 
 def test_a_source_inside_the_run_folder_is_never_replaced(trained, tmp_path):

@@ -1,16 +1,20 @@
+import hashlib
 import json
 import logging
+import re
 import shutil
 import time
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from hf_xet import XetAuthenticationError
+from huggingface_hub import HfApi, ModelCard, constants
 
 from quantgate import api
 from quantgate.cli import main
 from quantgate.publish import hub as our_client
 
+import hub_server
 from editing import copy_model, edit_json
 from helpers import QUICK_GATE, quantize, validate
 from hub_server import SIGNATURE, TOKEN, serving
@@ -139,7 +143,7 @@ def test_an_edit_during_the_push_is_not_committed(hub, run, capsys):
 def test_stale_weights_go_in_the_same_commit_and_other_files_stay(hub, run):
     stale = ("model.safetensors", "pytorch_model.bin", "quantize_config.json", "vocab.json")
     hub.commit(REPO, dict.fromkeys((*stale, "logo.png", "onnx/model.onnx"), b"old"))
-    pushed = api.push(run, [f"repo={REPO}"])
+    pushed = api.push(run, [f"repo={REPO}", "overwrite=true"])
     assert sorted(pushed.deleted) == sorted(stale) and count(hub, "/commit/") == 1
     assert hub.files(REPO).keys() == {*pushed.files, "logo.png", "onnx/model.onnx"}
 
@@ -162,10 +166,10 @@ def test_an_interrupted_push_changes_nothing_and_resumes(hub, run, capsys, caplo
     monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     old = hub.commit(REPO, {"model.safetensors": b"old"})
     hub.before = lambda method, path: 503 if method == "PUT" and len(hub.large) == 2 else None
-    assert push(run) == 3 and hub.refs[REPO, "main"] == old
+    assert push(run, "overwrite=true") == 3 and hub.refs[REPO, "main"] == old
     assert SIGNATURE not in "".join(capsys.readouterr()) + caplog.text
     hub.before, hub.requests = lambda method, path: None, []
-    assert push(run) == 0 and count(hub, "/storage/") == 1
+    assert push(run, "overwrite=true") == 0 and count(hub, "/storage/") == 1
 
 
 @pytest.mark.parametrize(("status", "says"), [(401, "hf auth login"), (403, "write access")])
@@ -219,3 +223,105 @@ def test_a_recipe_pushes_with_the_licence_of_its_source(hub, trained, tmp_path, 
     with pytest.raises(api.BadInput, match="401"):
         api.quantize("smollm2-135m-g32", [*overrides, f"model={trained}", f"output={tmp_path}/other"])
     assert not (tmp_path / "other").exists()
+
+
+def with_source(run, **source):
+    with edit_json(run / "report", "report.json") as report:
+        report["source"] = {"name": "somewhere", "commit": None, "folder": "/somewhere"} | source
+    return run
+
+
+@pytest.mark.parametrize("dry_run", ["true", "false"])
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ({"name": "Org/MODEL", "commit": "abc"}, []),
+        ({"folder": "/cache/models--org--model/snapshots/abc"}, []),
+        ({}, ["base_model=ORG/model"]),
+    ],
+)
+def test_a_push_to_the_source_is_refused_in_any_spelling(hub, run, capsys, source, keys, dry_run):
+    assert push(with_source(run, **source), *keys, "overwrite=true", "branch=other", f"dry_run={dry_run}") == 1
+    assert "source model's repository" in capsys.readouterr().out and not hub.requests
+
+
+def test_a_push_to_the_source_under_its_new_name_is_refused(hub, run, capsys):
+    before = hub.commit(REPO, {"model.safetensors": b"the source"})
+    hub.renamed["old/name"] = REPO
+    assert push(with_source(run, name="old/name", commit=before), "overwrite=true") == 1
+    assert "source model's repository" in capsys.readouterr().out and hub.refs[REPO, "main"] == before
+
+
+def test_a_recipe_whose_push_would_destroy_weights_is_refused_before_the_work(hub, trained, tmp_path):
+    before = hub.commit(REPO, {path.name: path.read_bytes() for path in trained.iterdir()})
+    keys = [f"output={tmp_path}/run", "method=rtn", f"push.repo={REPO}"]
+    for more, says in (
+        (["model=ORG/model", "push.dry_run=true"], "source model's repository"),
+        ([f"model={trained}"], r"would go: .*model\.safetensors.*push\.overwrite=true"),
+    ):
+        with pytest.raises(api.BadInput, match=says):
+            api.quantize("smollm2-135m-g32", [*keys, *more])
+    assert hub.refs[REPO, "main"] == before and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", SHARD, "pytorch_model.bin", "model.gguf"])
+@pytest.mark.parametrize("keys", [[], ["branch=new"]], ids=str)
+def test_weights_that_quantgate_did_not_push_stay_unless_asked(hub, run, name, keys):
+    before = hub.commit(REPO, {name: b"theirs", "vocab.json": b"{}", "quantgate_summary.json": b"[]"})
+    refusal = api.push(run, [f"repo={REPO}", *keys]).refusal
+    assert name in refusal and "vocab.json" in refusal and hub.refs == {(REPO, "main"): before} and not hub.large
+
+
+def test_our_own_weights_are_replaced_until_someone_else_changes_them(hub, run, editable, tmp_path):
+    other = validate(editable, tmp_path / "judged").folder
+    assert push(run) == push(other) == 0
+    hub.files(REPO)[SHARD] = b"tuned since"
+    assert push(run) == 1 and hub.files(REPO)[SHARD] == b"tuned since"
+
+
+def test_only_a_models_files_are_uploaded_and_the_rest_are_named(hub, editable, tmp_path, capsys):
+    private = [
+        ".env",
+        "train.jsonl",
+        "LICENSE_KEY.env",
+        "logs/tokenizer.json",
+        "optimizer.pt",
+        "train.py",
+        "old.safetensors",
+    ]
+    public = ["LICENSE.txt", "USE_POLICY.md", "modeling_own.py", "helper.py"]
+    (editable / "logs").mkdir()
+    for name in (*private, *public):
+        (editable / name).write_text("from .helper import x" if name in public else MARKER)
+    with edit_json(editable) as config:
+        config["auto_map"] = {"AutoModel": "modeling_own.Model"}
+    assert push(validate(editable, tmp_path / "judged").folder) == 0
+    files, said = hub.files(REPO), capsys.readouterr().out
+    assert files.keys() >= {*public, SHARD} and all(name in said.partition("Left out")[2] for name in private)
+    assert not any(word.encode() in content for word in (MARKER, "train.jsonl") for content in files.values())
+
+
+def test_the_sources_use_policy_travels_and_makes_no_weights_stale(trained, tmp_path):
+    before = quantize(source := copy_model(trained, tmp_path / "source"), tmp_path / "before", "method=rtn").report
+    (source / "USE_POLICY.md").write_text("Be good.")
+    after = quantize(source, tmp_path / "after", "method=rtn").report
+    assert "USE_POLICY.md" in after.files and after.quantization["fingerprint"] == before.quantization["fingerprint"]
+
+
+@pytest.mark.parametrize(("error", "code"), [(TimeoutError, 0), (XetAuthenticationError, 2), (RuntimeError, 3)])
+def test_xets_errors_are_retried_or_explained_and_never_quoted(hub, run, capsys, monkeypatch, error, code):
+    errors, real = [error(f"https://storage/?{SIGNATURE}")], HfApi.preupload_lfs_files
+
+    def upload(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(HfApi, "preupload_lfs_files", upload)
+    assert push(run) == code
+    assert not {SIGNATURE, "Traceback"} & set(re.findall(r"\w+", "".join(capsys.readouterr())))
+
+
+def test_a_repository_with_sha256_objects_is_read_back(hub, run, monkeypatch):
+    monkeypatch.setattr(hub_server, "blob_id", lambda own: hashlib.sha256(b"blob %d\0" % len(own) + own).hexdigest())
+    assert push(run) == 0

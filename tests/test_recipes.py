@@ -2,7 +2,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from quantgate.api import BadInput
-from quantgate.compose import load_recipe, shipped_recipes
+from quantgate.compose import load_recipe, shipped_recipes, swept_values
+from quantgate.suites import load_suite
 
 from editing import copy_model, edit_json
 from helpers import quantize
@@ -17,6 +18,7 @@ def test_the_shipped_recipes_say_what_they_promise():
     large = recipes["qwen72b-g32"]
     assert (large.model, large.method, large.bits, large.group_size) == ("Qwen/Qwen2.5-72B-Instruct", "gptq", 4, 32)
     assert (large.desc_act, large.damp, max(large.validate.lengths)) == (True, 0.01, 20_000)
+    assert all(own.calibration.shuffle == (own.calibration.data != "self") for own in recipes.values())
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,8 @@ def test_a_recipe_file_can_build_on_a_shipped_one(tmp_path, encoding):
     [
         ("model: a\nvalidate:\n  dtyeps: [fp16]", "Nearest: validate.dtypes"),
         ("model: a\nbits: 4\nbits: 8", "duplicate key"),
+        ("model: a\nbits: 4\nBits: 8", "line 3: duplicate key bits"),
+        ("model: a\nvalidate: {tp: 1}\nvalidate.tp: 2", "duplicate key validate.tp"),
         ("model: [a", "line 1"),
         ("model: ${nothing}", "nothing"),
         ("bits: 4", "names no model"),
@@ -90,6 +94,32 @@ def test_a_bad_recipe_file_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(BadInput, match=cause):
         load_recipe(str(tmp_path / "bad.yaml"))
+
+
+@pytest.mark.parametrize("typed", ["0123456", "1234e56", "1_000", "1.10", "12:30", "0x1f", "no", "2026-01-02"])
+def test_text_in_a_recipe_a_suite_or_a_sweep_stays_as_typed(tmp_path, typed):
+    (path := tmp_path / "r.yaml").write_text(
+        f"model: {typed}\nrevision: {typed}\ncalibration:\n  data_files: [{typed}]\n  split: {typed}\n  seed: 7"
+    )
+    recipe = load_recipe(str(path))
+    assert (recipe.model, recipe.revision, recipe.calibration.split, recipe.calibration.seed) == (
+        typed,
+        typed,
+        typed,
+        7,
+    )
+    assert recipe.calibration.data_files == [typed]
+    assert load_recipe(DEFAULT, [f"calibration.data_files=[{typed},a b/*]"]).calibration.data_files == [typed, "a b/*"]
+    assert swept_values("revision", f"{typed},main", 9) == [typed, "main"]
+    path.write_text(f"- {{name: a, checkpoint: {typed}}}")
+    assert load_suite(str(path))[1][0].arguments == ("validate", "--", typed)
+
+
+def test_a_number_for_text_in_a_file_that_a_recipe_builds_on_is_refused(tmp_path):
+    (tmp_path / "base.yaml").write_text("model: a/b\nrevision: 0123456")
+    (tmp_path / "mine.yaml").write_text("defaults: [base]")
+    with pytest.raises(BadInput, match=r"revision .* in quotes"):
+        load_recipe(str(tmp_path / "mine.yaml"))
 
 
 def test_a_callers_own_hydra_survives(tmp_path):

@@ -13,7 +13,17 @@ from quantgate.repair.writing import FACTORS_FILE, write_repaired
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
 from faults import FAULTS
-from helpers import QUICK_GATE, kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits
+from helpers import (
+    QUICK_GATE,
+    contents,
+    kl,
+    messages,
+    our_logits,
+    quantize,
+    save_random_model,
+    some_tokens,
+    their_logits,
+)
 from planting import Healthy, plant
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
@@ -23,10 +33,6 @@ REPAIRABLE = [case for case in FAULTS if case.repairable]
 
 def repair(checkpoint, output, *overrides):
     return api.repair(checkpoint, [f"output={output}", *QUICK_GATE, *overrides])
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="module")

@@ -1,10 +1,10 @@
 import itertools
 import os
 import resource
-import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +18,7 @@ from quantgate.quantize.blocks import BlockSolver
 from quantgate.validate import matrix
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual
-from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy
+from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy, stopped_at_rename
 
 GATE = ("validate.enabled=true", "validate.language=false", "validate.lengths=[64]")
 EACH_BLOCK = "save_minutes=0"
@@ -83,11 +83,11 @@ def test_a_change_of_source_data_or_settings_is_noticed_and_nothing_is_lost(deep
     )
 
 
-@pytest.mark.parametrize("victim", ["weights/model-00001*", "streams/2/*"])
+@pytest.mark.parametrize("victim", ["weights/model-00001*", "streams/2/*ours*", "streams/2/*source*"])
 def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
     interrupt(monkeypatch, BlockSolver, "quantize_block", 2, deep, tmp_path / "run", EACH_BLOCK)
     path = next((tmp_path / "run/.unfinished").glob(victim))
-    path.write_bytes(path.read_bytes()[:-1] + b"x") if "weights" in victim else path.unlink()
+    path.unlink() if "ours" in victim else path.write_bytes(path.read_bytes()[:-1] + b"x" * ("weights" in victim))
     assert quantize(deep, tmp_path / "run").report.files == quantize(deep, tmp_path / "whole").report.files
 
 
@@ -121,20 +121,6 @@ def test_a_full_disk_exits_3_and_the_same_command_goes_on(deep, tmp_path, capsys
     assert hash_files(tmp_path / "run/unvalidated") == hash_files(tmp_path / "whole/unvalidated")
 
 
-def _killed_at_rename(number, job):
-    """Every step that a run commits is a rename, so a kill before each meets every state that it can leave."""
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    try:
-        torch.set_num_threads(1)
-        renames = itertools.count()
-        sys.addaudithook(lambda event, _: event == "os.rename" and next(renames) == number and signal.raise_signal(9))
-        quantize(*job)
-        os._exit(0)
-    finally:
-        os._exit(1)
-
-
 def test_a_kill_before_any_rename_loses_nothing_and_leaves_no_unjudged_checkpoint(tmp_path):
     source = save_random_model(tmp_path / "source", num_hidden_layers=1, max_position_embeddings=16)
     scale_residual(source, 2**16)
@@ -143,7 +129,7 @@ def test_a_kill_before_any_rename_loses_nothing_and_leaves_no_unjudged_checkpoin
     assert whole.accepted and whole.report.repair
     for number in itertools.count():
         run = tmp_path / str(number)
-        if (code := _killed_at_rename(number, (source, run, *overrides))) != -9:
+        if (code := stopped_at_rename(number, partial(quantize, source, run, *overrides))) != -9:
             break
         assert not (run / "checkpoint").exists()
         resumed = quantize(source, run, *overrides)

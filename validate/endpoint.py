@@ -103,6 +103,7 @@ class Endpoint:
         path = "/v1/chat/completions" if chat else "/v1/completions"
         # Greedy, whatever the checkpoint's own default: what a high temperature does is not its fault.
         body: dict[str, Any] = {"model": self.model, "messages" if chat else "prompt": probe.request}
+        body |= {"tools": list(probe.tools)} if probe.tools else {}
         body |= {"max_tokens": probe.answer_tokens, "temperature": 0, "stream": mode == "streamed"}
         status, text = self._call(path, body | {"logprobs": True if chat else 1})
         # vLLM answers 400 when it cannot put a NaN logprob into JSON. That is a fault, not a missing feature.
@@ -111,7 +112,7 @@ class Endpoint:
             status, text = self._call(path, body)
         if status != 200 and status < 500 and not not_finite:
             raise (RunFailed if status == 429 else BadInput)(
-                f"The server refuses the probe {probe.name!r} with {status}: {text:.300}\n"
+                f"The server refuses the probe {probe.name!r} with {status}: {text.strip():.300} "
                 "validate.endpoint_model names its model, and validate.lengths sets the longest prompt."
             )
         reply = Reply(probe, mode)

@@ -14,6 +14,7 @@ from quantgate.checkpoint.locate import Location
 from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.kernels import ops
 from quantgate.model import engines
+from quantgate.model.architecture import Architecture
 from quantgate.model.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
 from quantgate.model.engine_names import ENGINE_TITLES
 from quantgate.model.sharding import require_splittable
@@ -23,11 +24,12 @@ from quantgate.validate import inheritance
 from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, damage
 from quantgate.validate.matrix import PROMPT_KINDS, Matrix, Means
 from quantgate.validate.modules import WeightComparison
-from quantgate.validate.probes import Probe, build_probes
+from quantgate.validate.probes import Probe, built_in_probes
 from quantgate.validate.references import References
 from quantgate.validate.report import Finding, Report, installed_versions
 from quantgate.validate.servers import check_servers, launch_command
 from quantgate.validate.settings import SERVING_DTYPES, GateSettings
+from quantgate.validate.user_probes import user_probes
 
 MAX_ALIKE = 5
 
@@ -120,7 +122,8 @@ def _audit(
     if any(finding.check == DAMAGE for finding in report.findings):
         return None
     tokenizer = Tokenizer(folder)
-    probes = build_probes(tokenizer, model.architecture.context, settings)
+    probes, warnings = build_probes(tokenizer, model.architecture, settings)
+    report.findings += warnings
     report.findings += audit_metadata(model, tokenizer, settings)
     _apply_engine_rules(model, settings, report)
     comparable = source[0] if source and inheritance.same_structure(model, source[0]) else None
@@ -133,7 +136,6 @@ def _audit(
             *inheritance.compare_epsilon(model, comparable, weights.residual_factor),
         ]
         report.modules = weights.table()
-    require_known_tokens(probes, model.architecture.vocabulary)
     return Matrix(
         model=model,
         source=comparable,
@@ -146,13 +148,19 @@ def _audit(
     )
 
 
-def require_known_tokens(probes: list[Probe], vocabulary: int) -> None:
-    for probe in probes:
-        if max(probe.tokens) >= vocabulary:
+def build_probes(
+    tokenizer: Tokenizer, model: Architecture, settings: GateSettings
+) -> tuple[list[Probe], list[Finding]]:
+    """Ours and the user's, with warnings of what their files hold besides."""
+    probes = built_in_probes(tokenizer, model.context, settings)
+    theirs, warnings = user_probes(tokenizer, model, settings)
+    for probe in probes + theirs:
+        if max(probe.tokens) >= model.vocabulary:
             raise DamagedCheckpoint(
                 f"The tokenizer turns {probe.name!r} into token {max(probe.tokens)}, "
-                f"but the embedding has only {vocabulary} rows."
+                f"but the embedding has only {model.vocabulary} rows."
             )
+    return probes + theirs, warnings
 
 
 def _abridged(findings: Iterable[Finding]) -> list[Finding]:

@@ -13,6 +13,10 @@ from quantgate.validate.report import Cell, Report
 from quantgate.validate.summary import figure, problems, tightest_range
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 260, 60, 40, 14
+# How every release has begun the page.
+PAGE_SIGNATURE = (
+    r"""\s*<!DOCTYPE html>.*'none'; style-src 'unsafe-inline'">\s*<title>(accepted|rejected|unvalidated): """
+)
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#777777")
 
 
@@ -82,7 +86,11 @@ def _drift_plot(cells: list[Cell]) -> dict[str, Any] | None:
     series = [
         Series(
             f"{cell.label} from {reference}",
-            [(x, y, f"position {x}: KL {y:.3g}") for x, y in curve if y is not None and math.isfinite(y)],
+            [
+                (x, y, f"position {x}: KL {y:.3g}")
+                for x, y in curve
+                if x is not None and y is not None and math.isfinite(y)
+            ],
             dashed=reference == "fp32",
         )
         for cell in cells

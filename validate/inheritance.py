@@ -8,10 +8,10 @@ from itertools import islice
 from os.path import commonprefix
 from typing import Any
 
-from quantgate.errors import BadInput
+from quantgate.documents import Messages
+from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer
-from quantgate.text import Messages
 from quantgate.validate import probe_text
 from quantgate.validate.report import Finding
 
@@ -92,7 +92,7 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
         yield changed(f"The tokenizer differs from the source's: {difference}.")
     for messages in CONVERSATIONS:
         pairs = [
-            [_attempt(partial(own.render_chat, messages, open_answer, tools)) for own in (ours, theirs)]
+            [_attempt(partial(own.render_chat, messages, open_answer, tools), own is theirs) for own in (ours, theirs)]
             for open_answer, tools in ((True, None), (False, None), (True, [TOOL]))
         ]
         if differing := next((pair for pair in pairs if pair[0] != pair[1]), None):
@@ -123,9 +123,12 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
         yield Finding(check=CHANGED, severity="warn", message=message)
 
 
-def _attempt(render: Callable[[], str]) -> str | None:
+def _attempt(render: Callable[[], str], of_source: bool) -> str | None:
+    """None where the template refuses the messages. If it runs away, only the checkpoint's own rejects."""
     try:
         return render()
+    except DamagedCheckpoint as error:
+        raise (BadInput(f"validate.source: {error}") if of_source else error) from None
     except BadInput:
         return None
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from quantgate.text import Document
+from quantgate.documents import Prompt
 
 PROSE = (
     "The town stands where the river leaves the hills and begins to wander across the plain. For most of "
@@ -32,11 +32,11 @@ FACT_QUESTION = f"\n\nOnce more: {FACT_LEAD}"
 LOG_REQUEST = ("Here is a harbour log.\n\n", "\n\nIn two sentences, what kind of document is this?")
 
 
-def _ask(text: str) -> Document:
+def _ask(text: str) -> Prompt:
     return [{"role": "user", "content": text}]
 
 
-SHORT: dict[str, Document] = {
+SHORT: dict[str, Prompt] = {
     "one word": "Hello",
     "sentence": "The three largest planets of the solar system are",
     "code": 'def median(values):\n    """Return the middle value of a list."""\n',
@@ -55,7 +55,7 @@ SHORT: dict[str, Document] = {
     ],
 }
 # These get the longest answers, to show text that starts well and decays.
-ESSAYS: dict[str, Document] = {
+ESSAYS: dict[str, Prompt] = {
     "prose": PROSE,
     "chat essay": _ask("Explain in detail how rain forms, and why some places are so much drier than others."),
 }

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
+from typing import Any
 
+from quantgate.documents import Prompt
 from quantgate.errors import BadInput, DamagedCheckpoint
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.text import Document, holds_records, read_documents, read_text
 from quantgate.validate import probe_text as words
 from quantgate.validate.settings import GateSettings
 
@@ -15,9 +15,6 @@ SHORT_LIMIT = 512
 ANSWER_TOKENS = 40
 MIN_LONG_CHAT = 640
 PADDING_TOKENS = 8
-MAX_USER_PROMPTS = 256
-MAX_PROMPT_FILE_BYTES = 16 << 20
-TEXT_WINDOW = 512
 # Of a long prompt, this many tokens at the end and as many again along the way are scored.
 SCORED_TOKENS = 128
 _MARK = "QUANTGATELOG"
@@ -34,7 +31,8 @@ class Probe:
     prose: range = range(0)
     fact: range = range(0)
     # What a server is sent. None where the probe cannot be put as a request.
-    request: Document | None = None
+    request: Prompt | None = None
+    tools: tuple[Any, ...] = ()
     from_user: bool = False
     chat: bool = False
     # A loop of at most this many tokens is one that no working model answers this probe with.
@@ -50,16 +48,11 @@ class Probe:
         return [*range(first, tail, -(-tail // SCORED_TOKENS)), *range(tail, end)]
 
 
-def build_probes(tokenizer: Tokenizer, context: int, settings: GateSettings) -> list[Probe]:
-    probes = [_fit(probe, context) for probe in _built_in(tokenizer, context, settings)]
-    if settings.prompts:
-        probes += _user_probes(Path(settings.prompts).expanduser(), tokenizer, context)
-    if settings.text:
-        probes += _text_windows(Path(settings.text).expanduser(), tokenizer, context, settings.text_tokens)
-    return probes
+def built_in_probes(tokenizer: Tokenizer, context: int, settings: GateSettings) -> list[Probe]:
+    return [_fit(probe, context) for probe in _built_in(tokenizer, context, settings)]
 
 
-def _encode(tokenizer: Tokenizer, document: Document) -> tuple[int, ...]:
+def _encode(tokenizer: Tokenizer, document: Prompt) -> tuple[int, ...]:
     if isinstance(document, str):
         return tuple(tokenizer.encode(document))
     return tuple(tokenizer.encode_chat(document, open_answer=True))
@@ -145,54 +138,3 @@ def _fit(probe: Probe, context: int) -> Probe:
     tokens = probe.tokens[: max(probe.padding + 1, context - answer_tokens)]
     request = probe.request if tokens == probe.tokens else None
     return replace(probe, tokens=tokens, answer_tokens=answer_tokens, request=request)
-
-
-def _user_probes(path: Path, tokenizer: Tokenizer, context: int) -> Iterator[Probe]:
-    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
-        raise BadInput(f"{path} is larger than the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB for prompts.")
-    records = read_documents(path) if holds_records(path) else (line.strip() for line in read_text(path).split("\n"))
-    documents = [document for document in records if not isinstance(document, str) or document.strip()]
-    if not 0 < len(documents) <= MAX_USER_PROMPTS:
-        raise BadInput(f"{path} holds {len(documents):,} prompts; validate.prompts takes 1 to {MAX_USER_PROMPTS}.")
-    for number, document in enumerate(documents, 1):
-        # Plain text is served both as it is and as a chat message.
-        forms = {"": document}
-        if isinstance(document, str) and tokenizer.has_chat_template:
-            forms[" as chat"] = [{"role": "user", "content": document}]
-        for suffix, form in forms.items():
-            tokens = _encode(tokenizer, form)
-            if not 0 < len(tokens) <= context - 2:
-                raise BadInput(f"{path}: prompt {number} has {len(tokens):,} tokens; the model takes {context:,}.")
-            yield Probe(
-                name=f"your prompt {number}{suffix}",
-                kind="short" if len(tokens) <= SHORT_LIMIT else "long",
-                tokens=tokens,
-                answer_tokens=min(ANSWER_TOKENS, context - len(tokens)),
-                request=form,
-                chat=not isinstance(form, str),
-                from_user=True,
-            )
-
-
-def _text_windows(path: Path, tokenizer: Tokenizer, context: int, count: int) -> Iterator[Probe]:
-    tokens: list[int] = []
-    for document in read_documents(path) if holds_records(path) else [read_text(path)]:
-        if not isinstance(document, str):
-            tokens += tokenizer.encode_chat(document, open_answer=False)
-        elif document.strip():
-            tokens += tokenizer.encode_start(document, count)
-        if len(tokens) >= count:
-            break
-    if len(tokens) < 2:
-        raise BadInput(f"validate.text: {path} holds no text to score.")
-    tokens, window = tokens[:count], min(TEXT_WINDOW, context)
-    for start in range(0, len(tokens), window):
-        part = tuple(tokens[start : start + window])
-        yield Probe(
-            name=f"your text from token {start}",
-            kind="text",
-            tokens=part,
-            answer_tokens=0,
-            prose=range(1, len(part)),
-            from_user=True,
-        )

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import quantgate
-from quantgate.errors import RunFailed
+from quantgate.errors import RunFailed, quoted
 from quantgate.progress import Advance
 from quantgate.validate.rank import JOB_FILE, PEAK_SUFFIX, Job, main
 
@@ -130,4 +130,4 @@ def _cause_of_death(code: int, log: Path) -> str:
         hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
         return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}."
     last_lines = log.read_text(errors="replace").strip().splitlines()[-5:]
-    return f"died with exit code {code}. Its last words:\n" + "\n".join(last_lines)
+    return f"died with exit code {code}. Its last words:" + quoted("\n".join(last_lines))

@@ -3,16 +3,18 @@
 import json
 import math
 import platform
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 from quantgate import __version__
-from quantgate.errors import BadInput, first_line
+from quantgate.errors import BadInput
+from quantgate.stored_files import from_json, reading
 
 SCHEMA = 1
+DAMAGED_REPORT = "Move it away, or choose another output."
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
 DRIVERS = ("nvidia", "amdgpu")
@@ -44,7 +46,7 @@ class Cell:
     server: str | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     # For each reference: [position, mean KL] along the probes.
-    drift: dict[str, list[list[float]]] = field(default_factory=dict)
+    drift: dict[str, list[list[float | None]]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -119,19 +121,20 @@ class Report:
     @classmethod
     def load(cls, path: Path) -> "Report":
         try:
-            content = json.loads(Path(path).read_bytes())
+            text = Path(path).read_bytes()
+        except OSError as error:
+            raise BadInput(f"{path} is not a readable report: {error.strerror}.") from error
+        with reading(Path(path), DAMAGED_REPORT):
+            content = json.loads(text)
             if content["schema"] != SCHEMA:
-                raise BadInput(f"{path} has schema {content['schema']}; this quantgate reads {SCHEMA}.")
-            content["cells"] = [Cell(**_known(Cell, cell)) for cell in content["cells"]]
-            content["findings"] = [Finding(**_known(Finding, finding)) for finding in content["findings"]]
-            return cls(**_known(cls, content))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{path} is not a readable report: {first_line(error)}") from error
+                raise BadInput(f"{path} has schema {content['schema']!r:.40}; this quantgate reads {SCHEMA}.")
+            return cls.from_json(content)
 
-
-def _known(kind: type, content: dict[str, Any]) -> dict[str, Any]:
-    """Later releases may add keys without a new schema number."""
-    return {entry.name: content[entry.name] for entry in fields(kind) if entry.name in content}
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Report":
+        if missing := sorted({"verdict", "cells", "findings"} - content.keys()):
+            raise KeyError(missing[0])
+        return from_json(cls, content)
 
 
 def _strict(value: Any) -> Any:

@@ -124,12 +124,12 @@ def summarize(scored: list[Scored]) -> dict[str, float | None]:
     return metrics
 
 
-def drift_by_position(scored: list[Scored], bins: int = 16) -> dict[str, list[list[float]]]:
+def drift_by_position(scored: list[Scored], bins: int = 16) -> dict[str, list[list[float | None]]]:
     if not scored:
         return {}
     positions = torch.cat([own.positions for own in scored])
     which = positions * bins // (positions.max() + 1)
-    curves = {}
+    curves: dict[str, list[list[float | None]]] = {}
     for name in [name for name in scored[0].readings if name != SUBJECT]:
         kl = torch.cat([own.readings[name].kl for own in scored])
         members = [which == number for number in which.unique()]

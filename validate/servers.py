@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from quantgate.errors import BadInput, RunFailed
+from quantgate.errors import BadInput, RunFailed, quoted
 from quantgate.model.architecture import CONFIG_DTYPES
 from quantgate.model.device import release_memory
 from quantgate.model.engines import source_refusal
@@ -144,7 +144,9 @@ def launched(command: list[str], fields: dict[str, object], timeout: float) -> I
                     cause = f"ended with code {process.returncode}" if ended else "outlasted validate.serve_timeout"
                     log.seek(max(0, log.seek(0, os.SEEK_END) - 1500))
                     last_words = log.read().decode(errors="replace").strip()
-                    raise DidNotStart(f"`{shlex.join(command)}` {cause} before it answered. Its output:\n{last_words}")
+                    raise DidNotStart(
+                        f"`{shlex.join(command)}` {cause} before it answered. Its output:{quoted(last_words)}"
+                    )
                 time.sleep(0.25)
             yield endpoint.root
         finally:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from quantgate.errors import BadInput, choose, require_between
 from quantgate.model.engine_names import ENGINE_VERSIONS
@@ -72,6 +73,11 @@ class GateSettings:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:
             require_between("validate.max_perplexity", self.max_perplexity, 1, 1e9)
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's, which the gate reads."""
+        return [Path(name).expanduser() for name in (self.prompts, self.text) if name]
 
     def settle_dtypes(self, refused: tuple[str, ...]) -> None:
         """Once the model is known. The default leaves out those that engines refuse the source in."""

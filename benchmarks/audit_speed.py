@@ -1,0 +1,64 @@
+"""Times the audit against a source, on a mixture of 3,000 tensors in one file, and on one ten times as deep."""
+
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from safetensors.torch import save_file
+
+from quantgate.checkpoint.locate import Location
+from quantgate.model.architecture import Architecture
+from quantgate.progress import Progress
+from quantgate.validate.gate import run_gate
+from quantgate.validate.matrix import Matrix, Means
+from quantgate.validate.settings import GateSettings
+
+from editing import copy_model, load_tensors, write_gptq
+from synthetic import save_description
+
+MIXTURE = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16", "hidden_size": 32,
+    "moe_intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16,
+    "num_experts": 128, "num_experts_per_tok": 2, "vocab_size": 1024, "eos_token_id": 2,
+}  # fmt: skip
+DEPTHS, MOST_GROWTH = (2, 20), 12
+
+
+def save_mixture(folder, depth):
+    config = MIXTURE | {"num_hidden_layers": depth}
+    model = Architecture(config)
+    shapes = {f"{name}.weight": (linear.outputs, linear.inputs) for name, linear in model.linears()}
+    shapes |= model.outer_tensors() | model.small_tensors()
+    save_file(
+        {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()},
+        save_description(folder, config) / "model.safetensors",
+    )
+    return folder
+
+
+def audit_seconds(work, depth):
+    source = save_mixture(work / f"source{depth}", depth)
+    write_gptq(checkpoint := copy_model(source, work / f"checkpoint{depth}"))
+    # Only the audit is timed.
+    with patch.object(Matrix, "run"):
+        means = Means(Progress(visible=False), work, None)
+        report = run_gate(Location(checkpoint.name, checkpoint), source, GateSettings(tp=[1], engines=[]), means).report
+    assert not report.rejections and len(report.modules) > 3 * MIXTURE["num_experts"] * depth, report.rejections
+    return len(load_tensors(checkpoint)), report.seconds["audit"]
+
+
+def main():
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as work:
+        # The first pays for the imports.
+        _, few, many = (audit_seconds(Path(work), depth) for depth in (1, *DEPTHS))
+    for tensors, seconds in (few, many):
+        print(f"{tensors:,} tensors: {seconds:.1f} s")
+    print(f"{many[0] / few[0]:.1f} times the tensors take {many[1] / few[1]:.1f} times as long (limit {MOST_GROWTH})")
+    return int(many[1] > MOST_GROWTH * few[1])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
