@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from quantgate.checkpoint.locate import Location
+from quantgate.core.progress import Progress
 from quantgate.model.architecture import Architecture
-from quantgate.progress import Progress
 from quantgate.validate.gate import run_gate
-from quantgate.validate.matrix import Matrix, Means
+from quantgate.validate.matrix import Matrix
+from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 
 from editing import copy_model, load_tensors, write_gptq
@@ -43,7 +44,7 @@ def audit_seconds(work, depth):
     write_gptq(checkpoint := copy_model(source, work / f"checkpoint{depth}"))
     # Only the audit is timed.
     with patch.object(Matrix, "run"):
-        means = Means(Progress(visible=False), work, None)
+        means = RunContext(Progress(visible=False), work, None)
         report = run_gate(Location(checkpoint.name, checkpoint), source, GateSettings(tp=[1], engines=[]), means).report
     assert not report.rejections and len(report.modules) > 3 * MIXTURE["num_experts"] * depth, report.rejections
     return len(load_tensors(checkpoint)), report.seconds["audit"]

@@ -8,9 +8,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from quantgate.checkpoint import files, tensors
-from quantgate.compose import load_recipe
-from quantgate.progress import Progress
-from quantgate.quantizing import run_quantize
+from quantgate.commands.quantize import run_quantize
+from quantgate.config.compose import load_recipe
+from quantgate.core.progress import Progress
 
 from fake_cuda.card import card, settings
 

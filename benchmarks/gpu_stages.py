@@ -12,15 +12,15 @@ import torch
 
 from quantgate import api
 from quantgate.checkpoint.files import write_atomically
-from quantgate.compose import load_recipe
+from quantgate.commands.quantize import run_quantize
+from quantgate.config.compose import load_recipe
+from quantgate.core.device import default_device, describe
+from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.model.attention import Span
 from quantgate.model.decoder import Chunk, Decoder
-from quantgate.model.device import default_device, describe
 from quantgate.model.stored import StoredModel
-from quantgate.progress import Progress
-from quantgate.quantizing import run_quantize
-from quantgate.validate.report import installed_versions
+from quantgate.report.schema import installed_versions
 
 import gpu_rates
 import kernel_speed

@@ -48,8 +48,8 @@ START_SECONDS = {QUANTIZING: 60, "Running fp16 and bf16 at TP=1": 120, "Running 
 
 def count(work):
     """Under the stand-in. Returns the counts and peaks of each stage, extended to all blocks."""
+    from quantgate.core.device import default_device
     from quantgate.kernels import ops
-    from quantgate.model.device import default_device
 
     from counting import counted_run
     from synthetic import QWEN_72B, save_model
@@ -59,7 +59,7 @@ def count(work):
     for depth in (1, 2):
         overrides = save_model(work / f"model{depth}", QWEN_72B | {"num_hidden_layers": depth}, TOKENS, zeros=True)
         # The recipe asks for disk for its activations, which this run never saves.
-        with patch("quantgate.planning.Needs.shortages", return_value=[]):
+        with patch("quantgate.commands.plan.Needs.shortages", return_value=[]):
             result, counted = counted_run(RECIPE, [*overrides, f"output={work}/run{depth}", "save_minutes=1000"])
         shutil.rmtree(result.folder)
         assert result.accepted and result.report.quantization["calibration"]["tokens"] == TOKENS
@@ -84,7 +84,7 @@ def measured_rates(folder):
 
 
 def report(counts, rates):
-    from quantgate.schema import Recipe
+    from quantgate.config.schema import Recipe
 
     block = counts.pop("one block")
     print(f"One block: {block['launches']:,} launches, {block['syncs']} syncs, {block['uploaded'] / 1e9:.2f} GB up")

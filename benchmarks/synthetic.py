@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
-from quantgate.jobs import Job, run_jobs
+from quantgate.commands.jobs import Job, run_jobs
+from quantgate.core.device import default_device
+from quantgate.core.progress import Progress
 from quantgate.model.architecture import Architecture
-from quantgate.model.device import default_device
-from quantgate.progress import Progress
 from quantgate.validate.probe_text import log_days
 
 TINY = Path(__file__).parents[1] / "tests/fixtures/tiny"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.documents import Document, as_document
-from quantgate.errors import BadInput, QuantgateError, RunFailed, first_line
+from quantgate.core.documents import Document, as_document
+from quantgate.core.errors import BadInput, QuantgateError, RunFailed, first_line
 
 # A dataset may be endless for all purposes, so a shuffle draws from this many rows of its shards in a random order.
 SHUFFLED_ROWS = 250_000

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from quantgate.errors import BadInput, require_between
+from quantgate.core.errors import BadInput, require_between
 
 SELF = "self"
 

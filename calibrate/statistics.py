@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from quantgate.calibrate.team import ALONE, Team
-from quantgate.errors import RunFailed
+from quantgate.core.distributed import SINGLE_PROCESS, DistContext
+from quantgate.core.errors import RunFailed
 from quantgate.kernels import ops
 
 GRAM_PANEL = 192
@@ -43,12 +43,12 @@ class InputStatistics:
         if self._cross is not None and shortfall is not None:
             self._cross += ops.matmul_tf32(weighted, shortfall)
 
-    def finish(self, team: Team = ALONE) -> tuple[Tensor, Tensor | None]:
+    def finish(self, world: DistContext = SINGLE_PROCESS) -> tuple[Tensor, Tensor | None]:
         """Hand over both sums, of all ranks. No copy is made, since a 72B model's Hessian takes 3.3 GiB."""
-        hessian, cross, self.tokens = self._upper, self._cross, sum(team.exchange(self.tokens))
+        hessian, cross, self.tokens = self._upper, self._cross, sum(world.exchange(self.tokens))
         del self._upper, self._cross
         for total in (total for total in (hessian, cross) if total is not None):
-            require_finite(float(absmax(team.sum_(total))), f"the second moment of the input of {self.module}")
+            require_finite(float(absmax(world.sum_(total))), f"the second moment of the input of {self.module}")
         for start in range(0, len(hessian), self._panel):
             stop = start + self._panel
             corner = hessian[start:stop, start:stop]

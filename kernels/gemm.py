@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from quantgate.kernels import triton_gemm, twins
+from quantgate.kernels import reference, triton_gemm
 from quantgate.kernels.layout import Operand
 
 # Each part of a split sum is a whole number of these, so that every tile divides it.
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Path:
+class KernelVariant:
     name: str
     max_rows: int
     kernel: Any
@@ -53,15 +53,15 @@ class Path:
 
 # With more rows than the last takes, the weight is unpacked once for a dense product.
 PATHS = (
-    Path("GEMV", 1, triton_gemm.gemv_kernel, 1 << 18, (Tile(1, 256, 32, 2, 1), Tile(1, 512, 32, 4, 1))),
-    Path("split-K", 16, triton_gemm.gemm_kernel, 1 << 16, (Tile(16, 128, 64, 4, 3), Tile(16, 64, 128, 4, 3))),
-    Path("wide split-K", 64, triton_gemm.gemm_kernel, 1 << 15, (Tile(64, 128, 64, 8, 3),)),
-    Path("tiled", 256, triton_gemm.gemm_kernel, 0, (Tile(64, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))),
+    KernelVariant("GEMV", 1, triton_gemm.gemv_kernel, 1 << 18, (Tile(1, 256, 32, 2, 1), Tile(1, 512, 32, 4, 1))),
+    KernelVariant("split-K", 16, triton_gemm.gemm_kernel, 1 << 16, (Tile(16, 128, 64, 4, 3), Tile(16, 64, 128, 4, 3))),
+    KernelVariant("wide split-K", 64, triton_gemm.gemm_kernel, 1 << 15, (Tile(64, 128, 64, 8, 3),)),
+    KernelVariant("tiled", 256, triton_gemm.gemm_kernel, 0, (Tile(64, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))),
 )
 
 
 @cache
-def _tuned(path: Path, device: torch.device) -> Any:
+def _tuned(path: KernelVariant, device: torch.device) -> Any:
     """Times the path's tiles on first meeting a shape, and keeps the winner in Triton's cache on disk."""
     configs = [triton.Config(tile.sizes, **tile.options) for tile in path.tiles]
     return triton.autotune(configs, key=["N", "K", "GROUP", "BITS"], cache_results=True)(path.kernel)
@@ -81,11 +81,11 @@ def dequant_matmul(x: Tensor, operand: Operand, tile: Tile | None = None) -> Ten
     with torch.cuda.device_of(x):
         # Tensor cores do not multiply fp32, and no engine serves 2 bits on them.
         if path is None or dtype == torch.float32 or operand.bits == 2:
-            return twins.matmul(x, _dequantize(operand, x.dtype, shared)).to(dtype)
+            return reference.matmul(x, _dequantize(operand, x.dtype, shared)).to(dtype)
         return _fused(x.contiguous(), operand, path, tile or (path.tiles[0] if interpreted else None), shared).to(dtype)
 
 
-def _fused(x: Tensor, operand: Operand, path: Path, tile: Tile | None, shared: dict[str, Any]) -> Tensor:
+def _fused(x: Tensor, operand: Operand, path: KernelVariant, tile: Tile | None, shared: dict[str, Any]) -> Tensor:
     (rows, inputs), outputs = x.shape, operand.words.shape[1]
     span = path.span(inputs, outputs)
     count, out = triton.cdiv(inputs, span), x.new_empty((rows, outputs))

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from quantgate.kernels import gemm, triton_packing, triton_rounding, twins
+from quantgate.kernels import gemm, reference, triton_packing, triton_rounding
 from quantgate.kernels.layout import prepare
 
 INPUTS, OUTPUTS, GROUP = 256, 144, 32
@@ -29,7 +29,7 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
     groups = torch.arange(INPUTS) // GROUP
     for bits, dtype in product((4, 8), (torch.float16, torch.bfloat16)):
         codes = draw(0, 1 << bits, INPUTS, OUTPUTS).byte()
-        words = twins.pack(codes, bits)
+        words = reference.pack(codes, bits)
         yield "pack", triton_packing.pack(codes.to(device), bits), words
         yield "unpack", triton_packing.unpack(words.to(device), bits, INPUTS), codes
         scales, zeros = draw(1, 4, INPUTS // GROUP, OUTPUTS).half() / 64, draw(0, 1 << bits, INPUTS // GROUP, OUTPUTS)
@@ -38,18 +38,18 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
             zeros.fill_(1 << (bits - 1))
         moved = [part.to(device) for part in (words, scales, zeros.byte(), groups)]
         operand = prepare(moved[0], moved[1], moved[2], moved[3], bits)
-        weight = twins.dequantize(words, scales, zeros, groups, bits, dtype)
+        weight = reference.dequantize(words, scales, zeros, groups, bits, dtype)
         launches = [(path.name, path.max_rows, tile) for path in gemm.PATHS for tile in path.tiles]
         for name, rows, tile in (*launches, ("dense", gemm.PATHS[-1].max_rows + 1, None)):
             x = draw(-2, 3, rows, INPUTS).to(dtype)
             found = gemm.dequant_matmul(x.to(device), operand, tile)
-            yield f"{bits}-bit {name} product in {dtype}", found, twins.matmul(x, weight)
+            yield f"{bits}-bit {name} product in {dtype}", found, reference.matmul(x, weight)
     wanted, feedback = draw(-8, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
     importance, errors, found_errors = torch.ones(32), wanted.clone(), wanted.to(device, copy=True)
     found_codes, found_costs = triton_rounding.round_panel(
         wanted.to(device, copy=True), found_errors, feedback.to(device), importance.to(device), 15
     )
-    codes, costs = twins.round_panel(wanted, errors, feedback, importance, 15)
+    codes, costs = reference.round_panel(wanted, errors, feedback, importance, 15)
     yield "column loop", found_codes, codes
     yield "column loop's errors", found_errors, errors
     yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()

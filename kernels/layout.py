@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.kernels import twins
-from quantgate.kernels.twins import RUN
+from quantgate.kernels import reference
+from quantgate.kernels.reference import RUN
 
 FIELD_WIDTHS = (2, 4, 8)
 
@@ -50,7 +50,7 @@ def prepare(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: 
         rows = by_group * group + position - (sizes.cumsum(0) - sizes)[by_group]
         order = position.new_full((len(scales) * group,), inputs).index_copy_(0, rows, members)
         # Padding gets its zero point as its code, so that its weight is zero.
-        codes = zeros.repeat_interleave(group, 0).index_copy_(0, rows, twins.unpack(words, bits, inputs)[members])
-        words = twins.pack(codes, bits)
+        codes = zeros.repeat_interleave(group, 0).index_copy_(0, rows, reference.unpack(words, bits, inputs)[members])
+        words = reference.pack(codes, bits)
     own_zeros = None if (zeros == 1 << (bits - 1)).all() else zeros.contiguous()
     return Operand(words.contiguous(), scales.contiguous(), own_zeros, order, bits, group, inputs)

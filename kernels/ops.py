@@ -16,7 +16,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quantgate.kernels import twins
+from quantgate.kernels import reference
 from quantgate.kernels.layout import FIELD_WIDTHS, Operand, check_words
 
 PANEL = 32
@@ -57,7 +57,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     if bits not in FIELD_WIDTHS or codes.dtype != torch.uint8:
         raise ValueError(f"cannot pack {codes.dtype} into {bits}-bit fields")
     if backend(codes.device) == "pytorch":
-        return twins.pack(codes, bits)
+        return reference.pack(codes, bits)
     from quantgate.kernels import triton_packing
 
     return triton_packing.pack(codes, bits)
@@ -67,7 +67,7 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     """The inverse of `pack`, where K is `rows`."""
     check_words(words, bits, rows)
     if backend(words.device) == "pytorch":
-        return twins.unpack(words, bits, rows)
+        return reference.unpack(words, bits, rows)
     from quantgate.kernels import triton_packing
 
     return triton_packing.unpack(words, bits, rows)
@@ -75,7 +75,7 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """[M, K] times [K, N], summed in fp32 and rounded once to the dtype of `x`, as tensor cores do."""
-    return twins.matmul(x, weight)
+    return reference.matmul(x, weight)
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def matmul_tf32(x: Tensor, weight: Tensor) -> Tensor:
 
 def arrange(weight: Tensor) -> Tensor:
     """An fp32 [K, N] weight in the layout that this CPU multiplies by fastest. Only `matmul` can read it."""
-    return twins.arrange(weight)
+    return reference.arrange(weight)
 
 
 def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
@@ -116,7 +116,7 @@ def _dequant_matmul(x: Tensor, *fields: Any) -> Tensor:
     if operand.order is not None:
         x = (x if len(operand.order) == x.shape[1] else torch.nn.functional.pad(x, (0, 1)))[:, operand.order]
     if backend(x.device) == "pytorch":
-        return twins.dequant_matmul(x, operand.words, operand.scales, operand.zeros, operand.bits, operand.group)
+        return reference.dequant_matmul(x, operand.words, operand.scales, operand.zeros, operand.bits, operand.group)
     from quantgate.kernels import gemm
 
     return gemm.dequant_matmul(x, operand)
@@ -148,7 +148,7 @@ def round_panel(
     if len(targets) > PANEL or not (targets.is_contiguous() and errors.is_contiguous()):
         raise ValueError(f"a panel is at most {PANEL} contiguous rows")
     if backend(targets.device) == "pytorch":
-        return twins.round_panel(targets, errors, feedback, importance, top_code)
+        return reference.round_panel(targets, errors, feedback, importance, top_code)
     from quantgate.kernels import triton_rounding
 
     return triton_rounding.round_panel(targets, errors, feedback, importance, top_code)

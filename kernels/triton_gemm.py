@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from quantgate.kernels import twins
+from quantgate.kernels import reference
 
-RUN = tl.constexpr(twins.RUN)
+RUN = tl.constexpr(reference.RUN)
 
 
 @triton.jit

@@ -9,14 +9,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from quantgate.compose import load_recipe, load_settings, split_hydra_overrides
-from quantgate.errors import BadInput, QuantgateError, RunFailed, naming_files
-from quantgate.progress import Progress
-from quantgate.publish.history import Record
+from quantgate.commands.results import Night, Plan, Push, Result
+from quantgate.config.compose import load_recipe, load_settings, split_hydra_overrides
+from quantgate.config.schema import Nightly, Repair, Validation
+from quantgate.core.errors import BadInput, QuantgateError, RunFailed, naming_files
+from quantgate.core.progress import Progress
+from quantgate.nightly.history import Record
 from quantgate.publish.settings import PushSettings
-from quantgate.results import Night, Plan, Push, Result
-from quantgate.schema import Nightly, Repair, Validation
-from quantgate.validate.report import Cell, Finding, Report
+from quantgate.report.schema import Cell, Finding, Report
 
 __all__ = [
     "BadInput",
@@ -50,18 +50,18 @@ def quantize(
     """
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
-    from quantgate.calibrate.team import ALONE, idle_gpus_hint, torchrun_team
-    from quantgate.pushing import check_push, run_push
-    from quantgate.quantizing import run_quantize
+    from quantgate.commands.push import check_push, run_push
+    from quantgate.commands.quantize import run_quantize
+    from quantgate.core.distributed import SINGLE_PROCESS, idle_gpus_hint, torchrun_context
 
-    with torchrun_team() if torchrun else nullcontext(ALONE) as team:
-        shown = Progress(visible=progress and team.leads)
-        if team.leads:
+    with torchrun_context() if torchrun else nullcontext(SINGLE_PROCESS) as world:
+        shown = Progress(visible=progress and world.is_main)
+        if world.is_main:
             check_push(settings, shown)
         arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
-        for line in idle_gpus_hint(arguments) if team.size == 1 and settings.method != "rtn" else ():
+        for line in idle_gpus_hint(arguments) if world.size == 1 and settings.method != "rtn" else ():
             shown.note(line)
-        result = run_quantize(settings, shown, team)
+        result = run_quantize(settings, shown, world)
     if not (settings.push.repo and result.accepted):
         return result
     try:
@@ -76,7 +76,7 @@ def quantize(
 def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Put a folder or a Hub model through the gate, and leave it unchanged."""
     settings = load_settings(Validation, _as_list(overrides))
-    from quantgate.judging import run_validate
+    from quantgate.commands.validate import run_validate
 
     run, weights, report = run_validate(os.fspath(checkpoint), settings, Progress(visible=progress))
     return Result(report, run.path, weights)
@@ -86,7 +86,7 @@ def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), 
 def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Result:
     """Write a copy that computes the same function within fp16's range and splits across ranks, and gate it."""
     settings = load_settings(Repair, _as_list(overrides))
-    from quantgate.judging import run_repair
+    from quantgate.commands.validate import run_repair
 
     run, weights, report = run_repair(os.fspath(checkpoint), settings, Progress(visible=progress))
     return Result(report, run.path, weights)
@@ -96,7 +96,7 @@ def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *,
 def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Plan:
     """What `quantize` would need and make. No weight is downloaded or read."""
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
-    from quantgate.planning import run_plan
+    from quantgate.commands.plan import run_plan
 
     return run_plan(settings)
 
@@ -105,7 +105,7 @@ def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
 def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Push:
     """Send a run folder's accepted weights to the Hub in one commit. A refusal is a result."""
     settings = load_settings(PushSettings, [own.removeprefix("push.") for own in _as_list(overrides)])
-    from quantgate.pushing import run_push
+    from quantgate.commands.push import run_push
 
     return run_push(Path(folder), settings, Progress(visible=progress))
 
@@ -115,7 +115,7 @@ def nightly(suite: str | os.PathLike[str], overrides: Sequence[str] = (), *, pro
     """Run a shipped suite or a YAML file, and compare each entry with its last good night."""
     hydra_overrides, own = split_hydra_overrides(_as_list(overrides))
     settings = load_settings(Nightly, own)
-    from quantgate.watching import run_nightly
+    from quantgate.commands.nightly import run_nightly
 
     return run_nightly(os.fspath(suite), settings, hydra_overrides, Progress(visible=progress))
 

@@ -6,8 +6,8 @@ Output errors come from the Hessian, which gives what running the calibration to
 import torch
 from torch import Tensor
 
-from quantgate.calibrate.team import ALONE, Team
 from quantgate.checkpoint.scheme import Scheme
+from quantgate.core.distributed import SINGLE_PROCESS, DistContext
 from quantgate.kernels import ops
 from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid, slabs
 
@@ -18,7 +18,9 @@ QUIET_SHARE = 0.02
 MAX_FACTOR = 64.0
 
 
-def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme, team: Team = ALONE) -> Tensor:
+def search_factors(
+    weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme, world: DistContext = SINGLE_PROCESS
+) -> Tensor:
     """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
     quiet = magnitude.where(magnitude > 0, magnitude.max()).quantile(QUIET_SHARE).clamp(min=1e-30)
     relative = (magnitude / quiet).clamp(min=1)
@@ -32,11 +34,11 @@ def search_factors(weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: S
         error = covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1) / rows
         return (ops.matmul(hessian, error) * error).sum().double()
 
-    own = weight[:, team.share(weight.shape[1])]
+    own = weight[:, world.share(weight.shape[1])]
     errors = weight.new_zeros(len(EXPONENTS), dtype=torch.float64)
     for part in slabs(own):
         errors += torch.stack([output_error(own[:, part], exponent) for exponent in EXPONENTS])
-    return factors(EXPONENTS[int(team.sum_(errors).argmin())])
+    return factors(EXPONENTS[int(world.sum_(errors).argmin())])
 
 
 def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:

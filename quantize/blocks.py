@@ -8,18 +8,18 @@ from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_power, token_weights
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.errors import BadInput
+from quantgate.core.device import free_memory, release_memory
+from quantgate.core.errors import BadInput
+from quantgate.core.transfers import upload
 from quantgate.model.decoder import Chunk
-from quantgate.model.device import free_memory, release_memory
-from quantgate.model.storage import stored_tensors
-from quantgate.quantize.branches import OpenBranch, Routing
-from quantgate.quantize.folding import Folder
+from quantgate.model.places import stored_tensors
+from quantgate.quantize.activations import OURS, SOURCE, Activations
 from quantgate.quantize.log import SolverLog
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.smoothing import AwqSmoother
 from quantgate.quantize.solving import solve
-from quantgate.quantize.streams import OURS, SOURCE, Streams
-from quantgate.transfers import upload
+from quantgate.quantize.sublayers import OpenSublayer, Routing
 
 RANKING_TOKENS = 256
 # Of the free memory, what may keep a writer's inputs between its two passes.
@@ -27,7 +27,7 @@ KEPT_SHARE = 1 / 8
 
 
 class BlockSolver:
-    def __init__(self, streams: Streams, settings: QuantizeSettings, log: SolverLog) -> None:
+    def __init__(self, streams: Activations, settings: QuantizeSettings, log: SolverLog) -> None:
         self.decoder, self.streams, self.settings, self.log = streams.decoder, streams, settings, log
         self.source, self.device = self.decoder.model, self.decoder.device
         self.schemes = module_schemes(settings, self.source.architecture)
@@ -42,10 +42,10 @@ class BlockSolver:
 
         tensors: dict[str, Tensor] = {}
         for branch in block.branches:
-            opened = OpenBranch(self.decoder, block, branch)
+            opened = OpenSublayer(self.decoder, block, branch)
             routing = Routing(opened, self.streams) if branch.routers and self.streams.tokens else None
             if self.settings.method == "awq":
-                Folder(opened, self.streams, self.schemes).fold(routing, stored_dtype(branch.norm))
+                AwqSmoother(opened, self.streams, self.schemes).fold(routing, stored_dtype(branch.norm))
             if branch.routers:
                 self._quantize_experts(opened, routing)
             else:
@@ -63,9 +63,9 @@ class BlockSolver:
         tensors |= {f"{block.prefix}.{name}.bias": bias.to(dtype) for name, bias in biases.items()}
         return tensors | stored_tensors(self.source.architecture, index, weights, self.schemes, dtype)
 
-    def _quantize_readers(self, opened: OpenBranch) -> None:
+    def _quantize_readers(self, opened: OpenSublayer) -> None:
         """They share an input, and so one Hessian and one solve."""
-        names, follows = opened.branch.readers, self.streams.follow_source
+        names, follows = opened.branch.in_projs, self.streams.follow_source
         statistics = self._statistics(opened, names[0], "inputs" if follows else None)
         for stream, residuals in self.streams.each(*self.streams.kinds):
             chunk = Chunk(stream.spans, residuals[0])
@@ -81,7 +81,7 @@ class BlockSolver:
                 statistics.add(normed, shortfall, upload(sink_weights(lengths), self.device) if attends else None)
         self._quantize(opened, names, statistics)
 
-    def _quantize_writer(self, opened: OpenBranch) -> None:
+    def _quantize_writer(self, opened: OpenSublayer) -> None:
         """Aim at the source's residual stream, so that the writer also makes up for earlier errors."""
         name = opened.branch.output
         # No linear can aim at the stream through a norm.
@@ -106,16 +106,16 @@ class BlockSolver:
             inner = kept.pop(stream.name) if stream.name in kept else opened.mix(opened.read(chunk.hidden), chunk)
             self.streams.write(stream, OURS, opened.write(chunk.hidden, inner))
 
-    def _quantize_experts(self, opened: OpenBranch, routing: Routing | None) -> None:
+    def _quantize_experts(self, opened: OpenSublayer, routing: Routing | None) -> None:
         """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
         sample = self._sample()
         exact = opened.run(sample.hidden, sample) if sample else None
         self._advance(opened, SOURCE)
         for number, unit in enumerate(opened.branch.units):
-            for names in (unit.readers, (unit.writer,)):
+            for names in (unit.in_projs, (unit.out_proj,)):
                 statistics = self._statistics(opened, names[0], None)
                 if routing and statistics:
-                    for x in routing.inputs(number) if names is unit.readers else routing.inners(number):
+                    for x in routing.inputs(number) if names is unit.in_projs else routing.inners(number):
                         statistics.add(x)
                 self._quantize(opened, names, statistics, ranked=False)
         self._advance(opened, OURS)
@@ -125,12 +125,12 @@ class BlockSolver:
         if sample and exact is not None and quantized:
             self._rank(opened, (opened.branch.output,), quantized, exact, opened.run(sample.hidden, sample))
 
-    def _advance(self, opened: OpenBranch, kind: str) -> None:
+    def _advance(self, opened: OpenSublayer, kind: str) -> None:
         for stream, chunk in self.streams.chunks(kind) if kind in self.streams.kinds else ():
             self.streams.write(stream, kind, opened.run(chunk.hidden, chunk))
 
     def _statistics(
-        self, opened: OpenBranch, name: str, aim: Literal["inputs", "outputs"] | None
+        self, opened: OpenSublayer, name: str, aim: Literal["inputs", "outputs"] | None
     ) -> InputStatistics | None:
         module, (inputs, outputs) = f"{opened.prefix}.{name}", opened.linears[name].weight.shape
         if self.streams.tokens and module in self.schemes:
@@ -138,14 +138,14 @@ class BlockSolver:
         return None
 
     def _quantize(
-        self, opened: OpenBranch, names: tuple[str, ...], statistics: InputStatistics | None, ranked: bool = True
+        self, opened: OpenSublayer, names: tuple[str, ...], statistics: InputStatistics | None, ranked: bool = True
     ) -> None:
         """Pack each linear's share of one solve, and run on the rounded weights from here on."""
         scheme = self.schemes.get(module := f"{opened.prefix}.{names[0]}")
         if scheme is None:
             return
         opened.finite_peaks()
-        weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.streams.team)
+        weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.streams.world)
         if damp != self.settings.damp:
             self.log.raised_damping[module] = damp
         if sample := self._sample() if ranked else None:
@@ -166,7 +166,7 @@ class BlockSolver:
         return self.streams.first_tokens(RANKING_TOKENS) if self.streams.own else None
 
     def _rank(
-        self, opened: OpenBranch, names: tuple[str, ...], linears: list[str], exact: Tensor, rounded: Tensor
+        self, opened: OpenSublayer, names: tuple[str, ...], linears: list[str], exact: Tensor, rounded: Tensor
     ) -> None:
         """Log what the rounding adds to the residual stream, beside each token's own power."""
         error = (rounded - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)
@@ -174,11 +174,11 @@ class BlockSolver:
         modules = [f"{opened.prefix}.{name}" for name in names]
         self.log.added_errors.append({"modules": modules, "weights": weights, "error": float(error.mean())})
 
-    def _note_overflow(self, opened: OpenBranch) -> None:
+    def _note_overflow(self, opened: OpenSublayer) -> None:
         def hot() -> Iterator[dict[str, Any]]:
-            for point, peak in opened.finite_peaks().items():
+            for site, peak in opened.finite_peaks().items():
                 if peak > torch.finfo(torch.float16).max:
-                    yield {**point._asdict(), "peak": peak}
+                    yield {**site._asdict(), "peak": peak}
 
-        firsts = self.streams.team.exchange(next(hot(), None))
+        firsts = self.streams.world.exchange(next(hot(), None))
         self.log.overflow = next(filter(None, (self.log.overflow, *firsts)), None)

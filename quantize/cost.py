@@ -39,7 +39,7 @@ class SolverCost:
         self.streams = 2 if settings.effort == "full" else 1
         is_tried = settings.method == "gptq" and 0 < settings.group_size <= LONGEST_TRIED_GROUP
         self._tried_rows = settings.group_size * len(SCALE_FACTORS[settings.effort]) if is_tried else 0
-        self._solves = [solve for index in range(model.depth) for solve in _block_solves(model, index)]
+        self._solves = [solve for index in range(model.num_layers) for solve in _block_solves(model, index)]
         self._widest = max(solve.outputs for solve in self._solves)
 
     def chunk_bytes(self, tokens: int) -> int:
@@ -55,7 +55,7 @@ class SolverCost:
             + 4 * (inputs + self._tried_rows) * min(outputs, SLAB_WEIGHTS // inputs)
             for inputs, outputs, *_ in self._solves
         )
-        return 4 * (self.model.weight_count // self.model.depth + solving) + self.chunk_bytes(self.tokens)
+        return 4 * (self.model.weight_count // self.model.num_layers + solving) + self.chunk_bytes(self.tokens)
 
     @property
     def active_weights(self) -> float:
@@ -77,4 +77,4 @@ class SolverCost:
         for inputs, outputs, *_ in self._solves:
             total += ROUNDING_FLOPS * inputs * outputs
             total += inputs**3 / 3 + (4 * self.streams - 3) * inputs**2 * outputs if self.tokens else 0
-        return total + (self.streams + 1) * self.tokens * 2 * model.depth * length * model.heads * model.head_dim
+        return total + (self.streams + 1) * self.tokens * 2 * model.num_layers * length * model.heads * model.head_dim

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from quantgate.checkpoint.packed import consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
+from quantgate.core.transfers import upload
 from quantgate.kernels import ops
 from quantgate.quantize.grid import Grid, Solution, candidate_grids, search_grid
 from quantgate.quantize.hessian import Factor
-from quantgate.transfers import upload
 
 # In a longer group the luck of single roundings averages out, so trying each scale gains too little.
 LONGEST_TRIED_GROUP = 128
@@ -18,7 +18,7 @@ LONGEST_TRIED_GROUP = 128
 
 def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
     """The busiest inputs first. Unless the scheme may shuffle them, groups move only as wholes."""
-    if scheme.shuffled:
+    if scheme.act_order:
         return energy.argsort(descending=True, stable=True)
     length = scheme.group_length(len(energy))
     by_group = energy.view(-1, length)
@@ -49,7 +49,7 @@ def solve_gptq(
         grids.append(grid)
     scales, zeros = (torch.cat(parts) for parts in zip(*grids, strict=True))
     turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)
-    if scheme.shuffled:
+    if scheme.act_order:
         return Solution(codes[turn], scales, zeros, in_order[turn])
     return Solution(codes[turn], scales[turn[::length] // length], zeros[turn[::length] // length], in_order)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.errors import RunFailed
+from quantgate.core.errors import RunFailed
 
 MAX_DAMP = 10.0
 SMALLEST_RETRY_DAMP = 1e-3

@@ -6,19 +6,19 @@ from dataclasses import asdict
 import torch
 
 from quantgate.calibrate.statistics import absmax
-from quantgate.calibrate.team import Team
 from quantgate.checkpoint.files import flush, hash_files
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
-from quantgate.errors import BadInput
+from quantgate.core.distributed import DistContext
+from quantgate.core.errors import BadInput
+from quantgate.core.progress import Progress
+from quantgate.core.transfers import upload
 from quantgate.model.decoder import Decoder
 from quantgate.model.stored import StoredModel
-from quantgate.progress import Progress
+from quantgate.quantize.activations import Activations
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.quantize.log import SolverLog, describe_overflow
 from quantgate.quantize.resume import State, Unfinished
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.streams import Streams
-from quantgate.transfers import upload
 
 
 def require_finite_weights(source: StoredModel, device: torch.device, progress: Progress) -> None:
@@ -30,7 +30,7 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
             if not is_finite:
                 raise BadInput(f"The source model is damaged: {name} holds NaN or infinity.")
 
-    with progress.stage("Checking the source", source.architecture.depth) as advance:
+    with progress.stage("Checking the source", source.architecture.num_layers) as advance:
         check([name for name in source.architecture.outer_tensors() if name in source.tensors])
         for index in source.prefetching(device):
             check(source.block_tensors[index])
@@ -44,34 +44,34 @@ def quantize_model(
     save_minutes: float,
     work: Unfinished,
     state: State,
-    team: Team,
+    world: DistContext,
     progress: Progress,
 ) -> SolverLog:
-    """Go on from `state`, until the team's leader has the quantized tensors and their index in `work.weights`."""
-    architecture, depth = source.architecture, source.architecture.depth
-    decoder = Decoder(source, torch.float32, team.device, editable=True, tf32=True)
-    streams = Streams(decoder, sequences, settings, work.streams, team)
+    """Go on from `state`, until the main rank has the quantized tensors and their index in `work.weights`."""
+    architecture, depth = source.architecture, source.architecture.num_layers
+    decoder = Decoder(source, torch.float32, world.device, editable=True, tf32=True)
+    streams = Activations(decoder, sequences, settings, work.streams, world)
     _check_finished_blocks(work, state, streams, progress)
     first, solver = len(state.shards), BlockSolver(streams, settings, SolverLog(**state.log))
     with progress.stage(f"Quantizing with {settings.method.upper()}", depth - first) as advance:
         if first < depth:
             streams.start_after(first)
         saved_at = time.monotonic()
-        for index in source.prefetching(team.device, first):
+        for index in source.prefetching(world.device, first):
             known = solver.log.overflow
             tensors = solver.quantize_block(index)
-            if team.leads:
+            if world.is_main:
                 save_shard(tensors, work.weights / shard_name(index + 1, depth + 1))
             del tensors
             is_due = index + 1 == depth or streams.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
-            if any(team.exchange(is_due)):
+            if any(world.exchange(is_due)):
                 _save_progress(index + 1, work, state, solver, saved_at)
                 saved_at = time.monotonic()
             if solver.log.overflow and not known:
                 progress.note(describe_overflow(solver.log.overflow))
             advance(1)
     streams.discard()
-    if team.leads:
+    if world.is_main:
         outer = {name: source.tensors.load(name) for name in architecture.outer_tensors() if name in source.tensors}
         save_shard(outer, work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
@@ -80,10 +80,10 @@ def quantize_model(
 
 def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSolver, since: float) -> None:
     """Blocks count as finished only together with the activations that follow them."""
-    streams, depth = solver.streams, solver.source.architecture.depth
+    streams, depth = solver.streams, solver.source.architecture.num_layers
     if blocks < depth:
         streams.save(blocks)
-    if streams.team.leads:
+    if streams.world.is_main:
         paths = [work.weights / shard_name(index + 1, depth + 1) for index in range(len(state.shards), blocks)]
         for path in paths:
             flush(path)
@@ -93,15 +93,15 @@ def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSol
     streams.keep_only(blocks)
 
 
-def _check_finished_blocks(work: Unfinished, state: State, streams: Streams, progress: Progress) -> None:
-    team, done, depth = streams.team, len(state.shards), streams.decoder.architecture.depth
+def _check_finished_blocks(work: Unfinished, state: State, streams: Activations, progress: Progress) -> None:
+    world, done, depth = streams.world, len(state.shards), streams.decoder.architecture.num_layers
     if done:
-        has_weights = team.exchange(team.leads and work.is_intact(state))[0]
+        has_weights = world.exchange(world.is_main and work.is_intact(state))[0]
         if has_weights and (done == depth or streams.can_resume(done)):
             progress.note(f"Resuming after block {done} of {depth}.")
         else:
             progress.note(f"Some files of the {done} finished blocks are missing or changed, so all are made again.")
             state.shards, state.log, state.seconds = {}, {}, 0.0
-    if team.leads:
+    if world.is_main:
         work.save(state)
         work.keep_only(state)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoint.files import hash_files, read_json, write_json
-from quantgate.errors import BadInput
+from quantgate.core.errors import BadInput
+from quantgate.core.stored_files import from_json, reading
 from quantgate.quantize.log import SolverLog
-from quantgate.stored_files import from_json, reading
 
 VERSION = 1
 

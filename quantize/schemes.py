@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from quantgate.checkpoint.formats import CODECS
-from quantgate.checkpoint.scheme import PER_OUTPUT, Scheme
-from quantgate.errors import BadInput, nearest
+from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
+from quantgate.core.errors import BadInput, nearest
 from quantgate.model.architecture import Architecture
-from quantgate.model.storage import place_of
+from quantgate.model.places import place_of
 from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -24,7 +24,7 @@ def module_schemes(settings: QuantizeSettings, architecture: Architecture) -> di
     if skipped == schemes.keys():
         raise BadInput("modules.skip leaves nothing to quantize.")
     return {
-        name: replace(scheme, shuffled=settings.regroups and scheme.group_size != PER_OUTPUT)
+        name: replace(scheme, act_order=settings.regroups and scheme.group_size != PER_CHANNEL)
         for name, scheme in schemes.items()
         if name not in skipped
     }

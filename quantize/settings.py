@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from quantgate.checkpoint.scheme import FORMATS, PER_OUTPUT, Scheme
-from quantgate.errors import BadInput, choose, require_between
+from quantgate.checkpoint.scheme import FORMATS, PER_CHANNEL, Scheme
+from quantgate.core.errors import BadInput, choose, require_between
 
 METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
@@ -22,7 +22,7 @@ class ModuleSettings:
     group_size: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for key, choices in (("bits", BITS), ("group_size", (PER_OUTPUT, *GROUP_SIZES))):
+        for key, choices in (("bits", BITS), ("group_size", (PER_CHANNEL, *GROUP_SIZES))):
             for _, value in self.entries(key):
                 _require_one_of(f"modules.{key}", value, choices)
 
@@ -58,12 +58,12 @@ class QuantizeSettings:
         self.method = choose("method", self.method, METHODS)
         self.effort = choose("effort", self.effort, EFFORTS)
         _require_one_of("bits", self.bits, BITS)
-        _require_one_of("group_size", self.group_size, (PER_OUTPUT, *GROUP_SIZES))
+        _require_one_of("group_size", self.group_size, (PER_CHANNEL, *GROUP_SIZES))
         require_between("damp", self.damp, 0, 1)
         self.format = choose("format", self.format or self._default_format(), FORMATS)
         if self.format == "awq" and self.bits != 4:
             raise BadInput("format=awq holds only 4 bits. Nearest: format=compressed-tensors, or bits=4.")
-        if self.format == "awq" and self.scheme.shuffled:
+        if self.format == "awq" and self.scheme.act_order:
             raise BadInput("format=awq cannot hold groups in activation order. Nearest: static_groups=true.")
         if self.format == "awq" and self.modules.mixed:
             raise BadInput("format=awq cannot mix bits or group sizes. Nearest: format=compressed-tensors.")
@@ -89,7 +89,7 @@ class QuantizeSettings:
             bits=self.bits,
             group_size=self.group_size,
             sym=self.sym,
-            shuffled=self.regroups and self.group_size != PER_OUTPUT,
+            act_order=self.regroups and self.group_size != PER_CHANNEL,
             # The first GPTQ format cannot hold a zero point of 0, so asymmetric weights use the second.
             zero_offset=int(self.format == "gptq" and self.sym),
         )

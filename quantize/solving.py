@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics
-from quantgate.calibrate.team import Team
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.errors import RunFailed
+from quantgate.core.distributed import DistContext
+from quantgate.core.errors import RunFailed
 from quantgate.kernels import ops
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.gptq import solve_gptq, solving_order
@@ -31,28 +31,33 @@ class Solved(NamedTuple):
 
 
 def solve(
-    weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, team: Team
+    weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, world: DistContext
 ) -> Solved:
     """Overwrites `weight`, and uses up `statistics`."""
     outputs = weight.shape[1]
     # With more ranks than outputs to share, each solves them all.
-    share = team.share(outputs) if outputs >= team.size**2 else slice(0, outputs)
+    share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
     own = weight[:, share]
     if statistics:
-        turns = list(_calibrated(own, share, statistics, scheme, settings, team))
+        turns = list(_calibrated(own, share, statistics, scheme, settings, world))
     else:
         turns = [(round_to_nearest(own[:, part], scheme, settings.signed_scales), settings.damp) for part in slabs(own)]
     solutions, damp = [solution for solution, _ in turns], turns[0][1]
     fields = [own, *(torch.cat(parts, dim=1) for parts in list(zip(*solutions, strict=True))[:3])]
-    if outputs >= team.size**2:
-        fields = [team.join_columns(field, outputs) for field in fields]
+    if outputs >= world.size**2:
+        fields = [world.join_columns(field, outputs) for field in fields]
     return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damp)
 
 
 def _calibrated(
-    weight: Tensor, share: slice, statistics: InputStatistics, scheme: Scheme, settings: QuantizeSettings, team: Team
+    weight: Tensor,
+    share: slice,
+    statistics: InputStatistics,
+    scheme: Scheme,
+    settings: QuantizeSettings,
+    world: DistContext,
 ) -> Iterator[tuple[Solution, float]]:
-    hessian, cross = statistics.finish(team)
+    hessian, cross = statistics.finish(world)
     signed, by_awq = settings.signed_scales, settings.method == "awq"
     if by_awq and cross is None:
         yield from ((clip_and_round(weight[:, part], hessian, scheme, signed), settings.damp) for part in slabs(weight))

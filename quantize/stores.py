@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.tensors import load_tensor, save_shard
-from quantgate.model.device import free_memory
-from quantgate.transfers import CPU, upload
+from quantgate.core.device import free_memory
+from quantgate.core.transfers import CPU, upload
 
 # The solver's memory is an estimate, and the allocator loses some to fragmentation.
 SOLVER_MARGIN = 1.25

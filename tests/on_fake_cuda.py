@@ -7,16 +7,17 @@ import gpu_stages
 import pytest
 import torch
 
-from quantgate import api, planning
-from quantgate.compose import load_recipe
-from quantgate.footprint import Footprint
+from quantgate import api
+from quantgate.commands import plan as planning
+from quantgate.commands.footprint import Footprint
+from quantgate.config.compose import load_recipe
 from quantgate.kernels import ops
 from quantgate.model import decoder as decoding
 from quantgate.model.architecture import DTYPES
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.stored import StoredModel
-from quantgate.publish.regression import report_figures
-from quantgate.quantize import stores, streams
+from quantgate.nightly.regression import report_figures
+from quantgate.quantize import activations, stores
 from quantgate.quantize.blocks import BlockSolver
 
 import fake_cuda
@@ -147,11 +148,11 @@ def test_each_store_resumes_from_another_to_the_same_bytes(tmp_path, monkeypatch
     run = job(source, tmp_path / "run", "calibration.samples=4", "save_minutes=0")
     for store in (stores.PinnedStore, stores.DiskStore, stores.DeviceStore):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(streams, "choose_store", lambda *arguments, store=store: store)
+            patch.setattr(activations, "choose_store", lambda *arguments, store=store: store)
             # In the middle of the second block of this turn.
             spy(patch, BlockSolver, "_quantize_writer", 3)
             api.quantize(*run)
-    monkeypatch.setattr(streams, "choose_store", lambda *arguments: stores.PinnedStore)
+    monkeypatch.setattr(activations, "choose_store", lambda *arguments: stores.PinnedStore)
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
     assert api.quantize(*run).report.files == whole.report.files and len(blocks) == 1
 
@@ -243,7 +244,7 @@ def test_an_overflow_is_rejected_and_repaired(tmp_path):
     ],
 )
 def test_other_families_and_methods_run_from_pinned_memory(tmp_path, monkeypatch, family, overrides):
-    monkeypatch.setattr(streams, "choose_store", lambda *arguments: stores.PinnedStore)
+    monkeypatch.setattr(activations, "choose_store", lambda *arguments: stores.PinnedStore)
     source = save_random_model(tmp_path / "source", family, **FAMILY_SIZES[family], max_position_embeddings=16)
     keys = ["calibration.length=16", "calibration.samples=12", "validate.dtypes=[bf16]", "validate.engines=[]"]
     result = api.quantize(*job(source, tmp_path / "run", *GATE, *keys, *overrides))

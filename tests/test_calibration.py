@@ -7,11 +7,11 @@ import pytest
 from pyarrow import parquet
 
 from quantgate.api import BadInput
-from quantgate.calibrate.samples import load_samples
+from quantgate.calibrate.data import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.records import read_documents
+from quantgate.core.text import printable
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.records import read_documents
-from quantgate.text import printable
 
 from helpers import make_tokenizer, quantize
 

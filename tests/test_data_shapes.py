@@ -11,11 +11,11 @@ from datasets import Dataset, DatasetDict
 from tokenizers import processors
 
 from quantgate.api import BadInput
-from quantgate.calibrate.samples import load_samples
+from quantgate.calibrate.data import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.records import read_documents
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.records import read_documents
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.user_probes import user_probes
 

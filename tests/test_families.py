@@ -7,7 +7,7 @@ from quantgate.model.attention import Span
 from quantgate.model.decoder import Chunk, Decoder
 from quantgate.model.families import FAMILIES
 from quantgate.model.stored import StoredModel
-from quantgate.quantize.branches import OpenBranch
+from quantgate.quantize.sublayers import OpenSublayer
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import (
@@ -83,7 +83,7 @@ def test_a_familys_branches_add_up_to_its_block(sources, family):
     chunk, block = Chunk([Span(96)], hidden := decoder.embed(torch.tensor(some_tokens()))), decoder.block(1)
     expected = block.module(hidden[None], **decoder.context(chunk, 1))[0]
     for branch in block.branches:
-        hidden = OpenBranch(decoder, block, branch).run(hidden, chunk)
+        hidden = OpenSublayer(decoder, block, branch).run(hidden, chunk)
     torch.testing.assert_close(hidden, expected)
 
 
@@ -119,7 +119,7 @@ def test_a_hot_channel_is_cured_wherever_the_family_stores_it(sources, tmp_path,
 
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2_moe", "granitemoe"])
 def test_no_tensor_escapes_the_comparison_with_the_source(sources, family, monkeypatch):
-    from quantgate.validate.modules import WeightComparison
+    from quantgate.validate.static.weights import WeightComparison
 
     source, model = StoredModel(sources(family)), StoredModel(sources(family))
     assert not WeightComparison(model, source, CPU).findings

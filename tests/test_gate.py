@@ -8,8 +8,9 @@ from quantgate import cli
 from quantgate.api import BadInput, RunFailed
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.validate import hazards, matrix, probe_text
-from quantgate.validate.collapse import find_loop
+from quantgate.validate import matrix, probe_text
+from quantgate.validate.checks import kernel_overflow
+from quantgate.validate.checks.collapse import find_loop
 
 from editing import bit_stream, copy_model, edit_json, edit_tensors, scale_residual, write_gptq
 from faults import FAULTS, overflow_on
@@ -165,7 +166,7 @@ def test_no_code_from_a_checkpoint_runs(editable, tmp_path):
 
 
 def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatch):
-    scripts = spy(monkeypatch, matrix, "Script")
+    scripts = spy(monkeypatch, matrix, "TeacherForcedBatch")
     healthy, report, expected = Healthy(trained), validate(trained, tmp_path).report, {}
     ((probes, answers),) = scripts
     sequences = {(*own.tokens[own.padding :], *answer[:-1]) for own in probes for answer in answers[own.name]}
@@ -202,7 +203,7 @@ def test_the_exllama_sum_matches_a_plain_loop():
         if first % 8 < 2
         for last in range(first, first + 8, 2)
     ]
-    torch.testing.assert_close(hazards.exllama_sums(x, weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
+    torch.testing.assert_close(kernel_overflow.exllama_sums(x, weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from quantgate.kernels import gemm, known_answers, layout, ops, triton_packing, twins
+from quantgate.kernels import gemm, known_answers, layout, ops, reference, triton_packing
 
 from kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
 
@@ -90,8 +90,8 @@ def test_torch_compile_takes_the_product_as_one_node():
 
 @interpreted
 def test_the_inner_run_uses_triton(monkeypatch):
-    monkeypatch.delattr(twins, "dequant_matmul")
-    monkeypatch.delattr(twins, "round_panel")
+    monkeypatch.delattr(reference, "dequant_matmul")
+    monkeypatch.delattr(reference, "round_panel")
     test_unusual_weights_match_float64(torch.float16, 4, 32)
     test_the_column_loop_matches_float64(4, 15)
 

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from quantgate import api, cli
 from quantgate.checkpoint import tensors as reading
-from quantgate.model import guard
+from quantgate.core import guard
 from quantgate.model.tokenizer import Tokenizer
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors

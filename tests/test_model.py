@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.kernels import twins
+from quantgate.engines.rules import objections
+from quantgate.kernels import reference
 from quantgate.model import decoder as decoding
 from quantgate.model.architecture import Architecture
 from quantgate.model.attention import KvCache, Span
-from quantgate.model.engines import objections
 from quantgate.model.sharding import Rank, head_ranges
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.settings import QuantizeSettings
@@ -76,7 +76,7 @@ def test_ranks_cover_each_head_once_and_hold_its_kv_head(kv_heads, per_kv_head):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed, monkeypatch):
-    monkeypatch.setattr(twins, "DEQUANTIZED_AT_ONCE", 1 << seed + 6)
+    monkeypatch.setattr(reference, "DEQUANTIZED_AT_ONCE", 1 << seed + 6)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     bits, inputs = draw.choice([2, 4, 8]), draw.randrange(40, 200)
@@ -120,7 +120,7 @@ def test_fused_linears_must_be_quantized_alike():
 def test_lanes_decode_as_single_sequences_do_with_the_cache_in_memory_or_in_a_file(qwen, keep_bytes):
     tokens = torch.tensor([some_tokens(12, seed) for seed in range(3)])
     decoder, cache = decoding.Decoder(StoredModel(qwen), torch.float32, CPU, keep_bytes=keep_bytes), KvCache(12)
-    with decoder.holding([cache], lanes=3):
+    with decoder.holding([cache], batch_size=3):
         finals = [decoder.forward([Span(1, position, cache)], tokens[:, position, None]) for position in range(12)]
     assert (cache.spill is None) == bool(keep_bytes)
     expected = torch.stack([their_logits(qwen, own.tolist()) for own in tokens])

@@ -3,8 +3,9 @@ import torch
 
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.validate import limits, module_error
-from quantgate.validate.module_error import live_outputs, measure, slabs
+from quantgate.validate import limits
+from quantgate.validate.static import weight_error
+from quantgate.validate.static.weight_error import live_outputs, measure, slabs
 
 SCHEME = QuantizeSettings(group_size=32).scheme
 INPUTS, OUTPUTS = 96, 50
@@ -12,7 +13,7 @@ INPUTS, OUTPUTS = 96, 50
 
 @pytest.fixture(autouse=True, params=[1, 7, OUTPUTS])
 def outputs_at_once(request, monkeypatch):
-    monkeypatch.setitem(module_error.WEIGHTS_AT_ONCE, "cpu", request.param * INPUTS)
+    monkeypatch.setitem(weight_error.WEIGHTS_AT_ONCE, "cpu", request.param * INPUTS)
 
 
 def rounded():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quantgate.api import BadInput
-from quantgate.compose import load_recipe
+from quantgate.config.compose import load_recipe
 from quantgate.model.stored import StoredModel
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors

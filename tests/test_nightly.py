@@ -5,12 +5,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from quantgate import api, watching
+from quantgate import api
 from quantgate.checkpoint.files import hash_files
 from quantgate.cli import main
-from quantgate.jobs import Outcome
-from quantgate.publish.history import Record, append_record, read_history
-from quantgate.suites import load_suite
+from quantgate.commands import nightly as nightly_command
+from quantgate.commands.jobs import JobResult
+from quantgate.config.suites import load_suite
+from quantgate.nightly.history import Record, append_record, read_history
 
 from editing import copy_model, edit_tensors, scale_residual
 from helpers import QUICK_GATE, contents
@@ -55,8 +56,8 @@ def night(monkeypatch, tmp_path):
             peak_gpu_bytes=30 << 30,
             quantization={"peak_gpu_bytes": gpu_gib << 30},
         )
-        outcome = Outcome(int(bool(findings)), report, {"time": time, "memory": memory})
-        monkeypatch.setattr(watching, "run_jobs", lambda *unused: [outcome])
+        outcome = JobResult(int(bool(findings)), report, {"time": time, "memory": memory})
+        monkeypatch.setattr(nightly_command, "run_jobs", lambda *unused: [outcome])
         return api.nightly(suite, [f"output={tmp_path}", *overrides]).records[0]
 
     return run

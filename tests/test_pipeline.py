@@ -14,9 +14,10 @@ import psutil
 import pytest
 import torch
 
-from quantgate import api, cli, quantizing
-from quantgate.run_folder import RunFolder
-from quantgate.validate import ranks as supervisor
+from quantgate import api, cli
+from quantgate.commands import quantize as quantize_command
+from quantgate.commands.run_folder import RunFolder
+from quantgate.validate.run import tp_launcher as supervisor
 
 from editing import copy_model, scale_residual
 from helpers import QUICK_GATE, quantize, save_random_model, validate
@@ -59,7 +60,7 @@ def test_a_rejection_prints_the_command_that_promotes_the_weights(hot, tmp_path,
     assert listing(run) == ["rejected", "report"]
     printed = capsys.readouterr().out
     assert "REJECTED" in printed and "FAIL  overflow" in printed and "token 0" in printed
-    monkeypatch.setattr(quantizing, "quantize_model", None)
+    monkeypatch.setattr("quantgate.commands.weights.quantize_model", None)
     assert cli.main(shlex.split(printed.splitlines()[-1])[1:]) == 0
     assert listing(run) == ["checkpoint", "report"]
     assert cli.main(arguments(hot, run)) == 1
@@ -69,7 +70,7 @@ def test_a_rejection_prints_the_command_that_promotes_the_weights(hot, tmp_path,
 def test_unvalidated_weights_are_promoted_with_a_dtype_that_passed(trained, tmp_path, monkeypatch):
     assert quantize(trained, tmp_path).verdict == "unvalidated"
     assert listing(tmp_path) == ["report", "unvalidated"]
-    monkeypatch.setattr(quantizing, "quantize_model", None)
+    monkeypatch.setattr("quantgate.commands.weights.quantize_model", None)
     result = quantize(trained, tmp_path, GATE, "validate.dtypes=[fp16]")
     assert result.accepted and listing(tmp_path) == ["checkpoint", "report"]
     assert json.loads((result.weights / "config.json").read_text())["dtype"] == "float16"
@@ -103,7 +104,7 @@ def test_bad_input_exits_2_and_a_crash_exits_3(trained, tmp_path, capsys, monkey
     assert capsys.readouterr().err.startswith(
         "quantgate: There is no recipe smolm2-135m-g32. Nearest: smollm2-135m-g32"
     )
-    monkeypatch.setattr(quantizing, "run_gate", lambda *arguments: sys.exit(0))
+    monkeypatch.setattr(quantize_command, "run_gate", lambda *arguments: sys.exit(0))
     assert cli.main(arguments(trained, tmp_path)) == 3
     assert listing(tmp_path) == ["report", "unvalidated"]
 

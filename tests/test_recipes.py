@@ -2,8 +2,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from quantgate.api import BadInput
-from quantgate.compose import load_recipe, shipped_recipes, swept_values
-from quantgate.suites import load_suite
+from quantgate.config.compose import SHIPPED, load_recipe, swept_values
+from quantgate.config.suites import load_suite
 
 from editing import copy_model, edit_json
 from helpers import quantize
@@ -12,7 +12,7 @@ DEFAULT = "smollm2-135m-g32"
 
 
 def test_the_shipped_recipes_say_what_they_promise():
-    recipes = {name: load_recipe(name) for name in shipped_recipes()}
+    recipes = {path.stem: load_recipe(path.stem) for path in SHIPPED.glob("*.yaml")}
     assert (recipes[DEFAULT].calibration.data, recipes[DEFAULT].output) == ("self", f"outputs/{DEFAULT}")
     assert (recipes["smollm2-135m-awq"].method, recipes["smollm2-135m-awq"].format) == ("awq", "awq")
     large = recipes["qwen72b-g32"]

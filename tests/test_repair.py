@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api, cli
 from quantgate.model.architecture import Architecture
-from quantgate.model.padding import padded_sizes
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.repair.padding import padded_sizes
 from quantgate.repair.writing import FACTORS_FILE, write_repaired
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
@@ -208,7 +208,7 @@ def test_quantize_pads_before_solving(tmp_path, method):
 def test_a_rejected_run_is_repaired_without_quantizing_again(trained, tmp_path, monkeypatch):
     scale_residual(hot := copy_model(trained, tmp_path / "hot"), 2**16)
     assert quantize(hot, tmp_path / "run", "validate.enabled=true").verdict == "rejected"
-    monkeypatch.setattr("quantgate.quantizing.quantize_model", None)
+    monkeypatch.setattr("quantgate.commands.weights.quantize_model", None)
     repaired = quantize(hot, tmp_path / "run", "validate.enabled=true", "repair.enabled=true")
     assert repaired.accepted and sorted(path.name for path in repaired.folder.iterdir()) == ["checkpoint", "report"]
     again = quantize(hot, tmp_path / "run", "validate.enabled=true")

@@ -13,9 +13,10 @@ import torch
 
 from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
-from quantgate.quantize import grid, loop, stores, streams
+from quantgate.quantize import activations, grid, loop, stores
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.validate import matrix
+from quantgate.validate.run import cells as cell_runs
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual
 from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy, stopped_at_rename
@@ -44,10 +45,10 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     whole = quantize(deep, tmp_path / "whole", *overrides).report
     # Activations on disk, and a stop between two branches, leave half a block's files behind.
     with monkeypatch.context() as patch:
-        patch.setattr(streams, "choose_store", lambda *arguments: stores.DiskStore)
+        patch.setattr(activations, "choose_store", lambda *arguments: stores.DiskStore)
         interrupt(patch, BlockSolver, "_quantize_writer", 5, deep, tmp_path / "run", *overrides)
     assert listing(tmp_path / "run") == [".unfinished", "report"]
-    monkeypatch.setattr("quantgate.quantizing.sample_from_model", None)
+    monkeypatch.setattr("quantgate.commands.weights.sample_from_model", None)
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
     resumed = quantize(deep, tmp_path / "run", *overrides).report
     assert [index for _, index in blocks] == [2] and resumed.files == whole.files
@@ -58,7 +59,7 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
 def test_activations_are_saved_on_a_timer_and_later_blocks_are_made_again(tmp_path, monkeypatch):
     source = save_random_model(tmp_path / "source", num_hidden_layers=7, max_position_embeddings=64)
     whole = quantize(source, tmp_path / "whole").report
-    blocks, saves = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, streams.Streams, "save")
+    blocks, saves = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, activations.Activations, "save")
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 4 * 60 * len(blocks)))
     interrupt(monkeypatch, BlockSolver, "quantize_block", 5, source, tmp_path / "run")
     assert [done for _, done in saves] == [3] and len(listing(tmp_path / "run/.unfinished/weights")) == 5
@@ -94,8 +95,8 @@ def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
 def test_the_gate_goes_on_from_its_last_cell_but_never_on_other_files(deep, tmp_path, monkeypatch):
     job = (deep, tmp_path / "run", *GATE, "overwrite=true")
     whole = quantize(deep, tmp_path / "whole", *GATE)
-    interrupt(monkeypatch, matrix, "generate", 1, *job)
-    blocks, cells = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, matrix, "generate")
+    interrupt(monkeypatch, cell_runs, "generate", 1, *job)
+    blocks, cells = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, cell_runs, "generate")
     assert quantize(*job).report.cells == whole.report.cells and not blocks and len(cells) == 1
     assert listing(tmp_path / "run/report") == [".lock", "report.html", "report.json"]
     folder, overrides = copy_model(deep, tmp_path / "dense"), [f"output={tmp_path}/out", "validate.tp=[1]", *GATE]

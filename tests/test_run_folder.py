@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from quantgate import api, cli, quantizing
+from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
 from quantgate.quantize.blocks import BlockSolver
 
@@ -112,7 +112,7 @@ def test_the_printed_command_takes_a_rejected_candidate_to_its_place(models, run
         "overwrite=true",
     ]
     assert cli.main(job) == 1
-    monkeypatch.setattr(quantizing, "quantize_model", None)
+    monkeypatch.setattr("quantgate.commands.weights.quantize_model", None)
     printed = next(line for line in capsys.readouterr().out.splitlines() if "repair.enabled=true" in line)
     assert cli.main(shlex.split(printed)[1:]) == 0
     assert "quantgate_repairs.json" in accepted_files(run) and not (run / "candidate").exists()

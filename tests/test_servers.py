@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from quantgate.api import BadInput, RunFailed
-from quantgate.validate.endpoint import KEY_VARIABLE, Endpoint
-from quantgate.validate.servers import launched
+from quantgate.validate.server.client import KEY_VARIABLE, Endpoint
+from quantgate.validate.server.launch import launched
 
 from helpers import messages, validate
 

@@ -31,7 +31,7 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
         weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales, SCALE_FACTORS["full"]
     )
     assert (solution.scales < 0).any() == settings.signed_scales
-    assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.shuffled
+    assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.act_order
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(weight)))
     remaining, codes = weight.double(), torch.zeros_like(solution.codes)
     for k in order:

@@ -11,24 +11,25 @@ import torch
 
 from quantgate.checkpoint.files import hash_files, judged_files
 from quantgate.checkpoint.locate import Location
-from quantgate.errors import BadInput, DamagedCheckpoint, RunFailed
+from quantgate.core.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
+from quantgate.core.errors import BadInput, DamagedCheckpoint, RunFailed
+from quantgate.engines import rules
+from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.kernels import ops
-from quantgate.model import engines
 from quantgate.model.architecture import Architecture
-from quantgate.model.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
-from quantgate.model.engine_names import ENGINE_TITLES
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.validate import inheritance
-from quantgate.validate.audit import DAMAGE, audit_metadata, audit_tensors, damage
-from quantgate.validate.matrix import PROMPT_KINDS, Matrix, Means
-from quantgate.validate.modules import WeightComparison
+from quantgate.report.schema import Finding, Report, installed_versions
+from quantgate.validate.matrix import PROMPT_KINDS, Matrix
 from quantgate.validate.probes import Probe, built_in_probes
-from quantgate.validate.references import References
-from quantgate.validate.report import Finding, Report, installed_versions
-from quantgate.validate.servers import check_servers, launch_command
+from quantgate.validate.run.cells import RunContext
+from quantgate.validate.run.references import References
+from quantgate.validate.server.launch import check_servers, launch_command
 from quantgate.validate.settings import SERVING_DTYPES, GateSettings
+from quantgate.validate.static import source_diff
+from quantgate.validate.static.files import DAMAGE, audit_metadata, audit_tensors, damage
+from quantgate.validate.static.weights import WeightComparison
 from quantgate.validate.user_probes import user_probes
 
 MAX_ALIKE = 5
@@ -51,7 +52,7 @@ def new_report() -> Report:
 @torch.no_grad()
 @ops.fp32_precision("ieee")
 def run_gate(
-    checkpoint: Location, source_folder: Path | None, settings: GateSettings, means: Means, reach: float = 0
+    checkpoint: Location, source_folder: Path | None, settings: GateSettings, context: RunContext, reach: float = 0
 ) -> Judgement:
     """Judge the files of `checkpoint`, and change none. An error means that there is no verdict.
 
@@ -65,10 +66,10 @@ def run_gate(
     reset_gpu_peak(device)
     source = _open_source(source_folder) if source_folder else None
     before = _file_states(folder)
-    with means.progress.stage("Auditing the files", 1):
+    with context.progress.stage("Auditing the files", 1):
         report.files = hash_files(folder)
         try:
-            matrix = _audit(folder, source, settings, device, means, report)
+            matrix = _audit(folder, source, settings, device, context, report)
         except DamagedCheckpoint as error:
             report.findings.append(damage(error))
             matrix = None
@@ -107,18 +108,18 @@ def _audit(
     source: tuple[StoredModel, Tokenizer] | None,
     settings: GateSettings,
     device: torch.device,
-    means: Means,
+    context: RunContext,
     report: Report,
 ) -> Matrix | None:
     """Return the matrix to run, or None if the checkpoint cannot be run."""
     model = StoredModel(folder)
     settings.settle_dtypes(model.architecture.family.refused_dtypes)
     require_splittable(model.architecture, max(settings.tp))
-    schemes = [{**vars(scheme), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
+    schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
     report.checkpoint = {"model_type": model.architecture.config.model_type, "schemes": schemes}
     report.findings += _abridged(audit_tensors(model, settings, device))
     if source:
-        report.findings += inheritance.compare_config(model, source[0])
+        report.findings += source_diff.compare_config(model, source[0])
     if any(finding.check == DAMAGE for finding in report.findings):
         return None
     tokenizer = Tokenizer(folder)
@@ -126,14 +127,14 @@ def _audit(
     report.findings += warnings
     report.findings += audit_metadata(model, tokenizer, settings)
     _apply_engine_rules(model, settings, report)
-    comparable = source[0] if source and inheritance.same_structure(model, source[0]) else None
+    comparable = source[0] if source and source_diff.same_structure(model, source[0]) else None
     if source:
-        report.findings += inheritance.compare_tokenizers(tokenizer, source[1], model.architecture.context)
+        report.findings += source_diff.compare_tokenizers(tokenizer, source[1], model.architecture.context)
     if comparable:
         weights = WeightComparison(model, comparable, device)
         report.findings += [
             *_abridged(weights.findings),
-            *inheritance.compare_epsilon(model, comparable, weights.residual_factor),
+            *source_diff.compare_epsilon(model, comparable, weights.residual_factor),
         ]
         report.modules = weights.table()
     return Matrix(
@@ -143,7 +144,7 @@ def _audit(
         probes=probes,
         settings=settings,
         device=device,
-        means=means,
+        context=context,
         report=report,
     )
 
@@ -177,7 +178,7 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    report.engines = engines.engine_table(model.architecture, model.schemes, settings.tp)
+    report.engines = rules.engine_table(model.architecture, model.schemes, settings.tp)
     report.findings += [
         Finding(
             check="engine",
@@ -190,7 +191,7 @@ def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Repo
             tp=objection.tp,
         )
         for engine in settings.engines
-        for objection in engines.all_objections(model.architecture, model.schemes, engine, settings.tp)
+        for objection in rules.all_objections(model.architecture, model.schemes, engine, settings.tp)
     ]
 
 

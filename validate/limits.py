@@ -1,7 +1,6 @@
 """Every threshold of the gate. docs/gate.md gives the measurements behind them."""
 
 FP16_MAX = 65_504.0
-WARN_HEADROOM = 2.0
 
 # Mean KL divergence, in nats, over a cell's tokens and over its worst run of WINDOW tokens.
 WINDOW = 32

@@ -1,48 +1,35 @@
-"""Runs the dtype × TP matrix, any servers and the references, and fills the report with cells."""
+"""Judges what the dtype × TP matrix and any servers answered, and fills the report with cells."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from quantgate.errors import RunFailed
+from quantgate.core.device import release_memory
+from quantgate.core.progress import Advance, Progress
 from quantgate.model.architecture import DTYPES
 from quantgate.model.decoder import Decoder
-from quantgate.model.device import release_memory
 from quantgate.model.residency import cache_bytes
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.progress import Advance, Progress
-from quantgate.validate.endpoint import Reply
-from quantgate.validate.generation import generate
-from quantgate.validate.judge import Judge
-from quantgate.validate.outcomes import Outcome, load_outcomes, outcome_file, save_outcomes
+from quantgate.report.schema import Cell, Finding, Report
+from quantgate.validate.checks.cell import Judge
 from quantgate.validate.probes import Probe
-from quantgate.validate.rank import FALLBACK_SUFFIX, Job
-from quantgate.validate.ranks import run_ranks
-from quantgate.validate.references import References, quality_findings
-from quantgate.validate.report import Cell, Finding, Report
-from quantgate.validate.scores import Scored, View, drift_by_position, summarize
-from quantgate.validate.script import Answer, Script
-from quantgate.validate.served import as_tokens, judge_replies
-from quantgate.validate.servers import Session, ask_servers
+from quantgate.validate.run.cells import CellRunner, RunContext
+from quantgate.validate.run.generate import generate
+from quantgate.validate.run.outcomes import Outcome
+from quantgate.validate.run.references import References, quality_findings
+from quantgate.validate.run.scores import Scored, View, drift_by_position, summarize
+from quantgate.validate.run.teacher_forcing import Answer, TeacherForcedBatch
+from quantgate.validate.server.checks import as_tokens, judge_replies
+from quantgate.validate.server.client import Reply
+from quantgate.validate.server.launch import Session, ask_servers
 from quantgate.validate.settings import GateSettings
 
 PROMPT_KINDS = ("short", "long")
 MAX_REFERENCE_ANSWERS = 4
 PROMPT_TOKENS_SHOWN = 150
-
-
-class Means(NamedTuple):
-    """How the gate goes about its work. None of it bears on the verdict."""
-
-    progress: Progress
-    # Finished cells are kept here, and taken from here after an interruption.
-    cells: Path
-    cache_gib: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +40,12 @@ class Matrix:
     probes: list[Probe]
     settings: GateSettings
     device: torch.device
-    means: Means
+    context: RunContext
     report: Report
 
     @property
     def progress(self) -> Progress:
-        return self.means.progress
+        return self.context.progress
 
     @property
     def answered(self) -> list[Probe]:
@@ -68,15 +55,17 @@ class Matrix:
         """`name` is what a server may call the checkpoint."""
         sessions = list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
         settings, report = self.settings, self.report
-        outcomes = dict(self._generate())
+        stops = self.tokenizer.stop_tokens
+        runner = CellRunner(self.model, self.answered, stops, settings, self.device, self.context, report)
+        outcomes = dict(runner.outcomes())
         answers: dict[str, list[Answer]] = defaultdict(list)
         for own in outcomes.values():
             for probe, outcome in zip(self.answered, own, strict=True):
                 answers[probe.name].append(tuple(outcome.answer))
         for reply in (reply for session in sessions for reply in session.replies):
             answers[reply.probe.name].append(self._tokens(reply))
-        script, stops = Script(self.probes, answers), self.tokenizer.stop_tokens
-        references = References(self.model, self.source, script, stops, settings, reach, self.device, self.progress)
+        forced = TeacherForcedBatch(self.probes, answers)
+        references = References(self.model, self.source, forced, stops, settings, reach, self.device, self.progress)
         fewest_bits = min((scheme.bits for scheme in self.model.schemes.values()), default=16)
         judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, settings.language, references.source_ranges)
         with self.progress.stage("Judging", len(self.probes) + len(sessions)) as advance:
@@ -92,8 +81,8 @@ class Matrix:
             why = "their files were checked, and their ranges on the tokens that came nearest to choosing them"
             report.leave_unchecked(f"16-bit runs of {len(idle):,} experts that no probe chose", why)
         report.findings += references.ranges.findings(references.source_ranges, settings, self.tokenizer)
-        report.findings += references.hazards.findings(settings, self.tokenizer)
-        report.ranges = references.ranges.table() + references.hazards.table()
+        report.findings += references.kernel_overflow.findings(settings, self.tokenizer)
+        report.ranges = references.ranges.table() + references.kernel_overflow.table()
         references.unload()
         release_memory()
         self._add_reference_answers()
@@ -101,38 +90,6 @@ class Matrix:
 
     def _tokens(self, reply: Reply) -> Answer:
         return as_tokens(reply, self.tokenizer, self.model.architecture.vocabulary)
-
-    def _generate(self) -> Iterator[tuple[tuple[str, int], list[Outcome]]]:
-        report, folder = self.report, self.means.cells
-        folder.mkdir(exist_ok=True)
-        probes = [(probe.tokens, probe.answer_tokens, probe.padding) for probe in self.answered]
-        conditions = [report.files, report.versions, report.device, report.kernels, probes]
-        for tp in self.settings.tp:
-            files = {dtype: outcome_file(folder, [*conditions, dtype, tp]) for dtype in self.settings.dtypes}
-            missing = {dtype: path for dtype, path in files.items() if load_outcomes(path) is None}
-            for dtype in (dtype for dtype in files if dtype not in missing):
-                self.progress.note(f"Resuming: {dtype} at TP={tp} has already run.")
-            if missing:
-                with self.progress.stage(f"Running {' and '.join(missing)} at TP={tp}", len(missing)) as advance:
-                    self._run_cells(tp, missing, advance)
-                release_memory()
-            for dtype, path in files.items():
-                if (outcomes := load_outcomes(path)) is None:
-                    raise RunFailed(f"The outcome of {dtype} at TP={tp} is no longer in {folder}.")
-                yield (dtype, tp), outcomes
-        for path in sorted(folder.glob(f"*{FALLBACK_SUFFIX}")):
-            report.note_fallback(path.stem, path.read_text())
-
-    def _run_cells(self, tp: int, files: dict[str, Path], advance: Advance) -> None:
-        stops, room = self.tokenizer.stop_tokens, cache_bytes(self.device, self.means.cache_gib, tp)
-        if tp > 1:
-            job = Job(self.model.folder, self.answered, stops, files, tp, max(1, torch.get_num_threads() // tp), room)
-            return self.report.note_gpu_peak(run_ranks(job, self.settings.timeout, advance))
-        for dtype, path in files.items():
-            save_outcomes(
-                generate(self.model, self.answered, stops, DTYPES[dtype], self.device, room, advance=advance), path
-            )
-        return None
 
     def _score(
         self, outcomes: dict[tuple[str, int], list[Outcome]], references: References, advance: Advance
@@ -219,7 +176,7 @@ class Matrix:
         probes = [probe for probe in self.answered if any(entry["probe"] == probe.name for entry in failed)]
         probes, reference = probes[:MAX_REFERENCE_ANSWERS], self.source or self.model
         # An illustration is not worth reading a large model from disk for every token.
-        room = cache_bytes(self.device, self.means.cache_gib)
+        room = cache_bytes(self.device, self.context.cache_gib)
         if not probes or 4 * reference.architecture.weight_count > room:
             return
         with self.progress.stage("Reference answers", 1) as advance:

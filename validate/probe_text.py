@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from quantgate.documents import Prompt
+from quantgate.core.documents import Prompt
 
 PROSE = (
     "The town stands where the river leaves the hills and begins to wander across the plain. For most of "

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from quantgate.documents import Prompt
-from quantgate.errors import BadInput, DamagedCheckpoint
+from quantgate.core.documents import Prompt
+from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import probe_text as words
 from quantgate.validate.settings import GateSettings

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantgate.errors import BadInput, choose, require_between
-from quantgate.model.engine_names import ENGINE_VERSIONS
+from quantgate.core.errors import BadInput, choose, require_between
+from quantgate.engines.versions import ENGINE_VERSIONS
 
 SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"

@@ -5,15 +5,15 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from quantgate.documents import Document
-from quantgate.errors import BadInput
+from quantgate.core.documents import Document
+from quantgate.core.errors import BadInput
+from quantgate.core.records import holds_records, lines_of, read_documents
+from quantgate.core.text import read_text
 from quantgate.model.architecture import Architecture
 from quantgate.model.encoding import Unused, encode_document, is_chat, render, require_known
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.records import holds_records, lines_of, read_documents
-from quantgate.text import read_text
+from quantgate.report.schema import Finding
 from quantgate.validate.probes import ANSWER_TOKENS, SHORT_LIMIT, Probe
-from quantgate.validate.report import Finding
 from quantgate.validate.settings import GateSettings
 
 MAX_USER_PROMPTS = 256

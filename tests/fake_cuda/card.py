@@ -93,7 +93,7 @@ def site():
     frame = sys._getframe(1)
     while frame:
         _, found, path = frame.f_code.co_filename.partition(PACKAGE)
-        if found and not path.startswith(("kernels/ops", "kernels/twins", "transfers")):
+        if found and not path.startswith(("kernels/ops", "kernels/reference", "core/transfers")):
             return path
         frame = frame.f_back
     return "?"

@@ -51,11 +51,11 @@ class Kernel:
 
 
 def _patch_triton():
-    from quantgate.kernels import gemm, triton_gemm, triton_packing, triton_rounding, twins
+    from quantgate.kernels import gemm, reference, triton_gemm, triton_packing, triton_rounding
 
     def dense(words, scales, zeros, dtype, K, GROUP, BITS, **unused):
         zeros = torch.full_like(scales, 1 << (BITS - 1)) if zeros is None else zeros
-        return twins.dequantize(words, scales, zeros, torch.arange(K) // GROUP, BITS, dtype)
+        return reference.dequantize(words, scales, zeros, torch.arange(K) // GROUP, BITS, dtype)
 
     def dequantize(words, scales, zeros, out, **sizes):
         out.copy_(dense(words, scales, zeros, out.dtype, **sizes))
@@ -65,15 +65,15 @@ def _patch_triton():
         (out.zero_()[0] if out.ndim == 3 else out).copy_(total)
 
     def round_panel(targets, errors, feedback, importance, codes, costs, columns, TOP_CODE, **unused):
-        results = twins.round_panel(targets, errors, feedback, importance, TOP_CODE)
+        results = reference.round_panel(targets, errors, feedback, importance, TOP_CODE)
         for out, result in zip((codes, costs), results, strict=True):
             out.copy_(result)
 
     def pack(codes, out, rows, columns, bits, *tile, **unused):
-        out.copy_(twins.pack(codes, bits))
+        out.copy_(reference.pack(codes, bits))
 
     def unpack(words, out, rows, columns, bits, *tile, **unused):
-        out.copy_(twins.unpack(words, bits, rows))
+        out.copy_(reference.unpack(words, bits, rows))
 
     for path in gemm.PATHS:
         object.__setattr__(path, "kernel", Kernel(product, lambda x, words, *rest: 2 * x.numel() * words.shape[1]))

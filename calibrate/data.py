@@ -1,0 +1,136 @@
+"""Calibration samples from a local file or a Hub dataset, with an account of what was used."""
+
+import heapq
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from quantgate.calibrate.dataset_rows import dataset_documents
+from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.documents import Document
+from quantgate.core.errors import BadInput
+from quantgate.core.records import RECORD_SUFFIXES, holds_records, read_documents
+from quantgate.core.text import content_suffix, read_text
+from quantgate.model.encoding import Unused, encode_document
+from quantgate.model.tokenizer import Tokenizer
+
+# More than any token takes on average.
+CHARACTERS_PER_TOKEN = 16
+
+
+@dataclass
+class Samples:
+    sequences: list[list[int]] = field(default_factory=list)
+    empty_records: int = 0
+    spared_samples: int = 0
+    cut_records: int = 0
+    cut_tokens: int = 0
+    data_left: bool = False
+    unused: Unused = field(default_factory=Unused)
+    # Stands for the sequences in the fingerprint of the weights, where version 1 cut the same text without a BOS.
+    identity: list[list[int]] | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.sequences))
+
+    def thinned(self, tokens: int | None) -> "Samples":
+        """Evenly spaced samples that hold about `tokens`, if there are more."""
+        count = len(self.sequences)
+        kept = count if tokens is None else min(count, -(-count * tokens // self.tokens))
+        sequences = [self.sequences[turn * count // kept] for turn in range(kept)]
+        return replace(self, sequences=sequences, spared_samples=count - kept)
+
+    def account(self) -> dict[str, Any]:
+        counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        return {"samples": len(self.sequences), "tokens": self.tokens, **counts, **self.unused.account()}
+
+    def summary(self, wanted: int) -> str:
+        parts = [f"Calibration: {self.tokens:,} tokens in {len(self.sequences):,} samples"]
+        if self.spared_samples:
+            parts.append(f"effort=fast does without {self.spared_samples:,} more")
+        if len(self.sequences) + self.spared_samples < wanted:
+            parts.append(f"the data has no more of the {wanted:,} asked for")
+        if self.cut_records:
+            parts.append(f"{self.cut_records:,} cut to calibration.length, by {self.cut_tokens:,} tokens in all")
+        if self.empty_records:
+            parts.append(f"empty records skipped: {self.empty_records:,}")
+        if self.data_left:
+            parts.append("the rest of the data is unused")
+        return "; ".join(parts + self.unused.phrases()) + "."
+
+
+def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
+    path = Path(settings.data).expanduser()
+    if settings.revision and path.exists():
+        raise BadInput(f"calibration.revision pins a dataset on the Hub, but {settings.data} is on this machine.")
+    if settings.data_files and path.is_file():
+        raise BadInput(f"calibration.data_files chooses among a dataset's files, but {settings.data} is one file.")
+    if path.is_file() and holds_records(path):
+        samples = _from_records(read_documents(path, settings.column), settings, tokenizer)
+    elif path.is_file():
+        samples = (_from_shuffled_text if settings.shuffle else _from_text)(read_text(path), settings, tokenizer)
+    elif not path.is_dir() and _looks_like_path(settings.data):
+        raise BadInput(f"calibration.data: there is no file {settings.data}.")
+    else:
+        samples = _from_records(dataset_documents(settings), settings, tokenizer)
+    if not samples.sequences:
+        raise BadInput(f"calibration.data: {settings.data} holds no text.")
+    return samples
+
+
+def _looks_like_path(name: str) -> bool:
+    is_data_file = content_suffix(Path(name)) in (*RECORD_SUFFIXES, ".txt", ".md")
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or is_data_file
+
+
+def _from_text(text: str, settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
+    """Consecutive windows of the whole text's tokens."""
+    count, length = settings.samples, settings.length
+    tokens = tokenizer.encode_prefix(text, count * length + 1)[0] if text.strip() else []
+    windows = tokenizer.windows(tokens[: count * length + 2], length)
+    plain = [tokens[start : start + length] for start in range(0, min(len(tokens), count * length), length)]
+    # Saved activations resume only with sequences of the same lengths.
+    is_alike = list(map(len, plain)) == list(map(len, windows[:count]))
+    return Samples(windows[:count], data_left=len(windows) > count, identity=plain if is_alike else None)
+
+
+def _from_shuffled_text(text: str, settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
+    """Windows from anywhere in the text. Of a long one, only the chosen stretches are tokenized."""
+    draw, step = random.Random(settings.seed), CHARACTERS_PER_TOKEN * settings.length
+    starts = range(0, len(text), step)
+    chosen = sorted(draw.sample(starts, min(len(starts), settings.samples)))
+    kept = "".join(text[start : start + step] for start in chosen)
+    windows = tokenizer.windows(tokenizer.encode(kept) if kept.strip() else [], settings.length)
+    sequences = draw.sample(windows, min(len(windows), settings.samples))
+    return Samples(sequences, data_left=len(windows) > len(sequences) or len(kept) < len(text))
+
+
+def _from_records(documents: Iterator[Document], settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
+    """One sample from each record: the first ones, or with `shuffle` any."""
+    samples, draw = Samples(), random.Random(settings.seed)
+
+    def filled() -> Iterator[tuple[int, Document]]:
+        for number, document in enumerate(documents, 1):
+            samples.empty_records += document.is_empty
+            if document.is_empty:
+                samples.unused.add(document, [])
+            else:
+                yield number, document
+
+    chosen = heapq.nsmallest(settings.samples + 1, filled(), lambda _: draw.random()) if settings.shuffle else filled()
+    for number, document in chosen:
+        if len(samples.sequences) == settings.samples:
+            samples.data_left = True
+            break
+        try:
+            tokens, count = encode_document(document, tokenizer, settings.length, samples.unused)
+        except BadInput as error:
+            raise BadInput(f"{settings.data}, record {number}: {error}") from error
+        samples.empty_records += not tokens
+        samples.cut_records += count > len(tokens)
+        samples.cut_tokens += count - len(tokens)
+        samples.sequences += [tokens] if tokens else []
+    return samples

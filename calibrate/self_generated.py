@@ -1,0 +1,97 @@
+"""`calibration.data=self`: text that the source model writes itself."""
+
+import random
+from itertools import chain
+
+import torch
+
+from quantgate.calibrate.data import Samples
+from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.distributed import DistContext
+from quantgate.core.errors import RunFailed
+from quantgate.core.progress import Progress
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.decoder import Decoder
+from quantgate.model.hooks import Hooks, Site
+from quantgate.model.residency import cache_bytes
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+
+SEQUENCES_AT_ONCE = 64
+SHORTEST_TEXT = 256
+# A few words to start from, so that the samples spread over subjects and kinds of text.
+OPENINGS = (
+    "The", "In 1874, the", "Once upon a time", "import", "Researchers at", "The album was", "How to",
+    "Dear", "The city of", "Chapter 3", "Theorem 1.", "Last week", "The species", "# Installation",
+    "During the war", "She was born in", "Ingredients:", "The court ruled", "function", "I think",
+    "The season began", "Patients with", "Shares of", "La historia de",
+)  # fmt: skip
+REQUESTS = (
+    "Tell me about an event that changed history.",
+    "Write a Python function that parses a date, and explain it.",
+    "Help me plan a week of travel on a small budget.",
+    "A train covers 180 km in 2.5 hours. Work out its speed, step by step.",
+    "Write a short story about a musician.",
+    "Explain how vaccines work.",
+    "Draft an email that asks for a later deadline.",
+    "Compare two programming languages.",
+)
+
+
+def sample_from_model(
+    model: StoredModel,
+    tokenizer: Tokenizer,
+    settings: CalibrationSettings,
+    cache_gib: float | None,
+    world: DistContext,
+    progress: Progress,
+) -> Samples:
+    decoder = Decoder(model, torch.float32, world.device, keep_bytes=cache_bytes(world.device, cache_gib), tf32=True)
+    # Many short texts are much quicker to write than a few long ones, so a sample may join several.
+    pieces = max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
+    count, length = settings.samples * pieces, -(-settings.length // pieces)
+    share, generator = world.share(count), torch.Generator().manual_seed(settings.seed)
+    sequences = _beginnings(tokenizer, count, settings.seed)[share]
+    # Inverting the distribution takes one random number a token; multinomial takes one a word.
+    draws = torch.rand(length, count, 1, generator=generator)[:, share]
+    with progress.stage("Sampling calibration text", len(sequences) * (length - 1)) as advance:
+        for first in range(0, len(sequences), SEQUENCES_AT_ONCE):
+            batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(length)
+            with decoder.holding([cache], batch_size=len(batch)):
+                for position in range(length - 1):
+                    latest = torch.tensor([[tokens[position]] for tokens in batch])
+                    logits = decoder.logits(decoder.forward([Span(1, position, cache)], latest)).cpu()
+                    cumulative = logits.softmax(-1).cumsum(-1)
+                    if not cumulative[:, -1].isfinite().all():
+                        raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], world.device)
+                    drawn = torch.searchsorted(
+                        cumulative, draws[position, first : first + len(batch)] * cumulative[:, -1:]
+                    )
+                    for tokens, token in zip(batch, drawn[:, 0].tolist(), strict=True):
+                        if len(tokens) == position + 1:
+                            tokens.append(token)
+                    advance(len(batch))
+    texts = [tokens[:length] for own in world.exchange(sequences) for tokens in own]
+    return Samples([[*chain(*texts[first : first + pieces])][: settings.length] for first in range(0, count, pieces)])
+
+
+def _beginnings(tokenizer: Tokenizer, count: int, seed: int) -> list[list[int]]:
+    starts = [tokenizer.encode(text) for text in OPENINGS]
+    if tokenizer.has_chat_template:
+        starts += [tokenizer.encode_chat([{"role": "user", "content": text}], True) for text in REQUESTS]
+    random.Random(seed).shuffle(starts)
+    return [list(starts[index % len(starts)]) for index in range(count)]
+
+
+def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torch.device) -> RunFailed:
+    """Run the tokens again under watch, which is too slow to do on every step."""
+    faulty = []
+
+    def observe(site: Site, values: torch.Tensor, rows: torch.Tensor) -> None:
+        if not values.isfinite().all():
+            faulty.append(site)
+
+    decoder = Decoder(model, torch.float32, device, hooks=Hooks(observe))
+    decoder.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
+    module, place = faulty[0] if faulty else Site(model.architecture.family.head, "output")
+    return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")

@@ -1,1 +1,0 @@
-"""Hands accepted weights to the Hub, and keeps the history of nightly runs."""

@@ -1,0 +1,104 @@
+"""The files of a model folder other than its tensors, and the hashes of all."""
+
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from quantgate.core.errors import DamagedCheckpoint, first_line
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MAX_JSON_BYTES = 64 << 20
+MAX_CONFIG_BYTES = 16 << 20
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
+# What travels unchanged from a source to its checkpoint. No code does.
+SIDE_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+)
+# These travel too. Version 1 left them behind, so they are no part of a source's fingerprint.
+POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "notice*", "use_policy*")
+
+
+def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:
+    limit = MAX_CONFIG_BYTES if path.name == CONFIG else limit
+    try:
+        if limit and path.stat().st_size > limit:
+            raise DamagedCheckpoint(f"{path.name} is larger than the limit of {limit >> 20} MiB.")
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{path.name} is missing.") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path.name} is not valid JSON: {first_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(f"{path.name} does not hold a JSON object.")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace the file in one step, so that a kill leaves the old text or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    flush(partial)
+    partial.replace(path)
+    flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """So that a file, or a folder's list of names, outlasts a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def json_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json_text(content))
+
+
+def side_files(folder: Path, patterns: Iterable[str] = SIDE_FILES) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def judged_files(folder: Path) -> list[Path]:
+    """Every file but those of git and the download cache."""
+    tops = [path for path in folder.iterdir() if path.name not in (".git", ".cache")]
+    return [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
+
+
+def hash_files(folder: Path, paths: Iterable[Path] | None = None) -> dict[str, str]:
+    """SHA-256 by relative name."""
+    names = sorted(path.relative_to(folder).as_posix() for path in (judged_files(folder) if paths is None else paths))
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(names, pool.map(_sha256, (folder / name for name in names)), strict=True))

@@ -1,0 +1,73 @@
+"""The one in-memory form of a quantized weight, whichever format it comes from or goes to."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quantgate.kernels import layout, ops, reference
+
+
+def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(inputs, dtype=torch.int32, device=device) // length
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """`weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs."""
+
+    words: Tensor  # int32 [ceil(K * bits / 32), N]
+    scales: Tensor  # float [G, N]
+    zeros: Tensor  # uint8 [G, N]
+    groups: Tensor  # int32 [K]
+    bits: int  # Of a field in a word. 3-bit codes sit in 4-bit fields.
+
+    @classmethod
+    def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> "PackedWeight":
+        width = min(width for width in ops.FIELD_WIDTHS if width >= bits)
+        return cls(ops.pack(codes, width), scales, zeros.to(torch.uint8), groups.to(torch.int32), width)
+
+    @classmethod
+    def side_by_side(cls, parts: list["PackedWeight"]) -> "PackedWeight":
+        """Join the outputs of weights whose inputs are grouped alike."""
+        if len(parts) == 1:
+            return parts[0]
+        fields = zip(*((part.words, part.scales, part.zeros) for part in parts), strict=True)
+        words, scales, zeros = (torch.cat(own, dim=1) for own in fields)
+        return cls(words, scales, zeros, parts[0].groups, parts[0].bits)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.groups), self.words.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.words.device
+
+    def operand(self) -> layout.Operand:
+        """For products. In activation order it is a sorted copy, so keep only one of the two."""
+        return layout.prepare(self.words, self.scales, self.zeros, self.groups, self.bits)
+
+    def codes(self) -> Tensor:
+        return ops.unpack(self.words, self.bits, len(self.groups))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return reference.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
+
+    def outputs(self, part: slice | Tensor) -> "PackedWeight":
+        return replace(
+            self,
+            words=self.words[:, part].contiguous(),
+            scales=self.scales[:, part].contiguous(),
+            zeros=self.zeros[:, part].contiguous(),
+        )
+
+    def inputs(self, part: slice) -> "PackedWeight":
+        """Keep some inputs and the groups they use. The cut may fall inside a word or a group."""
+        used, groups = self.groups[part].unique(return_inverse=True)
+        start, stop, _ = part.indices(len(self.groups))
+        first, spare = divmod(start, 32 // self.bits)
+        words = self.words[first : -(-stop * self.bits // 32)]
+        if spare or stop * self.bits % 32:
+            words = ops.pack(ops.unpack(words, self.bits, spare + stop - start)[spare:], self.bits)
+        return PackedWeight(words.clone(), self.scales[used], self.zeros[used], groups.int(), self.bits)

@@ -1,0 +1,147 @@
+"""The `quantgate` command. It imports little until it has work to do, so that --help is quick."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantgate import __version__
+from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed, quoted
+from quantgate.core.text import printable
+
+EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, refused or regressed, 2 bad input, 3 the run itself failed."
+SWEEPABLE = ("quantize", "validate", "repair")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="quantgate",
+        description="Quantize a language model, and hand it over only after it has survived fp16, bf16 "
+        "and tensor parallelism.",
+        epilog=EXIT_CODES,
+    )
+    parser.add_argument("--version", action="version", version=f"quantgate {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    recipes = ", ".join(sorted(path.stem for path in (Path(__file__).parents[1] / "recipes").glob("*.yaml")))
+    for name, summary, target, meaning, examples in (
+        (
+            "quantize",
+            "calibrate, quantize and validate a model",
+            "RECIPE",
+            f"a YAML file, or one of: {recipes}",
+            "model=org/name group_size=64 calibration.data=chats.jsonl validate.dtypes=[bf16]",
+        ),
+        (
+            "validate",
+            "judge a checkpoint made by any tool",
+            "CHECKPOINT",
+            "a folder or a Hub id",
+            "validate.source=org/name validate.tp=[1,4] validate.prompts=prompts.txt",
+        ),
+        (
+            "repair",
+            "rescale or pad a checkpoint until it passes, without quantizing again",
+            "CHECKPOINT",
+            "a folder or a Hub id",
+            "output=outputs/fixed repair.headroom=8 repair.pad=true validate.tp=[1,2,4]",
+        ),
+        (
+            "plan",
+            "show what a recipe needs and makes, without running it",
+            "RECIPE",
+            "as for quantize",
+            "group_size=64",
+        ),
+        (
+            "push",
+            "send accepted weights to the Hugging Face Hub",
+            "FOLDER",
+            "the output of quantize, validate or repair",
+            "repo=org/name private=false branch=staging pull_request=true dry_run=true",
+        ),
+        (
+            "nightly",
+            "rebuild and revalidate a suite, and compare it with the last good night",
+            "SUITE",
+            "a YAML file, or: default",
+            "tolerance.kl=0.3 rebaseline=true hydra/launcher=submitit_slurm",
+        ),
+    ):
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=EXIT_CODES
+        )
+        command.add_argument("target", metavar=target, help=meaning)
+        command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"such as {examples}")
+        if name in SWEEPABLE:
+            command.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b values")
+    return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """argparse leaves over the overrides that follow an option."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"there is no option {printable(unknown[0])}")
+    arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from quantgate import api
+    from quantgate.cli import output
+
+    command, target, overrides = arguments.command, arguments.target, arguments.overrides
+    if getattr(arguments, "multirun", False):
+        from quantgate.commands.sweep import run_sweep
+        from quantgate.core.progress import Progress
+
+        output.print_sweep(ran := run_sweep(command, target, overrides, Progress(visible=True)))
+        return max(outcome.exit_code for _, outcome in ran)
+    options = {"torchrun": True} if command == "quantize" else {}
+    result = getattr(api, command)(target, overrides, progress=True, **options)
+    if isinstance(result, api.Plan):
+        output.print_plan(result)
+        return BAD_INPUT if result.shortages else DONE
+    if isinstance(result, api.Push):
+        output.print_push(result)
+        return REJECTED if result.refusal else DONE
+    if isinstance(result, api.Night):
+        output.print_night(result)
+        return max(record.exit_code for record in result.records)
+    if not result.report.files and result.verdict == "unvalidated":  # A rank that only helped.
+        return DONE
+    from quantgate.cli.verdict import print_verdict
+
+    print_verdict(result, [command, target, *overrides])
+    return REJECTED if result.verdict == "rejected" or (result.push and result.push.refusal) else DONE
+
+
+def _fail(message: str, code: int) -> int:
+    print(printable(f"quantgate: {message}"), file=sys.stderr)
+    return code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # By default OpenMP's idle threads spin for so long that one busy core slows a run tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # A scheduler's SIGTERM unwinds as Ctrl-C does, so that ranks and scratch files are cleaned up.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _run(arguments)
+    except BadInput as error:
+        return _fail(str(error), BAD_INPUT)
+    except RunFailed as error:
+        return _fail(str(error), FAILED)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", FAILED)
+    except BaseException:  # Left alone, Python exits with 1, which would read as a rejection.
+        return _fail(f"the run failed.{quoted(traceback.format_exc())}", FAILED)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

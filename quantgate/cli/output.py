@@ -1,0 +1,123 @@
+"""The results of `plan`, `push`, `nightly` and sweeps on a terminal."""
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quantgate.commands.results import Night, Plan, Push
+from quantgate.core.text import printable
+from quantgate.engines.versions import ENGINE_TITLES
+from quantgate.nightly.pages import explanation
+from quantgate.nightly.regression import FIGURES, report_figures
+from quantgate.report.summary import problems
+
+if TYPE_CHECKING:
+    from quantgate.commands.jobs import Job, JobResult
+
+MAX_LEFT_OUT = 50
+
+
+def console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return Console(highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 120)
+
+
+def say(label: str, message: str, style: str = "bold") -> None:
+    console().print(Text.assemble((printable(label), style), " ", printable(message)))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console().print(table, soft_wrap=False)
+
+
+def print_plan(plan: Plan) -> None:
+    def size(count: int) -> str:
+        return f"{count / 2**30:,.2f} GiB"
+
+    say(plan.model, f"on {plan.device}")
+    say("Size:", f"{size(plan.source_bytes)} becomes {size(plan.output_bytes)}; {size(plan.disk_bytes)} of disk")
+    say(
+        "Memory, estimated:",
+        f"{size(plan.ram_bytes)} of RAM" + (f", {size(plan.gpu_bytes)} on the GPU" * bool(plan.gpu_bytes)),
+    )
+    transfers = f", {size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
+    say("Traffic, estimated:", f"{size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
+    say("Time, estimated:", f"{timedelta(seconds=round(plan.seconds))} to quantize, and then the gate")
+    say("Padding:", ", ".join(f"{key} to {value:,}" for key, value in plan.padding.items()) or "none")
+    _table(
+        ("Engine", "TP", "Loads", "Why not"),
+        (
+            [
+                f"{ENGINE_TITLES[row['engine']]} {row['version']}",
+                str(row["tp"]),
+                row["loads"],
+                "; ".join(row["reasons"]),
+            ]
+            for row in plan.engines
+        ),
+    )
+    for shortage in plan.shortages:
+        say("DOES NOT FIT", shortage, "bold red")
+
+
+def print_push(push: Push) -> None:
+    if push.refusal:
+        say("REFUSED", f"Nothing was committed to {push.repo}, since {push.refusal}.", "bold red")
+    elif push.commit:
+        say(
+            "PUSHED",
+            f"{push.url}: {len(push.files)} files read back, {len(push.deleted)} stale ones deleted",
+            "bold green",
+        )
+    else:
+        say("DRY RUN", f"{push.repo} would get {', '.join(push.files)}. The card is in the run's report folder.")
+    if push.left_out:
+        more = len(push.left_out) - MAX_LEFT_OUT
+        say(
+            "Left out, as no part of a model:",
+            ", ".join(push.left_out[:MAX_LEFT_OUT]) + f" and {more:,} more" * (more > 0),
+        )
+
+
+def _figures(values: dict[str, float]) -> list[str]:
+    return [figure.show(values.get(key)) for key, figure in FIGURES.items()]
+
+
+def print_night(night: Night) -> None:
+    _table(
+        ("Entry", "Status", *(figure.title for figure in FIGURES.values())),
+        ([record.name, record.status, *_figures(record.figures)] for record in night.records),
+    )
+    for record in night.records:
+        for line in explanation(record):
+            say(f"{record.status.upper()} {record.name}:", line, "red")
+    say("Trends:", str(night.folder / "index.html"))
+
+
+def print_sweep(ran: "list[tuple[Job, JobResult]]") -> None:
+    _table(
+        ("Job", "Verdict", *(figure.title for figure in FIGURES.values())),
+        (
+            [job.name, own.report.verdict, *_figures(report_figures(own.report) | own.usage)]
+            if own.report
+            else [job.name, f"exit {own.exit_code}"]
+            for job, own in ran
+        ),
+    )
+    for job, own in ran:
+        if own.exit_code:
+            say(f"{job.name}:", problems(own.report, "reject")[0].finding.message if own.report else own.error, "red")
+    say("Folders:", str(ran[0][0].folder.parent))

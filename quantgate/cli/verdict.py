@@ -1,0 +1,104 @@
+"""The verdict on a terminal: what failed, in which cell, where, and what to do next."""
+
+import shlex
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from quantgate.cli.output import console, print_push, say
+from quantgate.commands.results import Result
+from quantgate.commands.run_folder import RunFolder
+from quantgate.core.text import printable
+from quantgate.repair.attempt import CURABLE_CHECKS
+from quantgate.report.schema import Cell, Report
+from quantgate.report.summary import figure, narrowed_settings, problems, tightest_range
+
+COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
+MAX_PROBLEMS = 4
+
+
+def print_verdict(result: Result, arguments: list[str]) -> None:
+    report = result.report
+    console().print()
+    say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
+    if RunFolder(result.folder).is_candidate:
+        say("Unchanged:", f"the earlier weights and their report, in {result.folder.parent}")
+    if report.cells:
+        console().print(_grid(report), soft_wrap=False)
+    rewrites = (report.repair or {}).get("rewrites", [])
+    for rewrite in rewrites[:MAX_PROBLEMS]:
+        gain = [figure(rewrite[key]) for key in ("headroom_before", "headroom_after") if key in rewrite]
+        say("repaired:", rewrite["description"] + (f" (headroom {gain[0]}× to {gain[1]}×)" if gain else ""), "cyan")
+    if len(rewrites) > MAX_PROBLEMS:
+        say("repaired:", f"and {len(rewrites) - MAX_PROBLEMS} more in the report", "cyan")
+    for severity, label, colour in (("reject", "FAIL", "red"), ("warn", "warn", "yellow")):
+        found = problems(report, severity)
+        for finding, where in found[:MAX_PROBLEMS]:
+            say(f"{label} {finding.check}{f' ({where})' if where else ''}:", finding.message, colour)
+        if len(found) > MAX_PROBLEMS:
+            say(label, f"and {len(found) - MAX_PROBLEMS} more in the report", colour)
+    if (tightest := tightest_range(report)) and result.accepted:
+        say("fp16 headroom:", f"{tightest['headroom']:.1f}×, at the {tightest['place']} of {tightest['module']}")
+    if report.quality.get("kl_source") is not None:
+        quality = report.quality
+        say(
+            f"On {quality['text']}:",
+            f"KL {quality['kl_source']:.3g} from the source, top-1 {quality['top1_source']:.0%}",
+        )
+    say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
+    say("Report:", str(result.folder / "report" / "report.html"))
+    for step, command in _next_steps(result, arguments):
+        say("Next:", step)
+        if command:
+            say(" ", command)
+    if result.push:
+        print_push(result.push)
+
+
+def _grid(report: Report) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("", "short prompts", "long prompts"):
+        table.add_column(heading)
+    rows: dict[str, list[Cell]] = {}
+    for cell in report.cells:
+        rows.setdefault(cell.label, []).append(cell)
+    for label, cells in rows.items():
+        table.add_row(Text(printable(label)), *(_entry(cell, report) for cell in cells))
+    return table
+
+
+def _entry(cell: Cell, report: Report) -> Text:
+    if cell.passed:
+        kl = cell.metrics.get("kl_source")
+        return Text.assemble(("pass", "green"), ("" if kl is None else f"  KL {figure(kl, '.3f')}", "dim"))
+    return Text(f"FAIL  {', '.join(report.failed_checks(cell))}", "bold red")
+
+
+def _next_steps(result: Result, arguments: list[str]) -> list[tuple[str, str | None]]:
+    """Each with any command to type."""
+
+    is_candidate = RunFolder(result.folder).is_candidate
+
+    def command(changes: list[str]) -> str:
+        replaced = {change.partition("=")[0] for change in changes}
+        # A candidate is reused with overwrite=true, and needs it to replace the accepted weights.
+        replaced |= set() if is_candidate else {"overwrite"}
+        kept = [word for word in arguments[2:] if word.partition("=")[0].lstrip("+").lower() not in replaced]
+        return shlex.join(["quantgate", *arguments[:2], *kept, *changes])
+
+    reuse = ", reusing the weights" if arguments[0] == "quantize" else ""
+    if result.verdict == "unvalidated":
+        return [(f"to put it through the gate{reuse}:", command(["validate.enabled=true"]))]
+    if result.accepted:
+        return []
+    advice = dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice)
+    steps: list[tuple[str, str | None]] = [(step, None) for step in list(advice)[:2]]
+    checks = {finding.check for finding in result.report.rejections}
+    if checks <= set(CURABLE_CHECKS) and arguments[0] != "repair":
+        in_recipe = command(["repair.enabled=true"])
+        fix = in_recipe if arguments[0] == "quantize" else command([]).replace("validate", "repair", 1)
+        steps.append(("to rescale or pad it, without quantizing again:", fix))
+    if changes := narrowed_settings(result.report):
+        return [*steps, (f"if you will serve it only where it passed, validate it for that{reuse}:", command(changes))]
+    return [*steps, (f"to judge it again with other validate.* keys{reuse}:", command([]))]

@@ -1,0 +1,1 @@
+"""One module for each command, and what they share: the run folder, jobs and results."""

@@ -1,0 +1,113 @@
+"""How much memory each stage of a recipe holds at its peak, and what quantizing computes and moves."""
+
+from typing import NamedTuple
+
+import torch
+
+from quantgate.calibrate.self_generated import SEQUENCES_AT_ONCE
+from quantgate.calibrate.settings import SELF
+from quantgate.config.schema import Recipe
+from quantgate.core.device import free_memory
+from quantgate.model.architecture import Architecture
+from quantgate.model.decoder import SMALL_HEAD
+from quantgate.model.residency import cache_bytes
+from quantgate.quantize.activations import sequences_per_batch
+from quantgate.quantize.blocks import KEPT_SHARE
+from quantgate.quantize.cost import SolverCost
+from quantgate.quantize.stores import DeviceStore, PinnedStore, choose_store, pinned_bytes
+
+# A process with torch and transformers loaded and used, and what its allocator holds back.
+RUNTIME_BYTES = 690 << 20
+SCORING_BYTES = 300 << 20
+# About how many the gate's short probes and their answers have.
+SHORT_PROBE_TOKENS = 1800
+# How often a block reads or writes all activations of one kind, by the number of kinds.
+ACTIVATION_MOVES = {1: 8, 2: 14}
+
+
+class MemoryPeak(NamedTuple):
+    # On the device that computes, and on the host besides.
+    device: float
+    host: float = 0
+
+
+class Footprint:
+    def __init__(self, recipe: Recipe, model: Architecture, packed_bytes: int, device: torch.device) -> None:
+        self.recipe, self.model, self.packed_bytes, self.device = recipe, model, packed_bytes, device
+        offered = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
+        self.tokens = min(offered, recipe.token_budget(model.widest_input, model.sparsity) or offered)
+        self.solver = SolverCost(model, self.tokens, recipe, device)
+        self.stream_bytes = 4 * self.tokens * self.solver.streams * model.hidden_size
+        self._head, self._block = model.vocabulary * model.hidden_size, model.weight_count // model.num_layers
+        length = recipe.calibration.length
+        step = length * sequences_per_batch(length, device)
+        lengths = [min(step, self.tokens - start) for start in range(0, self.tokens, step)]
+        self._stream_sizes = [4 * tokens * model.hidden_size for tokens in lengths] * self.solver.streams
+        self.store = choose_store(self._stream_sizes, self.solver.peak_bytes, device)
+        spare = free_memory(device) - (self.stream_bytes if self.store is DeviceStore else 0)
+        self._inner_bytes = 4 * self.tokens * model.widest_input
+        self._kept_bytes = min(self._inner_bytes, KEPT_SHARE * spare)
+
+    def peaks(self, least: bool = False) -> tuple[int, int]:
+        """RAM, summed over the run's processes, and GPU memory. The `least` leaves out what only saves time."""
+        cache = 0 if least else cache_bytes(self.device, self.recipe.cache_gib)
+        stages = [self._solving(least), MemoryPeak(0, 6 * self._head)]
+        if self.tokens and self.recipe.calibration.data == SELF:
+            batch_size = min(self.recipe.calibration.samples, SEQUENCES_AT_ONCE)
+            stages.append(
+                MemoryPeak(
+                    self._decoding(4 * self.model.weight_count, batch_size * self.recipe.calibration.length, cache)
+                )
+            )
+        if self.recipe.validate.enabled:
+            stages += self._gating(cache)
+        if self.device.type == "cpu":
+            return int(RUNTIME_BYTES + max(map(sum, stages))), 0
+        return int(RUNTIME_BYTES + max(stage.host for stage in stages)), int(max(stage.device for stage in stages))
+
+    def _solving(self, least: bool) -> MemoryPeak:
+        # For a GPU, the host holds this block as it is stored, and the next.
+        read_ahead = 2 * 2 * self._block if self.device.type == "cuda" else 0
+        if least:
+            return MemoryPeak(self.solver.peak_bytes, read_ahead)
+        return MemoryPeak(
+            self.solver.peak_bytes + self._kept_bytes + (self.stream_bytes if self.store is DeviceStore else 0),
+            read_ahead + (pinned_bytes(self._stream_sizes) if self.store is PinnedStore else 0),
+        )
+
+    def _decoding(self, weight_bytes: int, tokens: int, cache: int) -> float:
+        """The weights and the KV cache that stay in memory."""
+        model, wide = self.model, 4 * (self.model.weight_count + self._head)
+        kv = 2 * model.num_layers * model.kv_heads * model.head_dim * tokens
+        kept = min(weight_bytes, max(cache, weight_bytes // model.num_layers)) + 2 * self._head
+        if self.device.type == "cuda":
+            return kept + 2 * kv
+        return kept if wide > cache else wide + (4 * kv if wide + 4 * kv <= cache else 0)
+
+    def _gating(self, cache: int) -> list[MemoryPeak]:
+        model, gate = self.model, self.recipe.validate
+        tokens = SHORT_PROBE_TOKENS + sum(min(own, model.context) for own in (*gate.lengths, gate.lengths[-1] // 4))
+        largest = max(linear.inputs * linear.outputs for linear in model.distinct_linears)
+        ranks, passing = max(gate.tp), self.solver.chunk_bytes(tokens) + 4 * 3 * tokens * model.hidden_size
+        head_bytes = (4 if self.device.type == "cpu" and self._head <= SMALL_HEAD else 2) * self._head
+        return [
+            MemoryPeak(4 * 2 * largest, 6 * self._head),
+            MemoryPeak(
+                self._decoding(self.packed_bytes, tokens, cache) + ranks * passing, RUNTIME_BYTES * ranks * (ranks > 1)
+            ),
+            MemoryPeak(4 * (self._block + 4 * largest) + passing),
+            MemoryPeak((2 + len(gate.dtypes)) * head_bytes + SCORING_BYTES),
+        ]
+
+    def flops(self) -> tuple[float, float]:
+        """Those that may run in TF32, and those in true fp32."""
+        solver, calibration = self.solver, self.recipe.calibration
+        sampling = 4 * self.tokens * (solver.active_weights + self._head) if calibration.data == SELF else 0
+        kept_share = self._kept_bytes / max(1, self._inner_bytes)
+        return solver.calibration_flops(kept_share) + sampling, solver.fp32_flops(calibration.length)
+
+    @property
+    def moved_bytes(self) -> int:
+        """Of the activations that all blocks together read and write."""
+        kinds = self.solver.streams
+        return self.model.num_layers * ACTIVATION_MOVES[kinds] * self.stream_bytes // kinds

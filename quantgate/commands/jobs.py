@@ -1,0 +1,131 @@
+"""Runs commands in processes of their own, here or through a Hydra launcher, so that one cannot harm the next."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from quantgate.checkpoint.files import write_json
+from quantgate.commands.run_folder import RunFolder
+from quantgate.config.compose import hydra_launcher
+from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, first_line
+from quantgate.core.progress import Progress
+from quantgate.core.stored_files import not_ours, require_ours
+from quantgate.report.schema import Report
+
+SECONDS_BETWEEN_SAMPLES = 0.25
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    # Of the `quantgate` command, without `output`.
+    arguments: tuple[str, ...]
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "job.log"
+
+    @property
+    def ending(self) -> Path:
+        return self.folder / "job.json"
+
+    def report_times(self) -> dict[Path, int]:
+        """A job that fails to replace accepted weights reports as their candidate."""
+        files = (run.report_file for run in (RunFolder(self.folder), RunFolder(self.folder).candidate))
+        return {path: path.stat().st_mtime_ns for path in files if path.exists()}
+
+    def require_ours(self) -> None:
+        require_ours(self.ending, r'\{\s*"exit_code"')
+        # A log can hold anything, so it is known by what a job leaves beside it.
+        if self.log.exists() and not (self.ending.exists() or RunFolder(self.folder).lock_file.exists()):
+            raise not_ours(self.log)
+
+
+class JobResult(NamedTuple):
+    exit_code: int
+    # None unless the job reached a verdict.
+    report: Report | None
+    usage: dict[str, float]
+    error: str = ""
+
+
+def run_jobs(
+    jobs: Sequence[Job], hydra_overrides: Sequence[str], folder: Path, progress: Progress
+) -> Iterator[JobResult]:
+    """Yield outcomes in the order of the jobs. A launcher gets them all at once, and needs a shared disk."""
+    for job in jobs:
+        job.require_ours()
+    for job in jobs:
+        try:
+            job.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise BadInput(f"output={folder} cannot be written: {error.strerror}.") from error
+        write_json(job.ending, {"exit_code": None})
+    if not hydra_overrides:
+        for number, job in enumerate(jobs, 1):
+            progress.note(f"Running {job.name} ({number} of {len(jobs)}); its output goes to {job.log}")
+            _execute(job, Path.cwd())
+            yield _outcome(job)
+        return
+    launchers = [
+        hydra_launcher(hydra_overrides, job.folder / ".launcher", partial(_execute, job, Path.cwd())) for job in jobs
+    ]
+    progress.note(f"Submitting {len(jobs)} jobs; each writes job.log in its folder under {folder}")
+    # One launch for each job, because a launcher gives up on all when the cluster kills one.
+    with ThreadPool(len(jobs)) as pool:
+        for job, launch in zip(jobs, [pool.apply_async(own.launch, ([[]], 0)) for own in launchers], strict=True):
+            try:
+                launch.get()
+            except Exception as error:  # Each executor has errors of its own.
+                yield _outcome(job, first_line(error))
+            else:
+                shutil.rmtree(job.folder / ".launcher", ignore_errors=True)
+                yield _outcome(job)
+
+
+def _execute(job: Job, directory: Path, *unused_config: object) -> None:
+    command = [sys.executable, "-m", "quantgate", *job.arguments, f"output={job.folder}"]
+    started, peak, earlier = time.monotonic(), 0, job.report_times()
+    with (
+        job.log.open("wb") as log,
+        psutil.Popen(command, cwd=directory, stdout=log, stderr=subprocess.STDOUT) as process,
+    ):
+        try:
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    peak = max(peak, sum(own.memory_info().rss for own in (process, *process.children(recursive=True))))
+                time.sleep(SECONDS_BETWEEN_SAMPLES)
+        except BaseException:
+            process.terminate()
+            raise
+    usage = {"time": time.monotonic() - started, "memory": peak / 2**30}
+    new = [str(path) for path, written in job.report_times().items() if written != earlier.get(path)]
+    write_json(job.ending, {"exit_code": process.returncode, "usage": usage, "reports": new})
+
+
+def _outcome(job: Job, launch_error: str = "") -> JobResult:
+    ending = json.loads(job.ending.read_bytes())
+    if (code := ending["exit_code"]) is None:
+        return JobResult(FAILED, None, {}, f"The launcher did not finish the job. {launch_error}")
+    output = job.log.read_text(encoding="utf-8", errors="replace")
+    # Python's own failure to start also exits with 1, and must not pass for an earlier night's verdict.
+    for path in ending["reports"][-1:]:
+        with suppress(BadInput):
+            report = Report.load(Path(path))
+            if code == (REJECTED if report.verdict == "rejected" else DONE):
+                return JobResult(code, report, ending["usage"])
+    last_words = output.rpartition("\nquantgate: ")[2].removeprefix("quantgate: ").strip()[-500:]
+    cause = f"It was killed by signal {-code}." if code < 0 else last_words
+    return JobResult(BAD_INPUT if code == BAD_INPUT else FAILED, None, {}, cause)

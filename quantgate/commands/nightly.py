@@ -1,0 +1,73 @@
+"""The `nightly` command."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from quantgate.checkpoint.files import write_atomically
+from quantgate.commands.jobs import Job, JobResult, run_jobs
+from quantgate.commands.results import Night
+from quantgate.commands.run_folder import locked
+from quantgate.config.schema import Nightly
+from quantgate.config.suites import Entry, load_suite
+from quantgate.core.errors import REJECTED
+from quantgate.core.progress import Progress
+from quantgate.core.stored_files import require_ours
+from quantgate.nightly import pages, regression
+from quantgate.nightly.history import Record, append_record, last_good, read_history
+from quantgate.report.schema import installed_versions
+from quantgate.report.summary import problems
+
+MAX_PROBLEMS = 3
+
+
+def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], progress: Progress) -> Night:
+    path, entries = load_suite(suite)
+    folder = Path(settings.output or f"outputs/nightly/{path.stem}").expanduser().resolve()
+    night, records = datetime.now(UTC).isoformat(timespec="seconds"), []
+    with locked(folder, folder / ".lock"):
+        history = read_history(folder / "history.jsonl")
+        for name, signature in pages.SIGNATURES.items():
+            require_ours(folder / name, signature)
+        # Should this night be killed, the last one's pages must not pass for its own.
+        for name in pages.SIGNATURES:
+            (folder / name).unlink(missing_ok=True)
+        # Half a night's work would make a misleading time.
+        jobs = [Job(own.name, (*own.arguments, "resume=false"), folder / "runs" / own.name) for own in entries]
+        for entry, outcome in zip(entries, run_jobs(jobs, hydra_overrides, folder, progress), strict=True):
+            baseline = None if settings.rebaseline else last_good(history, entry.name, entry.definition)
+            records.append(_compare(night, entry, outcome, baseline, settings))
+            append_record(folder / "history.jsonl", records[-1])
+        texts = (
+            pages.render_junit(path.stem, records),
+            pages.render_markdown(path.stem, records),
+            pages.render_trends(path.stem, records, history + records),
+        )
+        for name, text in zip(pages.SIGNATURES, texts, strict=True):
+            write_atomically(folder / name, text)
+    return Night(records, folder)
+
+
+def _compare(night: str, entry: Entry, outcome: JobResult, baseline: Record | None, settings: Nightly) -> Record:
+    record = Record(
+        night=night, name=entry.name, definition=entry.definition, status="good", exit_code=outcome.exit_code
+    )
+    if (report := outcome.report) is None:
+        record.status, record.problems = "broken", [outcome.error]
+        record.versions = (baseline.versions if baseline else {}) | installed_versions()
+    else:
+        record.figures = regression.report_figures(report) | outcome.usage
+        record.versions = regression.report_versions(report)
+        record.problems = [f"Rejected: {finding.message}" for finding, _ in problems(report, "reject")[:MAX_PROBLEMS]]
+        record.problems += regression.regressions(
+            record.figures, baseline.figures if baseline else {}, settings.tolerance
+        )
+        if record.problems or report.verdict != "accepted":
+            record.status, record.exit_code = "regressed", REJECTED
+            record.problems = record.problems or [f"The verdict is {report.verdict}."]
+    if baseline:
+        record.baseline, record.changes = (
+            baseline.night,
+            regression.changed_versions(record.versions, baseline.versions),
+        )
+    return record

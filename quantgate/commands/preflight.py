@@ -1,0 +1,70 @@
+"""Refuses what cannot work, from the config alone, before any weight is downloaded or read."""
+
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.config.schema import Recipe
+from quantgate.core.errors import BadInput
+from quantgate.engines import rules
+from quantgate.model.architecture import Architecture
+from quantgate.model.sharding import require_splittable
+from quantgate.model.stored import require_unquantized
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.settings import GROUP_SIZES
+from quantgate.repair.padding import Sizes, padded_sizes
+from quantgate.validate.gate import build_probes
+from quantgate.validate.server.launch import check_servers
+
+
+def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> Sizes:
+    """Return the sizes to pad the model to before solving, if the recipe allows repairs and needs any."""
+    require_unquantized(architecture)
+    if recipe.method != "rtn" and recipe.calibration.length > architecture.context:
+        raise BadInput(
+            f"calibration.length={recipe.calibration.length} is more than the model takes. "
+            f"Nearest: {architecture.context}."
+        )
+    gate = recipe.validate
+    gate.settle_dtypes(architecture.family.refused_dtypes)
+    tps = gate.tp if gate.enabled else [1]
+    schemes = module_schemes(recipe, architecture)
+    sizes: Sizes = {}
+    if recipe.repair.enabled:
+        sizes = padded_sizes(architecture, schemes, gate.engines, gate.tp, always=recipe.repair.pad) or {}
+    described = {"quantization_config": quantization_config(recipe, architecture)}
+    architecture = Architecture({**architecture.stored_config, **sizes, **described})
+    _check_shapes(schemes, architecture)
+    require_splittable(architecture, max(tps))
+    for engine in gate.engines:
+        for objection in rules.all_objections(architecture, schemes, engine, tps):
+            if objection.decisive:
+                raise BadInput(
+                    f"The checkpoint would not work in {objection.message} This shows first in "
+                    f"{objection.module}. Either {objection.cure}, or name other validate.engines."
+                    + (
+                        " repair.enabled=true pads the model."
+                        if objection.about_shape and not recipe.repair.enabled
+                        else ""
+                    )
+                )
+    if gate.enabled:
+        check_servers(gate)
+        # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
+        build_probes(tokenizer, architecture, gate)
+    return sizes
+
+
+def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> None:
+    linears = architecture.distinct_linears
+    for linear, scheme in ((linear, schemes[name]) for name, linear in architecture.linears() if name in schemes):
+        if scheme.group_size > 0 and linear.inputs % scheme.group_size:
+            fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]
+            closest = min(fitting, key=lambda size: abs(size - scheme.group_size), default=-1)
+            raise BadInput(
+                f"group_size={scheme.group_size} does not divide the {linear.inputs:,} inputs of "
+                f"{linear.name}. Nearest: {closest}."
+            )
+        if scheme.format != "compressed-tensors" and (linear.inputs | linear.outputs) * scheme.bits % 32:
+            raise BadInput(
+                f"{linear.name} is {linear.inputs} × {linear.outputs}, which does not fill the 32-bit words "
+                f"of format={scheme.format}. Nearest: format=compressed-tensors."
+            )

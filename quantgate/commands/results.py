@@ -1,0 +1,70 @@
+"""What the commands return. `api.py` makes these public."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from quantgate.nightly.history import Record
+from quantgate.report.schema import Report, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Push:
+    repo: str
+    # Why nothing was sent, if the files may not be published.
+    refusal: str | None = None
+    files: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
+    # The files of the folder that are no part of the model.
+    left_out: list[str] = field(default_factory=list)
+    # None after a refusal or a dry run.
+    commit: str | None = None
+    url: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    folder: Path
+    # Where the judged files are: the run's checkpoint/, rejected/ or unvalidated/, or else the input.
+    weights: Path
+    push: Push | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.report.verdict
+
+    @property
+    def accepted(self) -> bool:
+        return self.verdict == "accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Sizes are in bytes. Memory and time are estimates."""
+
+    model: str
+    device: str
+    source_bytes: int
+    output_bytes: int
+    disk_bytes: int
+    ram_bytes: int
+    gpu_bytes: int
+    # While quantizing: between the host and the GPU, and from and to the disk.
+    transfer_bytes: int = 0
+    disk_traffic_bytes: int = 0
+    seconds: float
+    padding: dict[str, int]
+    engines: list[dict[str, Any]]
+    # What this machine lacks.
+    shortages: list[str]
+
+
+@dataclass(frozen=True)
+class Night:
+    records: list[Record]
+    folder: Path
+
+    @property
+    def passed(self) -> bool:
+        return all(record.status == "good" for record in self.records)

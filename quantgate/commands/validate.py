@@ -1,0 +1,113 @@
+"""The `validate` and `repair` commands, which take a checkpoint from anywhere and never change it."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from quantgate.checkpoint.files import hash_files
+from quantgate.checkpoint.locate import Location, locate
+from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
+from quantgate.config.schema import Repair, Validation
+from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.progress import Progress
+from quantgate.kernels import ops
+from quantgate.repair.attempt import attempt_repair, repair_warnings
+from quantgate.repair.writing import write_repaired
+from quantgate.report.schema import Report
+from quantgate.validate.gate import Judgement, run_gate
+from quantgate.validate.run.cells import RunContext
+
+
+class GateRun:
+    def __init__(self, checkpoint: str, settings: Validation, suffix: str, progress: Progress) -> None:
+        self.settings, self.progress = settings, progress
+        self.location = locate(checkpoint, settings.revision)
+        self.source = locate(settings.validate.source) if settings.validate.source else None
+        self.inputs = [own for own in (self.location, self.source) if own]
+        settings.output = settings.output or f"outputs/{_default_name(self.location, suffix)}"
+        self.run = RunFolder(Path(settings.output), progress.note)
+        for own in self.inputs:
+            if self.run.report_file.is_relative_to(own.folder):
+                raise BadInput(f"The output lies in {own.name}, which must not change. Choose another output.")
+
+    def judge(self, folder: Path | None = None) -> Judgement:
+        """Judge the input, or a `folder` made from it."""
+        for own in self.inputs:
+            own.fetch_weights()
+        location, source = self.location, self.source
+        judged = Location(str(folder), folder) if folder else location
+        reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
+        context = RunContext(self.progress, self.run.cells, self.settings.cache_gib)
+        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, context, reach)
+        report = judgement.report
+        report.recipe = asdict(self.settings)
+        report.checkpoint |= location.describe()
+        report.source = source.describe() if source else None
+        return judgement
+
+
+def _default_name(location: Location, suffix: str) -> str:
+    name = location.name.rpartition("/")[2] if location.commit else location.folder.name
+    if name in FOLDER_BY_VERDICT.values():
+        return f"{location.folder.parent.name}-{suffix}"
+    # outputs/<name> may be the checkpoint itself, or hold the weights of another command.
+    taken = RunFolder(Path("outputs", name))
+    return f"{name}-{suffix}" if taken.weight_folders() or taken.path == location.folder else name
+
+
+def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> tuple[RunFolder, Path, Report]:
+    job = GateRun(checkpoint, settings, "validation", progress)
+    if job.run.weight_folders():
+        raise BadInput(
+            f"{job.run.path} is the folder of a `quantize` or `repair` run, whose report must go on describing "
+            "its weights. Choose another output."
+        )
+    with job.run.locked(settings.resume):
+        job.run.claim()
+        job.run.drop_report()
+        report = job.judge().report
+        job.run.write_report(report)
+    return job.run, job.location.folder, report
+
+
+@torch.no_grad()
+@ops.fp32_precision("ieee")
+def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[RunFolder, Path, Report]:
+    job = GateRun(checkpoint, settings, "repaired", progress)
+    run = job.run
+    run.require_outside([*(own.folder for own in job.inputs), *settings.validate.files])
+    with run.locked(settings.resume):
+        run.claim()
+        last = run.last_report()
+        for old in run.weight_folders():
+            is_failed_repair = old.name == FOLDER_BY_VERDICT["rejected"] and last and not last.quantization
+            if not (settings.overwrite or (is_failed_repair and last and hash_files(old) == last.files)):
+                raise BadInput(f"{old} exists. Choose another output, or replace it with overwrite=true.")
+        if not run.weight_folders():
+            run.drop_report()
+        with run.staging() as staged:
+            before = job.judge()
+            after = attempt_repair(before, settings.repair, settings.validate, staged, job.judge, progress)
+            if after is None and before.report.verdict == "rejected":
+                return run.add_report(before.report), job.location.folder, before.report
+            report = (after or _copy_as_it_is(before, job, staged)).report
+            report.findings += repair_warnings(report.repair)
+            weights = run.settle(run.add_weights(staged, report), report)
+    return RunFolder(weights.parent), weights, report
+
+
+def _copy_as_it_is(accepted: Judgement, job: GateRun, folder: Path) -> Judgement:
+    """So that `checkpoint/` is there to serve, whether or not anything needed repair."""
+    assert accepted.references
+    model = accepted.references.ranges.model
+    job.progress.note("The checkpoint is accepted as it is, so it is only copied.")
+    config = model.architecture.config_naming(job.settings.validate.dtypes)
+    write_repaired(model, [], {}, config, folder, lambda shards: None)
+    if config != model.architecture.stored_config:
+        return job.judge(folder)
+    copied = hash_files(folder)
+    if not copied.items() <= accepted.report.files.items():
+        raise RunFailed(f"Files in {model.folder} changed after they were judged, so there is no verdict.")
+    accepted.report.files = copied
+    return accepted

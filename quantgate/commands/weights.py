@@ -1,0 +1,188 @@
+"""Provides the weights of a `quantize` run: new ones, resumed ones, or those of an earlier run."""
+
+import hashlib
+import json
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+from quantgate.calibrate.data import Samples, load_samples
+from quantgate.calibrate.self_generated import sample_from_model
+from quantgate.calibrate.settings import SELF
+from quantgate.checkpoint.files import (
+    CONFIG,
+    POLICY_FILES,
+    SIDE_FILES,
+    hash_files,
+    json_text,
+    read_json,
+    side_files,
+    write_json,
+)
+from quantgate.checkpoint.locate import locate
+from quantgate.commands.plan import Needs
+from quantgate.commands.preflight import check_recipe
+from quantgate.commands.provenance import Provenance
+from quantgate.commands.reuse import fingerprint_of, reusable_weights
+from quantgate.commands.run_folder import RunFolder
+from quantgate.config.schema import Recipe
+from quantgate.core.device import gpu_peak, release_memory, reset_gpu_peak
+from quantgate.core.distributed import DistContext
+from quantgate.core.errors import BadInput, QuantgateError
+from quantgate.core.progress import Progress
+from quantgate.core.stored_files import reading
+from quantgate.model.architecture import Architecture
+from quantgate.model.encoding import require_known
+from quantgate.model.stored import StoredModel, open_source
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.quantize.loop import quantize_model, require_finite_weights
+from quantgate.quantize.resume import State
+from quantgate.quantize.schemes import quantization_config
+from quantgate.repair.attempt import describe_padding
+from quantgate.repair.padding import padded_view
+from quantgate.repair.writing import record_factors
+from quantgate.report.html import render_html
+from quantgate.report.schema import DAMAGED_REPORT, Report
+
+
+class WeightMaker:
+    """Making one refuses all that can be refused without reading a weight."""
+
+    def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
+        self.recipe, self.progress, self.world = recipe, progress, world
+        self.location = locate(recipe.model, recipe.revision)
+        architecture = Architecture(read_json(self.location.folder / CONFIG))
+        self.tokenizer = Tokenizer(self.location.folder)
+        self.padding = check_recipe(recipe, architecture, self.tokenizer)
+        other_source = recipe.validate.source not in (None, recipe.model)
+        self.reference = locate(str(recipe.validate.source)) if other_source else self.location
+        recipe.validate.source = self.reference.name
+        self.provenance = Provenance(recipe, self.location)
+        self.samples = None
+        if recipe.method != "rtn" and recipe.calibration.data != SELF:
+            self.samples = load_samples(recipe.calibration, self.tokenizer)
+            for tokens in self.samples.sequences:
+                require_known(tokens, architecture.vocabulary, "The calibration data")
+        self.run = RunFolder(Path(str(recipe.output)), progress.note)
+        data = Path(recipe.calibration.data).expanduser()
+        self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
+        # Weights that are there may be reused, which takes neither the disk nor the solver's memory.
+        if world.is_main and (recipe.overwrite or not self.run.weight_folders()):
+            for shortage in Needs(recipe, self.location, architecture, self.padding).shortages():
+                raise BadInput(f"The run does not fit this machine. {shortage}")
+
+    def _open_source(self) -> tuple[StoredModel, str, str]:
+        """The source, the fingerprint of its finished weights, and that of the work on them."""
+        self.location.fetch_weights()
+        source = open_source(self.location.folder)
+        fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
+        return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
+
+    def assist(self) -> None:
+        source, _, job = self._open_source()
+        if state := self.world.exchange(cast(State | None, None))[0]:
+            if state.job != job:
+                raise BadInput(f"Rank {self.world.rank} has another source, data or settings than rank 0.")
+            self._quantize(source, state)
+            # On a node with a disk of its own, the folder held only this rank's streams.
+            with suppress(OSError):
+                self.run.unfinished.folder.rmdir()
+
+    def provide_weights(self) -> tuple[Path, Report]:
+        """New weights or those of an earlier run, with the report that describes them."""
+        recipe, run = self.recipe, self.run
+        self.reference.fetch_weights()
+        source, fingerprint, job = self._open_source()
+        # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
+        run.cells.mkdir(exist_ok=True)
+        marker = run.cells / f"{fingerprint}.made"
+        is_made = marker.exists() and not run.unfinished.weights.exists()
+        if reusable := reusable_weights(run, fingerprint, recipe, is_made):
+            if not run.unfinished.weights.exists():
+                run.unfinished.discard()
+            self.world.exchange(None)
+            return self._reuse(*reusable)
+        self.world.exchange(state := run.unfinished.open(job, recipe.overwrite))
+        try:
+            padded, record = self._quantize(source, state)
+        except QuantgateError:
+            # The same job would stop at the same place, so there is nothing to resume.
+            run.unfinished.discard()
+            raise
+        staged, made = run.unfinished.weights, Report(quantization={"fingerprint": fingerprint, **record})
+        _copy_side_files(self.location.folder, staged)
+        write_json(staged / CONFIG, self._config(padded) | {"quantization_config": quantization_config(recipe, padded)})
+        if self.padding:
+            record_factors(source, [], self.padding, staged)
+            made.repair = {"rewrites": [describe_padding(self.padding)]}
+        report = self.provenance.unvalidated(hash_files(staged), made)
+        marker.touch()
+        weights = run.add_weights(staged, report)
+        run.unfinished.discard()
+        return weights, report
+
+    def _reuse(self, weights: Path, report: Report) -> tuple[Path, Report]:
+        with reading(RunFolder(weights.parent).report_file, DAMAGED_REPORT):
+            # What the end of the run needs of it, so that damage shows before the gate.
+            render_html(self.provenance.unvalidated(report.files, report))
+        self.progress.note(f"Reusing the weights in {weights}.")
+        architecture = Architecture(read_json(weights / CONFIG))
+        config = self._config(architecture)
+        if config == architecture.stored_config and self.recipe.validate.enabled:
+            return weights, report
+        report = self.provenance.unvalidated(
+            report.files | {CONFIG: hashlib.sha256(json_text(config).encode()).hexdigest()}, report
+        )
+        return self.run.reopen(weights, report, config), report
+
+    def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
+        recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
+        started, earlier = time.monotonic(), state.seconds
+        reset_gpu_peak(world.device)
+        source = padded_view(source, self.padding) if self.padding else source
+        architecture = source.architecture
+        if not state.shards:
+            require_finite_weights(source, world.device, progress)
+        if samples is None and recipe.method != "rtn":
+            state.sequences = (
+                state.sequences
+                or sample_from_model(
+                    source, self.tokenizer, recipe.calibration, recipe.cache_gib, world, progress
+                ).sequences
+            )
+            for tokens in state.sequences:
+                require_known(tokens, architecture.vocabulary, str(self.run.unfinished.file))
+            samples = Samples(state.sequences)
+        if samples:
+            samples = samples.thinned(recipe.token_budget(architecture.widest_input, architecture.sparsity))
+            release_memory()
+            progress.note(samples.summary(recipe.calibration.samples))
+        sequences = samples.sequences if samples else []
+        log = quantize_model(
+            source, sequences, recipe, recipe.save_minutes, self.run.unfinished, state, world, progress
+        )
+        return architecture, {
+            "calibration": samples.account() if samples else None,
+            "widest_input": architecture.widest_input,
+            "raised_damping": log.raised_damping,
+            "starved_experts": log.starved_experts,
+            "overflow": log.overflow,
+            "ranking": log.ranking(),
+            "ranks": world.size,
+            "seconds": earlier + time.monotonic() - started,
+            "peak_gpu_bytes": gpu_peak(world.device),
+        }
+
+    def _config(self, architecture: Architecture) -> dict[str, Any]:
+        if self.recipe.validate.enabled or architecture.stored_dtype is None:
+            return architecture.config_naming(self.recipe.validate.dtypes)
+        return dict(architecture.stored_config)
+
+
+def _copy_side_files(source: Path, target: Path) -> None:
+    for path in side_files(source, (*SIDE_FILES, *POLICY_FILES)):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)

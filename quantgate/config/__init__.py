@@ -1,0 +1,1 @@
+"""From recipes, suites and overrides to typed settings."""

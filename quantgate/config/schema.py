@@ -1,0 +1,71 @@
+"""The typed keys of each command. Each stage's own keys live beside its code."""
+
+from dataclasses import dataclass, field
+
+from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.errors import BadInput, require_between
+from quantgate.publish.settings import PushSettings, Tolerances
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.repair.settings import RepairSettings
+from quantgate.validate.settings import GateSettings
+
+RECIPE_VERSION = 1
+MAX_CACHE_GIB = 1 << 20
+MAX_SAVE_MINUTES = 1 << 20
+
+
+@dataclass(kw_only=True)
+class Recipe(QuantizeSettings):
+    version: int = RECIPE_VERSION
+    model: str = ""
+    revision: str | None = None
+    output: str | None = None
+    overwrite: bool = False
+    resume: bool = True
+    save_minutes: float = 10.0
+    cache_gib: float | None = None
+    calibration: CalibrationSettings = field(default_factory=CalibrationSettings)
+    validate: GateSettings = field(default_factory=GateSettings)
+    repair: RepairSettings = field(default_factory=RepairSettings)
+    push: PushSettings = field(default_factory=PushSettings)
+
+    def __post_init__(self) -> None:
+        if self.version != RECIPE_VERSION:
+            raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
+        if not self.model.strip():
+            raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        if self.repair.pad and not self.repair.enabled:
+            raise BadInput("repair.pad=true needs repair.enabled=true.")
+        if self.push.repo and not (self.validate.enabled and self.validate.language):
+            raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
+        require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
+        require_between("save_minutes", self.save_minutes, 0, MAX_SAVE_MINUTES)
+        super().__post_init__()
+
+
+@dataclass(kw_only=True)
+class Validation:
+    revision: str | None = None
+    output: str | None = None
+    resume: bool = True
+    cache_gib: float | None = None
+    validate: GateSettings = field(default_factory=GateSettings)
+
+    def __post_init__(self) -> None:
+        if not self.validate.enabled:
+            raise BadInput("validate.enabled=false leaves this command nothing to do.")
+        require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
+
+
+@dataclass(kw_only=True)
+class Repair(Validation):
+    overwrite: bool = False
+    repair: RepairSettings = field(default_factory=RepairSettings)
+
+
+@dataclass(kw_only=True)
+class Nightly:
+    output: str | None = None
+    # Compare with nothing tonight, so that an intended change becomes the baseline.
+    rebaseline: bool = False
+    tolerance: Tolerances = field(default_factory=Tolerances)

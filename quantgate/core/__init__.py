@@ -1,0 +1,1 @@
+"""What every other package may use: errors, text, progress, devices and ranks."""

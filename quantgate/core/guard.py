@@ -1,0 +1,48 @@
+"""Bounds the time and memory of library code that a stranger's config or chat template steers."""
+
+import resource
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from quantgate.core.errors import DamagedCheckpoint
+
+SECONDS, EXTRA_BYTES = 4, 256 << 20
+SECONDS_BETWEEN_LOOKS = 0.1
+
+
+class _TooSlow(BaseException):
+    """No library's `except Exception` can swallow it."""
+
+
+@contextmanager
+def bounded(what: str) -> Iterator[None]:
+    """For short work in pure Python. Only the main thread can be interrupted, so others have no limit on time."""
+    started = time.thread_time()
+
+    def look(*unused: object) -> None:
+        # This thread's CPU time, so that a busy or suspended machine refuses nothing.
+        if time.thread_time() - started > SECONDS:
+            raise _TooSlow
+
+    try:
+        with ExitStack() as stack:
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            wanted = psutil.Process().memory_info().data + EXTRA_BYTES
+            stack.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
+            resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(soft, wanted), hard))
+            if threading.current_thread() is threading.main_thread():
+                handler = signal.signal(signal.SIGALRM, look)
+                stack.callback(signal.setitimer, signal.ITIMER_REAL, *signal.getitimer(signal.ITIMER_REAL))
+                stack.callback(signal.signal, signal.SIGALRM, handler or signal.SIG_DFL)
+                stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+                signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_LOOKS, SECONDS_BETWEEN_LOOKS)
+            yield
+    except _TooSlow:
+        raise DamagedCheckpoint(f"{what} takes more than the limit of {SECONDS} s.") from None
+    except MemoryError:
+        raise DamagedCheckpoint(f"{what} takes more than the limit of {EXTRA_BYTES >> 20} MiB.") from None

@@ -1,0 +1,61 @@
+"""Checks on the files that quantgate keeps: that they are its own, and that they are whole."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from jinja2 import UndefinedError
+
+from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
+
+SIGNATURE_BYTES = 1 << 16
+WRONG_SHAPE = (
+    DamagedCheckpoint, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError,
+    StopIteration, UndefinedError,
+)  # fmt: skip
+
+
+def not_ours(path: Path) -> BadInput:
+    return BadInput(f"{path} is in the way, and quantgate did not write it. Move it, or choose another output.")
+
+
+def require_ours(path: Path, signature: str) -> None:
+    """Before replacing a file: it is absent, or its start matches what every release has written there."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if re.match(signature, file.read(SIGNATURE_BYTES).decode(errors="replace"), re.DOTALL):
+                return
+    if path.exists():
+        raise not_ours(path)
+
+
+@contextmanager
+def reading(path: Path, cure: str) -> Iterator[None]:
+    """Blame the file for the errors that content of the wrong shape causes."""
+    try:
+        yield
+    except WRONG_SHAPE as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error).removesuffix(".")
+        raise BadInput(f"{path} is damaged, or quantgate did not write it: {reason}. {cure}") from error
+
+
+def from_json(kind: Any, value: Any, name: str = "it") -> Any:
+    """`value` as a `kind`, which is an annotation. Keys that a later release has added are passed over."""
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if is_dataclass(kind) and isinstance(value, dict):
+        hints, names = get_type_hints(kind), [entry.name for entry in fields(kind) if entry.name in value]
+        return kind(**{key: from_json(hints[key], value[key], key) for key in names})  # type: ignore[operator]
+    if origin is UnionType:
+        return None if value is None and type(None) in arguments else from_json(arguments[0], value, name)
+    if origin is list and isinstance(value, list):
+        return [from_json(arguments[0], item, name) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: from_json(arguments[1], item, f"{name}.{key}") for key, item in value.items()}
+    is_number = kind is float and type(value) is int
+    if kind is Any or type(value) is kind or is_number or (origin is Literal and value in arguments):
+        return value
+    raise TypeError(f"{name:.100} is {value!r:.60}")

@@ -1,0 +1,1 @@
+"""What serving engines load, refuse or misread."""

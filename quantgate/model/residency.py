@@ -1,0 +1,55 @@
+"""What decoding keeps in memory. It visits every block for every token, so all that stays saves time."""
+
+import mmap
+import os
+import tempfile
+from contextlib import ExitStack
+from math import prod
+
+import torch
+from torch import Tensor
+
+from quantgate.core.device import free_memory, ranks_per_device
+
+# A CPU reads the rest again from the files' page cache, so that its memory does not follow the model's depth.
+CPU_CACHE_BYTES = 768 << 20
+FREE_SHARE = {"cuda": 0.7, "cpu": 0.6}
+
+
+def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) -> int:
+    """For each of `ranks` ranks. Call it before any of them has loaded a weight."""
+    room = FREE_SHARE[device.type] * free_memory(device)
+    if wanted_gib is not None:
+        room = min(room, wanted_gib * 2**30)
+    elif device.type == "cpu":
+        room = min(room, CPU_CACHE_BYTES)
+    return int(room / ranks_per_device(ranks, device))
+
+
+class Spill(ExitStack):
+    """Host tensors in a nameless file. They leave nothing behind, and count as memory only while in use."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._file = self.enter_context(tempfile.TemporaryFile(prefix="quantgate-"))  # noqa: SIM115
+        self._size = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Spilled":
+        size = -(-prod(shape) * dtype.itemsize // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+        start, self._size = self._size, self._size + size
+        # Claimed now, since a full disk under a mapping kills the process without a word.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self._file.fileno(), start, size)
+        else:
+            self._file.truncate(self._size)
+        return Spilled(self._file.fileno(), start, size, shape, dtype)
+
+
+class Spilled:
+    def __init__(self, descriptor: int, start: int, size: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._descriptor, self._start, self._size, self._shape, self._dtype = descriptor, start, size, shape, dtype
+
+    def open(self) -> Tensor:
+        """Mapped for as long as the tensor lives."""
+        mapping = mmap.mmap(self._descriptor, self._size, offset=self._start)
+        return torch.frombuffer(mapping, dtype=self._dtype, count=prod(self._shape)).view(self._shape)

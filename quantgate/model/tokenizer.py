@@ -1,0 +1,150 @@
+"""A model's tokenizer, chat template and stop tokens."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoint.files import CONFIG, read_json
+from quantgate.core.documents import Messages
+from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
+from quantgate.core.guard import bounded
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+GENERATION_CONFIG = "generation_config.json"
+# A text up to this long is tokenized whole, which takes about a second.
+WHOLE_CHARACTERS = 1 << 20
+# Real templates add a few thousand characters, and may indent tools.
+TEMPLATE_CHARACTERS, TEMPLATE_GROWTH = 1 << 17, 16
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        # Given no vocabulary, transformers builds an empty tokenizer without a word of warning.
+        if not any((folder / name).exists() for name in VOCABULARY_FILES):
+            raise DamagedCheckpoint(f"The tokenizer is missing: there is no {' or '.join(VOCABULARY_FILES)}.")
+        try:
+            self.backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Some mistyped values show only in use.
+            self.encode("a")
+        except Exception as error:  # The Rust tokenizers raise a bare Exception.
+            raise DamagedCheckpoint(f"The tokenizer cannot be loaded: {first_line(error)}") from error
+        self.has_chat_template = bool(self.backend.chat_template)
+        self._runaway: DamagedCheckpoint | None = None
+        self._file = folder / VOCABULARY_FILES[0]
+        has_own = (folder / GENERATION_CONFIG).exists()
+        self.generation_config = read_json(folder / GENERATION_CONFIG) if has_own else {}
+        self.generation_stops = _stop_tokens(folder, GENERATION_CONFIG if has_own else CONFIG)
+        # vLLM stops on the tokenizer's end token too.
+        self.stop_tokens: frozenset[int] = self.generation_stops | ({self.backend.eos_token_id} - {None})
+        # Batches are padded with the end token where there is no pad token.
+        pad_token = self.backend.pad_token_id
+        self.pad_token: int | None = self.backend.eos_token_id if pad_token is None else pad_token
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """tokenizer.json as it is on disk."""
+        return read_json(self._file) if self._file.exists() else {}
+
+    def stored_truncation(self) -> Any:
+        return (self.stored.get("truncation") or {}).get("max_length")
+
+    @cached_property
+    def _as_stored(self) -> Any:
+        from tokenizers import Tokenizer as StoredTokenizer
+
+        try:
+            return StoredTokenizer.from_file(str(self._file))
+        except Exception as error:
+            raise DamagedCheckpoint(f"{self._file.name} cannot be loaded: {first_line(error)}") from error
+
+    def encode_as_stored(self, text: str) -> list[int] | None:
+        return self._as_stored.encode(text).ids if self._file.exists() else None
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        return self.backend(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
+
+    def encode_prefix(self, text: str, count: int, special_tokens: bool = True) -> tuple[list[int], float]:
+        """Tokens of enough of the text that the first `count` are those of the whole, and the share that is."""
+        characters = max(16 * count, WHOLE_CHARACTERS)
+        while len(tokens := self.encode(text[:characters], special_tokens)) < count + 1024 and characters < len(text):
+            characters *= 2
+        return tokens, characters / max(characters, len(text))
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """The BOS token, if the tokenizer starts raw text with it."""
+        return [token for token in self.encode("a")[:1] if token == self.backend.bos_token_id]
+
+    def with_bos(self, tokens: list[int], add: bool = True) -> list[int]:
+        """Never two at the start, and with `add` one if raw text gets one."""
+        leading = next((index for index, token in enumerate(tokens) if token != self.backend.bos_token_id), len(tokens))
+        return tokens[leading - 1 :] if leading else self.bos * add + tokens
+
+    def windows(self, tokens: list[int], length: int) -> list[list[int]]:
+        """Consecutive, and each starts as a text does."""
+        body, step = self.with_bos(tokens)[len(self.bos) :], length - len(self.bos)
+        return [self.with_bos(body[start : start + step]) for start in range(0, len(body), step)]
+
+    def decode(self, tokens: Sequence[int], special_tokens: bool = True) -> str:
+        return self.backend.decode(
+            list(tokens), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def render_chat(self, messages: Messages, open_answer: bool, tools: list[Any] | None = None) -> str:
+        """Templates run in Jinja's sandbox, within limits on time and memory."""
+        if not self.has_chat_template:
+            raise BadInput("These are chat messages, but the model has no chat template. Give plain text.")
+        if self._runaway:
+            raise self._runaway
+        import transformers.utils.chat_template_utils  # noqa: F401  So that no import counts against the limits.
+
+        messages, given = [_with_parsed_arguments(message) for message in messages], len(str((messages, tools)))
+        try:
+            with bounded("The model's chat template"):
+                text = self.backend.apply_chat_template(
+                    messages, tools=tools, tokenize=False, add_generation_prompt=open_answer
+                )
+            if len(text) > TEMPLATE_CHARACTERS + TEMPLATE_GROWTH * given:
+                raise DamagedCheckpoint(f"The model's chat template turns {given:,} characters into {len(text):,}.")
+            text.encode()
+        except DamagedCheckpoint as error:
+            self._runaway = error
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BadInput(f"The model's chat template refuses the messages: {first_line(error)}") from error
+        return text
+
+    @cached_property
+    def ends_turns(self) -> bool:
+        """Whether the template closes an answer with a stop token. A base model's template often does not."""
+        if not self.has_chat_template:
+            return False
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Welcome"}]
+        closing = self.render_chat(turns, open_answer=False).rpartition("Welcome")[2]
+        return not self.stop_tokens.isdisjoint(self.encode(closing, special_tokens=False))
+
+    def encode_chat(self, messages: Messages, open_answer: bool) -> list[int]:
+        return self.encode(self.render_chat(messages, open_answer), special_tokens=False)
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's API holds a call's arguments as JSON text. Templates expect the object, which engines give them."""
+    calls = deepcopy(message.get("tool_calls"))
+    for call in calls if isinstance(calls, list) else ():
+        with suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _stop_tokens(folder: Path, name: str) -> frozenset[int]:
+    stated: Any = read_json(folder / name).get("eos_token_id")
+    tokens = stated if isinstance(stated, list) else [] if stated is None else [stated]
+    if not all(type(token) is int for token in tokens):
+        raise DamagedCheckpoint(f"{name}: eos_token_id is {stated!r:.60}, not a token id or a list of them.")
+    return frozenset(tokens)

@@ -1,0 +1,1 @@
+"""The history of nightly runs, and the search for regressions in it."""

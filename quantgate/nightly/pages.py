@@ -1,0 +1,89 @@
+"""A night as JUnit XML and Markdown, and the history as an HTML page."""
+
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from jinja2 import Environment, StrictUndefined
+
+from quantgate.core.text import printable
+from quantgate.nightly.history import Record
+from quantgate.nightly.regression import FIGURES
+
+# How every release has begun each page.
+SIGNATURES = {
+    "junit.xml": r'<\?xml [^>]*>\s*<testsuite failures="\d+" errors="\d+" name=',
+    "summary.md": r"# [^\n]*\n\n\| Entry \| Status \| Headroom \|",
+    "index.html": r"<!DOCTYPE html>.*<title>Nightly: .*Each point is a night",
+}
+NIGHTS_SHOWN = 90
+WIDTH, HEIGHT, MARGIN = 220, 70, 6
+
+
+def explanation(record: Record) -> list[str]:
+    if record.status == "good":
+        return []
+    if not record.baseline:
+        return record.problems
+    return [*record.problems, f"Changed since {record.baseline}: {'; '.join(record.changes) or 'no version'}."]
+
+
+def render_junit(suite: str, records: list[Record]) -> str:
+    def text(words: str) -> str:
+        return re.sub("[\ufffe\uffff]", "?", printable(words))
+
+    tags = {"regressed": "failure", "broken": "error"}
+    counts = {f"{tag}s": str(sum(own.status == status for own in records)) for status, tag in tags.items()}
+    root = ElementTree.Element("testsuite", counts, name=text(suite), tests=str(len(records)))
+    for record in records:
+        seconds = f"{record.figures.get('time', 0):.1f}"
+        case = ElementTree.SubElement(root, "testcase", classname=text(suite), name=record.name, time=seconds)
+        if lines := explanation(record):
+            ElementTree.SubElement(case, tags[record.status], message=text(lines[0])).text = "\n".join(map(text, lines))
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def render_markdown(suite: str, records: list[Record]) -> str:
+    def text(words: str) -> str:
+        return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(words).split()))
+
+    rows = [["Entry", "Status", *(figure.title for figure in FIGURES.values())], ["---"] * (2 + len(FIGURES))]
+    for record in records:
+        rows.append(
+            [text(record.name), record.status, *(own.show(record.figures.get(key)) for key, own in FIGURES.items())]
+        )
+    lines = [f"# {text(suite)}, {records[0].night}", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    for record in (record for record in records if record.status != "good"):
+        lines += ["", f"## {text(record.name)}", "", *(f"- {text(line)}" for line in explanation(record))]
+    return "\n".join(lines) + "\n"
+
+
+def _trend(records: list[Record], key: str) -> list[dict[str, Any]]:
+    """Points on an axis from zero, so that noise looks like noise."""
+    top = max((own.figures.get(key, 0) for own in records), default=0) or 1
+    return [
+        {
+            "x": round(MARGIN + (WIDTH - 2 * MARGIN) * turn / max(1, len(records) - 1), 1),
+            "y": round(HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * own.figures[key] / top, 1),
+            "status": own.status,
+            "hint": f"{own.night}: {FIGURES[key].show(own.figures[key])}",
+        }
+        for turn, own in enumerate(records)
+        if key in own.figures
+    ]
+
+
+def render_trends(suite: str, records: list[Record], history: list[Record]) -> str:
+    """`history` ends with tonight's `records`."""
+    entries = []
+    for record in records:
+        nights = [own for own in history if own.name == record.name][-NIGHTS_SHOWN:]
+        trends = {
+            f"{figure.title} {figure.show(record.figures.get(key))}": _trend(nights, key)
+            for key, figure in FIGURES.items()
+        }
+        entries.append({"record": record, "lines": explanation(record), "nights": nights, "trends": trends})
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("trends.html").read_text(encoding="utf-8"))
+    return template.render(suite=suite, entries=entries, width=WIDTH, height=HEIGHT, floor=HEIGHT - MARGIN)

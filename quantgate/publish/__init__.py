@@ -1,0 +1,1 @@
+"""Sends accepted weights to the Hub."""

@@ -1,0 +1,264 @@
+"""One atomic commit to the Hub: upload, commit, and read the hashes back."""
+
+import hashlib
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
+from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
+
+from quantgate.checkpoint.files import SIDE_FILES, WEIGHT_SUFFIXES
+from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.progress import Progress
+from quantgate.publish.model_files import matches
+from quantgate.publish.public_summary import SUMMARY_FILE
+from quantgate.publish.push_checks import source_objection
+from quantgate.publish.settings import PushSettings
+
+# Left beside new weights, any of these could change what an engine loads.
+STALE_PATTERNS = (
+    *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES),
+    *(pattern for pattern in SIDE_FILES if not pattern.startswith(("LICENSE", "NOTICE"))),
+    "*.index.json", "quant*_config.json", "adapter_config.json", "quantgate_repairs.json",
+)  # fmt: skip
+# A file up to this size is read once, so that what is hashed is what is sent.
+SMALL_BYTES = 16 << 20
+RETRY_SECONDS = (1, 4, 15, 60, 180)
+LONGEST_WAIT = 600
+Answer = TypeVar("Answer")
+
+
+class Upload(NamedTuple):
+    content: Path | bytes
+    sha256: str
+
+
+class Commit(NamedTuple):
+    id: str
+    url: str
+    deleted: list[str]
+
+
+class Refused(Exception):
+    """Holds the reason why nothing may be committed."""
+
+
+class Hub:
+    def __init__(self, settings: PushSettings, progress: Progress) -> None:
+        self.settings, self.repo, self.progress = settings, str(settings.repo), progress
+        self.api = HfApi(library_name="quantgate")
+
+    def check_login(self) -> None:
+        self._patiently(self.api.whoami)
+
+    def card_metadata(self, repo: str, revision: str | None) -> dict[str, object]:
+        """Empty if the model is not there to be read."""
+        try:
+            card = self._patiently(lambda: self.api.model_info(repo, revision=revision)).card_data
+        except BadInput:
+            return {}
+        return card.to_dict() if card else {}
+
+    def require_other_than(self, sources: list[str]) -> None:
+        """A repository that has been renamed or moved answers to its old name too."""
+
+        def present_name(repo: str) -> str:
+            with suppress(BadInput):
+                return str(self._patiently(lambda: self.api.model_info(repo)).id)
+            return repo
+
+        if sources and (refusal := source_objection(present_name(self.repo), list(map(present_name, sources)))):
+            raise Refused(refusal)
+
+    def look_ahead(self, uploads: Mapping[str, Upload]) -> None:
+        """Refuse to replace foreign weights, before anything is created. A new branch would start from main."""
+        for branch in dict.fromkeys((self.settings.branch, "main")):
+            try:
+                commit = self._head(branch)
+            except BadInput:
+                continue
+            return self._require_replaceable(uploads, commit)
+        return None
+
+    def _require_replaceable(self, uploads: Mapping[str, Upload], commit: str) -> None:
+        if self.settings.overwrite:
+            return
+        tree = self._tree(commit)
+        going = [
+            name
+            for name, remote in tree.items()
+            if (not _holds(remote, uploads[name]) if name in uploads else _is_stale(name))
+        ]
+        weights = [name for name in going if name.endswith(WEIGHT_SUFFIXES)]
+        pushed = self._pushed_hashes(commit) if weights and SUMMARY_FILE in tree else {}
+        if any(not (lfs := tree[name].lfs) or pushed.get(name) != lfs.sha256 for name in weights):
+            raise Refused(
+                f"it holds weights that quantgate did not push. These files would go: {', '.join(going)}. "
+                "Choose another repo, or replace them with push.overwrite=true"
+            )
+
+    def _pushed_hashes(self, commit: str) -> dict[str, str]:
+        with tempfile.TemporaryDirectory() as cache:
+            fetch = partial(self.api.hf_hub_download, self.repo, SUMMARY_FILE, revision=commit, cache_dir=cache)
+            path = Path(str(self._patiently(fetch)))
+            with suppress(ValueError, LookupError, TypeError):
+                return dict(json.loads(path.read_bytes())["files"])
+        return {}
+
+    def commit(self, uploads: Mapping[str, Upload], message: str) -> Commit:
+        settings, api = self.settings, self.api
+        self.look_ahead(uploads)
+        self._patiently(lambda: api.create_repo(self.repo, private=settings.private, exist_ok=True))
+        if settings.branch != "main":
+            self._patiently(lambda: api.create_branch(self.repo, branch=settings.branch, exist_ok=True))
+        # Again, since the commit is made only if the branch is still at this one.
+        self._require_replaceable(uploads, parent := self._head(settings.branch))
+        stale = [name for name in self._tree(parent) if name not in uploads and _is_stale(name)]
+        sizes = {name: _size(upload.content) for name, upload in uploads.items()}
+        additions = []
+        with self.progress.stage("Uploading", sum(sizes.values())) as advance:
+            for name, upload in uploads.items():
+                additions.append(self._patiently(partial(self._upload, name, upload)))
+                advance(sizes[name])
+
+        def attempt() -> tuple[str, str]:
+            # An earlier attempt may have been made, and only its answer lost.
+            if not self._differences(head := self._head(settings.branch), uploads):
+                return head, f"{api.endpoint}/{self.repo}/commit/{head}"
+            made = api.create_commit(
+                self.repo,
+                [*additions, *(CommitOperationDelete(name, is_folder=False) for name in stale)],
+                commit_message=message,
+                revision=settings.branch,
+                create_pr=settings.pull_request,
+                parent_commit=parent,
+            )
+            return made.oid, made.pr_url or made.commit_url
+
+        commit, url = self._patiently(attempt)
+        if wrong := self._differences(commit, uploads):
+            raise RunFailed(f"Commit {commit} of {self.repo} does not hold {wrong[0]} as it was sent. Do not serve it.")
+        return Commit(commit, url, stale)
+
+    def _upload(self, name: str, upload: Upload) -> CommitOperationAdd:
+        """The Hub keeps a large file until a commit names it, and does not ask for it again."""
+        content = upload.content
+        small = content.read_bytes() if isinstance(content, Path) and _size(content) <= SMALL_BYTES else content
+        addition = CommitOperationAdd(name, small)
+        settings = self.settings
+        self.api.preupload_lfs_files(self.repo, [addition], revision=settings.branch, create_pr=settings.pull_request)
+        if addition.upload_info.sha256.hex() != upload.sha256:
+            raise Refused(f"{name} was edited during the push")
+        return addition
+
+    def _head(self, branch: str) -> str:
+        return str(self._patiently(lambda: self.api.model_info(self.repo, revision=branch)).sha)
+
+    def _tree(self, commit: str) -> dict[str, RepoFile]:
+        entries = self._patiently(lambda: list(self.api.list_repo_tree(self.repo, revision=commit, recursive=True)))
+        return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+
+    def _differences(self, commit: str, uploads: Mapping[str, Upload]) -> list[str]:
+        tree = self._tree(commit)
+        wrong = [name for name, upload in uploads.items() if name not in tree or not _holds(tree[name], upload)]
+        return wrong + [name for name in tree if name not in uploads and _is_stale(name)]
+
+    def _patiently(self, request: Callable[[], Answer]) -> Answer:
+        """Errors are put in our own words, because the client's can quote a token or a signed address."""
+        for pause in (*RETRY_SECONDS, None):
+            try:
+                with _client_silenced():
+                    return request()
+            except (Refused, BadInput, RunFailed):
+                raise
+            except Exception as error:
+                trouble = _passing_trouble(error, self.repo)
+                if pause is None:
+                    raise RunFailed(
+                        f"The push stopped, since {trouble[0]}. The same command goes on with what is left."
+                    ) from None
+                pause = min(max(pause, trouble[1]), LONGEST_WAIT)
+                self.progress.note(f"Trying again in {pause} s, since {trouble[0]}.")
+                time.sleep(pause)
+        raise AssertionError("unreachable")
+
+
+def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int]:
+    """What went wrong and how long the Hub asks us to wait. Raises for an answer that will not change."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, LocalTokenNotFoundError):
+            raise BadInput("There is no Hub token. Run `hf auth login`, or set HF_TOKEN.") from None
+        if isinstance(cause, HfHubHTTPError):
+            status, wait = cause.response.status_code, cause.response.headers.get("Retry-After", "")
+            if status == 429 or status >= 500:
+                return f"the Hub answered {status}", int(wait) if wait.isdecimal() else 0
+            raise _refusal(status, repo) from None
+        # By name, since the client's HTTP library differs between its versions, and Xet is optional.
+        kinds = {own.__name__ for own in type(cause).__mro__}
+        if kinds & {"ConnectionError", "TimeoutError", "TransportError"}:
+            return "the connection to the Hub failed or timed out", 0
+        if "XetAuthenticationError" in kinds:
+            raise BadInput(f"The Hub's storage refuses the token. It needs write access to {repo}.") from None
+        if isinstance(cause, OSError) and cause.filename:
+            raise RunFailed(f"The push stopped, since {cause.filename} cannot be used: {cause.strerror}.") from None
+        cause = cause.__cause__
+    raise RunFailed(
+        f"The push stopped, since the Hub's client raised {type(error).__name__}. "
+        "The same command goes on with what is left."
+    ) from None
+
+
+def _refusal(status: int, repo: str) -> Exception:
+    if status in (409, 412):
+        return RunFailed(
+            f"Someone else committed to {repo} during the push, so nothing of ours was committed. "
+            "Look at their change; the same command then commits on top of it."
+        )
+    advice = {
+        401: "the token is missing, wrong or expired. Run `hf auth login`, or set HF_TOKEN",
+        403: f"the token may not write to {repo}. It needs write access there, and the account room for the files; "
+        "without access, try pull_request=true",
+        404: f"{repo} or the branch does not exist, or the token cannot see it",
+    }
+    kind = BadInput if status in advice else RunFailed
+    return kind(f"The Hub answered {status}: {advice.get(status, 'it refuses the request')}.")
+
+
+@contextmanager
+def _client_silenced() -> Iterator[None]:
+    """The client's own notes on retries hold signed addresses."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _size(content: Path | bytes) -> int:
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
+def _is_stale(name: str) -> bool:
+    """Other folders may hold other models, which no engine loads unasked."""
+    return matches(name, STALE_PATTERNS)
+
+
+def _holds(remote: RepoFile, upload: Upload) -> bool:
+    if remote.lfs:
+        return remote.lfs.sha256 == upload.sha256
+    if remote.size != _size(upload.content):
+        return False
+    content = upload.content.read_bytes() if isinstance(upload.content, Path) else upload.content
+    # A git repository names its objects by SHA-1 or by SHA-256.
+    digest = hashlib.sha256 if len(remote.blob_id) == 64 else hashlib.sha1
+    return remote.blob_id == digest(b"blob %d\0%s" % (len(content), content), usedforsecurity=False).hexdigest()

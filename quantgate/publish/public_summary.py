@@ -1,0 +1,56 @@
+"""What the world may know of a report. A field that is not named here stays on this machine.
+
+Messages are left out, because they quote prompts, answers, paths and addresses.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from quantgate.report.schema import Report
+from quantgate.report.summary import tightest_range
+
+SUMMARY_FILE = "quantgate_summary.json"
+SUMMARY_VERSION = 1
+SOLVER_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales")
+GATE_KEYS = ("dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity")
+# What the gate leaves unchecked, in the wordings that hold nothing of the user's.
+UNCHECKED = re.compile(
+    r"not run on (vLLM|SGLang|transformers)|fidelity to the source model|fp16|bf16|chat prompts"
+    r"|sequences over [\d,]+ tokens|FP8 KV caches and RoPE extension"
+)
+
+
+def _only(mapping: Mapping[str, Any] | None, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: mapping[key] for key in keys if mapping and key in mapping}
+
+
+def public_summary(report: Report) -> dict[str, Any]:
+    calibration = (report.quantization or {}).get("calibration")
+    is_self = report.recipe.get("calibration", {}).get("data") == "self"
+    unchecked = (
+        entry["what"] if UNCHECKED.fullmatch(entry["what"]) else "a check on a server" for entry in report.unchecked
+    )
+    return {
+        "version": SUMMARY_VERSION,
+        **_only(vars(report), ("verdict", "created", "versions", "device", "kernels", "files")),
+        **_only(report.checkpoint, ("model_type", "schemes")),
+        "source_commit": (report.source or {}).get("commit"),
+        "solver": _only(report.recipe, SOLVER_KEYS),
+        "calibration": calibration and _only(calibration, ("samples", "tokens")) | {"self": is_self},
+        "gate": _only(report.recipe["validate"], GATE_KEYS),
+        "cells": [
+            _only(vars(cell), ("dtype", "tp", "prompts", "passed", "metrics")) | {"served": bool(cell.server)}
+            for cell in report.cells
+        ],
+        "warnings": sorted({finding.check for finding in report.warnings}),
+        "unchecked": list(dict.fromkeys(unchecked)),
+        "headroom": _only(tightest_range(report), ("module", "place", "headroom")),
+        "quality": _only(report.quality, ("tokens", "kl_source", "top1_source", "perplexity", "perplexity_source"))
+        | {"held_out": bool(report.recipe["validate"].get("text"))},
+        "repairs": [
+            _only(rewrite, ("description", "headroom_before", "headroom_after"))
+            for rewrite in (report.repair or {}).get("rewrites", [])
+        ],
+        "engines": [_only(row, ("engine", "version", "tp", "loads")) for row in report.engines],
+    }

@@ -1,0 +1,45 @@
+"""The keys of `push`, which a recipe has under `push.*`, and the `tolerance.*` keys of `nightly`."""
+
+import re
+from dataclasses import dataclass
+
+from quantgate.core.errors import BadInput, require_between
+
+HUB_ID = re.compile(r"(?a)\w[\w.-]{0,95}/\w[\w.-]{0,95}")
+
+
+@dataclass(kw_only=True)
+class PushSettings:
+    repo: str | None = None
+    private: bool = True
+    branch: str = "main"
+    pull_request: bool = False
+    dry_run: bool = False
+    # Replace weights that quantgate did not push.
+    overwrite: bool = False
+    # For the model card, where the report does not tell them.
+    base_model: str | None = None
+    license: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("repo", "base_model"):
+            name = getattr(self, key)
+            if name is not None and (not HUB_ID.fullmatch(name) or re.search(r"--|\.\.|[.-](/|$)|\.git$", name)):
+                raise BadInput(f"{key}={name:.200} is not a Hub id of the form org/name.")
+        if not re.fullmatch(r"(?a)\w[\w./-]*", self.branch):
+            raise BadInput(f"branch={self.branch:.200} is not the name of a branch.")
+
+
+@dataclass(kw_only=True)
+class Tolerances:
+    """How much worse than the baseline each figure may be, as a share of it."""
+
+    headroom: float = 0.2
+    kl: float = 0.15
+    time: float = 0.75
+    memory: float = 0.25
+    gpu_memory: float = 0.25
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            require_between(f"tolerance.{key}", value, 0, 1 if key == "headroom" else 1000)

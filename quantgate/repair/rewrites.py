@@ -1,0 +1,117 @@
+"""A rewrite is a set of factors on modules that cancel. This file maps them to stored tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.model.hooks import Site
+from quantgate.model.stored import StoredModel
+
+SAMPLED_VALUES = 1 << 16
+
+
+class Scaling(NamedTuple):
+    """Multiply a module's outputs, bias included, or the weights of its inputs."""
+
+    module: str
+    side: str  # "outputs" or "inputs"
+    # Powers of two: one for the whole module, or one for each channel.
+    factors: Tensor
+
+    def to_json(self) -> dict[str, Any]:
+        exponents = self.factors.log2().round().int()
+        if exponents.ndim == 0:
+            return {"module": self.module, "side": self.side, "log2": int(exponents)}
+        by_channel = {str(channel): int(exponents[channel]) for channel in exponents.nonzero()[:, 0].tolist()}
+        return {"module": self.module, "side": self.side, "log2_by_channel": by_channel}
+
+
+@dataclass(kw_only=True)
+class Rewrite:
+    kind: str
+    description: str
+    scalings: list[Scaling] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    # The sites whose headroom it is for, and the smallest size that it gives a whole activation.
+    sites: list[Site] = field(default_factory=list)
+    quietest: float = 1.0
+    # Whether it gives less headroom than was wanted, to keep values out of fp16's subnormals.
+    settled: bool = False
+
+
+class Change(NamedTuple):
+    """Factors that broadcast over a part of one stored tensor."""
+
+    name: str
+    factors: Tensor
+    # None for all of it.
+    part: tuple[int | slice, ...] | None = None
+    # What is multiplied is the stored value plus this.
+    offset: float = 0
+
+
+def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
+    module, side, factors = scaling
+    whole, place, family = factors.ndim == 0, model.places.get(module), model.architecture.family
+    stored, shared = (place.module, place.module != module) if place else (module, False)
+    if side == "outputs" and f"{module}.bias" in model.tensors:
+        yield Change(f"{module}.bias", factors)
+    if module not in model.schemes:
+        name = f"{stored}.weight"
+        if name in model.tensors and len(model.tensors.headers[name].shape) == 1:
+            yield Change(name, factors, offset=family.norm_offset)
+        else:
+            by_row = side == "outputs" and not whole
+            yield Change(name, factors[:, None] if by_row else factors, place.part if place and shared else None)
+        return
+    if side == "inputs" and not whole:
+        weight = model.weight(module)
+        assert isinstance(weight, PackedWeight)
+        # The planner gives all inputs of a group one factor.
+        factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)
+    by_output = model.codec.scales_by_output
+    part = (*(() if by_output else (slice(None),)), place.outputs) if place and shared else None
+    by_row = (side == "outputs") == by_output and not whole
+    yield Change(f"{stored}.{model.codec.scales_name}", factors[:, None] if by_row else factors, part)
+
+
+def changed(tensor: Tensor, changes: list[Change]) -> Tensor:
+    if any(change.part for change in changes):
+        tensor = tensor.clone()
+    for _, factors, part, offset in changes:
+        if part:
+            tensor[part] = scaled(tensor[part], factors)
+        elif offset:
+            # The one rewrite that rounds. The repair's KL tells by how much.
+            tensor = ((tensor.float() + offset) * factors - offset).to(tensor.dtype)
+        else:
+            tensor = scaled(tensor, factors)
+    return tensor
+
+
+def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
+    """Exact, unless the result leaves the dtype's normal range."""
+    narrow = factors.to(tensor.dtype)
+    # fp16 cannot hold every power of two that it can be multiplied by.
+    return tensor * narrow if torch.equal(narrow.float(), factors) else (tensor.float() * factors).to(tensor.dtype)
+
+
+def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
+    """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
+    # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
+    errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
+    for name, factors, part, offset in (own for scaling in rewrite.scalings for own in tensor_changes(model, scaling)):
+        if name in model.tensors and not offset:
+            shape = model.tensors.headers[name].shape
+            step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1
+            tensor = model.tensors.load(name, part or slice(None, None, step))
+            before = tensor.float()
+            after = scaled(tensor, factors).half().float() / factors
+            # What fp16 already lost of the old values is not this rewrite's doing.
+            lost = (after - before).norm() - (before.half().float() - before).nan_to_num(0, 0, 0).norm()
+            errors.append(float((lost / before.norm().clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)))
+    return max(errors)

@@ -1,0 +1,24 @@
+"""The `repair.*` keys."""
+
+from dataclasses import dataclass
+
+from quantgate.core.errors import require_between
+
+DEFAULT_HEADROOM = 4.0
+
+
+@dataclass(kw_only=True)
+class RepairSettings:
+    enabled: bool = False
+    # Setting either of these two also rewrites a checkpoint that the gate accepts.
+    headroom: float | None = None
+    pad: bool = False
+    max_kl: float = 1e-4
+
+    def __post_init__(self) -> None:
+        require_between("repair.headroom", self.wanted_headroom, 1, 1024)
+        require_between("repair.max_kl", self.max_kl, 0, 1)
+
+    @property
+    def wanted_headroom(self) -> float:
+        return DEFAULT_HEADROOM if self.headroom is None else self.headroom

@@ -1,0 +1,84 @@
+"""Writes the repaired copy, shard by shard. What does not change is copied as it is."""
+
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from quantgate.checkpoint.files import CONFIG, INDEX, WEIGHT_SUFFIXES, judged_files, read_json, write_json
+from quantgate.checkpoint.tensors import save_shard
+from quantgate.core.errors import BadInput
+from quantgate.core.progress import Advance
+from quantgate.model.stored import StoredModel
+from quantgate.repair.padding import Padding, Sizes
+from quantgate.repair.rewrites import Change, Rewrite, changed, tensor_changes
+
+FACTORS_FILE = "quantgate_repairs.json"
+FACTORS_VERSION = 1
+
+
+def write_repaired(
+    model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, config: dict[str, Any], folder: Path, advance: Advance
+) -> None:
+    """`config` is the old one, with any new dtype. `advance` gets 1 for each shard."""
+    changes: dict[str, list[Change]] = defaultdict(list)
+    for scaling in (scaling for rewrite in rewrites for scaling in rewrite.scalings):
+        for change in tensor_changes(model, scaling):
+            changes[change.name].append(change)
+    config = config | {key: value for rewrite in rewrites for key, value in rewrite.config.items()} | sizes
+    padding, family = Padding(model, sizes), model.architecture.family
+    embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
+    needs_head = model.tied and not config.get("tie_word_embeddings", True) and head not in model.tensors
+    growth = 0
+    for file in model.tensors.files:
+        names = [name for name, header in model.tensors.headers.items() if header.file == file]
+        if any(name in changes or padding.changes(name) or (needs_head and name == embedding) for name in names):
+            # These tensors are views of the mapped file, so only the changed ones take memory.
+            with safe_open(model.folder / file, "pt") as shard:
+                tensors = {name: shard.get_tensor(name) for name in names}
+                growth -= sum(tensor.nbytes for tensor in tensors.values())
+                if needs_head and embedding in tensors:
+                    tensors[head] = tensors[embedding].clone()
+                for name, tensor in tensors.items():
+                    tensors[name] = padding.apply(name, changed(tensor, changes.get(name, [])))
+                growth += sum(tensor.nbytes for tensor in tensors.values())
+                save_shard(tensors, folder / file)
+        else:
+            shutil.copyfile(model.folder / file, folder / file)
+        advance(1)
+    _copy_other_files(model.folder, folder)
+    if config != model.architecture.stored_config:
+        write_json(folder / CONFIG, config)
+    if growth and (folder / INDEX).exists():
+        index = read_json(folder / INDEX)
+        index["weight_map"] |= {head: index["weight_map"][embedding]} if needs_head else {}
+        if isinstance(index.get("metadata"), dict) and isinstance(index["metadata"].get("total_size"), int):
+            index["metadata"]["total_size"] += growth
+        write_json(folder / INDEX, index)
+    if rewrites or sizes:
+        record_factors(model, rewrites, sizes, folder)
+
+
+def _copy_other_files(source: Path, target: Path) -> None:
+    for path in judged_files(source):
+        # Other copies of the weights would stay unrepaired beside the repaired ones.
+        if path.suffix not in WEIGHT_SUFFIXES and not path.name.endswith(".bin.index.json"):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def record_factors(model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, folder: Path) -> None:
+    """An adapter for the old weights needs the same factors, so they travel with the new ones."""
+    path = folder / FACTORS_FILE
+    record: dict[str, Any] = read_json(path) if path.exists() else {"version": FACTORS_VERSION, "repairs": []}
+    if record.get("version") != FACTORS_VERSION or not isinstance(record.get("repairs"), list):
+        raise BadInput(f"{FACTORS_FILE} is not of version {FACTORS_VERSION}, so this quantgate cannot add to it.")
+    before = model.architecture.config.to_dict() | {"head_dim": model.architecture.head_dim}
+    scalings = [scaling.to_json() for rewrite in rewrites for scaling in rewrite.scalings]
+    record["repairs"].append(
+        {"scalings": scalings, "padding": {key: [before[key], size] for key, size in sizes.items()}}
+    )
+    write_json(path, record)

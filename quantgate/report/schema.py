@@ -1,0 +1,155 @@
+"""The record of a run, and its JSON form."""
+
+import json
+import math
+import platform
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Literal
+
+from quantgate import __version__
+from quantgate.core.errors import BadInput
+from quantgate.core.stored_files import from_json, reading
+
+SCHEMA = 1
+# Less fp16 headroom than this gets a warning.
+WARN_HEADROOM = 2.0
+DAMAGED_REPORT = "Move it away, or choose another output."
+Verdict = Literal["accepted", "rejected", "unvalidated"]
+LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
+DRIVERS = ("nvidia", "amdgpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    check: str
+    severity: Literal["reject", "warn"] = "reject"
+    message: str
+    advice: str | None = None
+    module: str | None = None
+    dtype: str | None = None
+    tp: int | None = None
+    prompts: str | None = None
+    server: str | None = None
+    probe: str | None = None
+    token: int | None = None  # Its position, from 0.
+    emulated: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    # None only for a server that does not tell them.
+    dtype: str | None
+    tp: int | None
+    prompts: str
+    passed: bool
+    server: str | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    # For each reference: [position, mean KL] along the probes.
+    drift: dict[str, list[list[float | None]]] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return " ".join(
+            filter(None, (self.dtype, f"TP={self.tp}" if self.tp else "", self.server and f"on {self.server}"))
+        )
+
+    def produced(self, finding: Finding) -> bool:
+        return all(getattr(finding, key) == getattr(self, key) for key in ("dtype", "tp", "prompts", "server"))
+
+
+@dataclass(kw_only=True)
+class Report:
+    schema: int = SCHEMA
+    verdict: Verdict = "unvalidated"
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    source: dict[str, Any] | None = None
+    cells: list[Cell] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[dict[str, str]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    recipe: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    device: str = ""
+    kernels: str = ""
+    seconds: dict[str, float] = field(default_factory=dict)
+    # Of the gate, on its fullest card. None without a GPU.
+    peak_gpu_bytes: int | None = None
+    quantization: dict[str, Any] | None = None
+    repair: dict[str, Any] | None = None
+    quality: dict[str, Any] = field(default_factory=dict)
+    engines: list[dict[str, Any]] = field(default_factory=list)
+    ranges: list[dict[str, Any]] = field(default_factory=list)
+    modules: list[dict[str, Any]] = field(default_factory=list)
+    answers: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def rejections(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "reject"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warn"]
+
+    def reject(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self.verdict = "rejected"
+
+    def note_fallback(self, device: str, reason: str) -> None:
+        finding = Finding(check="device", severity="warn", message=f"{device} ran PyTorch's kernels, since {reason}.")
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+    def note_gpu_peak(self, size: int | None) -> None:
+        if size is not None:
+            self.peak_gpu_bytes = max(size, self.peak_gpu_bytes or 0)
+
+    def failed_checks(self, cell: Cell) -> list[str]:
+        return list(dict.fromkeys(finding.check for finding in self.rejections if cell.produced(finding)))
+
+    def leave_unchecked(self, what: str, why: str) -> None:
+        self.unchecked.append({"what": what, "why": why})
+
+    def to_json(self) -> str:
+        content = asdict(self)
+        content["findings"] = [
+            {key: value for key, value in finding.items() if value is not None} for finding in content["findings"]
+        ]
+        return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        try:
+            text = Path(path).read_bytes()
+        except OSError as error:
+            raise BadInput(f"{path} is not a readable report: {error.strerror}.") from error
+        with reading(Path(path), DAMAGED_REPORT):
+            content = json.loads(text)
+            if content["schema"] != SCHEMA:
+                raise BadInput(f"{path} has schema {content['schema']!r:.40}; this quantgate reads {SCHEMA}.")
+            return cls.from_json(content)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Report":
+        if missing := sorted({"verdict", "cells", "findings"} - content.keys()):
+            raise KeyError(missing[0])
+        return from_json(cls, content)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def installed_versions() -> dict[str, str]:
+    found = {name: own.version for name in LIBRARIES for own in list(metadata.distributions(name=name))[:1]}
+    drivers = {name: Path("/sys/module", name, "version") for name in DRIVERS}
+    found |= {f"{name} driver": path.read_text().strip() for name, path in drivers.items() if path.exists()}
+    return {"quantgate": __version__, "python": platform.python_version(), **found}

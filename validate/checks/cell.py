@@ -1,0 +1,237 @@
+"""Decides one cell. Each test is written so that a NaN fails it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+
+import torch
+
+from quantgate.model.architecture import Architecture
+from quantgate.model.hooks import PARTIAL_SUM, Site
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding
+from quantgate.validate import limits
+from quantgate.validate.checks.collapse import Symptom, diagnose, widespread
+from quantgate.validate.checks.ranges import Ranges, describe_token
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.observers import parting_block
+from quantgate.validate.run.outcomes import Outcome
+from quantgate.validate.run.scores import FP32, SOURCE, SUBJECT, Scored, perplexity
+
+REFERENCE_NAMES = {FP32: "the same checkpoint in fp32", SOURCE: "the source model"}
+REQUANTIZE = "Check the source model, then quantize again, with more bits or a smaller group_size."
+
+
+@dataclass(frozen=True)
+class Judge:
+    architecture: Architecture
+    tokenizer: Tokenizer
+    fewest_bits: int
+    language: bool
+    source_ranges: Ranges | None
+
+    def faults(self, cases: list[tuple[Probe, Outcome]], dtype: str) -> Iterator[Finding]:
+        """One finding for each place where values first stopped being finite."""
+        firsts: dict[Site, tuple[Probe, Outcome]] = {}
+        for probe, outcome in cases:
+            if outcome.fault:
+                firsts.setdefault(outcome.fault.site, (probe, outcome))
+        for site, (probe, outcome) in list(firsts.items())[:3]:
+            assert outcome.fault
+            position = outcome.fault.position
+            token = (*probe.tokens, *outcome.answer)[position]
+            place = f"{site.place} on rank {outcome.fault.rank}" if site.place == PARTIAL_SUM else site.place
+            inherited = dtype == "fp16" and self.source_ranges and self.source_ranges.overflows(site)
+            yield Finding(
+                check="overflow",
+                message=f"The {place} of {site.module} is not finite, at "
+                f"{describe_token(self.tokenizer, probe, position, token)}."
+                + (" The source model overflows there too." if inherited else ""),
+                module=site.module,
+                probe=probe.name,
+                token=position,
+            )
+
+    def predictions(self, scored: list[Scored]) -> Iterator[Finding]:
+        """Judge the probes that stayed finite."""
+        if not scored:
+            return
+        yield from self._logits(scored)
+        yield from self.collapse(scored)
+        yield from self._drift(scored, FP32, limits.ARITHMETIC_KL, limits.ARITHMETIC_WINDOW_KL)
+        if SOURCE in scored[0].readings:
+            limit = limits.SOURCE_KL[self.fewest_bits]
+            yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
+            yield from self._recall(scored)
+            yield from self._stopping(scored)
+        if self.language:
+            yield from self._perplexity(scored)
+
+    def margins(self, scored: list[Scored]) -> dict[str, float | None]:
+        """The figures that the limits apply to, whether they pass or not."""
+        if not scored:
+            return {}
+        ill = [(own, symptom) for own in scored if (symptom := self.symptom(own.answer))]
+        figures: dict[str, float | None] = {
+            "looping_share": len(ill) / len(scored),
+            "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
+        }
+        for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
+            figures[f"window_kl_{name}"] = max(_worst_window(_divergences(own, name))[0] for own in scored)
+            figures[f"loop_entry_{name}"] = max(
+                (_entry_surprise(*case, name, self.fewest_bits) for case in ill), default=0.0
+            )
+        if SOURCE in scored[0].readings:
+            recalls = [_recall_chances(own) for own in scored if own.probe.fact]
+            for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
+                figures[key] = min((own / source for source, own in pairs if source), default=None)
+        return figures
+
+    def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
+        for own in scored:
+            if (bad := ~own.readings[SUBJECT].peak.isfinite()).any():
+                position, head = int(own.positions[bad][0]) - 1, self.architecture.family.head
+                where = describe_token(self.tokenizer, own.probe, position, (*own.probe.tokens, *own.answer)[position])
+                message = f"The output of {head} is not finite, at {where}."
+                yield Finding(check="overflow", message=message, module=head, probe=own.probe.name, token=position)
+                return
+
+    def symptom(self, answer: tuple[int, ...]) -> Symptom | None:
+        said = list(takewhile(lambda token: token not in self.tokenizer.stop_tokens, answer))
+        pieces = [self.tokenizer.decode([token], special_tokens=False) for token in said]
+        return diagnose(said, pieces, stopped=len(said) < len(answer))
+
+    def collapse(self, scored: list[Scored]) -> Iterator[Finding]:
+        symptoms = [self.symptom(own.answer) for own in scored]
+        ill = [(own, symptom) for own, symptom in zip(scored, symptoms, strict=True) if symptom]
+
+        def finding(own: Scored, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
+            offset = symptom.loop.start if symptom.loop else 0
+            return Finding(
+                check="collapse",
+                message=f"The answer to {own.probe.name!r} collapses from its token {offset}: "
+                f"{symptom.description}. {evidence}",
+                advice=advice,
+                probe=own.probe.name,
+                token=len(own.probe.tokens) + offset,
+            )
+
+        for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
+            for own, symptom in ill:
+                if not _entry_surprise(own, symptom, name, self.fewest_bits) <= 1:
+                    evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
+                    yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
+                    return
+        if not self.language:
+            return
+        # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
+        counted = [
+            (own, symptom)
+            for own, symptom in zip(scored, symptoms, strict=True)
+            if not own.probe.from_user and (not own.probe.chat or self.tokenizer.ends_turns)
+        ]
+        ill = [(own, symptom) for own, symptom in counted if symptom]
+        decayed = [case for case in ill if case[1].loop and case[1].loop.period <= case[0].probe.forbidden_period]
+        chats = [symptom for own, symptom in counted if own.probe.chat]
+        chats_fail = sum(bool(symptom and symptom.degenerate) for symptom in chats) >= limits.DEGENERATE_CHATS
+        if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
+            own, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
+            evidence = f"{len(ill)} of {len(counted)} answers collapse."
+            if SOURCE in own.readings:
+                evidence += " The source model would go there too."
+            yield finding(own, symptom, evidence, REQUANTIZE)
+
+    def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
+        mean = float(torch.cat([_divergences(own, name) for own in scored]).mean())
+        windows = [_worst_window(_divergences(own, name)) for own in scored]
+        (worst, rows), own = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
+        if mean <= mean_limit and worst <= window_limit:
+            return
+        subject, reference = (own.traces[model].at(rows) for model in (SUBJECT, name))
+        block = self.architecture.block_name(parting_block(subject, reference))
+        position = int(own.positions[rows][0])
+        yield Finding(
+            check="drift" if name == FP32 else "fidelity",
+            message=f"Predictions part from {REFERENCE_NAMES[name]}, first in {block}: KL {mean:.3g} on average "
+            f"(limit {mean_limit:g}), and {worst:.3g} from token {position} of {own.probe.name!r} "
+            f"(limit {window_limit:g}).",
+            advice=REQUANTIZE if name == SOURCE else None,
+            module=block,
+            probe=own.probe.name,
+            token=position,
+        )
+
+    def _recall(self, scored: list[Scored]) -> Iterator[Finding]:
+        for own in (own for own in scored if own.probe.fact):
+            source, subject = _recall_chances(own)
+            if _lost(source, subject):
+                yield Finding(
+                    check="recall",
+                    message=f"A fact from the start of {own.probe.name!r} is lost: the source model recalls it "
+                    f"with probability {source:.2f}, the checkpoint with {subject:.2g}.",
+                    advice="Quantize again with longer calibration samples (calibration.length), or more bits.",
+                    probe=own.probe.name,
+                    token=own.probe.fact.start,
+                )
+
+    def _stopping(self, scored: list[Scored]) -> Iterator[Finding]:
+        source, subject = _stop_chances(scored)
+        if _lost(source, subject):
+            yield Finding(
+                check="stopping",
+                message=f"Answers no longer stop: where the source model ends its turn with probability {source:.2f}, "
+                f"the checkpoint does so with {subject:.2g}.",
+                advice="Quantize again with chat messages as calibration data.",
+                probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.STOPS),
+            )
+
+    def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
+        measured, limit = (perplexity(scored, SUBJECT), self.architecture.vocabulary**limits.PERPLEXITY_EXPONENT)
+        if measured is not None and not measured <= limit:
+            source = perplexity(scored, SOURCE) if SOURCE in scored[0].readings else None
+            yield Finding(
+                check="perplexity",
+                message=f"Perplexity on plain English is {measured:.4g}, over the limit of {limit:.0f}."
+                + (f" The source model's is {source:.4g}." if source else ""),
+                advice=f"{REQUANTIZE} For a test model with random weights, set validate.language=false.",
+            )
+
+
+def _divergences(scored: Scored, reference: str) -> torch.Tensor:
+    """A first token's huge activations cancel near the end, so even healthy bf16 can be far off there."""
+    kl = scored.readings[reference].kl
+    return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
+
+
+def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, bits: int) -> float:
+    """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
+    shortfall = scored.of_answer(scored.readings[reference].shortfall)
+    entries = torch.stack([shortfall[own] for own in (symptom.loop.entries if symptom.loop else [slice(1)])])
+    # Coarse rounding makes every token less like the source's, in a loop or not.
+    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (limits.SOURCE_KL[bits] / 2 if reference == SOURCE else 0)
+    return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
+
+
+def _recall_chances(scored: Scored) -> tuple[float, float]:
+    """The source's and the subject's, or zeros if the source does not recall the fact either."""
+    rows = scored.within(scored.probe.fact)
+    source, subject = (float(scored.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
+    return (source, subject) if source >= limits.RECALLED else (0.0, 0.0)
+
+
+def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
+    """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
+    source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
+    ends = source >= limits.STOPS
+    return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
+
+
+def _lost(source: float, subject: float) -> bool:
+    return source != 0 and not subject > limits.LOST * source
+
+
+def _worst_window(kl: torch.Tensor) -> tuple[float, slice]:
+    """A probe shorter than the window counts as if zeros followed, so that one token cannot fail it."""
+    padded = torch.nn.functional.pad(kl.nan_to_num(torch.inf, torch.inf), (0, max(0, limits.WINDOW - len(kl))))
+    worst, start = padded.unfold(0, limits.WINDOW, 1).mean(-1).max(0)
+    return float(worst), slice(int(start), int(start) + limits.WINDOW)

@@ -1,0 +1,226 @@
+"""Arithmetic inside engines' kernels that overflows although every module's output fits.
+
+Nothing here runs those kernels. Their sums are emulated from the checkpoint's codes and activations.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
+from quantgate.core.transfers import upload
+from quantgate.kernels import ops
+from quantgate.model.hooks import INNER, ROTATED_KEYS, ROTATED_QUERIES, Site
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import WARN_HEADROOM, Finding
+from quantgate.validate import limits
+from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
+from quantgate.validate.run.teacher_forcing import Row
+from quantgate.validate.settings import HARDWARE, GateSettings
+
+LARGEST_4_BIT_CODE = 15
+VALUES_AT_ONCE = 1 << 24
+
+
+def _unscaled_codes(weight: PackedWeight) -> Tensor:
+    return weight.codes().float() - weight.zeros.float()[weight.groups]
+
+
+class Sums(NamedTuple):
+    """The largest sum that each row leads to, and the largest that each input enters."""
+
+    by_row: Tensor
+    by_input: Tensor
+
+
+def exllama_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
+    """Of each 8 inputs, the even and the odd ones each make a running fp16 sum of input × code.
+
+    Sums that provably stay below `notable` are not worked out, and count as zero.
+    """
+    # Under activation order, the kernel first sorts its inputs by group.
+    order, spare = weight.groups.argsort(stable=True), -x.shape[1] % 8
+    lanes = torch.nn.functional.pad(x[:, order], (0, spare)).unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1, 2)
+    codes = torch.nn.functional.pad(_unscaled_codes(weight)[order], (0, 0, 0, spare))
+    codes = codes.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 1)
+    suspects = ((lanes.abs() * codes.abs().amax(-1)).sum(-1) > notable).nonzero()
+    peaks = x.new_zeros(lanes.shape[:2])
+    for batch in suspects.split(max(1, VALUES_AT_ONCE // (4 * codes.shape[-1]))) if len(suspects) else ():
+        row, lane = batch.T
+        peaks[row, lane] = (lanes[row, lane, :, None] * codes[lane]).cumsum(1).abs().amax((1, 2))
+    by_sorted_input = peaks.amax(0).view(-1, 1, 2).expand(-1, 4, -1).flatten()
+    return Sums(peaks.amax(1), by_sorted_input[order.argsort()])
+
+
+def marlin_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
+    """With one group per output, the whole sum of input × code is rounded before it is scaled."""
+    by_row = ops.matmul(x, _unscaled_codes(weight)).abs().amax(-1)
+    return Sums(by_row, by_row.max().expand(x.shape[1]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    arithmetic: str
+    sums: Callable[[Tensor, PackedWeight, float], Sums]
+    # The most that a sum can be, over the largest input.
+    gain: float = torch.inf
+    # The weights that it is emulated for, and those of them that an engine would really give it.
+    suits: Callable[[Scheme], bool]
+    takes: Callable[[Scheme], bool]
+    engines: tuple[str, ...]
+    hardware: tuple[str, ...]
+    max_rows: int | None = None
+    way_out: str
+
+    def is_reached(self, scheme: Scheme, settings: GateSettings) -> bool:
+        served = settings.hardware in self.hardware and not set(settings.engines).isdisjoint(self.engines)
+        return served and "fp16" in settings.dtypes and self.takes(scheme)
+
+
+KERNELS = (
+    Kernel(
+        name="Exllama",
+        arithmetic="sums input × unscaled code in fp16, on batches of up to 50 tokens",
+        sums=exllama_sums,
+        gain=4 * LARGEST_4_BIT_CODE,
+        suits=lambda scheme: scheme.bits == 4,
+        takes=lambda scheme: scheme.sym and scheme.format != "awq",
+        engines=("vllm",),
+        hardware=("any", "rocm", "sm70"),
+        max_rows=50,
+        way_out="If it will be served only on NVIDIA cards from sm75 on, name one: validate.hardware=sm80.",
+    ),
+    Kernel(
+        name="Marlin",
+        arithmetic="rounds the unscaled sum to fp16 when group_size is -1",
+        sums=marlin_sums,
+        suits=lambda scheme: scheme.bits == 4 and scheme.group_size == PER_CHANNEL,
+        takes=lambda scheme: True,
+        engines=("vllm", "sglang"),
+        hardware=tuple(name for name in HARDWARE if name not in ("rocm", "sm70")),
+        way_out="Quantize again with groups, such as group_size=128.",
+    ),
+)
+
+
+class KernelOverflow:
+    """An observer of an fp32 pass over `rows`. It keeps the sums that leave less than `headroom`."""
+
+    def __init__(self, model: StoredModel, rows: Sequence[Row], headroom: float) -> None:
+        self.model, self.rows, self._notable = model, rows, limits.FP16_MAX / headroom
+        self._by_input: dict[tuple[Kernel, str], Tensor] = {}
+        self.kernel_peaks: dict[tuple[Kernel, str], Peak] = {}
+        self.score_peaks: dict[str, Peak] = {}
+        # Until the block ends: the inputs that a kernel would get, and their rows.
+        self._inputs: dict[tuple[Kernel, Site], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._rotated: dict[Site, list[Tensor]] = defaultdict(list)
+        # A decoded token can be alone in its batch, and any prompt's first tokens are a prompt too.
+        self._smallest_batch = torch.tensor([1 if row.decoded else row.position + 1 for row in rows])
+        self._consumers: dict[Site, list[str]] = defaultdict(list)
+        for name, linear in model.architecture.linears():
+            norm = name.removesuffix(linear.name) + linear.branch.norm
+            feed = Site(name, INNER[linear.branch.kind]) if linear.is_writer else Site(norm, "output")
+            # Routed experts have kernels of their own.
+            self._consumers[feed] += [name] if name in model.schemes and linear.unit.expert is None else []
+
+    def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
+        if site.place in (ROTATED_QUERIES, ROTATED_KEYS):
+            self._rotated[site].append(values)
+        for kernel in (kernel for kernel in KERNELS if self._fed(kernel, site)):
+            batches = self._smallest_batch[rows]
+            if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
+                self._inputs[kernel, site].append((values[upload(taken, values.device)], rows[taken]))
+
+    def _fed(self, kernel: Kernel, site: Site) -> list[str]:
+        return [module for module in self._consumers.get(site, ()) if kernel.suits(self.model.schemes[module])]
+
+    def _kernel_sums(self) -> None:
+        inputs, self._inputs = self._inputs, defaultdict(list)
+        peaks = [x.abs().amax() for chunks in inputs.values() for x, _ in chunks]
+        in_turn = iter(torch.stack(peaks).tolist() if peaks else ())
+        for (kernel, site), chunks in inputs.items():
+            suspects = [chunk for chunk in chunks if not next(in_turn) * kernel.gain <= self._notable]
+            for module in self._fed(kernel, site) if suspects else ():
+                weight = self.model.weight(module, suspects[0][0].device)
+                assert isinstance(weight, PackedWeight)
+                for x, rows in suspects:
+                    self._note_sums((kernel, module), kernel.sums(x, weight, self._notable), rows)
+
+    def _note_sums(self, key: tuple[Kernel, str], sums: Sums, rows: Tensor) -> None:
+        value, row = sums.by_row.nan_to_num(0.0).max(0)
+        if value > self._notable:
+            self._by_input[key] = sums.by_input.cpu().maximum(self._by_input.get(key, torch.zeros(())))
+            if key not in self.kernel_peaks or value > self.kernel_peaks[key].value:
+                self.kernel_peaks[key] = Peak(float(value), self.rows[int(rows[int(row)])])
+
+    def input_peaks(self, settings: GateSettings) -> dict[str, Tensor]:
+        """By module, the largest sum that each input enters in a kernel that may serve it."""
+        peaks: dict[str, Tensor] = {}
+        for (kernel, module), own in self._by_input.items():
+            if kernel.is_reached(self.model.schemes[module], settings):
+                peaks[module] = own.maximum(peaks.get(module, own))
+        return peaks
+
+    def finish_block(self) -> None:
+        self._kernel_sums()
+        rotated, self._rotated = self._rotated, defaultdict(list)
+        for module in {site.module for site in rotated}:
+            queries, keys = (torch.cat(rotated[Site(module, place)]) for place in (ROTATED_QUERIES, ROTATED_KEYS))
+            self._attention_scores(module, queries, keys)
+
+    def _attention_scores(self, module: str, queries: Tensor, keys: Tensor) -> None:
+        """The largest |q·k| within any probe. Eager attention rounds it before it scales or masks it."""
+        shape = (self.model.architecture.kv_heads, -1, self.model.architecture.head_dim)
+        queries, keys = queries.unflatten(1, shape), keys.unflatten(1, shape)[:, :, 0]
+        bounds = (queries.norm(dim=-1).amax(-1) * keys.norm(dim=-1).amax(0)).amax(-1)
+        suspects = (bounds > limits.FP16_MAX).nonzero()[:, 0].tolist()
+        for name in dict.fromkeys(self.rows[row].probe.name for row in suspects):
+            own_keys = keys[[index for index, row in enumerate(self.rows) if row.probe.name == name]]
+            own = torch.tensor([row for row in suspects if self.rows[row].probe.name == name])
+            for batch in own.split(max(1, VALUES_AT_ONCE // (len(own_keys) * self.model.architecture.heads))):
+                value, row = torch.einsum("qhgd,khd->qhgk", queries[batch], own_keys).abs().amax((1, 2, 3)).max(0)
+                if value > (self.score_peaks[module].value if module in self.score_peaks else limits.FP16_MAX):
+                    self.score_peaks[module] = Peak(float(value), self.rows[int(batch[int(row)])])
+
+    def table(self) -> list[dict[str, object]]:
+        return [
+            peak.entry(Site(module, f"{kernel.name} sum (emulated)"), 1)
+            for (kernel, module), peak in self.kernel_peaks.items()
+        ]
+
+    def findings(self, settings: GateSettings, tokenizer: Tokenizer) -> Iterator[Finding]:
+        def finding(module: str, peak: Peak, what: str, fatal: bool, advice: str | None) -> Finding:
+            row = peak.row
+            return Finding(
+                check="kernel",
+                severity="reject" if fatal else "warn",
+                message=f"Emulated: {what}. In {module} that reaches {peak.value:,.0f} ({peak.headroom:.2f}× "
+                f"headroom), at {describe_token(tokenizer, row.probe, row.position, row.token)}.",
+                advice=advice,
+                module=module,
+                dtype="fp16",
+                probe=row.probe.name,
+                token=row.position,
+                emulated=True,
+            )
+
+        found = []
+        for (kernel, module), peak in sorted(self.kernel_peaks.items(), key=lambda item: -item[1].value):
+            reached = kernel.is_reached(self.model.schemes[module], settings)
+            fatal = reached and peak.headroom < settings.min_headroom
+            if fatal or peak.headroom < (WARN_HEADROOM if reached else 1):
+                what = f"vLLM's {kernel.name} kernel {kernel.arithmetic}"
+                found.append(finding(module, peak, what, fatal, kernel.way_out if fatal else None))
+        yield from sorted(found, key=lambda own: own.severity)[:MAX_FINDINGS]
+        for module, peak in list(self.score_peaks.items())[:MAX_FINDINGS]:
+            what = "transformers' eager attention keeps q·k in fp16"
+            yield finding(
+                module, peak, what, False, "No rewrite can shrink scores. Use bf16, or sdpa or flash attention."
+            )

@@ -1,0 +1,1 @@
+"""Runs the checkpoint and its references on the probes."""

@@ -1,0 +1,76 @@
+"""Runs the probes in each dtype at each TP, and takes finished cells from disk after an interruption."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from quantgate.core.device import release_memory
+from quantgate.core.errors import RunFailed
+from quantgate.core.progress import Advance, Progress
+from quantgate.model.architecture import DTYPES
+from quantgate.model.residency import cache_bytes
+from quantgate.model.stored import StoredModel
+from quantgate.report.schema import Report
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.generate import generate
+from quantgate.validate.run.outcomes import Outcome, load_outcomes, outcome_file, save_outcomes
+from quantgate.validate.run.tp_launcher import run_ranks
+from quantgate.validate.run.tp_worker import FALLBACK_SUFFIX, TpJob
+from quantgate.validate.settings import GateSettings
+
+
+class RunContext(NamedTuple):
+    """How the gate goes about its work. None of it bears on the verdict."""
+
+    progress: Progress
+    # Finished cells are kept here, and taken from here after an interruption.
+    cells: Path
+    cache_gib: float | None
+
+
+@dataclass(frozen=True)
+class CellRunner:
+    model: StoredModel
+    probes: list[Probe]
+    stop_tokens: frozenset[int]
+    settings: GateSettings
+    device: torch.device
+    context: RunContext
+    report: Report
+
+    def outcomes(self) -> Iterator[tuple[tuple[str, int], list[Outcome]]]:
+        report, folder = self.report, self.context.cells
+        folder.mkdir(exist_ok=True)
+        probes = [(probe.tokens, probe.answer_tokens, probe.padding) for probe in self.probes]
+        conditions = [report.files, report.versions, report.device, report.kernels, probes]
+        for tp in self.settings.tp:
+            files = {dtype: outcome_file(folder, [*conditions, dtype, tp]) for dtype in self.settings.dtypes}
+            missing = {dtype: path for dtype, path in files.items() if load_outcomes(path) is None}
+            for dtype in (dtype for dtype in files if dtype not in missing):
+                self.context.progress.note(f"Resuming: {dtype} at TP={tp} has already run.")
+            if missing:
+                with self.context.progress.stage(
+                    f"Running {' and '.join(missing)} at TP={tp}", len(missing)
+                ) as advance:
+                    self._run_cells(tp, missing, advance)
+                release_memory()
+            for dtype, path in files.items():
+                if (outcomes := load_outcomes(path)) is None:
+                    raise RunFailed(f"The outcome of {dtype} at TP={tp} is no longer in {folder}.")
+                yield (dtype, tp), outcomes
+        for path in sorted(folder.glob(f"*{FALLBACK_SUFFIX}")):
+            report.note_fallback(path.stem, path.read_text())
+
+    def _run_cells(self, tp: int, files: dict[str, Path], advance: Advance) -> None:
+        stops, room = self.stop_tokens, cache_bytes(self.device, self.context.cache_gib, tp)
+        if tp > 1:
+            job = TpJob(self.model.folder, self.probes, stops, files, tp, max(1, torch.get_num_threads() // tp), room)
+            return self.report.note_gpu_peak(run_ranks(job, self.settings.timeout, advance))
+        for dtype, path in files.items():
+            save_outcomes(
+                generate(self.model, self.probes, stops, DTYPES[dtype], self.device, room, advance=advance), path
+            )
+        return None

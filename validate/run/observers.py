@@ -1,0 +1,70 @@
+"""What the gate keeps of a forward pass: peaks at every site, and a sketch of every block's output."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.model.decoder import Chunk
+from quantgate.model.hooks import Site
+
+SKETCH_WIDTH = 64
+
+
+class AbsmaxObserver:
+    """An observer that keeps each token's largest magnitude at each site. A NaN stays a NaN."""
+
+    def __init__(self, on_activity: Callable[[], None] = lambda: None) -> None:
+        self._seen: list[tuple[Site, Tensor, Tensor]] = []
+        self._on_activity = on_activity
+
+    def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
+        self._seen.append((site, rows, values.abs().amax(-1)))
+        self._on_activity()
+
+    def take(self) -> tuple[list[Site], Tensor, Tensor]:
+        """The sites seen since the last call, in order. Then, for each value that was not finite, its turn and row."""
+        (sites, rows, peaks), self._seen = zip(*self._seen, strict=True), []
+        bad = (~torch.cat(peaks).isfinite()).nonzero()[:, 0].cpu()
+        if not len(bad):
+            return list(sites), bad, bad
+        ends = torch.tensor([len(own) for own in rows]).cumsum(0)
+        return list(sites), torch.bucketize(bad, ends, right=True), torch.cat(rows)[bad]
+
+
+class Trace(NamedTuple):
+    """A model's state at some tokens: enough to compute its logits, and to see where two runs part."""
+
+    final: Tensor  # [tokens, width]
+    sketches: Tensor  # [tokens, blocks, SKETCH_WIDTH]
+
+    def at(self, rows: slice | list[int]) -> "Trace":
+        return Trace(self.final[rows], self.sketches[rows])
+
+    @staticmethod
+    def join(traces: list["Trace"]) -> "Trace":
+        return Trace(*(torch.cat(parts) for parts in zip(*traces, strict=True)))
+
+
+class Sketcher:
+    """Projects residuals at random to a few numbers, which keeps the angles between them."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._projection = torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+        self._sketches: list[Tensor] = []
+
+    def add(self, chunks: list[Chunk], rows: Tensor) -> None:
+        hidden = torch.cat([chunk.hidden[0] for chunk in chunks])[rows]
+        self._sketches.append(hidden.float() @ self._projection)
+
+    def finish(self, final: Tensor) -> Trace:
+        sketches, self._sketches = self._sketches, []
+        return Trace(final.cpu(), torch.nn.functional.normalize(torch.stack(sketches, dim=1), dim=-1).cpu())
+
+
+def parting_block(one: Trace, other: Trace) -> int:
+    """The first block that drives two runs apart about as much as any does."""
+    distance = (one.sketches - other.sketches).square().sum(-1).nan_to_num(4.0).mean(0).sqrt()
+    growth = distance.diff(prepend=torch.zeros(1))
+    return int((growth >= growth.max() / 2).int().argmax())

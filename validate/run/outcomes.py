@@ -1,0 +1,69 @@
+"""What a cell made of each probe, and the file that keeps it until there is a verdict."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from quantgate.checkpoint.files import flush
+from quantgate.checkpoint.tensors import save_shard
+from quantgate.model.hooks import Site
+from quantgate.validate.run.observers import Trace
+
+VERSION = 1
+
+
+class Fault(NamedTuple):
+    """The first value of a probe that was not finite."""
+
+    site: Site
+    position: int
+    rank: int
+
+
+@dataclass
+class Outcome:
+    answer: list[int] = field(default_factory=list)
+    # At the probe's scored positions, then at each token of the answer but its last.
+    traces: list[Trace] = field(default_factory=list)
+    fault: Fault | None = None
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.join(self.traces)
+
+
+def outcome_file(folder: Path, conditions: Any) -> Path:
+    """Named after all that the outcomes depend on, so that those of other files or probes are never found."""
+    return folder / f"{hashlib.sha256(json.dumps([VERSION, conditions], sort_keys=True).encode()).hexdigest()}.cell"
+
+
+def save_outcomes(outcomes: list[Outcome], path: Path) -> None:
+    tensors = {
+        f"{number}.{name}": tensor
+        for number, own in enumerate(outcomes)
+        for name, tensor in own.trace._asdict().items()
+    }
+    partial = path.with_suffix(".partial")
+    save_shard(tensors, partial, {"outcomes": json.dumps([[own.answer, own.fault] for own in outcomes])})
+    flush(partial)
+    partial.replace(path)
+
+
+def load_outcomes(path: Path) -> list[Outcome] | None:
+    """None if the cell must be run."""
+    try:
+        with safe_open(path, "pt") as file:
+            return [
+                Outcome(
+                    answer,
+                    [Trace(*(file.get_tensor(f"{number}.{name}").clone() for name in Trace._fields))],
+                    fault and Fault(Site(*fault[0]), *fault[1:]),
+                )
+                for number, (answer, fault) in enumerate(json.loads(file.metadata()["outcomes"]))
+            ]
+    except (FileNotFoundError, SafetensorError):
+        return None

@@ -1,0 +1,110 @@
+"""The two references, and what they make of any answer."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from quantgate.core.progress import Progress
+from quantgate.model.decoder import Decoder
+from quantgate.model.hooks import Hooks, Site
+from quantgate.model.stored import StoredModel
+from quantgate.report.schema import WARN_HEADROOM, Finding
+from quantgate.validate import limits
+from quantgate.validate.checks.kernel_overflow import KernelOverflow
+from quantgate.validate.checks.ranges import Peak, Ranges
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.scores import FP32, SOURCE, Scored, View, score
+from quantgate.validate.run.teacher_forcing import Answer, Row, Run, TeacherForcedBatch, run_teacher_forced
+from quantgate.validate.settings import GateSettings
+
+
+class References:
+    """The checkpoint in fp32 shows what a dtype or TP did; the source shows what quantization did."""
+
+    def __init__(
+        self,
+        model: StoredModel,
+        source: StoredModel | None,
+        forced: TeacherForcedBatch,
+        stop_tokens: frozenset[int],
+        settings: GateSettings,
+        reach: float,
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        self.forced, self.stop_tokens = forced, stop_tokens
+        self.ranges = Ranges(model, forced.rows, settings.tp)
+        self.kernel_overflow = KernelOverflow(model, forced.rows, max(reach, settings.min_headroom, WARN_HEADROOM))
+        self.source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
+
+        def observe(site: Site, values: torch.Tensor, rows: torch.Tensor) -> None:
+            self.ranges(site, values, rows)
+            self.kernel_overflow(site, values, rows)
+
+        def finish_block(index: int) -> None:
+            self.ranges.collect()
+            self.kernel_overflow.finish_block()
+            advance(1)
+
+        with progress.stage("Ranges and fp32 reference", model.architecture.num_layers) as advance:
+            self._runs = {FP32: run_teacher_forced(model, forced, device, hooks := Hooks(observe, True), finish_block)}
+        self.ranges.collect()
+        self.ranges.idle_experts = hooks.idle_experts
+        if source and (source_ranges := self.source_ranges):
+
+            def finish_source_block(index: int) -> None:
+                source_ranges.collect()
+                advance(1)
+
+            with progress.stage("Source model", source.architecture.num_layers) as advance:
+                self._runs[SOURCE] = run_teacher_forced(
+                    source, forced, device, Hooks(source_ranges, True), finish_source_block
+                )
+            source_ranges.collect()
+
+    def score(self, probe: Probe, cases: Sequence[tuple[Answer, View | None]]) -> list[Scored]:
+        def views(answer: Answer) -> dict[str, View]:
+            return {name: self._view(name, probe, answer) for name in self._runs}
+
+        model, scored = self.ranges.model.architecture, score(probe, cases, views, self.stop_tokens)
+        for own in scored:
+            value, row = own.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
+            position = int(own.positions[row]) - 1
+            where = Row(probe, position, (*probe.tokens, *own.answer)[position])
+            self.ranges.add(
+                Site(model.family.head, "output"), Peak(float(value) * model.family.logit_divisor(model.config), where)
+            )
+        return scored
+
+    def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
+        return self._runs[name].decoder, self.forced.pick(self._runs[name].trace, probe, answer)
+
+    def kl_from(self, other: "References") -> float:
+        """Between two checkpoints in fp32, over the prompts that both were given."""
+
+        def divergence(probe: Probe) -> torch.Tensor:
+            cases, theirs = [((), self._view(FP32, probe))], {FP32: other._view(FP32, probe)}
+            return score(probe, cases, lambda answer: theirs, self.stop_tokens)[0].readings[FP32].kl
+
+        return float(torch.cat([divergence(probe) for probe in self.forced.probes]).mean())
+
+    def unload(self) -> None:
+        """Free the heads. They are read again if need be."""
+        for name, (decoder, trace) in self._runs.items():
+            self._runs[name] = Run(Decoder(decoder.model, decoder.dtype, decoder.device), trace)
+
+
+def quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:
+    advice = "More bits, a smaller group_size, or method=gptq with effort=full lose less."
+    for key, name, limit in (
+        ("kl_source", "KL", settings.max_kl),
+        ("perplexity", "perplexity", settings.max_perplexity),
+    ):
+        measured = quality.get(key)
+        if limit is not None and not (measured is not None and measured <= limit):
+            figure = "could not be measured" if measured is None else f"is {measured:.4g}"
+            message = f"On {text}, the {name} {figure}; validate.max_{name.lower()} is {limit:g}."
+            yield Finding(check="quality", message=message, advice=advice)
+    if settings.max_kl is None and (kl := quality.get("kl_source")) is not None and not kl <= limits.WARN_SOURCE_KL:
+        message = f"On {text}, the KL from the source model is {kl:.3g}, which is a noticeable loss."
+        yield Finding(check="quality", severity="warn", message=message, advice=advice)

@@ -1,0 +1,137 @@
+"""Compares predictions token by token, a few rows of logits at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantgate.model.decoder import Decoder
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.observers import Trace
+from quantgate.validate.run.teacher_forcing import Answer
+
+LOGITS_AT_ONCE = 1 << 22
+# With fewer, reading a large head takes longer than multiplying by it.
+MIN_ROWS_AT_ONCE = 64
+SUBJECT, FP32, SOURCE = "subject", "fp32", "source"
+View = tuple[Decoder, Trace]
+
+
+class TokenStats(NamedTuple):
+    """What one model predicts at each scored position."""
+
+    logprob: Tensor  # Of the token that came next.
+    shortfall: Tensor  # How far that lies below the model's own choice.
+    choice: Tensor
+    stop: Tensor  # The probability of any stop token.
+    kl: Tensor  # The subject's divergence from this model.
+    peak: Tensor  # The largest logit in magnitude.
+
+
+class Scored(NamedTuple):
+    probe: Probe
+    answer: Answer
+    # Of the token that each reading predicts.
+    positions: Tensor
+    traces: Mapping[str, Trace]
+    readings: dict[str, TokenStats]
+
+    def within(self, positions: range) -> Tensor:
+        end = min(positions.stop, len(self.probe.tokens))
+        return (self.positions >= positions.start) & (self.positions < end)
+
+    def of_answer(self, values: Tensor) -> Tensor:
+        return values[len(values) - len(self.answer) :]
+
+
+def score(
+    probe: Probe,
+    cases: Sequence[tuple[Answer, View | None]],
+    references: Callable[[Answer], dict[str, View]],
+    stop_tokens: frozenset[int],
+) -> list[Scored]:
+    """Each case is an answer and the subject that gave it, or None for the checkpoint in fp32.
+
+    A reference's logits are worked out once for the prompt, and once for each distinct answer.
+    """
+    lead = len(probe.scored) - 1
+    following = [probe.tokens[position + 1] for position in probe.scored[:lead]]
+    prompts = _read(0, following, references(()), [subject for _, subject in cases], stop_tokens)
+    scored = {}
+    for answer in dict.fromkeys(answer for answer, _ in cases):
+        numbers, views = [number for number, case in enumerate(cases) if case[0] == answer], references(answer)
+        positions = torch.tensor([*probe.scored, *range(len(probe.tokens), len(probe.tokens) + len(answer) - 1)]) + 1
+        # Without an answer, nothing follows the prompt. That reading lies outside every `within`.
+        endings = _read(lead, list(answer or (0,)), views, [cases[number][1] for number in numbers], stop_tokens)
+        for number, ending in zip(numbers, endings, strict=True):
+            columns = {name: zip(*prompts[number][name], *ending[name], strict=True) for name in ending}
+            readings = {name: TokenStats(*(torch.cat(column).cpu() for column in own)) for name, own in columns.items()}
+            traces = {name: trace for name, (_, trace) in {SUBJECT: cases[number][1] or views[FP32], **views}.items()}
+            scored[number] = Scored(probe, answer, positions, traces, readings)
+    return [scored[number] for number in range(len(cases))]
+
+
+def _read(
+    first: int, following: list[int], references: dict[str, View], subjects: list[View | None], stops: frozenset[int]
+) -> list[dict[str, list[TokenStats]]]:
+    """For each subject, the readings of the rows from `first` on, in pieces."""
+    vocabulary = references[FP32][0].architecture.vocabulary
+    known_stops, step = (
+        [own for own in stops if 0 <= own < vocabulary],
+        max(MIN_ROWS_AT_ONCE, LOGITS_AT_ONCE // vocabulary),
+    )
+    parts: list[dict[str, list[TokenStats]]] = [{name: [] for name in (SUBJECT, *references)} for _ in subjects]
+    for start in range(0, len(following), step):
+        tokens = torch.tensor(following[start : start + step])
+        rows = slice(first + start, first + start + len(tokens))
+        known = {name: _predict(view, rows, tokens, known_stops) for name, view in references.items()}
+        chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
+        for own, subject in zip(parts, subjects, strict=True):
+            theirs, reading = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
+            own[SUBJECT].append(reading)
+            for name, (logprobs, reading) in known.items():
+                own[name].append(reading._replace(kl=(logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)))
+    return parts
+
+
+def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tuple[Tensor, TokenStats]:
+    logits = view[0].logits(view[1].final[rows]).float()
+    logprobs = logits.log_softmax(-1)
+    best, choice = logprobs.max(-1)
+    logprob = logprobs.gather(1, following[:, None].to(logits.device))[:, 0]
+    peak, stop = torch.maximum(logits.amax(-1), -logits.amin(-1)), logprobs[:, stops].exp().sum(-1)
+    return logprobs, TokenStats(logprob, best - logprob, choice, stop, torch.zeros_like(best), peak)
+
+
+def perplexity(scored: list[Scored], model: str) -> float | None:
+    """On the plain English among the probes."""
+    logprobs = [own.readings[model].logprob[own.within(own.probe.prose)] for own in scored]
+    return float((-torch.cat(logprobs).double().mean()).exp()) if sum(map(len, logprobs)) else None
+
+
+def summarize(scored: list[Scored]) -> dict[str, float | None]:
+    if not scored:
+        return {}
+    metrics = {"perplexity": perplexity(scored, SUBJECT)}
+    choices = torch.cat([own.readings[SUBJECT].choice for own in scored])
+    for name in [name for name in scored[0].readings if name != SUBJECT]:
+        readings = [own.readings[name] for own in scored]
+        metrics[f"kl_{name}"] = float(torch.cat([reading.kl for reading in readings]).mean())
+        agreed = torch.cat([reading.choice for reading in readings]) == choices
+        metrics[f"top1_{name}"] = float(agreed.float().mean())
+        metrics[f"perplexity_{name}"] = perplexity(scored, name)
+    return metrics
+
+
+def drift_by_position(scored: list[Scored], bins: int = 16) -> dict[str, list[list[float | None]]]:
+    if not scored:
+        return {}
+    positions = torch.cat([own.positions for own in scored])
+    which = positions * bins // (positions.max() + 1)
+    curves: dict[str, list[list[float | None]]] = {}
+    for name in [name for name in scored[0].readings if name != SUBJECT]:
+        kl = torch.cat([own.readings[name].kl for own in scored])
+        members = [which == number for number in which.unique()]
+        curves[name] = [[round(float(positions[own].float().mean())), float(kl[own].mean())] for own in members]
+    return curves

@@ -1,0 +1,84 @@
+"""One teacher-forced fp32 pass over every prompt and every answer that a cell gave."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.decoder import Chunk, Decoder
+from quantgate.model.hooks import Hooks
+from quantgate.model.stored import StoredModel
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.observers import Sketcher, Trace
+
+Answer = tuple[int, ...]
+
+
+class Row(NamedTuple):
+    """Where one token of the pass comes from."""
+
+    probe: Probe
+    position: int
+    token: int
+
+    @property
+    def decoded(self) -> bool:
+        return self.position >= len(self.probe.tokens)
+
+
+class TeacherForcedBatch:
+    """The probes and their distinct answers, end to end. Answers share their prompt's keys and values."""
+
+    def __init__(self, probes: list[Probe], answers: Mapping[str, Iterable[Answer]]) -> None:
+        self.probes = probes
+        self.spans: list[Span] = []
+        self.rows: list[Row] = []
+        self.scored_rows: list[int] = []
+        self._picks: dict[tuple[str, Answer], list[int]] = {}
+        for probe in probes:
+            own = sorted({(), *answers.get(probe.name, ())})
+            cache = KvCache(len(probe.tokens) + len(max(own, key=len)), probe.padding)
+            prompt = self._append(probe, probe.tokens, 0, probe.scored, cache)
+            for answer in own:
+                fed = answer[:-1]
+                rest = self._append(probe, fed, len(probe.tokens), list(range(len(fed))), cache) if fed else []
+                self._picks[probe.name, answer] = prompt + rest
+
+    def _append(self, probe: Probe, tokens: Answer, start: int, scored: list[int], cache: KvCache) -> list[int]:
+        picks = list(range(len(self.scored_rows), len(self.scored_rows) + len(scored)))
+        self.scored_rows += [len(self.rows) + row for row in scored]
+        self.rows += [Row(probe, start + offset, token) for offset, token in enumerate(tokens)]
+        self.spans.append(Span(len(tokens), start, cache))
+        return picks
+
+    def pick(self, trace: Trace, probe: Probe, answer: Answer) -> Trace:
+        """The part of the whole pass's trace that lines up with one outcome's."""
+        return trace.at(self._picks[probe.name, answer])
+
+
+class Run(NamedTuple):
+    decoder: Decoder
+    trace: Trace
+
+
+def run_teacher_forced(
+    model: StoredModel,
+    forced: TeacherForcedBatch,
+    device: torch.device,
+    hooks: Hooks,
+    after_block: Callable[[int], None],
+) -> Run:
+    """Holds one block at a time, so it suits a source too large to generate with."""
+    decoder = Decoder(model, torch.float32, device, hooks=hooks)
+    sketcher, rows = (Sketcher(model.architecture.hidden_size, device), torch.tensor(forced.scored_rows, device=device))
+
+    def finish_block(index: int, chunks: list[Chunk]) -> None:
+        sketcher.add(chunks, rows)
+        for span in forced.spans:
+            if span.cache:
+                span.cache.blocks.clear()
+        after_block(index)
+
+    final = decoder.forward(forced.spans, [row.token for row in forced.rows], finish_block)
+    return Run(decoder, sketcher.finish(final[rows]))

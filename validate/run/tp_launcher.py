@@ -1,0 +1,133 @@
+"""Starts the tensor-parallel ranks, watches them, and leaves none behind."""
+
+import json
+import os
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import quantgate
+from quantgate.core.errors import RunFailed, quoted
+from quantgate.core.progress import Advance
+from quantgate.validate.run.tp_worker import JOB_FILE, PEAK_SUFFIX, TpJob, main
+
+# Importing torch from a cold disk gives no sign of life, whatever `validate.timeout` is.
+STARTUP_SECONDS = 120
+
+
+def run_ranks(job: TpJob, timeout: float, advance: Advance) -> int | None:
+    """Return the ranks' peak bytes on the fullest GPU, if they use any. `advance` gets 1 in all for each dtype."""
+    with tempfile.TemporaryDirectory(prefix="quantgate-") as name, ExitStack() as stack:
+        scratch, (lifeline, held) = Path(name), os.pipe()
+        for descriptor in (lifeline, held):
+            stack.callback(os.close, descriptor)
+        (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
+        ranks: list[tuple[Process, int]] = []
+        for index in range(job.tp):
+            listen, speak = os.pipe()
+            stack.callback(os.close, listen)
+            with open(speak, "wb"), (scratch / f"rank{index}.log").open("wb") as log:  # noqa: PTH123
+                start = partial(Fork, held) if can_fork(job) else _spawn
+                ranks.append((process := start(scratch, index, lifeline, speak, log.fileno()), listen))
+                stack.callback(process.wait)
+                stack.callback(process.kill)
+        _supervise(ranks, scratch, timeout, advance)
+        peaks: Counter[str] = Counter()
+        for path in scratch.glob(f"*{PEAK_SUFFIX}"):
+            peaks.update(json.loads(path.read_text()))
+        return max(peaks.values(), default=None)
+
+
+def can_fork(job: TpJob) -> bool:
+    """A fork spares each rank seconds of imports. CUDA, OpenMP's threads and a process group do not survive one."""
+    return sys.platform == "linux" and job.threads == 1 and not (torch.cuda.is_available() or dist.is_initialized())
+
+
+class Fork:
+    """A forked rank, with as much of Popen as the supervisor uses."""
+
+    def __init__(self, held: int, scratch: Path, index: int, lifeline: int, speak: int, log: int) -> None:
+        self._code: int | None = None
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.close(held)
+                for standard, descriptor in enumerate((lifeline, log, log)):
+                    os.dup2(descriptor, standard)
+                main(scratch, index, speak)
+            finally:
+                os._exit(1)
+
+    def poll(self, options: int = os.WNOHANG) -> int | None:
+        if self._code is None and (ended := os.waitpid(self._pid, options))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    def wait(self) -> int | None:
+        return self.poll(0)
+
+    def kill(self) -> None:
+        if self._code is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+
+Process = Fork | subprocess.Popen[bytes]
+
+
+def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> Process:
+    # The rank must import this very copy of quantgate, installed or not.
+    launcher = (
+        "import runpy, sys; sys.path.append(sys.argv.pop()); "
+        "runpy.run_module('quantgate.validate.run.tp_worker', run_name='__main__')"
+    )
+    arguments = [str(scratch), str(index), str(speak), str(Path(quantgate.__file__).parents[1])]
+    command = [sys.executable, "-P", "-c", launcher, *arguments]
+    return subprocess.Popen(command, stdin=lifeline, stdout=log, stderr=log, pass_fds=[speak])
+
+
+def _supervise(ranks: list[tuple[Process, int]], scratch: Path, timeout: float, advance: Advance) -> None:
+    label = f"TP={len(ranks)}"
+    patience, heard = max(timeout, STARTUP_SECONDS), time.monotonic()
+    with selectors.DefaultSelector() as pipes:
+        for index, (_, pipe) in enumerate(ranks):
+            pipes.register(pipe, selectors.EVENT_READ, index)
+        while True:
+            for key, _ in pipes.select(0.1):
+                beats = os.read(key.fd, 1 << 16).split()
+                if not beats:
+                    pipes.unregister(key.fd)
+                    continue
+                patience, heard = timeout, time.monotonic()
+                if key.data == 0:
+                    advance(sum(map(float, beats)))
+            codes = [process.poll() for process, _ in ranks]
+            if failed := [(code, index) for index, code in enumerate(codes) if code]:
+                # A rank that was killed takes the others down with a plain error, so blame it first.
+                code, index = min(failed)
+                raise RunFailed(f"{label}: rank {index} {_cause_of_death(code, scratch / f'rank{index}.log')}")
+            if all(code == 0 for code in codes):
+                return
+            if time.monotonic() - heard > patience:
+                raise RunFailed(
+                    f"{label}: a rank hangs; none has made progress for {patience:.0f} s. "
+                    "If the machine is only slow, raise validate.timeout."
+                )
+
+
+def _cause_of_death(code: int, log: Path) -> str:
+    if code < 0:
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return f"was killed by signal {-code} ({signal.strsignal(-code)}){hint}."
+    last_lines = log.read_text(errors="replace").strip().splitlines()[-5:]
+    return f"died with exit code {code}. Its last words:" + quoted("\n".join(last_lines))

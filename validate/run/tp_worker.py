@@ -1,0 +1,119 @@
+"""The program of one tensor-parallel rank. `ranks.py` starts and supervises it."""
+
+import json
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from quantgate.validate.probes import Probe
+
+JOB_FILE = "job.pickle"
+FALLBACK_SUFFIX = ".fallback"
+PEAK_SUFFIX = ".peak"
+SECONDS_BETWEEN_BEATS = 0.2
+
+
+@dataclass(frozen=True)
+class TpJob:
+    folder: Path
+    probes: "list[Probe]"
+    stop_tokens: frozenset[int]
+    # By dtype, the file for its outcomes.
+    results: dict[str, Path]
+    tp: int
+    threads: int
+    keep_bytes: int
+
+
+class Heartbeat:
+    """Sends the work done to the supervisor. Only the working thread calls it, so a hang silences it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._unsent, self._sent_at = descriptor, 0.0, 0.0
+
+    def __call__(self, amount: float) -> None:
+        self._unsent += amount
+        if (now := time.monotonic()) - self._sent_at >= SECONDS_BETWEEN_BEATS:
+            os.write(self._descriptor, f"{self._unsent}\n".encode())
+            self._unsent, self._sent_at = 0.0, now
+
+
+def _exit_with_supervisor() -> None:
+    """Standard input is a pipe that closes however the supervisor ends, even by SIGKILL."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(scratch: Path, index: int, beat_descriptor: int) -> NoReturn:
+    """It skips Python's own exit, which takes torch a second, and in a fork would run the supervisor's clean-up."""
+    code = 1
+    try:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+        _work(scratch, index, Heartbeat(beat_descriptor))
+        code = 0
+    except BaseException:
+        os.write(2, traceback.format_exc().encode())
+    finally:
+        os._exit(code)
+
+
+def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from quantgate.core.collectives import SharedMemoryAllGather, nccl_all_gather
+    from quantgate.core.device import default_device, gpu_peak
+    from quantgate.kernels import ops
+    from quantgate.model.architecture import DTYPES
+    from quantgate.model.sharding import Rank
+    from quantgate.model.stored import StoredModel
+    from quantgate.validate.run.generate import generate
+    from quantgate.validate.run.outcomes import save_outcomes
+
+    # The supervisor wrote this, in a folder that only its user can open.
+    job: TpJob = pickle.loads((scratch / JOB_FILE).read_bytes())
+    torch.set_num_threads(job.threads)
+    device = default_device(index)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if reason := ops.fallback(device):
+        next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
+    model = StoredModel(job.folder)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    has_own_gpu = torch.cuda.device_count() >= job.tp
+    dist.init_process_group(
+        "nccl" if has_own_gpu else "gloo",
+        store=dist.FileStore(str(scratch / "rendezvous"), job.tp),
+        rank=index,
+        world_size=job.tp,
+        # The supervisor decides what counts as a hang.
+        timeout=timedelta(days=1),
+    )
+    all_gather = nccl_all_gather if has_own_gpu else SharedMemoryAllGather(scratch / "slots", index, job.tp)
+    rank = Rank(index, job.tp, all_gather)
+    beat(0)
+    for dtype, path in job.results.items():
+        with torch.no_grad():
+            outcomes = generate(model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat)
+        if index == 0:
+            save_outcomes(outcomes, path)
+    if (peak := gpu_peak(device)) is not None:
+        (scratch / f"rank{index}{PEAK_SUFFIX}").write_text(json.dumps({str(device): peak}))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,1 @@
+"""Starts, asks and judges an OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Checks that read the files and run nothing."""

@@ -1,0 +1,156 @@
+"""What the files alone give away, before anything runs."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import torch
+
+from quantgate.checkpoint.files import INDEX
+from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.tensors import module_of
+from quantgate.core.errors import DamagedCheckpoint
+from quantgate.model.architecture import CONFIG_DTYPES
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding
+from quantgate.validate import limits
+from quantgate.validate.settings import GateSettings
+
+DAMAGE = "files"
+MISLABEL = "labels"
+
+
+def damage(error: DamagedCheckpoint) -> Finding:
+    """A checkpoint with such a finding cannot be run."""
+    advice = "Download or copy the checkpoint again; if it is still damaged, make it again."
+    return Finding(check=DAMAGE, message=str(error), module=error.module, advice=advice)
+
+
+def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.device) -> Iterator[Finding]:
+    if defects := list(model.defects()):
+        yield from map(damage, defects)
+        return
+    if model.quantization and not model.schemes:
+        message = "config.json has a quantization_config, but no module is stored quantized."
+        yield Finding(check=MISLABEL, message=message, advice="Remove quantization_config.")
+    yield from _values(model, settings)
+    yield from _tied_head(model)
+    offsets = {}
+    for module, scheme in model.schemes.items():
+        try:
+            weight = model.weight(module, device)
+        except DamagedCheckpoint as error:
+            yield damage(error)
+            continue
+        assert isinstance(weight, PackedWeight)
+        yield from _packed(module, weight, scheme)
+        if not scheme.sym and scheme.bits <= 4:
+            offsets[module] = float(weight.codes().float().mean() - weight.zeros.float().mean())
+    # Trained weights average next to nothing, so a whole step is a mistake in the zero points.
+    if offsets and abs(offset := median(offsets.values())) > limits.ZERO_POINT_BIAS:
+        yield Finding(
+            check=MISLABEL,
+            message=f"The codes lie {offset:+.2f} steps from their zero points on average, so the zero points "
+            "are not stored in the convention that the config names.",
+            advice="For GPTQ, check checkpoint_format: gptq stores each zero point minus one, gptq_v2 as it is.",
+            module=next(iter(offsets)),
+        )
+
+
+def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
+    for name, header in model.tensors.headers.items():
+        if name in model.specs and header.dtype in ("F16", "BF16", "F32"):
+            tensor = model.tensors.load(name)
+            peak = torch.maximum(tensor.amax(), -tensor.amin())
+            if not peak.isfinite():
+                yield damage(DamagedCheckpoint(f"{name} holds NaN or infinity.", module_of(name)))
+            elif peak.half().isinf():
+                yield Finding(
+                    check="range",
+                    severity="reject" if "fp16" in settings.dtypes else "warn",
+                    message=f"{name} holds {float(peak):,.0f}, which becomes infinite when loaded as fp16.",
+                    module=module_of(name),
+                    dtype="fp16",
+                )
+
+
+def _tied_head(model: StoredModel) -> Iterator[Finding]:
+    family = model.architecture.family
+    head, embedding = f"{family.head}.weight", f"{family.embedding}.weight"
+    if model.tied and head in model.tensors:
+        own = model.tensors.load(head)
+        if not torch.equal(own, model.tensors.load(embedding).to(own.dtype)):
+            message = f"The config ties {head} to the embedding, but they differ. Engines disagree on which counts."
+            yield Finding(check=MISLABEL, message=message, module=family.head)
+
+
+def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Finding]:
+    inputs = weight.shape[0]
+    in_order = consecutive_groups(inputs, scheme.group_length(inputs), weight.groups.device)
+    if not torch.equal(weight.groups.sort().values, in_order):
+        message = f"The g_idx of {module} does not put {scheme.group_length(inputs)} inputs in each group."
+        # To run it, every group would be padded to the largest.
+        lopsided = weight.groups.bincount().max() > 2 * scheme.group_length(inputs)
+        yield Finding(check=DAMAGE if lopsided else MISLABEL, message=message, module=module)
+    elif not scheme.act_order and not torch.equal(weight.groups, in_order):
+        yield Finding(
+            check=MISLABEL,
+            message=f"The g_idx of {module} is shuffled, but the config says desc_act: false. Engines then "
+            "ignore g_idx, and use the wrong scales without an error.",
+            advice="Quantize again with static_groups=true.",
+            module=module,
+        )
+    if scheme.sym and (wrong := weight.zeros[weight.zeros != scheme.middle_code]).numel():
+        yield Finding(
+            check=MISLABEL,
+            message=f"The config calls {module} symmetric, which means a zero point of {scheme.middle_code}, "
+            f"but the stored ones read as {int(wrong[0])}. Engines disagree on which counts.",
+            advice="Check sym and checkpoint_format: gptq stores each zero point minus one, gptq_v2 as it is.",
+            module=module,
+        )
+    if (weight.scales < 0).any():
+        message = f"{module} has negative scales, which vLLM's Marlin misreads when run with int8 activations."
+        yield Finding(check="scales", severity="warn", message=message, module=module)
+    vanished = weight.scales.half() == 0
+    if vanished.any() and (vanished[weight.groups] & (weight.codes() != weight.zeros[weight.groups])).any():
+        message = f"{module} has {int(vanished.sum()):,} scales that are zero in fp16, so their weights are lost."
+        yield Finding(check="scales", severity="warn", message=message, module=module)
+
+
+def audit_metadata(model: StoredModel, tokenizer: Tokenizer, settings: GateSettings) -> Iterator[Finding]:
+    def warning(message: str) -> Finding:
+        return Finding(check="metadata", severity="warn", message=message)
+
+    architecture, config = model.architecture, model.architecture.stored_config
+    expected = [f"{architecture.family.class_prefix}ForCausalLM"]
+    if config.get("architectures") is None:
+        yield warning("config.json has no `architectures`, by which vLLM picks the model's code.")
+    elif config["architectures"] != expected:
+        message = f"config.json names {config['architectures']!r:.80}, but its model_type means {expected}."
+        yield Finding(check=MISLABEL, message=message)
+    if config.get("auto_map"):
+        yield warning("config.json points to custom code. It was not run; transformers' own blocks were.")
+    if architecture.stored_dtype not in [CONFIG_DTYPES[dtype] for dtype in settings.dtypes]:
+        yield warning(
+            f"config.json gives the dtype as {architecture.stored_dtype!r:.40}, which was not validated. "
+            f"Name the dtype when you serve it: {' or '.join(CONFIG_DTYPES[dtype] for dtype in settings.dtypes)}."
+        )
+    for path in sorted(model.folder.glob("*.safetensors")):
+        if path.name not in model.tensors.files:
+            indexed = (model.folder / INDEX).exists()
+            yield Finding(
+                check=MISLABEL,
+                severity="warn" if indexed else "reject",
+                message=f"{path.name} is stray. "
+                + ("It was not judged." if indexed else "With no index, vLLM loads it."),
+                advice="Delete it, or move it elsewhere.",
+            )
+    if (beyond := len(tokenizer.backend) - architecture.vocabulary) > 0:
+        yield warning(f"The tokenizer has {beyond:,} tokens that the embedding has no row for.")
+    if not tokenizer.stop_tokens:
+        yield warning("The checkpoint names no stop token, so every answer runs to the length limit.")
+    elif tokenizer.has_chat_template and not tokenizer.ends_turns:
+        yield warning("The chat template ends an answer with no stop token, so chat answers will not stop.")
+    if limit := tokenizer.stored_truncation():
+        yield warning(f"tokenizer.json cuts every text to {limit} tokens.")
