@@ -9,7 +9,7 @@ INTEROP := .venv-interop
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit
+	rehearse bench-depth kills gpu-check projection bench-audit families
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -77,6 +77,9 @@ projection: install
 
 bench: install $(PEERS)
 	@set -f; PYTHONPATH=tests $(VENV)/bin/python benchmarks/bench.py $(ARGS)
+
+families: install
+	@OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(VENV)/bin/python benchmarks/families.py $(ARGS)
 
 zoo: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)

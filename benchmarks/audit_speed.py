@@ -29,9 +29,7 @@ DEPTHS, MOST_GROWTH = (2, 20), 12
 
 def save_mixture(folder, depth):
     config = MIXTURE | {"num_hidden_layers": depth}
-    model = Architecture(config)
-    shapes = {f"{name}.weight": (linear.outputs, linear.inputs) for name, linear in model.linears()}
-    shapes |= model.outer_tensors() | model.small_tensors()
+    shapes = Architecture(config).tensor_shapes()
     save_file(
         {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()},
         save_description(folder, config) / "model.safetensors",

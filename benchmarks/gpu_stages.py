@@ -18,7 +18,7 @@ from quantgate.core.device import default_device, describe
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.model.attention import Span
-from quantgate.model.decoder import Chunk, Decoder
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import installed_versions
 
@@ -145,12 +145,13 @@ def tf32(check):
     """One block's pass with and without tensor cores."""
     save_model(folder := check.work / "model", check.config(1) | {"vocab_size": 2048})
     hidden = torch.randn(4096 if check.on_gpu else 256, check.config(1)["hidden_size"], device=check.device)
-    chunk, written, seconds = Chunk([Span(len(hidden) // 2)] * 2, hidden[None]), {}, {}
+    tokens, written, seconds = torch.zeros(1, len(hidden), dtype=torch.long), {}, {}
     for name in ("fp32", "tf32"):
-        decoder = Decoder(StoredModel(folder), torch.float32, check.device, editable=True, tf32=name == "tf32")
-        module, context = decoder.block(0).module, decoder.context(chunk, 0)
-        seconds[name] = gpu_rates.seconds(check.device, module, chunk.hidden, **context)
-        written[name] = module(chunk.hidden, **context) - chunk.hidden
+        runner = Runner(StoredModel(folder), torch.float32, check.device, editable=True, tf32=name == "tf32")
+        runner.shell.record(chunk := runner.shell.chunk([Span(len(hidden) // 2)] * 2, tokens))
+        call = (0, runner.block(0).module, hidden[None])
+        seconds[name] = gpu_rates.seconds(check.device, chunk.call, *call)
+        written[name] = chunk.call(*call) - hidden
     error = float((written["tf32"] - written["fp32"]).norm() / written["fp32"].norm())
     check.note(pass_seconds=seconds, relative_error=error)
     if not error <= MAX_TF32_ERROR:

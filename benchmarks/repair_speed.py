@@ -29,11 +29,11 @@ def make(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     architecture = Architecture(config)
     files, kind = (
-        [shard_name(number + 1, architecture.depth + 1) for number in range(architecture.depth + 1)],
+        [shard_name(number + 1, architecture.num_layers + 1) for number in range(architecture.num_layers + 1)],
         torch.bfloat16,
     )
     block = {}
-    for linear in architecture.block_linears(0):
+    for linear in architecture.layouts[0].linears.values():
         inputs, outputs = linear.inputs, linear.outputs
         if "quantization_config" in config:
             block[f"{linear.name}.qweight"] = torch.randint(2**31, (inputs // 8, outputs), dtype=torch.int32)
@@ -41,12 +41,16 @@ def make(folder, config):
             block[f"{linear.name}.scales"] = torch.rand(inputs // 128, outputs).half() / 100
         else:
             block[f"{linear.name}.weight"] = torch.randn(outputs, inputs, dtype=kind) / 50
-        block[f"{linear.branch.norm}.weight"] = torch.ones(architecture.width, dtype=kind)
-    for index in range(architecture.depth):
+    block |= {name: torch.ones(held.shape, dtype=kind) for name, held in architecture.layouts[0].tensors.items()}
+    for index in range(architecture.num_layers):
         save_shard(
             {f"{architecture.block_name(index)}.{name}": own for name, own in block.items()}, folder / files[index]
         )
-    outer = {name: torch.randn(shape, dtype=kind) for name, shape in architecture.outer_tensors().items()}
+    outer = {
+        name: torch.randn(shape, dtype=kind)
+        for name, shape in architecture.tensor_shapes().items()
+        if ".layers." not in name
+    }
     save_shard(outer, folder / files[-1])
     write_index(folder, files)
     return sum((folder / name).stat().st_size for name in files)
@@ -54,7 +58,7 @@ def make(folder, config):
 
 def repair(source, target, sizes):
     model = StoredModel(source)
-    writers = [name for name, linear in model.architecture.linears() if linear.is_writer]
+    writers = [name for name, linear in model.architecture.linears() if linear.writes]
     scalings = [Scaling(name, "outputs", torch.tensor(1 / 8)) for name in ("model.embed_tokens", *writers)]
     rewrite = Rewrite(kind="residual", description="", scalings=scalings)
     underflow_error(model, rewrite)

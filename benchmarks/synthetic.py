@@ -58,10 +58,8 @@ def save_model(folder, config, tokens=1 << 14, zeros=False):
     Returns the overrides that such a model needs.
     """
     save_description(folder, config)
-    model = Architecture(config)
+    shapes = Architecture(config).tensor_shapes()
     torch.manual_seed(0)
-    shapes = {f"{name}.weight": (linear.outputs, linear.inputs) for name, linear in model.linears()}
-    shapes |= model.outer_tensors() | model.small_tensors()
     files = [shard_name(number + 1, len(shapes)) for number in range(len(shapes))]
     for file, (name, shape) in zip(files, shapes.items(), strict=True):
         (_save_zeros if zeros else _save_random)(name, shape, folder / file)

@@ -11,9 +11,10 @@ from quantgate.core.distributed import DistContext
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
 from quantgate.model.attention import KvCache, Span
-from quantgate.model.decoder import Decoder
-from quantgate.model.hooks import Hooks, Site
+from quantgate.model.hooks import Hooks
+from quantgate.model.layout import Site
 from quantgate.model.residency import cache_bytes
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 
@@ -46,7 +47,7 @@ def sample_from_model(
     world: DistContext,
     progress: Progress,
 ) -> Samples:
-    decoder = Decoder(model, torch.float32, world.device, keep_bytes=cache_bytes(world.device, cache_gib), tf32=True)
+    runner = Runner(model, torch.float32, world.device, keep_bytes=cache_bytes(world.device, cache_gib), tf32=True)
     # Many short texts are much quicker to write than a few long ones, so a sample may join several.
     pieces = max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
     count, length = settings.samples * pieces, -(-settings.length // pieces)
@@ -57,10 +58,10 @@ def sample_from_model(
     with progress.stage("Sampling calibration text", len(sequences) * (length - 1)) as advance:
         for first in range(0, len(sequences), SEQUENCES_AT_ONCE):
             batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(length)
-            with decoder.holding([cache], batch_size=len(batch)):
+            with runner.holding([cache], batch_size=len(batch)):
                 for position in range(length - 1):
                     latest = torch.tensor([[tokens[position]] for tokens in batch])
-                    logits = decoder.logits(decoder.forward([Span(1, position, cache)], latest)).cpu()
+                    logits = runner.logits(runner.forward([Span(1, position, cache)], latest)).cpu()
                     cumulative = logits.softmax(-1).cumsum(-1)
                     if not cumulative[:, -1].isfinite().all():
                         raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], world.device)
@@ -91,7 +92,7 @@ def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torc
         if not values.isfinite().all():
             faulty.append(site)
 
-    decoder = Decoder(model, torch.float32, device, hooks=Hooks(observe))
-    decoder.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
-    module, place = faulty[0] if faulty else Site(model.architecture.family.head, "output")
+    runner = Runner(model, torch.float32, device, hooks=Hooks(observe))
+    runner.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
+    module, place = faulty[0] if faulty else Site(model.architecture.head, "output")
     return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +15,16 @@ from quantgate.checkpoint.tensors import read_headers
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.model.attention import Span
-from quantgate.model.decoder import CHUNK_TOKENS, Chunk, Decoder
+from quantgate.model.forward import CHUNK_TOKENS, Chunk
+from quantgate.model.runner import Runner
 from quantgate.quantize.cost import SolverCost
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.stores import DiskStore, Key, choose_store
 
-# The residual in the model as quantized so far, and in the source.
-OURS, SOURCE = "ours", "source"
+# The residual in the model as quantized so far, that in the source, and the inputs of the experts being solved.
+OURS, SOURCE, EXPERT_INPUTS = "ours", "source", "experts"
+# On these, the error that each solve adds is measured.
+SAMPLE_TOKENS = 256
 
 
 def sequences_per_batch(longest: int, device: torch.device) -> int:
@@ -34,72 +38,101 @@ class Batch(NamedTuple):
     sequences: list[list[int]]
 
     @property
-    def spans(self) -> list[Span]:
-        return [Span(len(tokens)) for tokens in self.sequences]
+    def lengths(self) -> list[int]:
+        return list(map(len, self.sequences))
 
-    @property
-    def length(self) -> int:
-        return sum(map(len, self.sequences))
+
+class Pass(NamedTuple):
+    """A batch's recorded calls, and its residual stream, [batch, tokens, ...]."""
+
+    chunk: Chunk
+    hidden: Tensor
+
+
+def _batches(sequences: list[list[int]], at_once: int, packed: bool) -> Iterator[Batch]:
+    """Files are named by their sequences, since a CPU and a GPU group them differently."""
+    for start in range(0, len(sequences), at_once):
+        group = sequences[start : start + at_once]
+        if packed or len(set(map(len, group))) == 1:
+            yield Batch(f"{start}+{at_once}", group)
+        else:
+            yield from (Batch(f"{start + offset}+1", [tokens]) for offset, tokens in enumerate(group))
 
 
 class Activations:
-    """One rank's streams. Their files do not name the rank, so any number of ranks can resume them."""
+    """One rank's batches. Their files do not name the rank, so any number of ranks can resume them."""
 
     def __init__(
-        self, decoder: Decoder, sequences: list[list[int]], settings: QuantizeSettings, folder: Path, world: DistContext
+        self, runner: Runner, sequences: list[list[int]], settings: QuantizeSettings, folder: Path, world: DistContext
     ) -> None:
-        self.decoder, self.folder, self.world = decoder, folder, world
+        self.runner, self.folder, self.world = runner, folder, world
         self.follow_source, self.tokens = settings.effort == "full", sum(map(len, sequences))
         self.kinds = (OURS, SOURCE) if self.follow_source else (OURS,)
-        device, architecture = decoder.device, decoder.architecture
+        device, architecture = runner.device, runner.architecture
+        self._packed = architecture.analysis.batching.packed
         at_once = sequences_per_batch(max(map(len, sequences), default=1), device)
-        # Files are named by their sequences, since a CPU and a GPU group them differently.
-        streams = [
-            Batch(f"{start}+{at_once}", sequences[start : start + at_once])
-            for start in range(0, len(sequences), at_once)
-        ]
-        self.own = streams[world.rank :: world.size]
-        self._keys = [Key(stream.name, kind) for stream in self.own for kind in self.kinds]
-        sizes = [4 * stream.length * architecture.hidden_size for stream in streams] * len(self.kinds)
-        solver_bytes = world.neighbours * SolverCost(architecture, self.tokens, settings, device).peak_bytes
+        batches = list(_batches(sequences, at_once, self._packed))
+        self.batches = batches[world.rank :: world.size]
+        self._keys = [Key(batch.name, kind) for batch in self.batches for kind in self.kinds]
+        self._chunks: dict[Key, Chunk] = {}
+        cost = SolverCost(architecture, self.tokens, settings, device)
+        sizes = [4 * sum(batch.lengths) * architecture.hidden_features for batch in batches] * cost.kinds
+        solver_bytes = world.neighbours * cost.peak_bytes
         self._store = choose_store(sizes, solver_bytes, device, world.neighbours / world.size)(device)
 
-    def each(self, *kinds: str) -> Iterator[tuple[Batch, list[Tensor]]]:
-        """Each stream with its residuals of these kinds, [tokens, width]. Meanwhile the next are on their way."""
-        fetches = ([self._store.fetch(Key(stream.name, kind)) for kind in kinds] for stream in self.own)
+    def each(self, *kinds: str) -> Iterator[tuple[Batch, list[Pass]]]:
+        """Each batch with its residuals of these kinds. Meanwhile the next are on their way."""
+        fetches = ([self._store.fetch(Key(batch.name, kind)) for kind in kinds] for batch in self.batches)
         coming = next(fetches, [])
-        for stream in self.own:
+        for batch in self.batches:
             arrived, coming = [wait() for wait in coming], next(fetches, [])
-            yield stream, arrived
+            chunks = (self._chunks[Key(batch.name, kind)] for kind in kinds)
+            yield batch, list(map(self._pass, chunks, arrived))
 
-    def chunks(self, kind: str = OURS) -> Iterator[tuple[Batch, Chunk]]:
-        return ((stream, Chunk(stream.spans, hidden)) for stream, (hidden,) in self.each(kind))
+    def _pass(self, chunk: Chunk, rows: Tensor) -> Pass:
+        return Pass(chunk, rows.view(*chunk.tokens.shape, *self.runner.architecture.analysis.hidden_shape))
 
-    def rows(self, stream: Batch, tokens: Tensor) -> Tensor:
-        return self._store.rows(Key(stream.name, OURS), tokens)
+    def passes(self, kind: str = OURS) -> Iterator[tuple[Batch, Pass]]:
+        return ((batch, only) for batch, (only,) in self.each(kind))
 
-    def first_tokens(self, count: int) -> Chunk:
-        spans: list[Span] = []
-        for span in self.own[0].spans:
-            if (room := count - sum(own.length for own in spans)) > 0:
-                spans.append(Span(min(span.length, room)))
-        return Chunk(spans, self.rows(self.own[0], torch.arange(min(count, self.own[0].length))))
+    def rows(self, batch: Batch, kind: str, tokens: Tensor) -> Tensor:
+        return self._store.rows(Key(batch.name, kind), tokens)
 
-    def write(self, stream: Batch, kind: str, hidden: Tensor) -> None:
-        self._store.write(Key(stream.name, kind), hidden)
+    def sample(self) -> Pass | None:
+        """The first tokens of our residuals, as they are now."""
+        if not self.batches:
+            return None
+        chunk = self._chunks[Key("sample", OURS)]
+        return self._pass(chunk, self.rows(self.batches[0], OURS, torch.arange(chunk.tokens.numel())))
+
+    def write(self, batch: Batch, kind: str, hidden: Tensor) -> None:
+        self._store.write(Key(batch.name, kind), hidden.reshape(sum(batch.lengths), -1))
+
+    def _record(self, sequences: list[list[int]]) -> Chunk:
+        spans = [Span(len(tokens)) for tokens in (sequences if self._packed else sequences[:1])]
+        chunk = self.runner.shell.chunk(spans, torch.tensor([[*chain(*sequences)]] if self._packed else sequences))
+        self.runner.shell.record(chunk)
+        return chunk
+
+    def _first_tokens(self) -> list[list[int]]:
+        sequences: list[list[int]] = []
+        for tokens in self.batches[0].sequences[: None if self._packed else 1]:
+            if (room := SAMPLE_TOKENS - sum(map(len, sequences))) > 0:
+                sequences.append(tokens[:room])
+        return sequences
 
     @property
     def is_free_to_save(self) -> bool:
         return not self.tokens or isinstance(self._store, DiskStore)
 
     def can_resume(self, blocks: int) -> bool:
-        def is_whole(stream: Batch, kind: str) -> bool:
+        def is_whole(batch: Batch, kind: str) -> bool:
             with suppress(FileNotFoundError, DamagedCheckpoint, KeyError):
-                header = read_headers(Key(stream.name, kind).file(self._folder_after(blocks)))[kind]
-                return header.shape == (stream.length, self.decoder.architecture.hidden_size)
+                header = read_headers(Key(batch.name, kind).file(self._folder_after(blocks)))[kind]
+                return header.shape == (sum(batch.lengths), self.runner.architecture.hidden_features)
             return False
 
-        return all(self.world.exchange(all(is_whole(stream, kind) for stream in self.own for kind in self.kinds)))
+        return all(self.world.exchange(all(is_whole(batch, kind) for batch in self.batches for kind in self.kinds)))
 
     def _folder_after(self, blocks: int) -> Path:
         return self.folder / str(blocks)
@@ -107,14 +140,21 @@ class Activations:
     def start_after(self, blocks: int) -> None:
         """Take up the saved residuals, or after no block the embeddings."""
         self.keep_only(blocks)
-        if blocks:
-            for key in self._keys:
-                self._store.restore(key, self._folder_after(blocks))
-            return
-        for stream in self.own:
-            embedded = self.decoder.embed(torch.tensor([token for tokens in stream.sequences for token in tokens]))
+        # Where blocks leave something in their arguments for later ones, each kind needs arguments of its own.
+        shares_calls = not self.runner.architecture.analysis.dependent_blocks
+        for batch in self.batches:
+            first = self._record(batch.sequences)
             for kind in self.kinds:
-                self.write(stream, kind, embedded)
+                key = Key(batch.name, kind)
+                self._chunks[key] = first if shares_calls or kind == OURS else self._record(batch.sequences)
+                if blocks:
+                    self._store.restore(key, self._folder_after(blocks))
+                else:
+                    self.write(batch, kind, first.hidden)
+            for kind in self.kinds:
+                self._chunks[Key(batch.name, kind)].hidden = torch.empty(0)
+        if self.batches:
+            self._chunks[Key("sample", OURS)] = self._record(self._first_tokens())
 
     def keep_only(self, blocks: int) -> None:
         """Delete older saves, and whatever a killed run left of a later one."""
@@ -129,7 +169,7 @@ class Activations:
         self._store.folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, blocks: int) -> None:
-        """When this returns, every rank's streams are safe on disk, as those after `blocks` blocks."""
+        """When this returns, every rank's residuals are safe on disk, as those after `blocks` blocks."""
         self._aim_at(blocks)
         for key in self._keys:
             self._store.save(key)
@@ -140,5 +180,5 @@ class Activations:
 
     def discard(self) -> None:
         self.world.exchange(None)
-        del self._store
+        del self._store, self._chunks
         shutil.rmtree(self.folder, ignore_errors=True)

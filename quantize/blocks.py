@@ -11,174 +11,177 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.device import free_memory, release_memory
 from quantgate.core.errors import BadInput
 from quantgate.core.transfers import upload
-from quantgate.model.decoder import Chunk
-from quantgate.model.places import stored_tensors
-from quantgate.quantize.activations import OURS, SOURCE, Activations
+from quantgate.model.layout import ExpertsShape
+from quantgate.quantize.activations import OURS, SOURCE, Activations, Pass
 from quantgate.quantize.log import SolverLog
+from quantgate.quantize.routing import Routing
+from quantgate.quantize.saving import block_tensors
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.smoothing import AwqSmoother
 from quantgate.quantize.solving import solve
-from quantgate.quantize.sublayers import OpenSublayer, Routing
+from quantgate.quantize.sublayers import OpenSublayer, Peaks
 
-RANKING_TOKENS = 256
-# Of the free memory, what may keep a writer's inputs between its two passes.
+# Of the free memory, what may keep the inputs of a sublayer's last linear between its two passes.
 KEPT_SHARE = 1 / 8
 
 
 class BlockSolver:
-    def __init__(self, streams: Activations, settings: QuantizeSettings, log: SolverLog) -> None:
-        self.decoder, self.streams, self.settings, self.log = streams.decoder, streams, settings, log
-        self.source, self.device = self.decoder.model, self.decoder.device
+    def __init__(self, activations: Activations, settings: QuantizeSettings, log: SolverLog) -> None:
+        self.runner, self.activations, self.settings, self.log = activations.runner, activations, settings, log
+        self.source, self.device = self.runner.model, self.runner.device
         self.schemes = module_schemes(settings, self.source.architecture)
         self._packed: dict[str, PackedWeight] = {}
+        self._sample: Pass | None = None
 
     def quantize_block(self, index: int) -> dict[str, Tensor]:
-        """Return the block's tensors as they are to be stored, and move the streams past it."""
-        block, self._packed = self.decoder.block(index), {}
+        """Return the block's tensors as they are to be stored, and move the activations past it."""
+        block, self._packed = self.runner.block(index), {}
+        peaks = Peaks(block)
+        for number in range(len(block.layout.sublayers)):
+            self._quantize_sublayer(OpenSublayer(block, number, peaks))
+            self._note_overflow(peaks)
+        return block_tensors(self.source, block, self._packed, self.schemes)
 
-        def stored_dtype(name: str) -> torch.dtype:
-            return self.source.tensors.load(f"{block.prefix}.{name}.weight").dtype
-
-        tensors: dict[str, Tensor] = {}
-        for branch in block.branches:
-            opened = OpenSublayer(self.decoder, block, branch)
-            routing = Routing(opened, self.streams) if branch.routers and self.streams.tokens else None
-            if self.settings.method == "awq":
-                AwqSmoother(opened, self.streams, self.schemes).fold(routing, stored_dtype(branch.norm))
-            if branch.routers:
-                self._quantize_experts(opened, routing)
+    def _quantize_sublayer(self, opened: OpenSublayer) -> None:
+        self._sample, steps = self.activations.sample(), list(self._steps(opened))
+        if self.settings.method == "awq":
+            AwqSmoother(opened, self.activations, self.schemes).smooth()
+        # Only the first linears' inputs in the source can be had while the source passes with its own weights.
+        is_in_proj = steps and not isinstance(steps[0], ExpertsShape) and steps[0] != (opened.out_proj,)
+        self._quantize_first(opened, tuple(map(str, steps.pop(0))) if is_in_proj else ())
+        kept: dict[str, Tensor] = {}
+        for step in steps:
+            # The column loop leaves gigabytes of holes in the heap, and the largest Hessian may come next.
+            release_memory()
+            if isinstance(step, ExpertsShape):
+                self._quantize_experts(opened, step)
+            elif step == (opened.out_proj,):
+                kept = self._quantize_out_proj(opened, step[0])
             else:
-                self._quantize_readers(opened)
-                # The column loop leaves gigabytes of holes in the heap, and the largest Hessian comes next.
-                release_memory()
-                self._quantize_writer(opened)
-            self._note_overflow(opened)
-            small: dict[str, Tensor] = {name: block.module.get_parameter(f"{name}.weight") for name in branch.norms}
-            small |= {name: block.linears[name].dense().T for name in branch.routers}
-            tensors |= {f"{block.prefix}.{name}.weight": own.to(stored_dtype(name)) for name, own in small.items()}
-        dtype = stored_dtype(block.branches[0].norm)
-        weights = {name: self._packed.get(name) or linear.dense() for name, linear in block.linears.items()}
-        biases = {name: linear.bias for name, linear in block.linears.items() if linear.bias is not None}
-        tensors |= {f"{block.prefix}.{name}.bias": bias.to(dtype) for name, bias in biases.items()}
-        return tensors | stored_tensors(self.source.architecture, index, weights, self.schemes, dtype)
+                self._quantize_inner(opened, step)
+        if self._sample and self.source.architecture.analysis.dependent_blocks:
+            # Later blocks read what this leaves in the sample's arguments.
+            opened.run(self._sample)
+        for batch, tokens in self.activations.passes():
+            after = opened.finish(tokens, kept.pop(batch.name)) if batch.name in kept else opened.run(tokens)
+            self.activations.write(batch, OURS, after)
 
-    def _quantize_readers(self, opened: OpenSublayer) -> None:
-        """They share an input, and so one Hessian and one solve."""
-        names, follows = opened.branch.in_projs, self.streams.follow_source
-        statistics = self._statistics(opened, names[0], "inputs" if follows else None)
-        for stream, residuals in self.streams.each(*self.streams.kinds):
-            chunk = Chunk(stream.spans, residuals[0])
-            normed, shortfall = opened.read(chunk.hidden), None
-            if follows:
-                # The source stream passes the whole branch now, while its weights are the source's.
-                source_normed = opened.read(source := residuals[1])
-                shortfall = source_normed - normed
-                self.streams.write(stream, SOURCE, opened.write(source, opened.mix(source_normed, chunk)))
-            if statistics:
-                lengths = [span.length for span in stream.spans]
-                attends = opened.branch.kind == "attention"
-                statistics.add(normed, shortfall, upload(sink_weights(lengths), self.device) if attends else None)
+    def _steps(self, opened: OpenSublayer) -> Iterator[ExpertsShape | tuple[str, ...]]:
+        """Linears that share an input and a scheme share one Hessian and one solve."""
+        for step in opened.steps():
+            names = step.linears[0][:1] if isinstance(step, ExpertsShape) else step
+            schemes = {name: self.schemes.get(f"{opened.prefix}.{name}") for name in names}
+            for scheme in filter(None, dict.fromkeys(schemes.values())):
+                yield (
+                    step if isinstance(step, ExpertsShape) else tuple(name for name in names if schemes[name] == scheme)
+                )
+
+    def _quantize_first(self, opened: OpenSublayer, names: tuple[str, ...]) -> None:
+        """The source passes the whole sublayer now, while the weights are still its own."""
+        follows, first = self.activations.follow_source, names[0] if names else None
+        statistics = self._statistics(opened, first, "inputs" if follows else None) if first else None
+        for batch, passes in self.activations.each(*self.activations.kinds) if first or follows else ():
+            x = opened.inputs(first, passes[0]) if first else None
+            with opened.watching(first) as in_source:
+                if follows:
+                    self.activations.write(batch, SOURCE, opened.run(passes[1]))
+            if statistics and x is not None:
+                attends = opened.sublayer.attends and len(x) == sum(batch.lengths)
+                weights = upload(sink_weights(batch.lengths), self.device) if attends else None
+                statistics.add(x, in_source[0] - x if follows else None, weights)
+        if names:
+            self._quantize(opened, names, statistics)
+
+    def _quantize_inner(self, opened: OpenSublayer, names: tuple[str, ...]) -> None:
+        if statistics := self._statistics(opened, names[0], None):
+            for _, tokens in self.activations.passes():
+                statistics.add(opened.inputs(names[0], tokens))
         self._quantize(opened, names, statistics)
 
-    def _quantize_writer(self, opened: OpenSublayer) -> None:
-        """Aim at the source's residual stream, so that the writer also makes up for earlier errors."""
-        name = opened.branch.output
+    def _quantize_out_proj(self, opened: OpenSublayer, name: str) -> dict[str, Tensor]:
+        """Aim at the source's residual stream, so as to make up for earlier errors. Return the inputs that are kept."""
         # No linear can aim at the stream through a norm.
-        aims = self.streams.follow_source and not opened.post_norm
-        statistics = self._statistics(opened, name, "outputs" if aims else None)
-        kept: dict[str, Tensor] = {}
-        room = KEPT_SHARE * free_memory(self.device)
-        kinds = (OURS, SOURCE) if aims else (OURS,)
-        for stream, residuals in self.streams.each(*kinds) if statistics else ():
-            chunk = Chunk(stream.spans, residuals[0])
-            inner = opened.mix(opened.read(chunk.hidden), chunk)
-            if statistics and aims:
-                target, bias = residuals[1], opened.linears[name].bias
-                missing = (target - chunk.hidden).div_(opened.factor)
+        factor = opened.sublayer.residual_factor if self.activations.follow_source else None
+        statistics = self._statistics(opened, name, "outputs" if factor else None)
+        kept, room = {}, KEPT_SHARE * free_memory(self.device)
+        for batch, passes in self.activations.each(*((OURS, SOURCE) if factor else (OURS,))):
+            assert statistics
+            inner, hidden = opened.inputs(name, passes[0]), passes[0].hidden.flatten(0, 1)
+            if factor:
+                target, bias = passes[1].hidden.flatten(0, 1), opened.linears[name].bias
+                missing = (target - hidden).div_(factor)
                 statistics.add(inner, missing if bias is None else missing - bias, token_weights(token_power(target)))
-            elif statistics:
-                statistics.add(inner, None, token_weights(opened.estimated_power(chunk.hidden, inner)))
+            else:
+                statistics.add(inner, None, token_weights(opened.estimated_power(hidden, inner)))
             if (room := room - inner.nbytes) > 0:
-                kept[stream.name] = inner
+                kept[batch.name] = inner
         self._quantize(opened, (name,), statistics)
-        for stream, chunk in self.streams.chunks():
-            inner = kept.pop(stream.name) if stream.name in kept else opened.mix(opened.read(chunk.hidden), chunk)
-            self.streams.write(stream, OURS, opened.write(chunk.hidden, inner))
+        return kept
 
-    def _quantize_experts(self, opened: OpenSublayer, routing: Routing | None) -> None:
+    def _quantize_experts(self, opened: OpenSublayer, stack: ExpertsShape) -> None:
         """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
-        sample = self._sample()
-        exact = opened.run(sample.hidden, sample) if sample else None
-        self._advance(opened, SOURCE)
-        for number, unit in enumerate(opened.branch.units):
-            for names in (unit.in_projs, (unit.out_proj,)):
+        routing = Routing(opened, stack, self.activations) if self.activations.tokens else None
+        exact = opened.run(self._sample) if self._sample else None
+        for number, (*in_projs, down) in enumerate(stack.linears):
+            if routing and self.settings.method == "awq":
+                AwqSmoother(opened, self.activations, self.schemes).smooth_expert(down, routing)
+            for names, inputs in ((tuple(in_projs), Routing.inputs), ((down,), Routing.inners)):
                 statistics = self._statistics(opened, names[0], None)
                 if routing and statistics:
-                    for x in routing.inputs(number) if names is unit.in_projs else routing.inners(number):
+                    for x in inputs(routing, number):
+                        opened.peaks.see(opened.shapes[names[0]].input_site.within(opened.prefix), x)
                         statistics.add(x)
                 self._quantize(opened, names, statistics, ranked=False)
-        self._advance(opened, OURS)
-        quantized = [name for unit in opened.branch.units for name in unit.linears if name in self._packed]
-        if routing and quantized:
-            self.log.starved_experts |= routing.starved
-        if sample and exact is not None and quantized:
-            self._rank(opened, (opened.branch.output,), quantized, exact, opened.run(sample.hidden, sample))
-
-    def _advance(self, opened: OpenSublayer, kind: str) -> None:
-        for stream, chunk in self.streams.chunks(kind) if kind in self.streams.kinds else ():
-            self.streams.write(stream, kind, opened.run(chunk.hidden, chunk))
+        self.log.starved_experts |= routing.starved if routing else {}
+        if exact is not None:
+            self._rank(opened, (stack.name,), [name for names in stack.linears for name in names], exact)
 
     def _statistics(
         self, opened: OpenSublayer, name: str, aim: Literal["inputs", "outputs"] | None
     ) -> InputStatistics | None:
-        module, (inputs, outputs) = f"{opened.prefix}.{name}", opened.linears[name].weight.shape
-        if self.streams.tokens and module in self.schemes:
-            return InputStatistics(module, inputs, self.device, aim, outputs)
-        return None
+        module, shape = f"{opened.prefix}.{name}", opened.shapes[name]
+        return (
+            InputStatistics(module, shape.inputs, self.device, aim, shape.outputs) if self.activations.tokens else None
+        )
 
     def _quantize(
         self, opened: OpenSublayer, names: tuple[str, ...], statistics: InputStatistics | None, ranked: bool = True
     ) -> None:
         """Pack each linear's share of one solve, and run on the rounded weights from here on."""
-        scheme = self.schemes.get(module := f"{opened.prefix}.{names[0]}")
-        if scheme is None:
-            return
-        opened.finite_peaks()
-        weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.streams.world)
+        scheme = self.schemes[module := f"{opened.prefix}.{names[0]}"]
+        opened.peaks.finite()
+        weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.activations.world)
         if damp != self.settings.damp:
             self.log.raised_damping[module] = damp
-        if sample := self._sample() if ranked else None:
+        exact = None
+        if self._sample and ranked:
             opened.install(names, weight)
-            exact = opened.run(sample.hidden, sample)
+            exact = opened.run(self._sample)
         del weight
         for name, part in opened.outputs(names).items():
-            own = solution.outputs(part)
-            if not own.scales.half().isfinite().all():
+            share = solution.outputs(part)
+            if not share.scales.half().isfinite().all():
                 raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
-            self._packed[name] = PackedWeight.from_codes(*own, scheme.bits)
+            self._packed[name] = PackedWeight.from_codes(*share, scheme.bits)
             if statistics:
-                opened.linears[name].weight = own.values().contiguous()
-        if sample:
-            self._rank(opened, names, list(names), exact, opened.run(sample.hidden, sample))
+                opened.linears[name].matrix = share.values().contiguous()
+        if exact is not None:
+            self._rank(opened, names, list(names), exact)
 
-    def _sample(self) -> Chunk | None:
-        return self.streams.first_tokens(RANKING_TOKENS) if self.streams.own else None
-
-    def _rank(
-        self, opened: OpenSublayer, names: tuple[str, ...], linears: list[str], exact: Tensor, rounded: Tensor
-    ) -> None:
+    def _rank(self, opened: OpenSublayer, names: tuple[str, ...], linears: list[str], exact: Tensor) -> None:
         """Log what the rounding adds to the residual stream, beside each token's own power."""
-        error = (rounded - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)
+        assert self._sample
+        error = (opened.run(self._sample) - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)
         weights = sum(inputs * outputs for inputs, outputs in (self._packed[name].shape for name in linears))
         modules = [f"{opened.prefix}.{name}" for name in names]
         self.log.added_errors.append({"modules": modules, "weights": weights, "error": float(error.mean())})
 
-    def _note_overflow(self, opened: OpenSublayer) -> None:
+    def _note_overflow(self, peaks: Peaks) -> None:
         def hot() -> Iterator[dict[str, Any]]:
-            for site, peak in opened.finite_peaks().items():
+            for site, peak in peaks.finite().items():
                 if peak > torch.finfo(torch.float16).max:
                     yield {**site._asdict(), "peak": peak}
 
-        firsts = self.streams.world.exchange(next(hot(), None))
+        firsts = self.activations.world.exchange(next(hot(), None))
         self.log.overflow = next(filter(None, (self.log.overflow, *firsts)), None)

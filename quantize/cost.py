@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from quantgate.model.architecture import Architecture
-from quantgate.model.decoder import CHUNK_TOKENS
+from quantgate.model.forward import CHUNK_TOKENS
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
 from quantgate.quantize.grid import SCALE_FACTORS, SLAB_WEIGHTS
 from quantgate.quantize.settings import QuantizeSettings
@@ -27,9 +27,9 @@ class Solve(NamedTuple):
 
 def _block_solves(model: Architecture, index: int) -> list[Solve]:
     outputs: Counter[tuple[str, bool, int, float]] = Counter()
-    for linear in model.block_linears(index):
-        share = 1 if linear.unit.expert is None else 1 / model.sparsity
-        outputs[linear.unit.name, linear.is_writer, linear.inputs, share] += linear.outputs
+    for linear in (linear for linear in model.layouts[index].linears.values() if not linear.stays_dense):
+        share = 1 if linear.expert is None else 1 / model.sparsity
+        outputs[linear.group, linear.writes, linear.inputs, share] += linear.outputs
     return [Solve(inputs, count, share, is_writer) for (_, is_writer, inputs, share), count in outputs.items()]
 
 
@@ -38,6 +38,8 @@ class SolverCost:
         self.model, self.tokens, self.device = model, tokens, device
         self.streams = 2 if settings.effort == "full" else 1
         is_tried = settings.method == "gptq" and 0 < settings.group_size <= LONGEST_TRIED_GROUP
+        # Beside the residuals, the inputs of one block's experts are kept.
+        self.kinds = self.streams + any(layout.experts for layout in model.layouts)
         self._tried_rows = settings.group_size * len(SCALE_FACTORS[settings.effort]) if is_tried else 0
         self._solves = [solve for index in range(model.num_layers) for solve in _block_solves(model, index)]
         self._widest = max(solve.outputs for solve in self._solves)
@@ -77,4 +79,5 @@ class SolverCost:
         for inputs, outputs, *_ in self._solves:
             total += ROUNDING_FLOPS * inputs * outputs
             total += inputs**3 / 3 + (4 * self.streams - 3) * inputs**2 * outputs if self.tokens else 0
-        return total + (self.streams + 1) * self.tokens * 2 * model.num_layers * length * model.heads * model.head_dim
+        query_features = sum(heads.query * heads.size for heads in model.attentions.values())
+        return total + (self.streams + 1) * self.tokens * 2 * length * query_features

@@ -1,7 +1,11 @@
 """What the solver notes on its way through the blocks, for the report."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quantgate.model.architecture import Architecture
+    from quantgate.quantize.settings import QuantizeSettings
 
 
 @dataclass
@@ -24,6 +28,13 @@ class SolverLog:
         self.ranking()
         if self.overflow:
             describe_overflow(self.overflow)
+
+
+def left_undone(architecture: "Architecture", settings: "QuantizeSettings") -> list[str]:
+    """What the recipe asked for, and the model's type has no entry for."""
+    if settings.method == "awq" and not architecture.family:
+        return ["This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less."]
+    return []
 
 
 def describe_overflow(overflow: dict[str, Any]) -> str:

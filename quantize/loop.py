@@ -12,7 +12,7 @@ from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.transfers import upload
-from quantgate.model.decoder import Decoder
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.activations import Activations
 from quantgate.quantize.blocks import BlockSolver
@@ -31,7 +31,7 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
                 raise BadInput(f"The source model is damaged: {name} holds NaN or infinity.")
 
     with progress.stage("Checking the source", source.architecture.num_layers) as advance:
-        check([name for name in source.architecture.outer_tensors() if name in source.tensors])
+        check(source.block_tensors[None])
         for index in source.prefetching(device):
             check(source.block_tensors[index])
             advance(1)
@@ -49,13 +49,13 @@ def quantize_model(
 ) -> SolverLog:
     """Go on from `state`, until the main rank has the quantized tensors and their index in `work.weights`."""
     architecture, depth = source.architecture, source.architecture.num_layers
-    decoder = Decoder(source, torch.float32, world.device, editable=True, tf32=True)
-    streams = Activations(decoder, sequences, settings, work.streams, world)
-    _check_finished_blocks(work, state, streams, progress)
-    first, solver = len(state.shards), BlockSolver(streams, settings, SolverLog(**state.log))
+    runner = Runner(source, torch.float32, world.device, editable=True, tf32=True)
+    activations = Activations(runner, sequences, settings, work.streams, world)
+    _check_finished_blocks(work, state, activations, progress)
+    first, solver = len(state.shards), BlockSolver(activations, settings, SolverLog(**state.log))
     with progress.stage(f"Quantizing with {settings.method.upper()}", depth - first) as advance:
         if first < depth:
-            streams.start_after(first)
+            activations.start_after(first)
         saved_at = time.monotonic()
         for index in source.prefetching(world.device, first):
             known = solver.log.overflow
@@ -63,16 +63,19 @@ def quantize_model(
             if world.is_main:
                 save_shard(tensors, work.weights / shard_name(index + 1, depth + 1))
             del tensors
-            is_due = index + 1 == depth or streams.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
-            if any(world.exchange(is_due)):
+            is_due = (
+                index + 1 == depth or activations.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
+            )
+            # Only the residuals are saved, so no save comes before a block that needs more.
+            if any(world.exchange(is_due)) and index + 1 not in architecture.analysis.dependent_blocks:
                 _save_progress(index + 1, work, state, solver, saved_at)
                 saved_at = time.monotonic()
             if solver.log.overflow and not known:
                 progress.note(describe_overflow(solver.log.overflow))
             advance(1)
-    streams.discard()
+    activations.discard()
     if world.is_main:
-        outer = {name: source.tensors.load(name) for name in architecture.outer_tensors() if name in source.tensors}
+        outer = {name: source.tensors.load(name) for name in (*source.block_tensors[None], *source.inventory.untouched)}
         save_shard(outer, work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
     return solver.log
@@ -80,24 +83,24 @@ def quantize_model(
 
 def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSolver, since: float) -> None:
     """Blocks count as finished only together with the activations that follow them."""
-    streams, depth = solver.streams, solver.source.architecture.num_layers
+    activations, depth = solver.activations, solver.source.architecture.num_layers
     if blocks < depth:
-        streams.save(blocks)
-    if streams.world.is_main:
+        activations.save(blocks)
+    if activations.world.is_main:
         paths = [work.weights / shard_name(index + 1, depth + 1) for index in range(len(state.shards), blocks)]
         for path in paths:
             flush(path)
         state.shards |= hash_files(work.weights, paths)
         state.log, state.seconds = asdict(solver.log), state.seconds + time.monotonic() - since
         work.save(state)
-    streams.keep_only(blocks)
+    activations.keep_only(blocks)
 
 
-def _check_finished_blocks(work: Unfinished, state: State, streams: Activations, progress: Progress) -> None:
-    world, done, depth = streams.world, len(state.shards), streams.decoder.architecture.num_layers
+def _check_finished_blocks(work: Unfinished, state: State, activations: Activations, progress: Progress) -> None:
+    world, done, depth = activations.world, len(state.shards), activations.runner.architecture.num_layers
     if done:
         has_weights = world.exchange(world.is_main and work.is_intact(state))[0]
-        if has_weights and (done == depth or streams.can_resume(done)):
+        if has_weights and (done == depth or activations.can_resume(done)):
             progress.note(f"Resuming after block {done} of {depth}.")
         else:
             progress.note(f"Some files of the {done} finished blocks are missing or changed, so all are made again.")

@@ -8,13 +8,12 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.errors import BadInput, nearest
 from quantgate.model.architecture import Architecture
-from quantgate.model.places import place_of
 from quantgate.quantize.settings import QuantizeSettings
 
 
 def module_schemes(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Scheme]:
     """The modules to quantize. A later entry beats an earlier one, and skipping beats all."""
-    schemes = {name: settings.scheme for name, _ in architecture.linears()}
+    schemes = {name: settings.scheme for name, _ in architecture.quantizable_linears()}
     for key in ("bits", "group_size"):
         for pattern, value in settings.modules.entries(key):
             change: dict[str, Any] = {key: value}
@@ -34,25 +33,30 @@ def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
     """The modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
     wanted = f"*.{pattern.strip().lower()}.*"
     served = {
-        name: name.removesuffix(linear.name) + linear.unit.fused if linear.is_fused else name
-        for name, linear in architecture.linears()
+        name: name.removesuffix(linear.name) + linear.fused if linear.fused else name
+        for name, linear in architecture.quantizable_linears()
     }
     named = {own for name, own in served.items() if fnmatchcase(f".{name}.", wanted) or fnmatchcase(f".{own}.", wanted)}
     chosen = {name for name, own in served.items() if own in named}
     if not chosen:
-        ends = {".".join(name.split(".")[start:]) for name, _ in architecture.linears() for start in (0, 1, -2, -1)}
+        ends = {".".join(name.split(".")[start:]) for name in served for start in (0, 1, -2, -1)}
         raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block. Nearest: {nearest(pattern, sorted(ends))}.")
     return chosen
 
 
 def quantization_config(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Any]:
     schemes, codec = module_schemes(settings, architecture), CODECS[settings.scheme.format]
+    # Readers of GPTQ tell an unquantized module by its tensors, so only the recipe's own exceptions are named.
+    names_all = settings.format != "gptq"
     exceptions: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
-        if schemes.get(name) != settings.scheme:
-            exceptions[place_of(architecture, name, linear, True).module] = schemes.get(name)
-            if codec.names_fused_modules and linear.is_fused:
-                exceptions[name.removesuffix(linear.name) + linear.unit.fused] = schemes.get(name)
-    # Readers of GPTQ tell an unquantized module by its tensors, and transformers reads no exceptions.
-    routers = [] if settings.format == "gptq" else architecture.routers()
-    return codec.describe(settings.scheme, exceptions | dict.fromkeys(routers))
+        if schemes.get(name) != settings.scheme and (names_all or not linear.stays_dense):
+            prefix = name.removesuffix(linear.name)
+            exceptions[prefix + linear.place.module] = schemes.get(name)
+            if codec.names_fused_modules and linear.fused:
+                exceptions[prefix + linear.fused] = schemes.get(name)
+    if names_all:
+        outer = (name for name in architecture.outer_linears if name != "lm_head")
+        exceptions |= dict.fromkeys([*architecture.raw_linears(), *outer])
+    spelled = {spelling: scheme for name, scheme in exceptions.items() for spelling in architecture.spellings(name)}
+    return codec.describe(settings.scheme, spelled, architecture.untouched_modules())

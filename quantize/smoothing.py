@@ -1,4 +1,4 @@
-"""Moves AWQ's factors between a branch's tensors, so that the branch computes what it did before."""
+"""Moves AWQ's factors between a block's tensors, so that the block computes what it did before."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.model.families import ProjectionGroup
+from quantgate.model.layout import Fold
 from quantgate.quantize.activations import Activations
 from quantgate.quantize.awq import search_factors
-from quantgate.quantize.sublayers import OpenSublayer, Routing
+from quantgate.quantize.routing import Routing
+from quantgate.quantize.sublayers import OpenSublayer
 
 # A linear's input, and the weight of each token.
 WeightedInput = tuple[Tensor, Tensor | None]
@@ -20,52 +21,67 @@ WeightedInput = tuple[Tensor, Tensor | None]
 @dataclass(frozen=True)
 class AwqSmoother:
     opened: OpenSublayer
-    streams: Activations
+    activations: Activations
     schemes: Mapping[str, Scheme]
 
-    def fold(self, routing: Routing | None, norm_dtype: torch.dtype) -> None:
-        opened, branch = self.opened, self.opened.branch
-        if quantized := tuple(name for name in branch.in_projs if f"{opened.prefix}.{name}" in self.schemes):
-            factors = self._search(quantized, ((opened.read(chunk.hidden), None) for _, chunk in self.streams.chunks()))
-            offset = opened.decoder.architecture.family.norm_offset
-            factors = _divide_norm(opened.norm.get_parameter("weight"), offset, factors, norm_dtype)
-            for reader in (opened.linears[name] for name in (*branch.in_projs, *branch.routers)):
-                reader.weight = reader.dense() * factors[:, None]
-        for number, unit in enumerate(branch.units):
-            if f"{opened.prefix}.{unit.out_proj}" in self.schemes:
-                self._fold_inner(unit, ((x, None) for x in routing.inners(number)) if routing else self._inners())
+    def smooth(self) -> None:
+        """All but the inside of experts, whose tokens depend on what is quantized before them."""
+        for fold in self._folds():
+            first = self.opened.shapes[fold.balance_layers[0]]
+            if first.expert is None or not first.writes:
+                self._apply(fold, self._inputs(first.name))
 
-    def _inners(self) -> Iterator[WeightedInput]:
+    def smooth_expert(self, down: str, routing: Routing) -> None:
+        number = self.opened.shapes[down].expert
+        assert number is not None
+        for fold in (fold for fold in self._folds() if fold.balance_layers == (down,)):
+            self._apply(fold, ((x, None) for x in routing.inners(number)))
+
+    def _folds(self) -> Iterator[Fold]:
+        return (fold for fold in self.opened.block.layout.folds if fold.balance_layers[0] in self.opened.shapes)
+
+    def _inputs(self, name: str) -> Iterator[WeightedInput]:
         opened = self.opened
-        for _, chunk in self.streams.chunks():
-            inner = opened.mix(opened.read(chunk.hidden), chunk)
-            normed_next = opened.result(inner) if opened.post_norm else opened.write(chunk.hidden, inner)
-            yield inner, token_weights(token_power(normed_next))
+        for _, tokens in self.activations.passes():
+            x, weights = opened.inputs(name, tokens), None
+            if name == opened.out_proj:
+                is_added = opened.sublayer.residual_factor is not None
+                normed_next = opened.finish(tokens, x).flatten(0, 1) if is_added else opened.linears[name](x)
+                weights = token_weights(token_power(normed_next))
+            yield x, weights
 
-    def _search(
-        self, names: tuple[str, ...], batches: Iterable[WeightedInput], layout: tuple[int, ...] = (-1, 1, 1)
-    ) -> Tensor:
+    def _apply(self, fold: Fold, batches: Iterable[WeightedInput]) -> None:
+        block = self.opened.block
+        quantized = tuple(name for name in fold.balance_layers if f"{block.prefix}.{name}" in self.schemes)
+        if not quantized:
+            return
+        factors = self._search(quantized, batches, fold.layout).view(fold.layout)[:, 0]
+        by_channel = torch.nn.functional.pad(factors, (fold.skipped, 0), value=1).flatten()
+        if smoothed := block.linears.get(fold.smooth_layer):
+            smoothed.matrix = smoothed.dense() / by_channel
+            smoothed.bias = None if smoothed.bias is None else smoothed.bias / by_channel
+        else:
+            name, offset = f"{fold.smooth_layer}.weight", block.layout.norm_offsets[fold.smooth_layer]
+            dtype = self.activations.runner.model.tensors.dtype_of(f"{block.prefix}.{name}")
+            by_channel = _divide_norm(block.tensor(name), offset, by_channel, dtype)
+        by_input = by_channel[fold.origin()]
+        for name in fold.balance_layers:
+            if name in block.linears:
+                block.linears[name].matrix = block.linears[name].dense() * by_input[:, None]
+            else:
+                block.tensor(f"{name}.weight").mul_(by_input)
+
+    def _search(self, names: tuple[str, ...], batches: Iterable[WeightedInput], layout: tuple[int, ...]) -> Tensor:
         """Inputs along the middle axis of `layout` get one factor."""
-        module, weight, world = f"{self.opened.prefix}.{names[0]}", self.opened.joined(names), self.streams.world
+        module, weight, world = f"{self.opened.prefix}.{names[0]}", self.opened.joined(names), self.activations.world
         statistics, magnitude = InputStatistics(module, len(weight), weight.device), weight.new_zeros(len(weight))
         for x, weights in batches:
             statistics.add(x, token_weights=weights)
             magnitude += x.abs().sum(0) if weights is None else weights[:, 0] @ x.abs()
-        self.opened.finite_peaks()
+        self.opened.peaks.finite()
         by_channel = world.sum_(magnitude).view(layout)
         shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
         return search_factors(weight, statistics.finish(world)[0], shared, self.schemes[module], world)
-
-    def _fold_inner(self, unit: ProjectionGroup, batches: Iterable[WeightedInput]) -> None:
-        model = self.opened.decoder.architecture
-        # Heads that share a KV head read the same channels of the carrier, so they share their factors.
-        layout = (model.kv_heads, -1, model.head_dim) if self.opened.branch.kind == "attention" else (-1, 1, 1)
-        factors = self._search((unit.out_proj,), batches, layout)
-        writer, carrier = self.opened.linears[unit.out_proj], self.opened.linears[unit.smooth_layer]
-        carried = factors.view(layout)[:, 0].flatten()
-        writer.weight, carrier.weight = writer.dense() * factors[:, None], carrier.dense() / carried
-        if carrier.bias is not None:
-            carrier.bias = carrier.bias / carried
 
 
 def _divide_norm(weight: Tensor, offset: float, factors: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""The three places where calibration activations can wait between passes. Each tensor is fp32 [tokens, width]."""
+"""The three places where calibration activations can wait between passes. Each tensor is fp32 [tokens, features]."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ HOST_SHARE = {"cpu": 0.25, "cuda": 0.5}
 
 
 class Key(NamedTuple):
-    stream: str
+    batch: str
     kind: str
 
     def file(self, folder: Path) -> Path:
-        return folder / f"{self.stream}-{self.kind}.safetensors"
+        return folder / f"{self.batch}-{self.kind}.safetensors"
 
 
 class Store(ABC):
@@ -64,7 +64,7 @@ class DeviceStore(Store):
         return self._held[key][upload(tokens, self.device)]
 
     def write(self, key: Key, hidden: Tensor) -> None:
-        if key not in self._held:
+        if key not in self._held or self._held[key].shape != hidden.shape:
             self._held[key] = torch.empty_like(hidden)
         self._held[key].copy_(hidden)
 
@@ -103,7 +103,7 @@ class PinnedStore(Store):
         return upload(self._held[key][tokens], self.device)
 
     def write(self, key: Key, hidden: Tensor) -> None:
-        if key not in self._held:
+        if key not in self._held or self._held[key].shape != hidden.shape:
             self._held[key] = torch.empty(hidden.shape, pin_memory=True)
         self._copy(self._held[key], hidden)
 
@@ -130,7 +130,9 @@ class DiskStore(Store):
         save_shard({key.kind: hidden}, self._files[key])
 
     def save(self, key: Key) -> None:
-        """Each block has written every file anew."""
+        """Each block has written every file anew, though perhaps into the folder of a save that was left out."""
+        if self._files[key] != (file := key.file(self.folder)):
+            self._files[key] = self._files[key].replace(file)
 
     def restore(self, key: Key, folder: Path) -> None:
         self._files[key] = key.file(folder)

@@ -1,6 +1,7 @@
-"""A branch of a loaded block, opened so that its parts can run one by one."""
+"""One sublayer of the block being solved: running it on calibration tokens, and watching its values."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -8,75 +9,105 @@ import torch
 from torch import Tensor, nn
 
 from quantgate.calibrate.statistics import absmax, require_finite, token_power
-from quantgate.core.transfers import download
 from quantgate.model.block import Block
-from quantgate.model.decoder import Chunk, Decoder
-from quantgate.model.experts import nearest_tokens
-from quantgate.model.families import Sublayer
-from quantgate.model.hooks import INNER, RESIDUAL_SUM, Site
-from quantgate.quantize.activations import Activations
+from quantgate.model.hooks import tap_block
+from quantgate.model.layout import RESIDUAL_SUM, ExpertsShape, Site, Tap
+from quantgate.model.sublayer import SublayerRun
+from quantgate.quantize.activations import Pass
 
 
-class OpenSublayer:
-    """Activations are [tokens, features]. A mixture of experts has no one writer, so `mix` does all its work."""
+class Peaks:
+    """The largest magnitude at the sites of a block that overflow first. No pass waits for them."""
 
-    def __init__(self, decoder: Decoder, block: Block, branch: Sublayer) -> None:
-        self.decoder, self.block, self.branch, self.prefix = decoder, block, branch, block.prefix
-        self.linears, self.device, architecture = block.linears, decoder.device, decoder.architecture
-        self.norm = block.module.get_submodule(branch.norm)
-        self.post_norm = block.module.get_submodule(branch.post_norm) if branch.post_norm else None
-        self.factor = architecture.family.branch_factor(architecture.config)
-        # They stay on the device, so that no pass waits for it.
+    def __init__(self, block: Block) -> None:
         self._peaks: dict[Site, Tensor] = {}
-        self._mixer = block.module.get_submodule(branch.mixer)
-        if not branch.routers:
-            block.module.set_submodule(branch.output, nn.Identity())
 
-    def see(self, module: str, place: str, values: Tensor) -> Tensor:
-        site, peak = Site(f"{self.prefix}.{module}", place), absmax(values)
+        def is_watched(tap: Tap) -> bool:
+            if linear := block.layout.linears.get(tap.module):
+                return linear.writes and (tap.is_input or linear.expert is None)
+            return tap.site.place != RESIDUAL_SUM
+
+        tap_block(block, filter(is_watched, block.layout.taps), self.see)
+
+    def see(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
+        peak = absmax(values)
         self._peaks[site] = peak.maximum(self._peaks[site]) if site in self._peaks else peak
-        return values
 
-    def finite_peaks(self) -> dict[Site, float]:
-        """The largest magnitude seen at each site, in order of execution. Stops at the first that is not finite."""
+    def finite(self) -> dict[Site, float]:
+        """In order of execution. Raises at the first that is not finite."""
         values = torch.stack(list(self._peaks.values())).tolist() if self._peaks else []
         peaks = dict(zip(self._peaks, values, strict=True))
         for site, peak in peaks.items():
             require_finite(peak, f"the {site.place} of {site.module}")
         return peaks
 
-    def read(self, hidden: Tensor) -> Tensor:
-        """The in_projs' input."""
-        return self.see(self.branch.norm, "output", self.norm(hidden))
 
-    def mix(self, normed: Tensor, chunk: Chunk) -> Tensor:
-        """The writer's input."""
-        if self.branch.kind == "attention":
-            return self._mixer(normed[None], **self.decoder.context(chunk, self.block.index))[0][0]
-        return self._mixer(normed)
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
 
-    def result(self, inner: Tensor) -> Tensor:
-        name = self.branch.output
-        if not self.branch.routers:
-            inner = self.linears[name](self.see(name, INNER[self.branch.kind], inner))
-        return self.see(name, "output", inner)
 
-    def write(self, hidden: Tensor, inner: Tensor) -> Tensor:
-        """The residual after this branch."""
-        result = self.post_norm(self.result(inner)) if self.post_norm else self.result(inner)
-        return self.see(self.branch.output, RESIDUAL_SUM, torch.add(hidden, result, alpha=self.factor))
+class OpenSublayer:
+    def __init__(self, block: Block, number: int, peaks: Peaks) -> None:
+        self.block, self.prefix, self.linears, self.peaks = block, block.prefix, block.linears, peaks
+        self.sublayer, shapes = block.layout.sublayers[number], block.layout.linears
+        self.shapes = {name: shape for name, shape in shapes.items() if shape.path in self.sublayer.units}
+        self._run = SublayerRun(self.sublayer, block.module, block.index)
+        self._site = block.layout.residual_sites[number].within(block.prefix)
+        # The linear that gives the sublayer's whole result, if there is one.
+        self.out_proj = next((name for name, shape in shapes.items() if shape.path == self.sublayer.out_proj), None)
 
-    def run(self, hidden: Tensor, chunk: Chunk) -> Tensor:
-        return self.write(hidden, self.mix(self.read(hidden), chunk))
+    def steps(self) -> Iterator[ExpertsShape | tuple[str, ...]]:
+        """In order of execution: stacks of experts, and groups of other linears that share an input."""
+        experts, groups = {stack.path: stack for stack in self.block.layout.experts}, set()
+        for path in self.sublayer.units:
+            if path in experts:
+                yield experts[path]
+            elif (group := next(shape.group for shape in self.shapes.values() if shape.path == path)) not in groups:
+                groups.add(group)
+                yield tuple(name for name, shape in self.shapes.items() if shape.group == group)
+
+    def _reader(self, name: str) -> nn.Module:
+        """The module that is given a linear's input. For an expert's, it gets that of all experts."""
+        stacks = (stack for stack in self.block.layout.experts if stack.path == self.shapes[name].path)
+        return next((self.block.experts[stack.name] for stack in stacks), self.linears[name])
+
+    def arguments(self, name: str, tokens: Pass) -> tuple[Tensor, ...]:
+        return self._run.inputs_of(self._reader(name), *tokens)
+
+    def inputs(self, name: str, tokens: Pass) -> Tensor:
+        """Of a linear, as [rows, inputs]."""
+        return _rows(self.arguments(name, tokens)[0])
+
+    @contextmanager
+    def watching(self, name: str | None) -> Iterator[list[Tensor]]:
+        """Meanwhile, collect the inputs of a linear, if one is named."""
+        seen: list[Tensor] = []
+        module = self._reader(name) if name else nn.Identity()
+        with module.register_forward_pre_hook(lambda module, args: seen.append(_rows(args[0]))):
+            yield seen
+
+    def run(self, tokens: Pass) -> Tensor:
+        """The residual after this sublayer."""
+        return self._seen(self._run(*tokens))
+
+    def finish(self, tokens: Pass, inner: Tensor) -> Tensor:
+        """The same, from the input of `out_proj`."""
+        assert self.out_proj
+        return self._seen(self._run.finish(*tokens, self.linears[self.out_proj](inner)))
+
+    def _seen(self, hidden: Tensor) -> Tensor:
+        self.peaks.see(self._site, hidden)
+        return hidden
 
     def estimated_power(self, hidden: Tensor, inner: Tensor) -> Tensor:
-        """Of what the next norm reads, as if the writer's weights were random. It spares a product."""
-        written = token_power(inner) * self._writer_gain
-        return written if self.post_norm else token_power(hidden) + written * self.factor**2
+        """Of what the next norm reads, as if the weights of `out_proj` were random. It spares a product."""
+        written, factor = token_power(inner) * self._out_proj_gain, self.sublayer.residual_factor
+        return written if factor is None else token_power(_rows(hidden)) + written * factor**2
 
     @cached_property
-    def _writer_gain(self) -> Tensor:
-        return token_power(self.linears[self.branch.output].dense()).mean()
+    def _out_proj_gain(self) -> Tensor:
+        assert self.out_proj
+        return token_power(self.linears[self.out_proj].dense()).mean()
 
     def joined(self, names: tuple[str, ...]) -> Tensor:
         """A copy of the named linears' weights, side by side."""
@@ -85,41 +116,8 @@ class OpenSublayer:
     def install(self, names: tuple[str, ...], weight: Tensor) -> None:
         """The inverse of `joined`: run on `weight` from here on."""
         for name, part in self.outputs(names).items():
-            self.linears[name].weight = weight[:, part].contiguous()
+            self.linears[name].matrix = weight[:, part].contiguous()
 
     def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
-        ends = [0, *accumulate(self.linears[name].weight.shape[1] for name in names)]
+        ends = [0, *accumulate(self.shapes[name].outputs for name in names)]
         return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}
-
-
-class Routing:
-    """Which calibration tokens each expert of a mixture is solved on."""
-
-    def __init__(self, opened: OpenSublayer, streams: Activations) -> None:
-        assert opened.block.mixture
-        self._opened, self._streams, self._mixture = opened, streams, opened.block.mixture
-        self._tokens = [download([route.tokens for route in self._mixture.route(x)]) for x in self._all_inputs()]
-        units, architecture = opened.branch.units, opened.decoder.architecture
-        own = torch.tensor([sum(len(tokens[number]) for tokens in self._tokens) for number in range(len(units))])
-        # With fewer tokens than inputs, a Hessian knows nothing of some directions.
-        wanted = min(streams.tokens, max(architecture.hidden_size, architecture.inner_width(units[0])))
-        counts = dict(enumerate(streams.world.sum_(own).tolist()))
-        starved = {number: count for number, count in counts.items() if count < wanted}
-        self.starved = {f"{opened.prefix}.{units[number].name}": count for number, count in starved.items()}
-        for tokens, x in zip(self._tokens, self._all_inputs(), strict=True) if starved else ():
-            chances = self._mixture.chances(x).cpu()
-            for number in starved:
-                nearest = nearest_tokens(chances, number, -(-wanted * len(x) // streams.tokens))
-                tokens[number] = torch.cat([tokens[number], nearest]).unique()
-
-    def _all_inputs(self) -> Iterator[Tensor]:
-        return (self._opened.read(chunk.hidden) for _, chunk in self._streams.chunks())
-
-    def inputs(self, number: int) -> Iterator[Tensor]:
-        for stream, tokens in zip(self._streams.own, self._tokens, strict=True):
-            if len(tokens[number]):
-                yield self._opened.norm(self._streams.rows(stream, tokens[number]))
-
-    def inners(self, number: int) -> Iterator[Tensor]:
-        writer, expert = self._opened.branch.units[number].out_proj, self._mixture.experts[number]
-        return (self._opened.see(writer, INNER["mlp"], expert.inner(x)) for x in self.inputs(number))

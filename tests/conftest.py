@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 # As the command line sets it, and before torch is imported.
@@ -10,6 +11,7 @@ import pytest
 
 from editing import copy_model
 from helpers import FIXTURES, quantize, save_random_model
+from tiny_types import save_current_type
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +36,14 @@ def rounded(trained, tmp_path_factory):
 @pytest.fixture
 def editable(rounded, tmp_path):
     return copy_model(rounded, tmp_path / "editable")
+
+
+@pytest.fixture(scope="session")
+def current(tmp_path_factory):
+    """Gives a random model of one of today's types. Its context keeps the gate's answers short."""
+
+    @cache
+    def source(model_type):
+        return save_current_type(tmp_path_factory.mktemp(model_type), model_type, max_position_embeddings=24)
+
+    return source

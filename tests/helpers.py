@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from quantgate import api
 from quantgate.validate import probe_text
 
+from tiny_types import auto_class
+
 FIXTURES = Path(__file__).with_name("fixtures")
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
@@ -27,6 +29,7 @@ ESSAY = (
 )
 RARE_WORDS = "zygote quixotic jukebox fjord waltz nymph sphinx vortex glyph kumquat "
 QUICK_GATE = ("validate.tp=[1]", "validate.lengths=[700]", "validate.answer_tokens=32")
+SMALL_JOB = ("calibration.samples=16", "calibration.length=24")
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
 _QWEN_EXPERTS = _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64}
 _GEMMA = {"head_dim": 32, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
@@ -152,15 +155,17 @@ def some_tokens(count=96, seed=1):
 
 def our_logits(folder, tokens, dtype=torch.float32):
     from quantgate.model.attention import Span
-    from quantgate.model.decoder import Decoder
+    from quantgate.model.runner import Runner
     from quantgate.model.stored import StoredModel
 
-    decoder = Decoder(StoredModel(folder), dtype, torch.device("cpu"))
-    return decoder.logits(decoder.forward([Span(len(tokens))], tokens)).float()
+    runner = Runner(StoredModel(folder), dtype, torch.device("cpu"))
+    return runner.logits(runner.forward([Span(len(tokens))], tokens)).float()
 
 
 def their_logits(folder, tokens, dtype=torch.float32):
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, loading = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float()

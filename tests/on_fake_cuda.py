@@ -12,9 +12,11 @@ from quantgate.commands import plan as planning
 from quantgate.commands.footprint import Footprint
 from quantgate.config.compose import load_recipe
 from quantgate.kernels import ops
-from quantgate.model import decoder as decoding
+from quantgate.model import forward
 from quantgate.model.architecture import DTYPES
 from quantgate.model.attention import KvCache, Span
+from quantgate.model.runner import Runner
+from quantgate.model.sharding import Rank
 from quantgate.model.stored import StoredModel
 from quantgate.nightly.regression import report_figures
 from quantgate.quantize import activations, stores
@@ -51,7 +53,7 @@ def checked_kernels():
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that a small job has many, as a large one does."""
-    monkeypatch.setitem(decoding.CHUNK_TOKENS, "cuda", 2 * LENGTH)
+    monkeypatch.setitem(forward.CHUNK_TOKENS, "cuda", 2 * LENGTH)
     monkeypatch.setitem(planning.PROBE_SIZE, "cuda", 64)
     monkeypatch.setattr(planning, "PROBE_SECONDS", 0)
 
@@ -150,7 +152,7 @@ def test_each_store_resumes_from_another_to_the_same_bytes(tmp_path, monkeypatch
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(activations, "choose_store", lambda *arguments, store=store: store)
             # In the middle of the second block of this turn.
-            spy(patch, BlockSolver, "_quantize_writer", 3)
+            spy(patch, BlockSolver, "_quantize_out_proj", 3)
             api.quantize(*run)
     monkeypatch.setattr(activations, "choose_store", lambda *arguments: stores.PinnedStore)
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
@@ -174,7 +176,7 @@ def test_the_gate_keeps_its_budgets(deep, tmp_path, monkeypatch, gpus, backend):
     monkeypatch.setattr(settings, "gpus", gpus)
     monkeypatch.setattr(settings, "rank_counts", str(tmp_path))
     monkeypatch.setenv(fake_cuda.SETTINGS, json.dumps(vars(settings)))
-    rows = spy(monkeypatch, decoding.Decoder, "embed")
+    rows = spy(monkeypatch, Runner, "forward")
     dtype = "fp16" if gpus == 1 else "bf16"
     result, counted = counted_run(
         *job(deep, tmp_path / "run", *GATE, "method=rtn", "validate.tp=[1,2]", f"validate.dtypes=[{dtype}]")
@@ -183,7 +185,7 @@ def test_the_gate_keeps_its_budgets(deep, tmp_path, monkeypatch, gpus, backend):
     assert not card.sites["converted on the host"]
     alone, ranks = (counted.stages[f"Running {dtype} at TP={tp}"] for tp in (1, 2))
     # Each rank hands over each token's 16-bit sum of each writer, and the logits. Fault votes come on top.
-    tokens = sum(ids.numel() for decoder, ids in rows if decoder.dtype == DTYPES[dtype])
+    tokens = sum(len(ids) for runner, _, ids, _ in rows if runner.dtype == DTYPES[dtype])
     sent = ranks["nccl bytes"] + ranks["pageable down"] - ranks["fresh pages"]
     assert 1 <= sent / (2 * tokens * 6 * WIDTH * 2) < 1.25 and bool(ranks["nccl bytes"]) == (backend == "nccl")
     assert ranks["gloo bytes"] < sent / 100
@@ -218,13 +220,11 @@ def test_a_decoder_holds_no_more_than_it_is_charged(qwen, tmp_path, format, tp):
         overrides = f"format={format} validate.engines=[] calibration.samples=1 effort=fast".split()
         folder = qwen if format == "dense" else api.quantize(*job(qwen, tmp_path, *overrides)).weights
     before, budget = card.live, 1 << 30
-    decoder = decoding.Decoder(
-        StoredModel(folder), torch.float16, GPU, rank=decoding.Rank(tp - 1, tp), keep_bytes=budget
-    )
+    runner = Runner(StoredModel(folder), torch.float16, GPU, rank=Rank(tp - 1, tp), keep_bytes=budget)
     for index in range(2):
-        for linear in decoder.block(index).linears.values():
-            linear(torch.ones(1, linear.weight.shape[0], dtype=torch.float16, device=GPU))
-    assert 0.99 <= (card.live - before) / (budget - decoder._room) <= 1.01
+        for linear in runner.block(index).linears.values():
+            linear.forward(torch.ones(1, linear.matrix.shape[0], dtype=torch.float16, device=GPU))
+    assert 0.99 <= (card.live - before) / (budget - runner.budget.room) <= 1.01
 
 
 def test_an_overflow_is_rejected_and_repaired(tmp_path):
@@ -255,9 +255,9 @@ def test_other_families_and_methods_run_from_pinned_memory(tmp_path, monkeypatch
 def test_attention_finds_a_fused_kernel_for_odd_heads_and_old_cards(tmp_path, monkeypatch, head_dim, capability):
     monkeypatch.setattr(settings, "capability", capability)
     folder, tokens = save_random_model(tmp_path, "mistral", head_dim=head_dim, sliding_window=20), some_tokens(40)
-    decoder, cache = decoding.Decoder(StoredModel(folder), torch.bfloat16, GPU), KvCache(40)
-    finals = [decoder.forward([Span(39, 0, cache)], tokens[:39]), decoder.forward([Span(1, 39, cache)], tokens[39:])]
-    assert kl(their_logits(folder, tokens), decoder.logits(torch.cat(finals)).cpu()) < 1e-3
+    runner, cache = Runner(StoredModel(folder), torch.bfloat16, GPU), KvCache(40)
+    finals = [runner.forward([Span(39, 0, cache)], tokens[:39]), runner.forward([Span(1, 39, cache)], tokens[39:])]
+    assert kl(their_logits(folder, tokens), runner.logits(torch.cat(finals)).cpu()) < 1e-3
 
 
 def test_a_model_is_padded_after_it_is_prefetched(tmp_path):

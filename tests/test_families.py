@@ -3,11 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from quantgate import api
-from quantgate.model.attention import Span
-from quantgate.model.decoder import Chunk, Decoder
-from quantgate.model.families import FAMILIES
 from quantgate.model.stored import StoredModel
-from quantgate.quantize.sublayers import OpenSublayer
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import (
@@ -58,7 +54,7 @@ def heat(source, target, factor):
     return target
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILY_SIZES)
 def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(sources, tmp_path, family):
     hot = heat(sources(family), tmp_path / "hot", 2**16)
     gate = ("validate.enabled=true", "validate.tp=[2]", "validate.dtypes=[fp16]", "repair.enabled=true", *SHORT)
@@ -73,18 +69,8 @@ def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(sources
         assert loading["missing_keys"], "transformers now reads these experts, so its rule can go"
     else:
         # transformers expands experts in the dtype of their scales, bf16.
-        tolerance = 0.05 if FAMILIES[family].experts else 1e-4
+        tolerance = 0.05 if "num_experts_per_tok" in FAMILY_SIZES[family] else 1e-4
         torch.testing.assert_close(their_logits(result.weights, some_tokens()), ours, atol=tolerance, rtol=0)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_familys_branches_add_up_to_its_block(sources, family):
-    decoder = Decoder(StoredModel(sources(family)), torch.float32, CPU)
-    chunk, block = Chunk([Span(96)], hidden := decoder.embed(torch.tensor(some_tokens()))), decoder.block(1)
-    expected = block.module(hidden[None], **decoder.context(chunk, 1))[0]
-    for branch in block.branches:
-        hidden = OpenSublayer(decoder, block, branch).run(hidden, chunk)
-    torch.testing.assert_close(hidden, expected)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2_moe", "granitemoe"])

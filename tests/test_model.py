@@ -6,9 +6,10 @@ import torch
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.engines.rules import objections
 from quantgate.kernels import reference
-from quantgate.model import decoder as decoding
+from quantgate.model import forward
 from quantgate.model.architecture import Architecture
 from quantgate.model.attention import KvCache, Span
+from quantgate.model.runner import Runner
 from quantgate.model.sharding import Rank, head_ranges
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.settings import QuantizeSettings
@@ -40,23 +41,23 @@ def test_prefill_and_decoding_match_transformers(tmp_path, monkeypatch, family, 
     folder, tokens = save_random_model(tmp_path, family, **sizes), some_tokens()
     expected = their_logits(folder, tokens)
     torch.testing.assert_close(our_logits(folder, tokens), expected, atol=1e-4, rtol=0)
-    monkeypatch.setitem(decoding.CHUNK_TOKENS, "cpu", 32)
-    decoder, cache = decoding.Decoder(StoredModel(folder), torch.float32, CPU), KvCache(len(tokens))
-    finals = [decoder.forward([Span(5), Span(90, 0, cache)], tokens[:5] + tokens[:90])[5:]]
-    finals += [decoder.forward([Span(1, position, cache)], [tokens[position]]) for position in range(90, 96)]
-    torch.testing.assert_close(decoder.logits(torch.cat(finals)), expected, atol=1e-4, rtol=0)
+    monkeypatch.setitem(forward.CHUNK_TOKENS, "cpu", 32)
+    runner, cache = Runner(StoredModel(folder), torch.float32, CPU), KvCache(len(tokens))
+    finals = [runner.forward([Span(5), Span(90, 0, cache)], tokens[:5] + tokens[:90])[5:]]
+    finals += [runner.forward([Span(1, position, cache)], [tokens[position]]) for position in range(90, 96)]
+    torch.testing.assert_close(runner.logits(torch.cat(finals)), expected, atol=1e-4, rtol=0)
 
 
 def test_padding_is_invisible_to_the_tokens_after_it(qwen):
-    tokens, decoder = some_tokens(12), decoding.Decoder(StoredModel(qwen), torch.float32, CPU)
-    final = decoder.forward([Span(15, 0, KvCache(15, padding=3))], [2, 2, 2, *tokens])
-    torch.testing.assert_close(decoder.logits(final[3:]), their_logits(qwen, tokens), atol=1e-4, rtol=0)
+    tokens, runner = some_tokens(12), Runner(StoredModel(qwen), torch.float32, CPU)
+    final = runner.forward([Span(15, 0, KvCache(15, padding=3))], [2, 2, 2, *tokens])
+    torch.testing.assert_close(runner.logits(final[3:]), their_logits(qwen, tokens), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_widening_once_gives_the_numbers_of_packed_weights(rounded, dtype):
     tokens = some_tokens()
-    kept = decoding.Decoder(StoredModel(rounded), dtype, CPU, keep_bytes=1 << 30)
+    kept = Runner(StoredModel(rounded), dtype, CPU, keep_bytes=1 << 30)
     logits = kept.logits(kept.forward([Span(len(tokens))], tokens)).float()
     torch.testing.assert_close(logits, our_logits(rounded, tokens, dtype), atol=32 * torch.finfo(dtype).eps, rtol=0)
 
@@ -119,9 +120,9 @@ def test_fused_linears_must_be_quantized_alike():
 @pytest.mark.parametrize("keep_bytes", [0, 1 << 30])
 def test_lanes_decode_as_single_sequences_do_with_the_cache_in_memory_or_in_a_file(qwen, keep_bytes):
     tokens = torch.tensor([some_tokens(12, seed) for seed in range(3)])
-    decoder, cache = decoding.Decoder(StoredModel(qwen), torch.float32, CPU, keep_bytes=keep_bytes), KvCache(12)
-    with decoder.holding([cache], batch_size=3):
-        finals = [decoder.forward([Span(1, position, cache)], tokens[:, position, None]) for position in range(12)]
+    runner, cache = Runner(StoredModel(qwen), torch.float32, CPU, keep_bytes=keep_bytes), KvCache(12)
+    with runner.holding([cache], batch_size=3):
+        finals = [runner.forward([Span(1, position, cache)], tokens[:, position, None]) for position in range(12)]
     assert (cache.spill is None) == bool(keep_bytes)
     expected = torch.stack([their_logits(qwen, own.tolist()) for own in tokens])
-    torch.testing.assert_close(torch.stack([*map(decoder.logits, finals)], dim=1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.stack([*map(runner.logits, finals)], dim=1), expected, atol=1e-4, rtol=0)

@@ -166,5 +166,5 @@ def test_models_that_are_no_source_get_advice(qwen, rounded, tmp_path):
     assert "no folder" in refusal(tmp_path / "absent")
     assert "already quantized" in refusal(rounded)
     with edit_json(unknown := copy_model(qwen, tmp_path / "unknown")) as config:
-        config["model_type"] = "mamba"
+        config["model_type"] = "a_type_of_its_own"
     assert "not supported" in refusal(unknown)

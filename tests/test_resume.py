@@ -46,7 +46,7 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     # Activations on disk, and a stop between two branches, leave half a block's files behind.
     with monkeypatch.context() as patch:
         patch.setattr(activations, "choose_store", lambda *arguments: stores.DiskStore)
-        interrupt(patch, BlockSolver, "_quantize_writer", 5, deep, tmp_path / "run", *overrides)
+        interrupt(patch, BlockSolver, "_quantize_out_proj", 5, deep, tmp_path / "run", *overrides)
     assert listing(tmp_path / "run") == [".unfinished", "report"]
     monkeypatch.setattr("quantgate.commands.weights.sample_from_model", None)
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")

@@ -17,6 +17,7 @@ from quantgate.engines import rules
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
+from quantgate.model.inventory import UNUSED
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
@@ -113,7 +114,7 @@ def _audit(
 ) -> Matrix | None:
     """Return the matrix to run, or None if the checkpoint cannot be run."""
     model = StoredModel(folder)
-    settings.settle_dtypes(model.architecture.family.refused_dtypes)
+    settings.settle_dtypes(model.architecture.refused_dtypes)
     require_splittable(model.architecture, max(settings.tp))
     schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
     report.checkpoint = {"model_type": model.architecture.config.model_type, "schemes": schemes}
@@ -154,6 +155,7 @@ def build_probes(
 ) -> tuple[list[Probe], list[Finding]]:
     """Ours and the user's, with warnings of what their files hold besides."""
     probes = built_in_probes(tokenizer, model.context, settings)
+    probes = [probe for probe in probes if model.analysis.takes_padding or not probe.padding]
     theirs, warnings = user_probes(tokenizer, model, settings)
     for probe in probes + theirs:
         if max(probe.tokens) >= model.vocabulary:
@@ -178,7 +180,8 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    report.engines = rules.engine_table(model.architecture, model.schemes, settings.tp)
+    towers = model.inventory.tower_linears()
+    report.engines = rules.engine_table(model.architecture, model.schemes, settings.tp, towers)
     report.findings += [
         Finding(
             check="engine",
@@ -191,24 +194,39 @@ def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Repo
             tp=objection.tp,
         )
         for engine in settings.engines
-        for objection in rules.all_objections(model.architecture, model.schemes, engine, settings.tp)
+        for objection in rules.all_objections(model.architecture, model.schemes, engine, settings.tp, towers)
     ]
 
 
 def _list_unchecked(matrix: Matrix) -> None:
-    settings, report = matrix.settings, matrix.report
+    settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
     # An endpoint does not say what it is; only the command that started a server does.
     launched = launch_command(settings.serve)[:3] if settings.serve else []
     for engine in settings.engines:
         if not any(Path(word).name.partition(".")[0] == engine for word in launched):
-            why = "its load rules were applied and its arithmetic emulated; validate.serve runs it"
+            is_known = engine in architecture.known_engines
+            why = "its load rules were applied" if is_known else "there are no load rules for this model type,"
+            why += (
+                " and its arithmetic emulated; validate.serve runs it"
+                if is_known
+                else " so only validate.serve can tell"
+            )
             report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
+    for part in (part for part in matrix.model.inventory.parts if part != UNUSED):
+        report.leave_unchecked(part, "only text is run; these tensors were compared with any source's")
+    if not architecture.family:
+        why = "the model type has no entry; docs/families.md says what one adds"
+        report.leave_unchecked("repair, padding, and splitting heads across ranks", why)
+    if not architecture.analysis.takes_padding:
+        report.leave_unchecked("left-padded prompts", "the model takes no mask for them")
+    if not architecture.attentions and architecture.analysis.batching.attention == "eager":
+        report.leave_unchecked("the ranges inside attention", "the model runs its own; what it gives out is checked")
     if not matrix.source:
         report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
     if not settings.language:
         report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
     for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
-        refused = dtype in matrix.model.architecture.family.refused_dtypes
+        refused = dtype in matrix.model.architecture.refused_dtypes
         report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")

@@ -9,8 +9,8 @@ import torch
 from quantgate.core.device import release_memory
 from quantgate.core.progress import Advance, Progress
 from quantgate.model.architecture import DTYPES
-from quantgate.model.decoder import Decoder
 from quantgate.model.residency import cache_bytes
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Cell, Finding, Report
@@ -95,7 +95,7 @@ class Matrix:
         self, outcomes: dict[tuple[str, int], list[Outcome]], references: References, advance: Advance
     ) -> tuple[dict[tuple[str, int], list[Scored]], list[Scored]]:
         """By cell, the probes that stayed finite; and every prompt under the checkpoint in fp32."""
-        subjects = {dtype: Decoder(self.model, DTYPES[dtype], self.device) for dtype in self.settings.dtypes}
+        subjects = {dtype: Runner(self.model, DTYPES[dtype], self.device) for dtype in self.settings.dtypes}
         by_probe = {cell: dict(zip(self.answered, own, strict=True)) for cell, own in outcomes.items()}
         by_cell: dict[tuple[str, int], list[Scored]] = {cell: [] for cell in outcomes}
         in_fp32 = []
@@ -107,6 +107,7 @@ class Matrix:
             *scored, plain = references.score(probe, [*cases, ((), None)])
             for cell, result in zip(finite, scored, strict=True):
                 by_cell[cell].append(result)
+            references.note_head_peaks([*scored, plain])
             in_fp32.append(plain)
             advance(1)
         return by_cell, in_fp32
@@ -135,6 +136,7 @@ class Matrix:
             replies = [reply for reply in session.replies if reply.probe.kind == kind]
             distinct = {(reply.probe, self._tokens(reply)) for reply in replies}
             scored = {(probe, answer): references.score(probe, [(answer, None)])[0] for probe, answer in distinct}
+            references.note_head_peaks(scored.values())
             cases = [(reply, scored[reply.probe, self._tokens(reply)]) for reply in replies]
             self._add_cell(
                 Cell(dtype=session.dtype, tp=session.tp, prompts=kind, server=session.server, passed=bool(cases)),

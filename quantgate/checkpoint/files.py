@@ -35,6 +35,8 @@ SIDE_FILES = (
 )
 # These travel too. Version 1 left them behind, so they are no part of a source's fingerprint.
 POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "notice*", "use_policy*")
+PROCESSOR_FILES = ("*preprocessor_config.json", "processor_config.json")
+CARRIED_FILES = (*SIDE_FILES, *POLICY_FILES, *PROCESSOR_FILES)
 
 
 def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:

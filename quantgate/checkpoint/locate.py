@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import snapshot_download
 
-from quantgate.checkpoint.files import CONFIG, INDEX, POLICY_FILES, SIDE_FILES, SINGLE_FILE, read_json
+from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, read_json
 from quantgate.core.errors import BadInput, RunFailed, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,7 +43,7 @@ def locate(name: str, revision: str | None = None) -> Location:
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise BadInput(f"There is no folder {name}.")
     else:
-        folder = _download(name, revision, [CONFIG, INDEX, ADAPTER_CONFIG, *SIDE_FILES, *POLICY_FILES])
+        folder = _download(name, revision, [CONFIG, INDEX, ADAPTER_CONFIG, *CARRIED_FILES])
         location = Location(name, folder, commit=folder.name)
     _require_model(location)
     return location

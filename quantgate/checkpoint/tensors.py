@@ -27,6 +27,8 @@ DTYPES = {
 @dataclass(frozen=True)
 class Header:
     file: str
+    # As the file spells it.
+    key: str
     dtype: str
     shape: tuple[int, ...]
     # Of its bytes in the file.
@@ -64,11 +66,19 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
+    def rename(self, name: str, new_name: str) -> None:
+        """Only here, not in the files."""
+        self.headers[new_name] = self.headers.pop(name)
+
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
+        part = rows if self.headers[name].shape else ()
         if name in self.pinned:
-            return self.pinned[name][rows]
+            return self.pinned[name][part]
         # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
-        return self._mapped(name)[rows].clone()
+        return self._mapped(name)[part].clone()
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return DTYPES[self.headers[name].dtype]
 
     def load_pinned(self, name: str) -> Tensor:
         return self._mapped(name).pin_memory()
@@ -89,7 +99,9 @@ def read_headers(path: Path) -> dict[str, Header]:
         entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     return {
-        name: Header(path.name, entry["dtype"], tuple(entry["shape"]), *(start + at for at in entry["data_offsets"]))
+        name: Header(
+            path.name, name, entry["dtype"], tuple(entry["shape"]), *(start + at for at in entry["data_offsets"])
+        )
         for name, entry in sorted(entries.items())
         if name != "__metadata__"
     }

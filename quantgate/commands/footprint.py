@@ -9,8 +9,8 @@ from quantgate.calibrate.settings import SELF
 from quantgate.config.schema import Recipe
 from quantgate.core.device import free_memory
 from quantgate.model.architecture import Architecture
-from quantgate.model.decoder import SMALL_HEAD
 from quantgate.model.residency import cache_bytes
+from quantgate.model.runner import SMALL_HEAD
 from quantgate.quantize.activations import sequences_per_batch
 from quantgate.quantize.blocks import KEPT_SHARE
 from quantgate.quantize.cost import SolverCost
@@ -37,12 +37,12 @@ class Footprint:
         offered = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
         self.tokens = min(offered, recipe.token_budget(model.widest_input, model.sparsity) or offered)
         self.solver = SolverCost(model, self.tokens, recipe, device)
-        self.stream_bytes = 4 * self.tokens * self.solver.streams * model.hidden_size
+        self.stream_bytes = 4 * self.tokens * self.solver.streams * model.hidden_features
         self._head, self._block = model.vocabulary * model.hidden_size, model.weight_count // model.num_layers
         length = recipe.calibration.length
         step = length * sequences_per_batch(length, device)
         lengths = [min(step, self.tokens - start) for start in range(0, self.tokens, step)]
-        self._stream_sizes = [4 * tokens * model.hidden_size for tokens in lengths] * self.solver.streams
+        self._stream_sizes = [4 * tokens * model.hidden_features for tokens in lengths] * self.solver.kinds
         self.store = choose_store(self._stream_sizes, self.solver.peak_bytes, device)
         spare = free_memory(device) - (self.stream_bytes if self.store is DeviceStore else 0)
         self._inner_bytes = 4 * self.tokens * model.widest_input
@@ -78,7 +78,7 @@ class Footprint:
     def _decoding(self, weight_bytes: int, tokens: int, cache: int) -> float:
         """The weights and the KV cache that stay in memory."""
         model, wide = self.model, 4 * (self.model.weight_count + self._head)
-        kv = 2 * model.num_layers * model.kv_heads * model.head_dim * tokens
+        kv = model.kv_features() * tokens
         kept = min(weight_bytes, max(cache, weight_bytes // model.num_layers)) + 2 * self._head
         if self.device.type == "cuda":
             return kept + 2 * kv

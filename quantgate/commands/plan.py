@@ -21,7 +21,7 @@ from quantgate.core.transfers import upload
 from quantgate.engines.rules import engine_table
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
-from quantgate.model.places import place_of
+from quantgate.model.config import with_text_settings
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.stores import DeviceStore, DiskStore
@@ -67,25 +67,25 @@ class Needs:
     def __init__(self, recipe: Recipe, location: Location, source: Architecture, padding: Sizes) -> None:
         self.recipe, self.location, self.padding, self.device = recipe, location, padding, default_device()
         described = {"quantization_config": quantization_config(recipe, source)}
-        self.architecture = Architecture({**source.stored_config, **padding, **described})
+        self.architecture = Architecture(with_text_settings(source.stored_config, padding) | described)
         self.schemes = module_schemes(recipe, self.architecture)
         self.value_bytes = 4 if source.stored_dtype == "float32" else 2
-        self.source_bytes = self.value_bytes * _parameters(source)
+        self.source_bytes = self.value_bytes * source.parameter_count
         present = sum(path.stat().st_size for path in location.folder.glob("*.safetensors"))
         self.download_bytes = max(0, self.source_bytes - present) if location.commit else 0
         self.output_bytes = self._output_bytes()
-        outer = self.value_bytes * (_parameters(self.architecture) - self.architecture.weight_count)
+        outer = self.value_bytes * (self.architecture.parameter_count - self.architecture.weight_count)
         self.footprint = Footprint(recipe, self.architecture, self.output_bytes - outer, self.device)
         # The activations of one save go when those of the next are safe, and old weights when a repair is.
         copy = self.output_bytes if recipe.repair.enabled else 0
         self.run_bytes = self.output_bytes + max(copy, 2 * self.footprint.stream_bytes)
 
     def _output_bytes(self) -> int:
-        total, stored = self.value_bytes * _parameters(self.architecture), set()
+        total, stored = self.value_bytes * self.architecture.parameter_count, set()
         for name, linear in self.architecture.linears():
             if scheme := self.schemes.get(name):
                 total -= self.value_bytes * linear.inputs * linear.outputs
-                stored.add((*place_of(self.architecture, name, linear, True)[:2], scheme))
+                stored.add((name.removesuffix(linear.name) + linear.place.module, linear.place.shape, scheme))
         for _, (outputs, inputs), scheme in stored:
             specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()
             total += sum(math.prod(spec.shape) * (2 if "F16" in spec.dtypes else 4) for spec in specs)
@@ -129,13 +129,6 @@ class Needs:
         if gpu:
             check("GPU memory", gpu, free_memory(self.device), "Use a larger GPU.", DOUBT)
         return found
-
-
-def _parameters(model: Architecture) -> int:
-    shapes = model.outer_tensors() | model.small_tensors()
-    if model.config.tie_word_embeddings:
-        del shapes[f"{model.family.head}.weight"]
-    return model.weight_count + sum(map(math.prod, shapes.values()))
 
 
 def _device_seconds(needs: Needs) -> float:

@@ -5,6 +5,7 @@ from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.engines import rules
 from quantgate.model.architecture import Architecture
+from quantgate.model.config import with_text_settings
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import require_unquantized
 from quantgate.model.tokenizer import Tokenizer
@@ -24,14 +25,14 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
             f"Nearest: {architecture.context}."
         )
     gate = recipe.validate
-    gate.settle_dtypes(architecture.family.refused_dtypes)
+    gate.settle_dtypes(architecture.refused_dtypes)
     tps = gate.tp if gate.enabled else [1]
     schemes = module_schemes(recipe, architecture)
     sizes: Sizes = {}
     if recipe.repair.enabled:
         sizes = padded_sizes(architecture, schemes, gate.engines, gate.tp, always=recipe.repair.pad) or {}
     described = {"quantization_config": quantization_config(recipe, architecture)}
-    architecture = Architecture({**architecture.stored_config, **sizes, **described})
+    architecture = Architecture(with_text_settings(architecture.stored_config, sizes) | described)
     _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
     for engine in gate.engines:

@@ -57,6 +57,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         )
         advice = "More calibration.samples, or more varied data, reach them."
         findings.append(Finding(check="experts", severity="warn", message=message, advice=advice, module=module))
+    findings += [Finding(check="family", severity="warn", message=step) for step in record.get("left_undone", ())]
     used = record["calibration"]
     if used and used.get("left_out"):
         message = f"Parts of the calibration data did not reach the model: {describe_counts(used['left_out'])}."

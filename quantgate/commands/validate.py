@@ -100,7 +100,7 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
 def _copy_as_it_is(accepted: Judgement, job: GateRun, folder: Path) -> Judgement:
     """So that `checkpoint/` is there to serve, whether or not anything needed repair."""
     assert accepted.references
-    model = accepted.references.ranges.model
+    model = accepted.references.profile(job.settings.validate).model
     job.progress.note("The checkpoint is accepted as it is, so it is only copied.")
     config = model.architecture.config_naming(job.settings.validate.dtypes)
     write_repaired(model, [], {}, config, folder, lambda shards: None)

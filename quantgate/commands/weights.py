@@ -12,9 +12,8 @@ from quantgate.calibrate.data import Samples, load_samples
 from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import (
+    CARRIED_FILES,
     CONFIG,
-    POLICY_FILES,
-    SIDE_FILES,
     hash_files,
     json_text,
     read_json,
@@ -37,6 +36,7 @@ from quantgate.model.architecture import Architecture
 from quantgate.model.encoding import require_known
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.quantize.log import left_undone
 from quantgate.quantize.loop import quantize_model, require_finite_weights
 from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
@@ -113,7 +113,10 @@ class WeightMaker:
             raise
         staged, made = run.unfinished.weights, Report(quantization={"fingerprint": fingerprint, **record})
         _copy_side_files(self.location.folder, staged)
-        write_json(staged / CONFIG, self._config(padded) | {"quantization_config": quantization_config(recipe, padded)})
+        write_json(
+            staged / CONFIG,
+            _without_auto_map(self._config(padded)) | {"quantization_config": quantization_config(recipe, padded)},
+        )
         if self.padding:
             record_factors(source, [], self.padding, staged)
             made.repair = {"rewrites": [describe_padding(self.padding)]}
@@ -166,6 +169,7 @@ class WeightMaker:
         return architecture, {
             "calibration": samples.account() if samples else None,
             "widest_input": architecture.widest_input,
+            "left_undone": left_undone(architecture, recipe),
             "raised_damping": log.raised_damping,
             "starved_experts": log.starved_experts,
             "overflow": log.overflow,
@@ -181,8 +185,17 @@ class WeightMaker:
         return dict(architecture.stored_config)
 
 
+def _without_auto_map(config: dict[str, Any]) -> dict[str, Any]:
+    """It names code that stays behind. transformers' own classes are what was quantized."""
+    parts = {key: value for key, value in config.items() if key != "auto_map"}
+    return {key: _without_auto_map(value) if isinstance(value, dict) else value for key, value in parts.items()}
+
+
 def _copy_side_files(source: Path, target: Path) -> None:
-    for path in side_files(source, (*SIDE_FILES, *POLICY_FILES)):
+    for path in side_files(source, CARRIED_FILES):
         copy = target / path.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+        if path.name.endswith("_config.json") and b'"auto_map"' in path.read_bytes():
+            write_json(copy, _without_auto_map(read_json(path)))
+        else:
+            shutil.copyfile(path, copy)

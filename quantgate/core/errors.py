@@ -25,6 +25,13 @@ class DamagedCheckpoint(BadInput):
         self.module = module
 
 
+class UnsupportedModel(BadInput):
+    """A model that quantgate cannot run as transformers does. It gets no verdict."""
+
+    def __init__(self, model_type: str, reason: str) -> None:
+        super().__init__(f"The model type {model_type!r:.60} is not supported: {reason}.")
+
+
 class RunFailed(QuantgateError):
     """The input was fine, but the run could not finish. Exit code 3."""
 
@@ -66,3 +73,8 @@ def quoted(log: str) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def one_line(error: BaseException) -> str:
+    """For errors whose cause comes after their first line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

@@ -31,17 +31,20 @@ def bounded(what: str) -> Iterator[None]:
 
     try:
         with ExitStack() as stack:
-            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-            wanted = psutil.Process().memory_info().data + EXTRA_BYTES
-            stack.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
-            resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(soft, wanted), hard))
             if threading.current_thread() is threading.main_thread():
                 handler = signal.signal(signal.SIGALRM, look)
                 stack.callback(signal.setitimer, signal.ITIMER_REAL, *signal.getitimer(signal.ITIMER_REAL))
                 stack.callback(signal.signal, signal.SIGALRM, handler or signal.SIG_DFL)
                 stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
                 signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_LOOKS, SECONDS_BETWEEN_LOOKS)
-            yield
+            soft, hard = limits = resource.getrlimit(resource.RLIMIT_DATA)
+            wanted = psutil.Process().memory_info().data + EXTRA_BYTES
+            resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(soft, wanted), hard))
+            try:
+                yield
+            finally:
+                # First, since the rest of the clean-up needs memory.
+                resource.setrlimit(resource.RLIMIT_DATA, limits)
     except _TooSlow:
         raise DamagedCheckpoint(f"{what} takes more than the limit of {SECONDS} s.") from None
     except MemoryError:

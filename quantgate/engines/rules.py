@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
-from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
+from quantgate.engines.exclusions import misreading
 from quantgate.engines.versions import ENGINE_TITLES, ENGINE_VERSIONS
-from quantgate.model.architecture import Architecture, LinearShape
+from quantgate.model.architecture import Architecture
 from quantgate.model.sharding import Rank, slice_of
 
 KERNEL_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 SERVERS = ("vllm", "sglang")
+# The linears of any towers in the files, and whether each is packed.
+Towers = Mapping[str, bool]
+NO_TOWERS: Towers = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Shard:
     routed: bool
     # Whether the source keeps it in a stack of experts, for which there is no agreed quantized form.
     unstacked: bool
+    is_conv1d: bool
+    # Whether transformers' code for the model touches the `weight` of a linear in its block while it loads.
+    needs_weight: bool
 
     def stored_as(self, *formats: str) -> bool:
         return self.scheme.format in formats
@@ -147,6 +154,25 @@ RULES = (
         "use format=compressed-tensors",
         verified=False,
     ),
+    Rule(
+        ("transformers",),
+        lambda s: s.needs_weight and s.stored_as("compressed-tensors"),
+        "its code for this model reads a linear's `weight` while it loads, which a packed one lacks",
+        "try format=gptq",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.needs_weight and not s.stored_as("compressed-tensors"),
+        "its code for this model reads a linear's `weight` while it loads, which a packed one may lack",
+        "serve it with another engine",
+        verified=False,
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.is_conv1d and not s.stored_as("gptq"),
+        "it unpacks this format only into nn.Linear, and this model's linears are Conv1D",
+        "use format=gptq",
+    ),
 )
 
 
@@ -168,24 +194,40 @@ class Objection:
 
 def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | None:
     """Why the engine would refuse the model at this TP even unquantized."""
-    heads, kv_heads = architecture.heads, architecture.kv_heads
-    copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
-    if heads % tp or (kv_heads % tp and not copies_kv_heads):
-        return f"{heads} heads with {kv_heads} KV heads do not split {tp} ways"
+    for heads, kv_heads, _ in dict.fromkeys(architecture.attentions.values()):
+        copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
+        if heads % tp or (kv_heads % tp and not copies_kv_heads):
+            return f"{heads} heads with {kv_heads} KV heads do not split {tp} ways"
     for linear in architecture.distinct_linears:
-        if linear.is_writer and linear.inputs % tp:
+        if linear.split == "rowwise" and linear.inputs % tp:
             return f"a width of {linear.inputs:,} does not split {tp} ways"
     return None
 
 
-def _shard(architecture: Architecture, linear: LinearShape, scheme: Scheme, tp: int) -> Shard:
-    part, experts = slice_of(architecture, linear, Rank(0, tp)), architecture.family.experts
-    kept, routed = part.stop - part.start, linear.unit.expert is not None
-    inputs, outputs = (kept, linear.outputs) if linear.is_writer else (linear.inputs, kept)
-    return Shard(scheme, inputs, outputs, routed, routed and bool(experts and experts.stacks))
+def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) -> dict[Shard, str]:
+    """Each with the first module that it is a shard of. A block's first expert stands for all."""
+    firsts: dict[Shard, str] = {}
+    needs_weight: dict[frozenset[str], bool] = {}
+    for index, (prefix, layout) in enumerate(architecture.blocks()):
+        stacked = {experts.path for experts in layout.experts if experts.saved_stacked}
+        linears = [
+            linear for name, linear in layout.linears.items() if f"{prefix}.{name}" in schemes and not linear.expert
+        ]
+        paths = frozenset(linear.path for linear in linears if linear.expert is None and not linear.place.transposed)
+        if paths not in needs_weight:
+            needs_weight[paths] = architecture.skeleton.needs_dense_weights(index, paths)
+        for linear in linears:
+            part, name = slice_of(linear, Rank(0, tp)), f"{prefix}.{linear.name}"
+            kept = part.stop - part.start
+            inputs, outputs = (kept, linear.outputs) if linear.split == "rowwise" else (linear.inputs, kept)
+            traits = (linear.expert == 0, linear.path in stacked, linear.place.transposed, needs_weight[paths])
+            firsts.setdefault(Shard(schemes[name], inputs, outputs, *traits), name)
+    return firsts
 
 
-def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tp: int) -> Iterator[Objection]:
+def objections(
+    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tp: int, towers: Towers = NO_TOWERS
+) -> Iterator[Objection]:
     """Each rule that applies, once, at the first module that it applies to."""
     if refusal := source_refusal(architecture, engine, tp):
         reason = f"{refusal}, with or without quantization"
@@ -193,20 +235,18 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
             engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False, about_shape=True
         )
         return
-    firsts: dict[Shard, str] = {}
-    for name, linear in architecture.linears():
-        if name in schemes:
-            firsts.setdefault(_shard(architecture, linear, schemes[name], tp), name)
+    firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
     for rule in (rule for rule in RULES if engine in rule.engines):
         if shard := next(filter(rule.applies, firsts), None):
-            fields = vars(shard) | vars(shard.scheme)
+            # How an engine splits a type that we have no rules for is a guess.
+            fields, verified = vars(shard) | vars(shard.scheme), rule.verified and (is_known or not rule.about_shape)
             yield Objection(
                 engine=engine,
                 tp=tp,
-                reason=rule.reason.format(**fields) + ("" if rule.verified else " (unverified)"),
+                reason=rule.reason.format(**fields) + ("" if verified else " (unverified)"),
                 cure=rule.cure.format(**fields),
                 module=firsts[shard],
-                decisive=rule.verified,
+                decisive=verified,
                 about_shape=rule.about_shape,
             )
     if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
@@ -218,62 +258,46 @@ def objections(architecture: Architecture, schemes: Mapping[str, Scheme], engine
             module=module,
             decisive=True,
         )
-    if module := _unread_exception(architecture, schemes, engine):
-        where = "only under the fused module's name" if engine == "vllm" else "not at all"
-        yield Objection(
-            engine=engine,
-            tp=tp,
-            reason=f"it reads the GPTQ config's `dynamic` exceptions {where}, and so mistakes this module's scheme",
-            cure="use format=compressed-tensors",
-            module=module,
-            decisive=True,
-        )
-
-
-def _unread_exception(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str) -> str | None:
-    config = architecture.stored_config.get("quantization_config") or {}
-    if not config.get("dynamic") or engine == "sglang" or any(own.format != "gptq" for own in schemes.values()):
-        return None
-    for name, linear in architecture.linears():
-        if engine == "transformers":
-            seen = CODECS["gptq"].scheme_of({**config, "dynamic": None}, name, True)
-        elif name in schemes and linear.is_fused:
-            fused = name.removesuffix(linear.name) + linear.unit.fused
-            seen = CODECS["gptq"].scheme_of({**config, "modules_in_block_to_quantize": None}, fused, True)
-        else:
-            continue
-        if seen != schemes.get(name):
-            return name
-    return None
+    if found := misreading(architecture, schemes, towers, engine):
+        yield Objection(engine=engine, tp=tp, reason=found.reason, cure=found.cure, module=found.module, decisive=True)
 
 
 def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:
     fused: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
-        key = name.removesuffix(linear.name) + linear.unit.fused
-        if linear.is_fused and fused.setdefault(key, schemes.get(name)) != schemes.get(name):
+        if linear.fused and fused.setdefault(
+            name.removesuffix(linear.name) + linear.fused, schemes.get(name)
+        ) != schemes.get(name):
             return name
     return None
 
 
 def all_objections(
-    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tps: list[int]
+    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tps: list[int], towers: Towers = NO_TOWERS
 ) -> Iterator[Objection]:
     """Objections at each TP. Where the engine would run none of them, what it says to TP=1 counts too."""
     if all(source_refusal(architecture, engine, tp) for tp in tps):
         tps = [1, *tps]
     for tp in tps:
-        yield from objections(architecture, schemes, engine, tp)
+        yield from objections(architecture, schemes, engine, tp, towers)
 
 
-def engine_table(architecture: Architecture, schemes: Mapping[str, Scheme], tps: list[int]) -> list[dict[str, Any]]:
+def engine_table(
+    architecture: Architecture, schemes: Mapping[str, Scheme], tps: list[int], towers: Towers = NO_TOWERS
+) -> list[dict[str, Any]]:
     rows = []
     for engine, version in ENGINE_VERSIONS.items():
-        found = list(all_objections(architecture, schemes, engine, tps))
+        found = list(all_objections(architecture, schemes, engine, tps, towers))
         for tp in sorted({*tps, *(objection.tp for objection in found)}):
-            own = [objection for objection in found if objection.tp == tp]
-            refused = source_refusal(architecture, engine, tp) or any(objection.decisive for objection in own)
-            loads = "no" if refused else "doubtful" if own else "yes"
-            reasons = [objection.reason for objection in own]
+            at_tp = [objection for objection in found if objection.tp == tp]
+            reasons = [objection.reason for objection in at_tp]
+            if source_refusal(architecture, engine, tp) or any(objection.decisive for objection in at_tp):
+                loads = "no"
+            elif engine not in architecture.known_engines:
+                loads, reasons = "unknown", ["quantgate has no rules for this model type", *reasons]
+            elif engine == "transformers" and tp > 1 and not architecture.text_config.base_model_tp_plan:
+                loads, reasons = "unknown", ["it has no plan for splitting this model type", *reasons]
+            else:
+                loads = "doubtful" if at_tp else "yes"
             rows.append({"engine": engine, "version": version, "tp": tp, "loads": loads, "reasons": reasons})
     return rows

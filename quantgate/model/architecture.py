@@ -1,209 +1,193 @@
-"""A model's shape, from its config alone."""
+"""A model's shape and names, from its config alone."""
 
 from collections.abc import Iterator, Mapping
-from copy import deepcopy
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
-from importlib import import_module
+from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from quantgate.core.errors import BadInput, DamagedCheckpoint
-from quantgate.core.guard import bounded
-from quantgate.model import attention
-from quantgate.model.families import FAMILIES, ProjectionGroup, Sublayer
+from quantgate.model.analysis import analyse
+from quantgate.model.config import TEXT_CONFIG, with_text_settings
+from quantgate.model.families import WRAPPERS
+from quantgate.model.layout import BlockLayout, HeldTensor, LinearShape, Place
+from quantgate.model.linear import linear_size
+from quantgate.model.skeleton import join, leaf_of, stored_tensors_of
+from quantgate.model.tracing import Heads
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 CONFIG_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
-# Far beyond any real model. A size past its limit is refused before anything is built from it.
-SIZE_LIMITS = {
-    "num_hidden_layers": 1 << 10,
-    "hidden_size": 1 << 20,
-    "intermediate_size": 1 << 22,
-    "vocab_size": 1 << 24,
-    "num_attention_heads": 1 << 12,
-    "num_key_value_heads": 1 << 12,
-    "head_dim": 1 << 12,
-    "max_position_embeddings": 1 << 32,
-    "moe_intermediate_size": 1 << 22,
-    "shared_expert_intermediate_size": 1 << 22,
-    "num_experts": 1 << 10,
-    "num_local_experts": 1 << 10,
-    "num_experts_per_tok": 1 << 10,
-}
-POSITIVE_LIMITS = {"partial_rotary_factor": 1, "query_pre_attn_scalar": 1 << 20}
-MAX_EXPERTS_IN_ALL = 1 << 16
-
-
-@dataclass(frozen=True)
-class LinearShape:
-    name: str  # Within its block.
-    branch: Sublayer
-    unit: ProjectionGroup
-    inputs: int
-    outputs: int
-    has_bias: bool
-
-    @property
-    def is_writer(self) -> bool:
-        return self.name == self.unit.out_proj
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether engines make it a part of its unit's `fused` module."""
-        return not self.is_writer or self.unit.expert is not None
-
-
-def _check_values(config: Mapping[str, Any]) -> None:
-    """What transformers lets through, and then fails on or takes all memory for."""
-
-    def refuse(key: str, value: Any, wanted: str) -> DamagedCheckpoint:
-        return DamagedCheckpoint(f"config.json: {key:.60} is {value!r:.40}, not {wanted}.")
-
-    for key, limit in SIZE_LIMITS.items():
-        if (size := config.get(key)) is not None and not (type(size) is int and 0 < size <= limit):
-            raise refuse(key, size, f"a number from 1 to {limit:,}")
-    for key in ("dtype", "torch_dtype"):
-        if not isinstance(config.get(key), str | None):
-            raise refuse(key, config[key], "the name of a dtype")
-    entries = [entry for entry in config.items() if entry[0] != "quantization_config"]
-    while entries:
-        key, value = entries.pop()
-        entries += value.items() if isinstance(value, dict) else ()
-        if isinstance(value, int | float) and not (
-            0 < value <= POSITIVE_LIMITS[key] if key in POSITIVE_LIMITS else value == value
-        ):
-            raise refuse(key, value, "a number that a model can have")
+# For a model whose config names no limit.
+UNLIMITED_CONTEXT = 1 << 20
 
 
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.stored_config = config
-        model_type = config.get("model_type")
-        if not isinstance(model_type, str):
-            raise DamagedCheckpoint("config.json has no model_type.")
-        if model_type not in FAMILIES:
-            raise BadInput(
-                f"The model family {model_type!r:.60} is not supported. Supported: {', '.join(FAMILIES)}. "
-                "docs/families.md says how to add one."
-            )
-        self.family = FAMILIES[model_type]
-        from transformers import CONFIG_MAPPING
+        self.stored_config, self.analysis = config, analyse(config)
+        analysis = self.analysis
+        self.skeleton, self.names, self.family = analysis.skeleton, analysis.names, analysis.family
+        self.config, self.text_config = analysis.config, analysis.config.get_text_config(decoder=True)
+        self.wrapper = WRAPPERS.get(self.config.model_type)
+        self.layouts = analysis.layouts
+        self.num_layers, self.hidden_size = len(self.layouts), self.skeleton.hidden_size
+        self.vocabulary = analysis.vocabulary
+        self.context = self._context()
+        self.head = self.names.saved_module(self.skeleton.head_path)
+        self.embedding = self.names.saved_module(self.skeleton.embedding_path)
+        ties = self.skeleton.model.all_tied_weights_keys
+        # By the name of a tensor that may be absent, the one that is used in its place.
+        self.ties = {self.names.saved(copied): self.names.saved(original) for copied, original in ties.items()}
+        self.tied = f"{self.head}.weight" in self.ties
 
-        config_class = CONFIG_MAPPING[model_type]
-        self._modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
-        _check_values(config)
-        settings = {key: deepcopy(value) for key, value in config.items() if key != "quantization_config"}
-        try:
-            with bounded("Reading config.json"):
-                self.config = config_class.from_dict(settings)
-            self.config._attn_implementation = attention.register()
-            self._tensor_names = set(self.empty_block(0).state_dict())
-            self._rotary = self._class("RotaryEmbedding")(self.config)
-        except DamagedCheckpoint:
-            raise
-        except Exception as error:  # transformers has no one error type for a config that it refuses.
-            reason = " ".join(str(error).split())[:300]
-            raise DamagedCheckpoint(f"transformers refuses config.json: {reason}") from error
-        self.num_layers: int = self.config.num_hidden_layers
-        self.hidden_size: int = self.config.hidden_size
-        self.heads: int = self.config.num_attention_heads
-        self.kv_heads: int = self.config.num_key_value_heads
-        self.head_dim: int = getattr(self.config, "head_dim", None) or self.hidden_size // self.heads
-        self.vocabulary: int = self.config.vocab_size
-        self.context: int = self.config.max_position_embeddings
-        if self.heads % self.kv_heads:
-            raise DamagedCheckpoint(f"config.json: {self.heads} heads cannot share {self.kv_heads} KV heads.")
-        if getattr(self.config, "use_bidirectional_attention", False):
-            raise BadInput("The model's attention is bidirectional. Only models that write text are supported.")
-        experts = self.family.experts
-        self.expert_count: int = getattr(self.config, experts.count_key) if experts else 0
-        if self.expert_count * self.num_layers > MAX_EXPERTS_IN_ALL:
-            raise DamagedCheckpoint(f"config.json: there are more than {MAX_EXPERTS_IN_ALL:,} experts in all.")
-        if experts and not 0 < (chosen := self.config.num_experts_per_tok) <= self.expert_count:
-            raise DamagedCheckpoint(f"config.json: a token cannot choose {chosen} of {self.expert_count} experts.")
-
-    def _class(self, role: str) -> Any:
-        return getattr(self._modeling, self.family.class_prefix + role)
+    def _context(self) -> int:
+        keys = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        limits = [limit for key in keys if (limit := getattr(self.text_config, key, None) or 0) > 0][:1]
+        for path, table in self.skeleton.outer_modules.items():
+            # RoBERTa and its kin count positions from the one after their padding row.
+            if isinstance(table, nn.Embedding) and "pos" in leaf_of(path) and table.padding_idx is not None:
+                limits.append(table.num_embeddings - table.padding_idx - 1)
+        return min(limits, default=UNLIMITED_CONTEXT)
 
     @property
     def stored_dtype(self) -> str | None:
         """The dtype that engines pick by default."""
-        return self.stored_config.get("dtype") or self.stored_config.get("torch_dtype")
+        parts = (self.stored_config, self.stored_config.get(TEXT_CONFIG) or {})
+        return next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
 
     def config_naming(self, dtypes: list[str]) -> dict[str, Any]:
         """The stored config, with its dtype changed to one of `dtypes` if it is not among them."""
         names = sorted(CONFIG_DTYPES[dtype] for dtype in dtypes)
-        # Older in_projs know only the second key.
+        # Older readers know only the second key.
         change = {} if self.stored_dtype in names else {"dtype": names[0], "torch_dtype": names[0]}
-        return {**self.stored_config, **change}
+        return with_text_settings(self.stored_config, change) | change
 
-    def empty_block(self, index: int) -> nn.Module:
-        with torch.device("meta"):
-            return self._class("DecoderLayer")(self.config, index).eval()
+    @property
+    def _entry_is_whole(self) -> bool:
+        """Whether the tables know the model that config.json names, and not only a text model inside it."""
+        return bool(self.family and (self.wrapper or self.text_config is self.config))
 
-    def empty_final_norm(self) -> nn.Module:
-        with torch.device("meta"):
-            return self._class("RMSNorm")(self.hidden_size, eps=self.config.rms_norm_eps)
+    @property
+    def known_engines(self) -> tuple[str, ...]:
+        return ("transformers", *(self.family.engines if self.family and self._entry_is_whole else ()))
+
+    @property
+    def refused_dtypes(self) -> tuple[str, ...]:
+        entry = self.wrapper or (self.family if self._entry_is_whole else None)
+        return entry.refused_dtypes if entry else ()
 
     def block_name(self, index: int) -> str:
-        return f"{self.family.blocks}.{index}"
+        return self.analysis.block_names[index]
 
-    def rotation_kind(self, index: int) -> str | None:
-        """Names the block's RoPE, where blocks differ in it."""
-        return self.config.layer_types[index] if hasattr(self._rotary, "layer_types") else None
+    def blocks(self) -> Iterator[tuple[str, BlockLayout]]:
+        return zip(self.analysis.block_names, self.layouts, strict=True)
 
-    def rotation(self, positions: Tensor, kind: str | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        # LongRoPE picks its frequencies by the batch's last position. vLLM picks them once, by the context.
-        reaching = torch.cat([positions, positions.new_tensor([self.context - 1])])[None]
-        cos, sin = self._rotary(reaching.new_empty(0, dtype=dtype), reaching, *filter(None, [kind]))
-        return cos[:, :-1], sin[:, :-1]
+    def linears(self) -> Iterator[tuple[str, LinearShape]]:
+        """Those of all blocks, in the order in which they run."""
+        return (
+            (f"{prefix}.{name}", linear) for prefix, layout in self.blocks() for name, linear in layout.linears.items()
+        )
 
-    @cached_property
-    def _layouts(self) -> list[tuple[Sublayer, ...]]:
-        family = self.family
-        dense = (family.attention, family.mlp)
-        if not family.experts:
-            return [dense] * self.num_layers
-        sparse = (family.attention, family.experts.branch(family.mlp, self.expert_count))
-        mixers = (self.empty_block(index).get_submodule(family.mlp.mixer) for index in range(self.num_layers))
-        return [sparse if hasattr(mixer, "experts") else dense for mixer in mixers]
-
-    def branches(self, index: int) -> tuple[Sublayer, ...]:
-        return self._layouts[index]
-
-    def inner_width(self, unit: ProjectionGroup) -> int:
-        return getattr(self.config, unit.width_key) if unit.width_key else self.heads * self.head_dim
-
-    def reader_widths(self, unit: ProjectionGroup) -> list[int]:
-        shared = self.inner_width(unit) if unit.width_key else self.kv_heads * self.head_dim
-        return [self.inner_width(unit), *[shared] * (len(unit.in_projs) - 1)]
-
-    def _unit_linears(self, branch: Sublayer, unit: ProjectionGroup) -> Iterator[LinearShape]:
-        sizes = [
-            *((self.hidden_size, outputs) for outputs in self.reader_widths(unit)),
-            (self.inner_width(unit), self.hidden_size),
-        ]
-        for name, (inputs, outputs) in zip(unit.linears, sizes, strict=True):
-            yield LinearShape(name, branch, unit, inputs, outputs, f"{name}.bias" in self._tensor_names)
-
-    @cached_property
-    def _linears(self) -> dict[Sublayer, list[LinearShape]]:
-        return {
-            branch: [linear for unit in branch.units for linear in self._unit_linears(branch, unit)]
-            for branch in dict.fromkeys(branch for layout in self._layouts for branch in layout)
-        }
-
-    def block_linears(self, index: int) -> list[LinearShape]:
-        """In the order in which they run."""
-        return [linear for branch in self.branches(index) for linear in self._linears[branch]]
+    def quantizable_linears(self) -> Iterator[tuple[str, LinearShape]]:
+        return ((name, linear) for name, linear in self.linears() if not linear.stays_dense)
 
     @property
     def distinct_linears(self) -> list[LinearShape]:
-        """Those of each kind of block, once."""
-        return [linear for linears in self._linears.values() for linear in linears]
+        """The quantizable ones of each kind of block, once."""
+        layouts = dict.fromkeys(self.layouts)
+        return [linear for layout in layouts for linear in layout.linears.values() if not linear.stays_dense]
+
+    @cached_property
+    def attentions(self) -> dict[str, Heads]:
+        """Those that run through `attend`."""
+        return {
+            f"{prefix}.{name}": heads for prefix, layout in self.blocks() for name, heads in layout.attentions.values()
+        }
+
+    @cached_property
+    def outer_linears(self) -> dict[str, tuple[str, Place]]:
+        """The head and any others outside the blocks. By name, each one's path and place."""
+        linears = {}
+        for path in self.analysis.outer_linears:
+            module, name = self.skeleton.model.get_submodule(path), self.names.saved_module(path)
+            linears[name] = path, Place.alone(name, *linear_size(module) or (0, 0), module.bias is not None)
+        return linears
+
+    @cached_property
+    def outer_tensors(self) -> dict[str, HeldTensor]:
+        """All else outside the blocks, towers apart."""
+        return {
+            self.names.saved(join(owner, name)): HeldTensor(
+                join(owner, name), tuple(tensor.shape), tensor.is_floating_point()
+            )
+            for owner, module in self.skeleton.outer_modules.items()
+            if owner not in self.analysis.outer_linears
+            for name, tensor in stored_tensors_of(module).items()
+        }
+
+    def held_tensors(self) -> dict[str, HeldTensor]:
+        """Embeddings, norms, routers and the like, which are never quantized."""
+        inner = {f"{prefix}.{name}": held for prefix, layout in self.blocks() for name, held in layout.tensors.items()}
+        return self.outer_tensors | inner
+
+    def dense_places(self) -> dict[str, Place]:
+        """Of every linear, as transformers saves the unquantized model."""
+        places = {name: place for name, (_, place) in self.outer_linears.items()}
+        for prefix, layout in self.blocks():
+            stacked = {experts.path for experts in layout.experts if experts.saved_stacked}
+            for name, linear in layout.linears.items():
+                place = linear.stacked if linear.stacked and linear.path in stacked else linear.place
+                places[f"{prefix}.{name}"] = place.within(prefix)
+        return places
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What transformers saves of the unquantized text model."""
+        shapes = {name: held.shape for name, held in self.held_tensors().items()}
+        for place in self.dense_places().values():
+            shapes[place.weight] = place.stored_shape
+            shapes |= {place.bias: place.shape[:-1]} if place.bias else {}
+        return {name: shape for name, shape in shapes.items() if name not in self.ties}
+
+    def raw_linears(self) -> dict[str, bool]:
+        """Weights that the model multiplies by itself, such as routers'. True for those of an `nn.Linear`."""
+        inner = {
+            f"{prefix}.{name}": isinstance(block.get_submodule(path), nn.Linear)
+            for (prefix, layout), block in zip(self.blocks(), self.skeleton.blocks, strict=True)
+            for name, path in layout.raw_linears.items()
+        }
+        outer = (item for item in self.skeleton.outer_modules.items() if item[0] not in self.analysis.outer_linears)
+        return inner | {self.names.saved_module(path): True for path, module in outer if isinstance(module, nn.Linear)}
+
+    def untouched_modules(self) -> dict[str, str]:
+        """Towers and MTP layers. By path, the part of it that every engine's name for them has."""
+        modules = {path: leaf_of(path) for path in self.skeleton.towers}
+        modules |= {"mtp": "mtp"} if any("mtp" in pattern for pattern in self.names.ignored) else {}
+        for index in range(self.num_layers, self.num_layers + self._mtp_layers):
+            modules[self.skeleton.block_path(index)] = f"{leaf_of(self.skeleton.blocks_path)}.{index}"
+        return modules
+
+    @property
+    def _mtp_layers(self) -> int:
+        """Those that the files number on from the model's own."""
+        count = getattr(self.text_config, "num_nextn_predict_layers", 0)
+        return min(count, self.num_layers) if isinstance(count, int) else 0
+
+    def path_of(self, module: str) -> str:
+        return self.names.loaded(f"{module}.weight").removesuffix(".weight")
+
+    def served_name(self, module: str) -> str:
+        """What vLLM calls a module of the files, before it joins any."""
+        if not self.wrapper:
+            return module
+        path = self.path_of(module)
+        if path == self.skeleton.head_path:
+            return f"language_model.{path}"
+        return path.replace("model.language_model.", "language_model.model.", 1).removeprefix("model.")
+
+    def spellings(self, module: str) -> list[str]:
+        return list(dict.fromkeys((module, self.path_of(module), self.served_name(module))))
 
     @property
     def widest_input(self) -> int:
@@ -212,38 +196,59 @@ class Architecture:
     @property
     def sparsity(self) -> float:
         """The tokens that pass a block for each that reaches a given expert."""
-        return self.expert_count / self.config.num_experts_per_tok if self.expert_count else 1
+        ratios = (experts.form.count / experts.chosen for layout in set(self.layouts) for experts in layout.experts)
+        return max(ratios, default=1)
 
     @cached_property
     def weight_count(self) -> int:
         """In the linears of all blocks."""
         return sum(linear.inputs * linear.outputs for _, linear in self.linears())
 
-    def linears(self) -> Iterator[tuple[str, LinearShape]]:
-        for index in range(self.num_layers):
-            for linear in self.block_linears(index):
-                yield f"{self.block_name(index)}.{linear.name}", linear
+    @property
+    def parameter_count(self) -> int:
+        towers = (self.skeleton.model.get_submodule(path).state_dict().values() for path in self.skeleton.towers)
+        return sum(map(prod, self.tensor_shapes().values())) + sum(t.numel() for tower in towers for t in tower)
 
-    def all_branches(self) -> Iterator[tuple[str, Sublayer]]:
-        """Each with the name of its block."""
-        return ((self.block_name(index), branch) for index in range(self.num_layers) for branch in self.branches(index))
+    @property
+    def hidden_features(self) -> int:
+        """Of each token, between blocks."""
+        return prod(self.analysis.hidden_shape)
 
-    def routers(self) -> list[str]:
-        return [f"{prefix}.{name}" for prefix, branch in self.all_branches() for name in branch.routers]
+    def kv_features(self, ranks: int = 1) -> int:
+        """What a rank caches for each token."""
+        return sum(2 * heads.size * heads.kv // min(ranks, heads.kv) for heads in self.attentions.values())
 
-    def small_tensors(self) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the blocks' norms, routers and biases, which are never quantized."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for prefix, branch in self.all_branches():
-            for name in branch.norms:
-                shapes[f"{prefix}.{name}.weight"] = (self.head_dim if name in branch.head_norms else self.hidden_size,)
-            for name, outputs in zip(branch.routers, (self.expert_count, 1), strict=False):
-                shapes[f"{prefix}.{name}.weight"] = (outputs, self.hidden_size)
-        return shapes | {f"{name}.bias": (linear.outputs,) for name, linear in self.linears() if linear.has_bias}
+    def size(self, key: str) -> int:
+        """A size that padding may change."""
+        return next(iter(self.attentions.values())).size if key == "head_dim" else getattr(self.text_config, key)
 
-    def outer_tensors(self) -> dict[str, tuple[int, ...]]:
-        return {
-            f"{self.family.embedding}.weight": (self.vocabulary, self.hidden_size),
-            f"{self.family.final_norm}.weight": (self.hidden_size,),
-            f"{self.family.head}.weight": (self.vocabulary, self.hidden_size),
+    def resized(self, sizes: Mapping[str, int]) -> "Architecture":
+        return Architecture(with_text_settings(self.stored_config, sizes))
+
+    def as_if_resized(self, sizes: Mapping[str, int]) -> "Architecture":
+        """Only its linears' sizes and its heads are those of `resized`, and it takes no time to make."""
+
+        def resize(linear: LinearShape) -> LinearShape:
+            old, new, heads = 1, 1, linear.heads
+            if heads and "num_attention_heads" in sizes:
+                old, heads = heads.kv if linear.by_kv_heads else heads.query, new_heads(heads)
+                new = heads.kv if linear.by_kv_heads else heads.query
+            elif linear.width_key and linear.width_key in sizes:
+                old, new = self.size(linear.width_key), sizes[linear.width_key]
+            if linear.writes:
+                return replace(linear, inputs=linear.inputs * new // old, heads=heads)
+            return replace(linear, outputs=linear.outputs * new // old, heads=heads)
+
+        def new_heads(heads: Heads) -> Heads:
+            return Heads(
+                sizes.get("num_attention_heads", heads.query), sizes.get("num_key_value_heads", heads.kv), heads.size
+            )
+
+        layouts = {
+            layout: replace(layout, linears={name: resize(linear) for name, linear in layout.linears.items()})
+            for layout in set(self.layouts)
         }
+        other = copy(self)
+        other.layouts = [layouts[layout] for layout in self.layouts]
+        other.attentions = {name: new_heads(heads) for name, heads in self.attentions.items()}
+        return other

@@ -1,11 +1,13 @@
-"""Attention over sequences that are laid end to end in one batch, as serving engines lay them.
+"""The attention function that transformers' blocks call. It never holds a full matrix of scores.
 
-transformers' blocks call `attend` in place of their own attention. The KV cache lives here, so
-nothing depends on transformers' cache classes, and no full matrix of scores is ever held.
+Sequences may lie end to end in one batch, as serving engines lay them. Each then has its KV cache here. Which keys a
+query sees is always the model's own mask function, applied to one sequence at a time.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,28 +18,41 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from quantgate.model.residency import Spill, Spilled
 
 IMPLEMENTATION = "quantgate"
-CAPPED_QUERIES_AT_ONCE = 128
+SCORED_QUERIES_AT_ONCE = 128
 # cuDNN builds a plan for each new length, so for each decoded token, and the math kernel holds all scores.
 FUSED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 # On a GPU, they take only heads whose size is a multiple of this.
 HEAD_ALIGNMENT = 8
+# Arguments that blocks pass on, and that change nothing here. The mask has the window.
+IDLE_ARGUMENTS = {
+    "position_ids", "position_embeddings", "cache_position", "use_cache", "cache", "past_key_values", "return_dict",
+    "sliding_window", "logits_to_keep", "is_causal",
+}  # fmt: skip
 
 
 @dataclass(eq=False)
 class KvCache:
-    """Keys and values of one sequence, by block. Writing at a position discards all that followed it."""
+    """What one sequence has cached."""
 
     capacity: int
     # Tokens at the start that later ones must not see, as in a left-padded batch.
     padding: int = 0
     spill: Spill | None = None
-    blocks: dict[int, Tensor | Spilled] = field(default_factory=dict)
+    # Where sequences lie end to end: keys and values, by block and by the call within it.
+    entries: dict[tuple[int, int], Tensor | Spilled] = field(default_factory=dict)
+    # Otherwise, transformers' own cache.
+    state: Any = None
+    parent: "KvCache | None" = None
 
-    def write(self, block: int, start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if block not in self.blocks:
+    def fork(self) -> "KvCache":
+        """For one of several continuations. Each runs whole before the next, since they share `entries`."""
+        return replace(self, parent=self)
+
+    def write(self, key: tuple[int, int], start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if key not in self.entries:
             shape = (2, *keys.shape[:2], self.capacity, keys.shape[3])
-            self.blocks[block] = self.spill.allocate(shape, keys.dtype) if self.spill else keys.new_empty(shape)
-        held = self.blocks[block]
+            self.entries[key] = self.spill.allocate(shape, keys.dtype) if self.spill else keys.new_empty(shape)
+        held = self.entries[key]
         all_keys, all_values = (held.open() if isinstance(held, Spilled) else held).narrow(3, 0, start + keys.shape[2])
         all_keys[:, :, start:] = keys
         all_values[:, :, start:] = values
@@ -56,86 +71,171 @@ class Span:
     def padding(self) -> int:
         return self.cache.padding if self.cache else 0
 
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
     def positions(self) -> Tensor:
-        return (torch.arange(self.start, self.start + self.length) - self.padding).clamp(min=0)
+        return (torch.arange(self.start, self.end) - self.padding).clamp(min=0)
 
 
-def register() -> str:
-    from transformers import AttentionInterface
+# Gets the attention module, and its queries and keys as [batch, heads, tokens, head_dim].
+OnRotated = Callable[[nn.Module, Tensor, Tensor], None]
+
+
+@dataclass
+class BlockRun:
+    """What `attend` must know of the block that is running. Not every model passes arguments down to it."""
+
+    block: int
+    spans: list[Span]
+    packed: bool
+    on_rotated: OnRotated | None
+    calls: int = 0
+
+
+_RUNNING: ContextVar[BlockRun] = ContextVar("running")
+
+
+@contextmanager
+def running(run: BlockRun) -> Iterator[None]:
+    token = _RUNNING.set(run)
+    try:
+        yield
+    finally:
+        _RUNNING.reset(token)
+
+
+class Mask:
+    """transformers' rule for a mask, kept until a span needs its part."""
+
+    def __init__(
+        self,
+        *,
+        mask_function: Callable[..., Tensor],
+        local_size: int | None = None,
+        allow_is_causal_skip: bool = True,
+        use_vmap: bool = False,
+        **whole_batch: Any,
+    ) -> None:
+        self._function, self._window, self._use_vmap = mask_function, local_size, use_vmap
+        self._is_causal = allow_is_causal_skip
+
+    def __getitem__(self, parts: tuple[slice, ...]) -> "Mask":
+        if any(part not in (slice(None), slice(0, None)) for part in parts):
+            raise NotImplementedError("the model takes a part of its mask")
+        return self
+
+    def is_plain(self, span: Span, keys: int) -> bool:
+        """Whether causal attention needs no telling."""
+        fits_window = self._window is None or span.end <= self._window
+        return self._is_causal and fits_window and not span.padding and span.length in (1, keys)
+
+    def visible(self, span: Span, first_key: int, shift: int, device: torch.device) -> Tensor:
+        """[queries, keys]. The model's function counts positions from `shift`."""
+        from transformers.masking_utils import sdpa_mask
+
+        allowed = sdpa_mask(
+            batch_size=1,
+            q_length=span.length,
+            kv_length=span.end - first_key,
+            q_offset=span.start - shift,
+            kv_offset=first_key - shift,
+            mask_function=self._function,
+            allow_is_causal_skip=False,
+            use_vmap=self._use_vmap,
+            device=device,
+        )[0, 0]
+        if not span.padding:
+            return allowed
+        query, key = (torch.arange(first, span.end, device=device) for first in (span.start, first_key))
+        return (allowed & (key >= span.padding)) | (key == query[:, None])
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(IMPLEMENTATION, attend)
-    return IMPLEMENTATION
+    # Without this, transformers would make no mask, and say nothing.
+    AttentionMaskInterface.register(IMPLEMENTATION, Mask)
 
 
 def attend(
     module: nn.Module,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    attention_mask: None,
-    *,
-    spans: list[Span],
-    scaling: float,
-    sliding_window: int | None = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask,
+    scaling: float | None = None,
     softcap: float | None = None,
-    on_rotated: Callable[[Tensor, Tensor], None] | None = None,
-    **unused: Any,
+    s_aux: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    """[batch_size, heads, tokens, head_dim] in, [batch_size, tokens, heads, head_dim] out."""
-    if on_rotated:
-        on_rotated(queries, keys)
-    dtype = queries.dtype
-    if queries.is_cpu:
+    """[batch, heads, tokens, head_dim] in, [batch, tokens, heads, head_dim] out. `s_aux` holds attention sinks."""
+    for name, option in options.items():
+        if name not in IDLE_ARGUMENTS and (isinstance(option, Tensor) or option):
+            raise NotImplementedError(f"attention takes {name}")
+    run = _RUNNING.get()
+    run.calls += 1
+    if run.on_rotated:
+        run.on_rotated(module, query, key)
+    dtype, value_size = query.dtype, value.shape[3]
+    scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+    if query.is_cpu:
         # Faster than the CPU's 16-bit kernels, and the fp32 sums that a GPU's kernels make.
-        queries, keys, values = queries.float(), keys.float(), values.float()
-    lengths = [span.length for span in spans]
+        query, key, value = query.float(), key.float(), value.float()
+    if value_size != (size := query.shape[3]):
+        # The fused kernels take one size of head.
+        query, key, value = (pad(part, (0, max(size, value_size) - part.shape[3])) for part in (query, key, value))
+    lengths = [span.length for span in run.spans]
+    parts = [part.split(lengths, 2) if run.packed else [part] for part in (query, key, value)]
     outputs = []
     with sdpa_kernel(FUSED_KERNELS):
-        for span, q, k, v in zip(spans, *(part.split(lengths, 2) for part in (queries, keys, values)), strict=True):
-            if span.cache:
-                k, v = span.cache.write(int(module.layer_idx), span.start, k, v)  # type: ignore[arg-type]
-            if softcap:
-                outputs.append(_attend_capped(q, k, v, span, sliding_window, scaling, softcap))
+        for span, q, k, v in zip(run.spans, *parts, strict=True):
+            if run.packed and span.cache:
+                k, v = span.cache.write((run.block, run.calls), span.start, k, v)
+            first_key, shift = span.end - k.shape[2], span.padding if run.packed else 0
+            if softcap or s_aux is not None:
+                pieces = _pieces(span, first_key, shift, attention_mask, q.device)
+                outputs.append(_attend_by_scores(q, k, v, pieces, scaling, softcap, s_aux))
+            elif attention_mask.is_plain(span, k.shape[2]):
+                outputs.append(_attend_fused(q, k, v, None, scaling))
             else:
-                outputs.append(_attend_span(q, k, v, _mask(span, sliding_window, q.device), scaling))
-    return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype), None
+                outputs.append(
+                    _attend_fused(q, k, v, attention_mask.visible(span, first_key, shift, q.device), scaling)
+                )
+    return torch.cat(outputs, dim=2)[..., :value_size].transpose(1, 2).to(dtype).contiguous(), None
 
 
-def _mask(span: Span, window: int | None, device: torch.device) -> Tensor | None:
-    """Which keys each query sees, or None where causal attention needs no telling."""
-    end = span.start + span.length
-    if not span.padding and (window is None or end <= window) and (span.start == 0 or span.length == 1):
-        return None
-    return _visible(span, window, device)
+def _pieces(span: Span, first_key: int, shift: int, mask: Mask, device: torch.device) -> Iterator[Tensor]:
+    for offset in range(0, span.length, SCORED_QUERIES_AT_ONCE):
+        piece = Span(min(SCORED_QUERIES_AT_ONCE, span.length - offset), span.start + offset, span.cache)
+        yield mask.visible(piece, first_key, shift, device)
 
 
-def _visible(span: Span, window: int | None, device: torch.device) -> Tensor:
-    end = span.start + span.length
-    query, key = torch.arange(span.start, end, device=device)[:, None], torch.arange(end, device=device)
-    visible = (key <= query) & (key > query - (window or end)) & (key >= span.padding)
-    return visible | (key == query)
-
-
-def _attend_capped(
-    q: Tensor, k: Tensor, v: Tensor, span: Span, window: int | None, scaling: float, cap: float
+def _attend_by_scores(
+    q: Tensor, k: Tensor, v: Tensor, masks: Iterator[Tensor], scaling: float, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """torch's own attention cannot cap scores."""
+    """torch's own attention has neither a cap on scores nor sinks."""
     keys, values, results = k.float()[:, :, None], v.float()[:, :, None], []
-    for offset in range(0, span.length, CAPPED_QUERIES_AT_ONCE):
-        queries = q[:, :, offset : offset + CAPPED_QUERIES_AT_ONCE].float().unflatten(1, (k.shape[1], -1))
-        visible = _visible(Span(queries.shape[3], span.start + offset, span.cache), window, q.device)
-        scores = (queries @ keys[..., : visible.shape[1], :].mT).mul_(scaling / cap).tanh_().mul_(cap)
-        results.append(scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ values[..., : visible.shape[1], :])
+    for queries, visible in zip(q.split(SCORED_QUERIES_AT_ONCE, dim=2), masks, strict=True):
+        seen = visible.shape[1]
+        scores = queries.float().unflatten(1, (k.shape[1], -1)) @ keys[..., :seen, :].mT
+        scores = scores.mul_(scaling / cap).tanh_().mul_(cap) if cap else scores.mul_(scaling)
+        scores.masked_fill_(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(k.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
+        results.append(scores.softmax(-1)[..., :seen] @ values[..., :seen, :])
     return torch.cat(results, dim=3).flatten(1, 2).to(q.dtype)
 
 
-def _attend_span(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
     if q.is_cuda and (spare := -q.shape[3] % HEAD_ALIGNMENT):
         q, k, v = (pad(part, (0, spare)) for part in (q, k, v))
-        return _attend_span(q, k, v, mask, scaling)[..., :-spare]
+        return _attend_fused(q, k, v, mask, scaling)[..., :-spare]
     if q.is_cuda and q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device) < (8, 0):
         # These cards have no fused kernel for bf16.
-        return _attend_span(q.float(), k.float(), v.float(), mask, scaling).to(q.dtype)
+        return _attend_fused(q.float(), k.float(), v.float(), mask, scaling).to(q.dtype)
     if q.shape[2] == 1:
         # The heads that share a KV head become its queries, so the cache is read once.
         shared = q.reshape(*k.shape[:2], -1, q.shape[3])

@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.model.experts import Expert, MoE
-from quantgate.model.families import Sublayer
-from quantgate.model.linear import Joined, Linear, SummedOverRanks
+from quantgate.core.collectives import AllGather
+from quantgate.model.experts import Expert, Experts, RoutedCall, activation_of
+from quantgate.model.layout import BlockLayout, LinearShape
+from quantgate.model.linear import Joined, Linear
 from quantgate.model.sharding import Rank, head_ranges, slice_of
+from quantgate.model.skeleton import LoadTensor, leaf_of, parent_of, rebuilt
 from quantgate.model.stored import StoredModel
 
 # Turns a weight on the device, and its bias on the host, into a linear in the dtype to run in.
@@ -22,79 +26,107 @@ MakeLinear = Callable[[Tensor | PackedWeight, Tensor | None], Linear]
 class Block:
     index: int
     prefix: str
-    branches: tuple[Sublayer, ...]
+    layout: BlockLayout
     module: nn.Module
-    # By name within the block, routers included.
+    # Both by name within the block.
     linears: dict[str, Linear]
-    mixture: MoE | None
+    experts: dict[str, Experts]
+    # Under tensor parallelism: the modules that give a rank's part of a sum, and those after which ranks add them.
+    partial: frozenset[nn.Module]
+    reduced: frozenset[nn.Module]
+
+    def find(self, name_or_path: str) -> nn.Module:
+        return self.linears[name_or_path] if name_or_path in self.linears else self.module.get_submodule(name_or_path)
+
+    def tensor(self, name: str) -> Tensor:
+        """One of `layout.tensors`."""
+        path = self.layout.tensors[name].path
+        return getattr(self.module.get_submodule(parent_of(path)), leaf_of(path))
 
     @property
     def nbytes(self) -> int:
-        norms = (self.module.get_parameter(f"{name}.weight") for branch in self.branches for name in branch.norms)
-        return sum(linear.nbytes for linear in self.linears.values()) + sum(norm.nbytes for norm in norms)
+        held = sum(self.tensor(name).nbytes for name in self.layout.tensors)
+        return held + sum(linear.nbytes for linear in self.linears.values())
 
 
 def load_block(
-    model: StoredModel, index: int, rank: Rank, device: torch.device, make: MakeLinear, load: Callable[[str], Tensor]
+    model: StoredModel, index: int, rank: Rank, device: torch.device, make: MakeLinear, load: LoadTensor
 ) -> Block:
     architecture = model.architecture
-    module, prefix, linears = architecture.empty_block(index), architecture.block_name(index), {}
-    for linear in architecture.block_linears(index):
-        weight, bias = model.weight(f"{prefix}.{linear.name}", device), model.bias(f"{prefix}.{linear.name}")
-        if rank.count > 1:
-            weight, bias = _shard(weight, bias, slice_of(architecture, linear, rank), linear.is_writer, rank)
-        linears[linear.name] = make(weight, bias)
-
-    def summed(partial: nn.Module) -> nn.Module:
-        return SummedOverRanks(partial, rank.all_gather) if rank.count > 1 else partial
-
-    mixture = None
-    for branch in architecture.branches(index):
-        for name in branch.norms:
-            module.get_submodule(name).weight = nn.Parameter(load(f"{prefix}.{name}.weight"), requires_grad=False)
-        if branch.routers:
-            linears |= {name: make(model.weight(f"{prefix}.{name}", device), None) for name in branch.routers}
-            mixture = _mixture(model, branch, linears)
-            module.set_submodule(branch.mixer, summed(mixture))
-            continue
-        (unit,) = branch.units
-        module.set_submodule(unit.out_proj, summed(linears[unit.out_proj]))
-        if architecture.family.stores_fused:
-            module.set_submodule(unit.fused, Joined([linears[name] for name in unit.in_projs]))
-        else:
-            for name in unit.in_projs:
-                module.set_submodule(name, linears[name])
-    if architecture.family.stores_fused:
-        _tell_heads(module.get_submodule(architecture.family.attention.mixer), model, rank)
-    return Block(index, prefix, architecture.branches(index), module, linears, mixture)
-
-
-def _mixture(model: StoredModel, branch: Sublayer, linears: dict[str, Linear]) -> MoE:
-    from transformers.activations import ACT2FN
-
-    config = model.architecture.config
-    activation = ACT2FN[config.hidden_act]
-    experts = [Expert(*(linears[name] for name in unit.linears), activation=activation) for unit in branch.units]  # type: ignore[misc]
-    routers = [linears[name] for name in branch.routers]
-    return MoE(routers, experts, config.num_experts_per_tok, getattr(config, "norm_topk_prob", True))
-
-
-def _tell_heads(attention: nn.Module, model: StoredModel, rank: Rank) -> None:
-    """A fused attention cuts its one product by the numbers of heads, so it needs the rank's own."""
-    config = copy(model.architecture.config)
-    config.num_attention_heads, kv_heads = map(
-        len, head_ranges(config.num_attention_heads, config.num_key_value_heads, rank)
+    prefix, layout, template = (
+        architecture.block_name(index),
+        architecture.layouts[index],
+        architecture.skeleton.blocks[index],
     )
+    linears: dict[str, Linear] = {}
+    by_path: dict[str, list[Linear]] = {}
+    for name, shape in layout.linears.items():
+        weight, bias = model.weight(f"{prefix}.{name}", device), model.bias(f"{prefix}.{name}")
+        linears[name] = (
+            _shard(weight, bias, shape, rank, make) if rank.count > 1 and shape.split else make(weight, bias)
+        )
+        by_path.setdefault(shape.path, []).append(linears[name])
+    replacements: dict[str, nn.Module] = {
+        path: members[0] if len(members) == 1 else Joined(members) for path, members in by_path.items()
+    }
+    experts = {}
+    for stack in layout.experts:
+        original = template.get_submodule(stack.path)
+        activation = activation_of(original, stack.form)
+        experts[stack.name] = Experts(
+            [Expert([linears[name] for name in names], activation) for names in stack.linears]
+        )
+        replacements[stack.path] = RoutedCall(experts[stack.name], original, stack.form.count)
+    path = architecture.skeleton.block_path(index)
+    module = rebuilt(template, replacements, lambda within, tensor: load(f"{path}.{within}", tensor))
+    rowwise = [shape for shape in layout.linears.values() if shape.reduced_at and rank.count > 1]
+    reduced = frozenset(module.get_submodule(str(shape.reduced_at)) for shape in rowwise)
+    for summed in reduced:
+        summed.register_forward_hook(partial(_all_reduce, rank.all_gather))
+    parts = {*reduced, *(linears[shape.name] for shape in rowwise), *(experts.values() if rowwise else ())}
+    block = Block(index, prefix, layout, module, linears, experts, frozenset(parts), reduced)
+    for stack in layout.experts:
+        if stack.scores:
+            keep = partial(_keep_scores, experts[stack.name], stack.scores.position)
+            block.find(stack.scores.module).register_forward_hook(keep)
+    for attention, (_, heads) in layout.attentions.items():
+        if rank.count > 1 and any(isinstance(child, Joined) for child in module.get_submodule(attention).children()):
+            _tell_heads(module.get_submodule(attention), *map(len, head_ranges(heads.query, heads.kv, rank)))
+    return block
+
+
+def result_at(result: Any, position: int = 0) -> Tensor:
+    return result if isinstance(result, Tensor) else result[position]
+
+
+def _keep_scores(experts: Experts, position: int, router: nn.Module, args: Any, result: Any) -> None:
+    experts.scores = result_at(result, position)
+
+
+def _all_reduce(all_gather: AllGather, module: nn.Module, args: Any, result: Any) -> Any:
+    """Each rank's part is rounded before they are added, in the order of the ranks. A library's own fixes no order."""
+    part = result_at(result)
+    total = torch.stack(all_gather(part)).sum(0, dtype=torch.float32).to(part.dtype)
+    return total if result is part else (total, *result[1:])
+
+
+def _tell_heads(attention: Any, heads: int, kv_heads: int) -> None:
+    """An attention with one joined linear cuts its product by the numbers of heads, so it needs the rank's."""
+    config = copy(attention.config)
+    config.num_attention_heads = heads
     vars(attention).update(config=config, num_key_value_heads=kv_heads)
 
 
 def _shard(
-    weight: Tensor | PackedWeight, bias: Tensor | None, part: slice, is_writer: bool, rank: Rank
-) -> tuple[Tensor | PackedWeight, Tensor | None]:
-    if is_writer:
-        inputs = weight.inputs(part) if isinstance(weight, PackedWeight) else weight[part].clone()
-        return inputs, bias if rank.index == 0 else None
-    return outputs_of(weight, part), None if bias is None else bias[part]
+    weight: Tensor | PackedWeight, bias: Tensor | None, shape: LinearShape, rank: Rank, make: MakeLinear
+) -> Linear:
+    part = slice_of(shape, rank)
+    if shape.split == "colwise":
+        return make(outputs_of(weight, part), None if bias is None else bias[part])
+    inputs = weight.inputs(part) if isinstance(weight, PackedWeight) else weight[part].clone()
+    linear = make(inputs, bias if rank.index == 0 else None)
+    linear.part = None if shape.input_is_split else part
+    return linear
 
 
 def outputs_of(weight: Tensor | PackedWeight, part: slice | Tensor) -> Tensor | PackedWeight:

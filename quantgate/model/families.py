@@ -1,181 +1,134 @@
-"""The model families, as data. Nothing else in quantgate knows a module's name."""
+"""What tracing cannot tell about a model type. A type with no entry here is still quantized and gated.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+An entry also vouches for the form of the blocks: each RMS norm's output is read by linears alone, and the outputs of
+`v_proj` and `up_proj` reach `o_proj` and `down_proj` linearly. Names are the last parts of transformers' module paths.
+"""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ProjectionGroup:
-    """The linears of an attention, an MLP or one expert.
-
-    The `in_projs` share an input, and the `writer` maps the inner activation back to the stream. Each output channel
-    of `carrier` reaches the writer linearly, so a factor can move between them. Serving engines join the in_projs
-    into one module, which they call `fused`.
-    """
-
-    in_projs: tuple[str, ...]
-    fused: str
-    smooth_layer: str
-    out_proj: str
-    # The config's key for the inner width. Attention's follows from the heads.
-    width_key: str | None = None
-    # Its number, if a router chooses its tokens.
-    expert: int | None = None
-
-    @property
-    def linears(self) -> tuple[str, ...]:
-        return (*self.in_projs, self.out_proj)
-
-    @property
-    def name(self) -> str:
-        return self.out_proj.rpartition(".")[0]
-
-
-def gated_unit(
-    prefix: str, width_key: str, names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-) -> ProjectionGroup:
-    gate, up, down = (f"{prefix}.{name}" for name in names)
-    return ProjectionGroup(
-        in_projs=(gate, up), fused=f"{prefix}.gate_up_proj", smooth_layer=up, out_proj=down, width_key=width_key
-    )
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Sublayer:
-    """One of a block's updates to the residual stream: `hidden + post_norm(mixer(norm(hidden)))`."""
-
-    kind: Literal["attention", "mlp"]
-    norm: str
-    # As transformers' block calls it. All other names are those in the files.
-    mixer: str
-    units: tuple[ProjectionGroup, ...]
-    post_norm: str | None = None
-    # Of queries and of keys.
-    head_norms: tuple[str, ...] = ()
-    # Only in a mixture of experts: its router, then the gate of any shared expert. They stay unquantized.
-    routers: tuple[str, ...] = ()
-
-    @property
-    def norms(self) -> tuple[str, ...]:
-        return (self.norm, *self.head_norms, *filter(None, [self.post_norm]))
-
-    @property
-    def in_projs(self) -> tuple[str, ...]:
-        return tuple(name for unit in self.units for name in unit.in_projs)
-
-    @property
-    def output(self) -> str:
-        """The module that the mixer's result, and the residual sum after it, go by."""
-        return self.routers[0].partition(".")[0] if self.routers else self.units[0].out_proj
-
-
-ATTENTION = Sublayer(
-    kind="attention",
-    norm="input_layernorm",
-    mixer="self_attn",
-    units=(
-        ProjectionGroup(
-            in_projs=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-            fused="self_attn.qkv_proj",
-            smooth_layer="self_attn.v_proj",
-            out_proj="self_attn.o_proj",
-        ),
-    ),
+# The modules that serving engines join, whatever the model.
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+# Split by their outputs under tensor parallelism: by query heads, by KV heads, or evenly.
+BY_QUERY_HEADS, BY_KV_HEADS, BY_CHANNELS = (
+    ("q_proj", "q_b_proj"),
+    ("k_proj", "v_proj", "kv_b_proj"),
+    FUSED["gate_up_proj"],
 )
-MLP = Sublayer(
-    kind="mlp", norm="post_attention_layernorm", mixer="mlp", units=(gated_unit("mlp", "intermediate_size"),)
-)
-HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Experts:
-    """What takes the place of the MLP in a sparse block."""
-
-    prefix: str = "mlp"
-    router: str = "gate"
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    count_key: str = "num_local_experts"
-    width_key: str = "intermediate_size"
-    has_shared: bool = False
-    # The two tensors that hold all experts' in_projs and writers while they are unquantized, if they are stacked.
-    stacks: tuple[str, str] | None = None
-
-    def branch(self, dense: Sublayer, count: int) -> Sublayer:
-        experts, routers = f"{self.prefix}.experts", [f"{self.prefix}.{self.router}"]
-        units = [
-            replace(gated_unit(f"{experts}.{number}", self.width_key, self.names), fused=experts, expert=number)
-            for number in range(count)
-        ]
-        if self.has_shared:
-            units.append(gated_unit(f"{self.prefix}.shared_expert", "shared_expert_intermediate_size"))
-            routers.append(f"{self.prefix}.shared_expert_gate")
-        return replace(dense, units=tuple(units), routers=tuple(routers))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    # transformers calls the family's classes `<prefix>DecoderLayer`, `<prefix>RMSNorm` and so on.
-    class_prefix: str
-    attention: Sublayer = ATTENTION
-    mlp: Sublayer = MLP
-    experts: Experts | None = None
-    embedding: str = "model.embed_tokens"
-    blocks: str = "model.layers"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    # Whether the files hold each unit's in_projs as one linear, under the `fused` name.
-    stores_fused: bool = False
-    # A norm multiplies by this plus its stored weight.
-    norm_offset: float = 0
-    # From the config: the factors on the embedding, on each branch's result and on the logits, and the logits' cap.
-    embedding_factor: Callable[[Any], float] = lambda config: 1
-    branch_factor: Callable[[Any], float] = lambda config: 1
-    logit_divisor: Callable[[Any], float] = lambda config: 1
-    logit_cap: Callable[[Any], float | None] = lambda config: None
-    # Heads can be padded only if engines take head_dim from the config, not from the width.
+    # Those that we have rules for, besides transformers.
+    engines: tuple[str, ...] = ("vllm", "sglang")
+    # vLLM refuses the type in these, quantized or not.
+    refused_dtypes: tuple[str, ...] = ()
+    # Small linears that stay in 16 bits, besides routers.
+    dense: tuple[str, ...] = ()
+    # Linears that write to the residual stream, but that engines do not split.
+    replicated: tuple[str, ...] = ()
+    # Linears that the files hold joined, with the names of their parts.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # A factor can move from the outputs of each of these linears to the inputs of its sibling.
+    inner_folds: Mapping[str, str] = field(
+        default_factory=lambda: {"v_proj": "o_proj", "kv_b_proj": "o_proj", "up_proj": "down_proj"}
+    )
+    # Whether queries and keys can trade a factor. They cannot where other blocks read the keys.
+    trades_scores: bool = True
+    # To rescale the residual stream: the norms that write to it, and the linears that read it without a norm.
+    post_norms: tuple[str, ...] = ()
+    stream_readers: tuple[str, ...] = ()
+    # Norms that share its epsilon, with the linears that feed them; and those whose input cannot be rescaled.
+    fed_norms: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"q_norm": ("q_proj", "k_proj")})
+    rigid_norms: tuple[str, ...] = ()
+    # To pad: the config's key for the inner width, by the module that holds the linears.
+    width_keys: Mapping[str, str] = field(
+        default_factory=lambda: {"mlp": "intermediate_size", "experts": "intermediate_size"}
+    )
+    # Heads can be padded only if engines take head_dim from the config, not from the hidden size.
     engines_read_head_dim: bool = False
-    # vLLM refuses the family in these, quantized or not.
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    # Matches the tensors that write an image or a sound into the residual stream.
+    projectors: str
     refused_dtypes: tuple[str, ...] = ()
 
 
+_VLLM = ("vllm",)
+_LLAMA = Family(engines_read_head_dim=True)
+_MOE_WIDTHS = {"mlp": "intermediate_size", "experts": "moe_intermediate_size"}
+_QWEN_MOE = Family(width_keys=_MOE_WIDTHS | {"shared_expert": "shared_expert_intermediate_size"})
+_DEEPSEEK = Family(engines=_VLLM, width_keys=_MOE_WIDTHS | {"shared_experts": "moe_intermediate_size"})
+_DELTA_NET = replace(
+    _QWEN_MOE, engines=_VLLM, dense=("in_proj_a", "in_proj_b", "in_proj_ba"), rigid_norms=("norm", "q_norm")
+)
 _GEMMA = Family(
-    class_prefix="Gemma2",
-    attention=replace(ATTENTION, post_norm="post_attention_layernorm"),
-    mlp=replace(MLP, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"),
-    norm_offset=1,
-    embedding_factor=lambda config: config.hidden_size**0.5,
-    logit_cap=lambda config: config.final_logit_softcapping,
+    post_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     engines_read_head_dim=True,
     refused_dtypes=("fp16",),
 )
-_GRANITE = Family(
-    class_prefix="Granite",
-    embedding_factor=lambda config: config.embedding_multiplier,
-    branch_factor=lambda config: config.residual_multiplier,
-    logit_divisor=lambda config: config.logits_scaling,
-)
-_QWEN3 = Family(class_prefix="Qwen3", attention=replace(ATTENTION, head_norms=HEAD_NORMS), engines_read_head_dim=True)
-_QWEN_EXPERTS = Experts(count_key="num_experts", width_key="moe_intermediate_size")
 
-# By the `model_type` of config.json.
+# By the `model_type` of the text model.
 FAMILIES = {
-    "llama": Family(class_prefix="Llama", engines_read_head_dim=True),
-    "mistral": Family(class_prefix="Mistral", engines_read_head_dim=True),
-    "mixtral": Family(class_prefix="Mixtral", experts=Experts(prefix="block_sparse_moe", names=("w1", "w3", "w2"))),
-    "qwen2": Family(class_prefix="Qwen2"),
-    "qwen2_moe": Family(class_prefix="Qwen2Moe", experts=replace(_QWEN_EXPERTS, has_shared=True)),
-    "qwen3": _QWEN3,
-    "qwen3_moe": replace(_QWEN3, class_prefix="Qwen3Moe", experts=_QWEN_EXPERTS),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "ministral": replace(_LLAMA, engines=_VLLM),
+    "ministral3": replace(_LLAMA, engines=_VLLM),
+    "mixtral": Family(),
+    "qwen2": Family(),
+    "qwen2_moe": _QWEN_MOE,
+    "qwen3": _LLAMA,
+    "qwen3_moe": replace(_QWEN_MOE, engines_read_head_dim=True),
+    "qwen3_vl_text": replace(_LLAMA, engines=_VLLM),
+    "qwen3_next": _DELTA_NET,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET,
     "gemma2": _GEMMA,
-    "gemma3_text": replace(_GEMMA, class_prefix="Gemma3", attention=replace(_GEMMA.attention, head_norms=HEAD_NORMS)),
-    "phi3": Family(class_prefix="Phi3", stores_fused=True),
-    "granite": _GRANITE,
-    "granitemoe": replace(
-        _GRANITE,
-        class_prefix="GraniteMoe",
-        mlp=replace(MLP, mixer="block_sparse_moe"),
-        experts=Experts(prefix="block_sparse_moe", router="router.layer", stacks=("input_linear", "output_linear")),
+    "gemma3_text": _GEMMA,
+    "gemma4_text": Family(
+        engines=_VLLM,
+        dense=("per_layer_input_gate", "per_layer_projection"),
+        replicated=("per_layer_projection",),
+        inner_folds={"up_proj": "down_proj"},
+        trades_scores=False,
+        post_norms=(
+            *_GEMMA.post_norms,
+            "post_feedforward_layernorm_1",
+            "post_feedforward_layernorm_2",
+            "post_per_layer_input_norm",
+        ),
+        stream_readers=("per_layer_input_gate",),
+        fed_norms={"q_norm": ("q_proj", "k_proj", "v_proj")},
+        width_keys=_MOE_WIDTHS,
     ),
+    "phi3": Family(parts={name: FUSED[name] for name in ("qkv_proj", "gate_up_proj")}),
+    "granite": Family(),
+    "granitemoe": Family(),
+    "granitemoehybrid": Family(
+        engines=_VLLM,
+        parts={"input_linear": FUSED["gate_up_proj"]},
+        inner_folds={"v_proj": "o_proj", "up_proj": "output_linear"},
+        rigid_norms=("norm",),
+        width_keys={},
+    ),
+    "glm4_moe": _DEEPSEEK,
+    "deepseek_v3": _DEEPSEEK,
+}
+_QWEN_VISION = Wrapper(r"visual\.(merger|deepstack_merger_list\.\d+)\.linear_fc2\.")
+# By the `model_type` of config.json. vLLM serves each with its text model under `language_model`.
+WRAPPERS = {
+    "qwen3_vl": _QWEN_VISION,
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
+    "gemma3": Wrapper(r"multi_modal_projector\.mm_input_projection_weight", refused_dtypes=("fp16",)),
+    "gemma4": Wrapper(r"embed_(vision|audio)\.embedding_projection\."),
+    "mistral3": Wrapper(r"multi_modal_projector\.linear_2\."),
 }

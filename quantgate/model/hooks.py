@@ -1,31 +1,40 @@
-"""The sites in a block at which an engine rounds to 16 bits, and hooks that report their values."""
+"""Reports the value at each site of a block, which is wherever an engine rounds to 16 bits."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantgate.model.block import Block
-from quantgate.model.experts import MoE, nearest_tokens
-from quantgate.model.families import Sublayer
-from quantgate.model.linear import SummedOverRanks
+from quantgate.model.block import Block, result_at
+from quantgate.model.experts import Experts, nearest_tokens
+from quantgate.model.layout import PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, Site, Tap
 
-INNER = {"attention": "input (attention's result)", "mlp": "input (SiLU·up)"}
-PARTIAL_SUM = "partial sum"
-RESIDUAL_SUM = "residual sum"
-ROTATED_QUERIES = "query after RoPE"
-ROTATED_KEYS = "key after RoPE"
 IDLE_EXPERT_TOKENS = 32
-
-
-class Site(NamedTuple):
-    module: str
-    place: str
-
-
 # Gets, in the order of execution: a site, its values as [tokens, features], and each token's number in the pass.
 Observer = Callable[[Site, Tensor, Tensor], None]
+# Gets a site, its values, and whether they are a linear's.
+Report = Callable[[Site, Tensor, bool], None]
+
+
+def tap_block(block: Block, taps: Iterable[Tap], report: Report) -> None:
+    def on_input(site: Site, is_linear: bool, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        report(site, args[0] if args else next(iter(kwargs.values())), is_linear)
+
+    def on_output(site: Site, is_linear: bool, position: int, module: nn.Module, args: Any, result: Any) -> None:
+        report(site, result_at(result, position), is_linear)
+
+    for tap in taps:
+        module, site, is_linear = block.find(tap.module), tap.site.within(block.prefix), tap.module in block.linears
+        if tap.is_input:
+            module.register_forward_pre_hook(partial(on_input, site, is_linear), with_kwargs=True)
+            continue
+        if module in block.partial:
+            hook = partial(on_output, site._replace(place=PARTIAL_SUM), is_linear, tap.position)
+            module.register_forward_hook(hook, prepend=True)
+        if module in block.reduced or module not in block.partial:
+            module.register_forward_hook(partial(on_output, site, is_linear, tap.position))
 
 
 class Hooks:
@@ -34,81 +43,59 @@ class Hooks:
         # The numbers of the tokens that are now on their way through a block.
         self.rows = torch.zeros(0, dtype=torch.long)
         self._routed: Tensor | None = None
-        self._mixed: list[tuple[Tensor, Tensor]] = []
-        self._reached: set[nn.Module] = set()
-        self.idle_experts: list[str] = []
+        # By the experts' name, until their block ends: their inputs, the router's chances, and the rows.
+        self._offered: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self._chosen: set[str] = set()
+        self._visited: dict[str, None] = {}
 
-    def report(self, site: Site, values: Tensor) -> None:
+    @property
+    def idle_experts(self) -> list[str]:
+        return [expert for expert in self._visited if expert not in self._chosen]
+
+    def report(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
         rows = self.rows if self._routed is None else self._routed
-        self.observer(site, values.reshape(len(rows), -1), rows)
+        if not is_linear and values.numel() % len(rows) == 0:
+            return self.observer(site, values.reshape(len(rows), -1), rows)
+        # A linear may also get cached tokens, or fewer. The last of its rows are the latest tokens.
+        values = values.reshape(-1, values.shape[-1])
+        if len(values) != len(rows):
+            rows = rows[(torch.arange(-len(values), 0) + len(rows)).clamp(min=0)]
+        return self.observer(site, values, rows) if len(values) else None
+
+    def on_rotated(self, block: Block, attention: nn.Module, queries: Tensor, keys: Tensor) -> None:
+        name = next(name for path, (name, _) in block.layout.attentions.items() if block.find(path) is attention)
+        for place, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys[:, :, -queries.shape[2] :])):
+            self.report(Site(name, place).within(block.prefix), values.transpose(1, 2))
 
     def attach(self, block: Block) -> None:
-        for branch, following in zip(block.branches, (*block.branches[1:], None), strict=True):
-            self._attach_branch(block, branch)
-            stream = Site(f"{block.prefix}.{branch.output}", RESIDUAL_SUM)
-            if following:
-                self._on_input(block.module.get_submodule(following.norm), stream)
-            else:
-                self._on_output(block.module, stream)
+        tap_block(block, block.layout.taps, self.report)
+        for name, experts in block.experts.items():
+            self._follow_routing(f"{block.prefix}.{name}", experts)
 
-    def _attach_branch(self, block: Block, branch: Sublayer) -> None:
-        prefix, mixer = block.prefix, block.module.get_submodule(branch.mixer)
-        # The norms of queries and keys show in what RoPE makes of them.
-        for name in filter(None, (branch.norm, branch.post_norm)):
-            self._on_output(block.module.get_submodule(name), Site(f"{prefix}.{name}", "output"))
-        for name in (*branch.routers, *branch.in_projs):
-            self._on_output(block.linears[name], Site(f"{prefix}.{name}", "output"))
-        if branch.kind == "attention":
-            self._on_rotation(mixer, f"{prefix}.{branch.mixer}")
-        last = mixer if branch.routers else block.module.get_submodule(branch.output)
-        place = PARTIAL_SUM if isinstance(last, SummedOverRanks) else "output"
-        for unit in branch.units:
-            self._on_input(block.linears[unit.out_proj], Site(f"{prefix}.{unit.out_proj}", INNER[branch.kind]))
-            self._on_output(block.linears[unit.out_proj], Site(f"{prefix}.{unit.out_proj}", place))
-        if branch.routers and block.mixture:
-            self._follow_routing(block.mixture)
-            self._on_output(block.mixture, Site(f"{prefix}.{branch.output}", place))
-        if place == PARTIAL_SUM:
-            self._on_output(last, Site(f"{prefix}.{branch.output}", "output"))
-
-    def _on_output(self, module: nn.Module, site: Site) -> None:
-        module.register_forward_hook(lambda module, args, output: self.report(site, output))
-
-    def _on_input(self, module: nn.Module, site: Site) -> None:
-        module.register_forward_pre_hook(lambda module, args: self.report(site, args[0]))
-
-    def _on_rotation(self, attention: nn.Module, name: str) -> None:
-        def on_rotated(queries: Tensor, keys: Tensor) -> None:
-            self.report(Site(name, ROTATED_QUERIES), queries.transpose(1, 2))
-            self.report(Site(name, ROTATED_KEYS), keys.transpose(1, 2))
-
-        def add_callback(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            return args, {**kwargs, "on_rotated": on_rotated}
-
-        attention.register_forward_pre_hook(add_callback, with_kwargs=True)
-
-    def _follow_routing(self, mixture: MoE) -> None:
-        def enter(expert: nn.Module, args: Any) -> None:
+    def _follow_routing(self, name: str, experts: Experts) -> None:
+        def enter(number: int, expert: nn.Module, args: Any) -> None:
             self._routed = self.rows[args[1].cpu()]
-            if self._visits:
-                self._reached.add(expert)
+            if self._visits and name in self._offered:
+                self._chosen.add(f"{name}.{number}")
 
         def leave(*unused: Any) -> None:
             self._routed = None
 
-        for expert in mixture.experts:
-            expert.register_forward_pre_hook(enter)
+        def offer(module: Any, args: Any) -> None:
+            self._offered.setdefault(name, []).append((args[0], module.chances(len(args[0])), self.rows))
+
+        for number, expert in enumerate(experts.experts):
+            expert.register_forward_pre_hook(partial(enter, number))
             expert.register_forward_hook(leave)
         if self._visits:
-            mixture.register_forward_pre_hook(lambda module, args: self._mixed.append((args[0][0], self.rows)))
+            experts.register_forward_pre_hook(offer)
 
     def finish(self, block: Block) -> None:
         """Give each expert that no token chose the tokens that came nearest, so that its sites are seen too."""
-        if block.mixture and self._mixed:
-            x, self.rows = (torch.cat(parts) for parts in zip(*self._mixed, strict=True))
-            chances = block.mixture.chances(x)
-            for number, (unit, expert) in enumerate(zip(block.branches[-1].units, block.mixture.experts, strict=True)):
-                if expert not in self._reached:
-                    self.idle_experts.append(f"{block.prefix}.{unit.name}")
+        offered, self._offered = self._offered, {}
+        for name, batches in offered.items():
+            x, chances, self.rows = (torch.cat(parts) for parts in zip(*batches, strict=True))
+            for number, expert in enumerate(block.experts[name.removeprefix(f"{block.prefix}.")].experts):
+                if f"{name}.{number}" not in self._chosen:
+                    self._visited[f"{name}.{number}"] = None
                     expert(x, nearest_tokens(chances, number, IDLE_EXPERT_TOKENS))
-        self._mixed, self._reached = [], set()

@@ -1,35 +1,46 @@
 """Linear layers on dense or packed weights, rounding where serving engines round."""
 
+from contextlib import suppress
+from copy import copy
+from functools import cache
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 
-from quantgate.core.collectives import AllGather
 from quantgate.kernels import ops
 from quantgate.kernels.layout import Operand
 
 
 class Linear(nn.Module):
-    """`weight` is [inputs, outputs], the transpose of what torch's own layer holds."""
+    """`matrix` is [inputs, outputs], the transpose of torch's `weight`. With `part`, it reads only those inputs."""
 
-    def __init__(self, weight: Tensor | Operand, bias: Tensor | None, tf32: bool = False) -> None:
+    def __init__(self, matrix: Tensor | Operand, bias: Tensor | None, dtype: torch.dtype, tf32: bool = False) -> None:
         super().__init__()
-        self.weight = weight
-        self.bias = bias
+        self.matrix, self.bias, self.dtype = matrix, bias, dtype
+        self.part: slice | None = None
         self._matmul = ops.matmul_tf32 if tf32 else ops.matmul
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, weight = x.reshape(-1, x.shape[-1]), self.weight
-        product = ops.dequant_matmul(rows, weight) if isinstance(weight, Operand) else self._matmul(rows, weight)
-        return (product if self.bias is None else product + self.bias).reshape(*x.shape[:-1], -1)
+        rows, matrix = x.reshape(-1, x.shape[-1]), self.matrix
+        rows = rows if self.part is None else rows[:, self.part].contiguous()
+        product = ops.dequant_matmul(rows, matrix) if isinstance(matrix, Operand) else self._matmul(rows, matrix)
+        return (product if self.bias is None else product + self.bias).reshape(*x.shape[:-1], product.shape[1])
+
+    @property
+    def weight(self) -> Tensor:
+        """Empty. Some models read its dtype or device, and one that reads its values fails the self-check."""
+        device = self.matrix.words.device if isinstance(self.matrix, Operand) else self.matrix.device
+        return torch.empty(0, dtype=self.dtype, device=device)
 
     @property
     def nbytes(self) -> int:
-        return self.weight.nbytes + (0 if self.bias is None else self.bias.nbytes)
+        return self.matrix.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
     def dense(self) -> Tensor:
-        """The weight of a linear that is not packed."""
-        assert isinstance(self.weight, Tensor)
-        return self.weight
+        """The matrix of a linear that is not packed."""
+        assert isinstance(self.matrix, Tensor)
+        return self.matrix
 
 
 class Joined(nn.Module):
@@ -43,13 +54,25 @@ class Joined(nn.Module):
         return torch.cat([member(x) for member in self.members], dim=-1)
 
 
-class SummedOverRanks(nn.Module):
-    """A writer under tensor parallelism. Each rank's partial sum is rounded before they are added."""
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear, which stores its weight as [inputs, outputs]."""
+    return type(module).__name__ == "Conv1D"
 
-    def __init__(self, partial: nn.Module, all_gather: AllGather) -> None:
-        super().__init__()
-        self.partial, self._all_gather = partial, all_gather
 
-    def forward(self, x: Tensor) -> Tensor:
-        # An all-reduce in the order of the ranks. A library's own fixes no order.
-        return torch.stack(self._all_gather(self.partial(x))).sum(0, dtype=torch.float32).to(x.dtype)
+def linear_size(module: nn.Module) -> tuple[int, int] | None:
+    """The inputs and outputs of a module that is a plain linear, whatever its class."""
+    if not (is_conv1d(module) or (isinstance(module, nn.Linear) and _computes_a_linear(cast(Any, type(module))))):
+        return None
+    rows, columns = module.get_parameter("weight").shape
+    return (rows, columns) if is_conv1d(module) else (columns, rows)
+
+
+@cache
+def _computes_a_linear(kind: type[nn.Linear]) -> bool:
+    """Some subclasses only spell the product differently. Others are routers, or work in groups."""
+    x, weight, bias = torch.arange(3.0)[None], torch.arange(6.0).view(2, 3), torch.ones(2)
+    probe = copy(nn.Linear(3, 2, device="meta"))
+    vars(probe)["_parameters"] = {"weight": weight, "bias": bias}
+    with suppress(Exception):  # A subclass that needs more than a weight and a bias fails in its own way.
+        return torch.equal(kind.forward(probe, x), x @ weight.T + bias)
+    return False

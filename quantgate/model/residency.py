@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from quantgate.core.device import free_memory, ranks_per_device
+from quantgate.kernels import ops
 
 # A CPU reads the rest again from the files' page cache, so that its memory does not follow the model's depth.
 CPU_CACHE_BYTES = 768 << 20
@@ -53,3 +54,22 @@ class Spilled:
         """Mapped for as long as the tensor lives."""
         mapping = mmap.mmap(self._descriptor, self._size, offset=self._start)
         return torch.frombuffer(mapping, dtype=self._dtype, count=prod(self._shape)).view(self._shape)
+
+
+class WeightBudget:
+    """Decides which weights stay loaded, and in which form."""
+
+    def __init__(self, weights: int, keep_bytes: int, device: torch.device) -> None:
+        self.on_reference_kernels = device.type == "cpu" and ops.backend(device) == "pytorch"
+        # Those widen a weight at every call. Where all fit, doing it once gives the same numbers sooner.
+        self.widens_all = self.on_reference_kernels and 4 * weights <= keep_bytes
+        self.room = keep_bytes - 4 * weights if self.widens_all else keep_bytes
+
+    def keeps(self, size: int) -> bool:
+        if fits := self.widens_all or size < self.room:
+            self.charge(size)
+        return fits
+
+    def charge(self, size: int) -> None:
+        """Where all weights are kept, they were charged for at the start."""
+        self.room -= 0 if self.widens_all else size

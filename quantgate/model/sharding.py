@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from quantgate.core.collectives import AllGather, nccl_all_gather
 from quantgate.core.errors import BadInput
-from quantgate.model.architecture import Architecture, LinearShape
+from quantgate.model.architecture import Architecture
+from quantgate.model.layout import LinearShape
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,31 @@ def head_ranges(heads: int, kv_heads: int, rank: Rank) -> tuple[range, range]:
     if rank.count <= kv_heads:
         kv = _share(kv_heads, rank.index, rank.count)
         return range(kv.start * per_kv_head, kv.stop * per_kv_head), kv
-    ranks_by_kv_head = [_share(rank.count, kv_head, kv_heads) for kv_head in range(kv_heads)]
-    kv_head, holders = next(
-        (kv_head, holders) for kv_head, holders in enumerate(ranks_by_kv_head) if rank.index in holders
-    )
-    own = _share(per_kv_head, holders.index(rank.index), len(holders))
+    holders = [_share(rank.count, kv_head, kv_heads) for kv_head in range(kv_heads)]
+    kv_head = next(kv_head for kv_head in range(kv_heads) if rank.index in holders[kv_head])
+    queries = _share(per_kv_head, holders[kv_head].index(rank.index), len(holders[kv_head]))
     first = kv_head * per_kv_head
-    return range(first + own.start, first + own.stop), range(kv_head, kv_head + 1)
+    return range(first + queries.start, first + queries.stop), range(kv_head, kv_head + 1)
 
 
-def slice_of(architecture: Architecture, linear: LinearShape, rank: Rank) -> slice:
-    """A rank's inputs of a writer, or its outputs of a reader."""
-    size = linear.inputs if linear.is_writer else linear.outputs
-    if linear.branch.kind == "mlp":
+def slice_of(linear: LinearShape, rank: Rank) -> slice:
+    """A rank's inputs of a rowwise linear, or its outputs of any other."""
+    size = linear.inputs if linear.split == "rowwise" else linear.outputs
+    if not linear.split:
+        return slice(0, size)
+    if not linear.heads:
         part = _share(size, rank.index, rank.count)
         return slice(part.start, part.stop)
-    query, kv = head_ranges(architecture.heads, architecture.kv_heads, rank)
-    heads = query if size == architecture.heads * architecture.head_dim else kv
-    return slice(heads.start * architecture.head_dim, heads.stop * architecture.head_dim)
+    query, kv = head_ranges(linear.heads.query, linear.heads.kv, rank)
+    heads, step = (kv, size // linear.heads.kv) if linear.by_kv_heads else (query, size // linear.heads.query)
+    return slice(heads.start * step, heads.stop * step)
 
 
 def require_splittable(architecture: Architecture, tp: int) -> None:
-    if tp > architecture.heads:
-        raise BadInput(f"validate.tp={tp} is more ranks than the model has heads. Nearest: {architecture.heads}.")
+    layouts = dict.fromkeys(architecture.layouts)
+    rowwise = [linear for layout in layouts for linear in layout.linears.values() if linear.split == "rowwise"]
+    if tp > 1 and not rowwise:
+        raise BadInput(f"No linear of this model can be split, so validate.tp={tp} gets no verdict. Nearest: 1.")
+    most = min((linear.heads.query if linear.heads else linear.inputs for linear in rowwise), default=1)
+    if tp > most:
+        raise BadInput(f"validate.tp={tp} is more ranks than the model has heads. Nearest: {most}.")

@@ -1,6 +1,5 @@
 """A model on disk, quantized or not: what its tensors should be, and reading them."""
 
-from collections import defaultdict
 from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -11,30 +10,33 @@ from torch import Tensor
 
 from quantgate.checkpoint.files import CONFIG, read_json
 from quantgate.checkpoint.formats import CODECS
-from quantgate.checkpoint.formats.codec import Codec, TensorSpec
+from quantgate.checkpoint.formats.codec import FLOATS, Codec, TensorSpec
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.checkpoint.tensors import TensorFiles, module_of
+from quantgate.checkpoint.tensors import DTYPES, TensorFiles, module_of
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.core.transfers import CPU, upload
 from quantgate.model.architecture import Architecture
-from quantgate.model.places import Place, place_of
+from quantgate.model.inventory import Inventory
+from quantgate.model.layout import Place
 
 # Older checkpoints carry this table, which every engine computes anew.
 IGNORED_TENSOR = "rotary_emb.inv_freq"
 
 
 class StoredModel:
+    """`tensors` has the text model's under the names that transformers saves them by, however the files spell them."""
+
     def __init__(
         self, folder: Path, architecture: Architecture | None = None, tensors: TensorFiles | None = None
     ) -> None:
         self.folder = folder
         self.architecture = architecture or Architecture(read_json(folder / CONFIG))
         self.tensors = tensors or TensorFiles(folder)
+        self.inventory = Inventory(self.architecture, self.tensors)
         self.quantization = self.architecture.stored_config.get("quantization_config") or {}
         if not isinstance(self.quantization, dict):
             raise DamagedCheckpoint("config.json: quantization_config is not an object.")
-        self.tied: bool = self.architecture.config.tie_word_embeddings
 
     @cached_property
     def codec(self) -> Codec:
@@ -45,52 +47,83 @@ class StoredModel:
             raise BadInput(f"The format {method!r:.40} is not supported. Supported: {', '.join(CODECS)}.")
         return CODECS[method.lower()]
 
-    def _places(self, quantized: bool) -> dict[str, Place]:
+    @cached_property
+    def _packed_places(self) -> dict[str, Place]:
         model = self.architecture
-        places = {name: place_of(model, name, linear, quantized) for name, linear in model.linears()}
-        return places | {
-            model.family.head: Place(model.family.head, (model.vocabulary, model.hidden_size), slice(None))
-        }
+        places = {name: linear.place.within(name[: -len(linear.name) - 1]) for name, linear in model.linears()}
+        return places | {name: place for name, (_, place) in model.outer_linears.items()}
+
+    @cached_property
+    def _dense_places(self) -> dict[str, Place]:
+        places = self.architecture.dense_places()
+        for prefix, layout in self.architecture.blocks():
+            for experts in layout.experts:
+                for name in (name for names in experts.linears for name in names):
+                    stacked = layout.linears[name].stacked
+                    assert stacked
+                    if header := self.tensors.headers.get((place := stacked.within(prefix)).weight):
+                        swapped = experts.may_be_swapped and header.shape != place.stored_shape
+                        places[f"{prefix}.{name}"] = place._replace(transposed=place.transposed != swapped)
+        return places
 
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
         """The quantized linears."""
         if not self.quantization:
             return {}
-        codes, schemes, plain = self.codec.codes_name, {}, self._places(False)
-        for router in (name for name in self.architecture.routers() if f"{name}.{codes}" in self.tensors):
-            raise BadInput(f"{router} is quantized. Only mixtures with unquantized routers are supported.")
-        for name, (module, *_) in self._places(True).items():
+        for name in self.architecture.raw_linears():
+            if f"{name}.{self.codec.codes_name}" in self.tensors:
+                raise BadInput(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
+        schemes = {}
+        for name, place in self._packed_places.items():
+            dense = self._dense_places[name]
             # Tools leave a stack of experts alone, whatever their config says of linears.
-            if not (plain[name].expert and f"{plain[name].module}.weight" in self.tensors) and (
-                scheme := self.codec.scheme_of(self.quantization, module, f"{module}.{codes}" in self.tensors)
-            ):
+            if not (dense.expert and dense.weight in self.tensors) and (scheme := self._scheme_of(place)):
                 schemes[name] = scheme
         return schemes
 
+    def _scheme_of(self, place: Place) -> Scheme | None:
+        """Tools name a module as the files do, or as transformers or vLLM does. The tensors tell which is meant."""
+        packed = f"{place.module}.{self.codec.codes_name}" in self.tensors
+
+        def fits(scheme: Scheme | None) -> bool:
+            if not (scheme and packed):
+                return not (scheme or packed)
+            specs = self.codec.specs(scheme, place.shape[1], place.shape[0])
+            headers = {suffix: self.tensors.headers.get(f"{place.module}.{suffix}") for suffix in specs}
+            return all(header is None or header.shape == specs[suffix].shape for suffix, header in headers.items())
+
+        if fits(stated := self.codec.scheme_of(self.quantization, place.module, packed)):
+            return stated
+        names = self.architecture.spellings(place.module) + ["lm_head"] * (place.module == self.architecture.head)
+        return next(filter(fits, (self.codec.scheme_of(self.quantization, name, packed) for name in names)), stated)
+
     @cached_property
     def places(self) -> dict[str, Place]:
-        """Of the blocks' linears and the head."""
-        packed = self._places(True) if self.schemes else {}
-        return {name: packed[name] if name in self.schemes else own for name, own in self._places(False).items()}
+        """Of every linear."""
+        return self._dense_places | {name: self._packed_places[name] for name in self.schemes}
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
-        """Every tensor that the config calls for."""
-        shapes = self.architecture.outer_tensors() | self.architecture.small_tensors()
-        specs = {name: TensorSpec(shape) for name, shape in shapes.items()}
-        for name, (module, shape, *_) in self.places.items():
+        """Every tensor of the text model that the config calls for."""
+        held, ties = self.architecture.held_tensors(), self.architecture.ties
+        specs = {
+            name: TensorSpec(tensor.shape, FLOATS if tensor.is_float else tuple(DTYPES), name not in ties)
+            for name, tensor in held.items()
+        }
+        for name, place in self.places.items():
             if scheme := self.schemes.get(name):
-                specs.pop(f"{module}.weight", None)
-                specs |= {f"{module}.{key}": own for key, own in self.codec.specs(scheme, shape[1], shape[0]).items()}
+                packed = self.codec.specs(scheme, place.shape[1], place.shape[0])
+                specs |= {f"{place.module}.{suffix}": spec for suffix, spec in packed.items()}
             else:
-                specs[f"{module}.weight"] = TensorSpec(
-                    shape, required=not (self.tied and name == self.architecture.family.head)
-                )
+                specs[place.weight] = TensorSpec(place.stored_shape, required=place.weight not in ties)
+            if place.bias:
+                specs[place.bias] = TensorSpec(place.shape[:-1], required=place.bias not in ties)
         return specs
 
     def defects(self) -> Iterator[DamagedCheckpoint]:
         """Where the tensors' headers contradict the config."""
+        yield from self._wrong_exclusions()
         for name, spec in self.specs.items():
             header = self.tensors.headers.get(name)
             if header is None:
@@ -102,9 +135,19 @@ class StoredModel:
             elif header.dtype not in spec.dtypes:
                 message = f"{name} is {header.dtype}, but must be {' or '.join(spec.dtypes)}."
                 yield DamagedCheckpoint(message, module_of(name))
-        for name in sorted(self.tensors.headers.keys() - self.specs.keys()):
+        for module in self.inventory.missing_tower_modules():
+            yield DamagedCheckpoint(f"The tensors of {module} are missing.", module)
+        for name in sorted(self.tensors.headers.keys() - self.specs.keys() - self.inventory.untouched.keys()):
             if not name.endswith(IGNORED_TENSOR) and not self._is_empty_bias(name):
                 yield DamagedCheckpoint(f"{name} is stray: the config has no place for it.", module_of(name))
+
+    def _wrong_exclusions(self) -> Iterator[DamagedCheckpoint]:
+        for name, place in self._packed_places.items() if self.quantization else ():
+            is_packed, is_dense = (f"{place.module}.{key}" in self.tensors for key in (self.codec.codes_name, "weight"))
+            if is_packed != is_dense and is_packed != (name in self.schemes):
+                stored, listed = ("packed", "exclude") if is_packed else ("unquantized", "do not exclude")
+                message = f"{place.module} is stored {stored}, but the lists in quantization_config {listed} it."
+                yield DamagedCheckpoint(message, place.module)
 
     def _is_empty_bias(self, name: str) -> bool:
         """AutoGPTQ gave every module a bias of zeros, which engines skip."""
@@ -112,11 +155,13 @@ class StoredModel:
         return name.endswith(".bias") and packed and not self.tensors.load(name).any()
 
     @cached_property
-    def block_tensors(self) -> dict[int, list[str]]:
-        """The names of the stored tensors, by block."""
-        prefix, names = f"{self.architecture.family.blocks}.", defaultdict(list)
-        for name in (name for name in self.specs if name.startswith(prefix) and name in self.tensors):
-            names[int(name.removeprefix(prefix).partition(".")[0])].append(name)
+    def block_tensors(self) -> dict[int | None, list[str]]:
+        """The names of the text model's stored tensors, by block. Those outside the blocks are under None."""
+        indices = {f"{prefix}.": index for index, (prefix, _) in enumerate(self.architecture.blocks())}
+        parts = self.architecture.block_name(0).count(".") + 1
+        names: dict[int | None, list[str]] = {index: [] for index in (None, *indices.values())}
+        for name in (name for name in self.specs if name in self.tensors):
+            names[indices.get(".".join(name.split(".")[:parts]) + ".")].append(name)
         return names
 
     def prefetching(self, device: torch.device, first: int = 0, loaded: Container[int] = ()) -> Iterator[int]:
@@ -140,14 +185,17 @@ class StoredModel:
             finally:
                 self.tensors.pinned = {}
 
+    def tensor(self, name: str, part: tuple[int | slice, ...] | slice | Tensor = slice(None)) -> Tensor:
+        """As transformers loads it: one that is tied comes from the other."""
+        original = self.architecture.ties.get(name)
+        return self.tensors.load(original if original and original in self.tensors else name, part)
+
     def weight(self, module: str, device: torch.device = CPU) -> Tensor | PackedWeight:
-        """A linear's or a router's weight, [inputs, outputs]. It is uploaded as stored, and decoded on the device."""
-        family, scheme, place = self.architecture.family, self.schemes.get(module), self.places.get(module)
-        if place is None:
-            return upload(self.tensors.load(f"{module}.weight"), device).T
+        """A linear's weight, [inputs, outputs]. It is uploaded as stored, and decoded on the device."""
+        scheme, place = self.schemes.get(module), self.places[module]
         if scheme is None:
-            stored = family.embedding if module == family.head and self.tied else place.module
-            return upload(self.tensors.load(f"{stored}.weight", place.part), device).T
+            stored = upload(self.tensor(place.weight, place.part).contiguous(), device)
+            return stored if place.transposed else stored.T
         outputs, inputs = place.shape
         names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
         tensors = {
@@ -159,18 +207,14 @@ class StoredModel:
             raise DamagedCheckpoint(f"{place.module}: {error}.", place.module) from error
         return weight if place.module == module else weight.outputs(place.outputs)
 
-    def gain(self, norm: str, device: torch.device) -> Tensor:
-        """What a norm multiplies by, in fp32."""
-        return upload(self.tensors.load(f"{norm}.weight"), device).float() + self.architecture.family.norm_offset
-
     def dense(self, module: str, device: torch.device) -> Tensor:
         """`weight`, in fp32."""
         weight = self.weight(module, device)
         return weight.dequantize() if isinstance(weight, PackedWeight) else weight.float()
 
     def bias(self, module: str) -> Tensor | None:
-        name = f"{module}.bias"
-        return self.tensors.load(name) if name in self.specs else None
+        place = self.places[module]
+        return self.tensor(place.bias, place.bias_part).contiguous() if place.bias else None
 
 
 def open_source(folder: Path) -> StoredModel:

@@ -143,7 +143,9 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _stop_tokens(folder: Path, name: str) -> frozenset[int]:
-    stated: Any = read_json(folder / name).get("eos_token_id")
+    config = read_json(folder / name)
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    stated: Any = text_config.get("eos_token_id") if config.get("eos_token_id") is None else config["eos_token_id"]
     tokens = stated if isinstance(stated, list) else [] if stated is None else [stated]
     if not all(type(token) is int for token in tokens):
         raise DamagedCheckpoint(f"{name}: eos_token_id is {stated!r:.60}, not a token id or a list of them.")

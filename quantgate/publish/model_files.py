@@ -3,11 +3,11 @@
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from quantgate.checkpoint.files import CONFIG, INDEX, POLICY_FILES, SIDE_FILES, SINGLE_FILE, read_json
+from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, read_json
 
 # Other tools and our repairs write these beside the weights.
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "quantgate_repairs.json")
-LEGAL_PATTERNS = tuple(pattern for pattern in (*SIDE_FILES, *POLICY_FILES) if pattern.endswith("*"))
+LEGAL_PATTERNS = tuple(pattern for pattern in CARRIED_FILES if pattern.endswith("*"))
 # So that LICENSE_KEY.env is no licence.
 LEGAL_SUFFIXES = ("", ".txt", ".md", ".rst", ".pdf", ".html", ".model")
 
@@ -23,7 +23,7 @@ def model_files(folder: Path, names: list[str]) -> list[str]:
     def belongs(name: str) -> bool:
         if matches(name, LEGAL_PATTERNS):
             return PurePosixPath(name).suffix.lower() in LEGAL_SUFFIXES
-        return name in known or matches(name, SIDE_FILES)
+        return name in known or matches(name, CARRIED_FILES)
 
     return [name for name in names if belongs(name)]
 

@@ -15,9 +15,9 @@ from quantgate.repair.rewrites import Rewrite
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import FACTORS_FILE, write_repaired
 from quantgate.report.schema import Finding
+from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.gate import Judgement
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.run.references import References
 from quantgate.validate.settings import GateSettings
 
 REPAIR = "repair"
@@ -41,8 +41,8 @@ def attempt_repair(
 ) -> Judgement | None:
     """Write a repaired copy into the empty `folder`, and return the judgement of it.
 
-    Returns None, with nothing written, if there is nothing to do, or with a finding in the old
-    report if there is nothing to be done.
+    Returns None, with nothing written, if no repair is needed or none exists. In the second case the old
+    report gets a finding that says why.
     """
     started = time.monotonic()
     try:
@@ -53,13 +53,15 @@ def attempt_repair(
     if not rewrites and not sizes:
         return None
     assert before.references
-    model = before.references.ranges.model
+    profile = before.references.profile(gate)
+    model = profile.model
     with progress.stage("Rewriting", len(model.tensors.files)) as advance:
         write_repaired(model, rewrites, sizes, model.architecture.config_naming(gate.dtypes), folder, advance)
     seconds = time.monotonic() - started
     after = judge(folder)
     kl = after.references.kl_from(before.references) if after.references else None
-    listed = [_describe(rewrite, before.references, after.references, gate) for rewrite in rewrites]
+    new_profile = after.references.profile(gate) if after.references else None
+    listed = [_describe(rewrite, profile, new_profile) for rewrite in rewrites]
     listed += [describe_padding(sizes)] if sizes else []
     failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
     after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
@@ -76,17 +78,23 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
     if incurable := sorted({finding.check for finding in rejections if finding.check not in CURABLE_CHECKS}):
         raise NoExactRewrite(f"scaling and padding do not cure what the checks {', '.join(incurable)} found")
     assert references
-    model, rewrites = references.ranges.model, []
-    if any(peak.value == torch.inf for peak in references.ranges.peaks.values()):
+    profile, rewrites = references.profile(gate), []
+    model = profile.model
+    if torch.inf in profile.peaks.values():
         raise NoExactRewrite("the checkpoint is not finite even in fp32")
     if settings.headroom is not None or any(finding.check != "engine" for finding in rejections):
-        planner = Planner(references, gate)
+        if not model.architecture.family:
+            raise NoExactRewrite("this model type has no entry that says where factors can move", BF16_ONLY)
+        planner = Planner(profile, gate.min_headroom)
         rewrites = planner.plan(settings.wanted_headroom)
         if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
             reason = f"the {sites[0].place} of {sites[0].module} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
+    towers = model.inventory.tower_linears()
     for objection in (
-        own for engine in gate.engines for own in all_objections(model.architecture, model.schemes, engine, gate.tp)
+        own
+        for engine in gate.engines
+        for own in all_objections(model.architecture, model.schemes, engine, gate.tp, towers)
     ):
         if objection.decisive and not objection.about_shape:
             raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")
@@ -99,11 +107,11 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
     return rewrites, sizes
 
 
-def _describe(rewrite: Rewrite, before: References, after: References | None, gate: GateSettings) -> dict[str, Any]:
-    def headroom(references: References) -> float:
-        sums = references.kernel_overflow.input_peaks(gate)
-        fed = [own.module for own in rewrite.scalings if own.side == "inputs" and own.module in sums]
-        peak = max([references.ranges.peak_of(rewrite.sites), *(float(sums[module].max()) for module in fed)])
+def _describe(rewrite: Rewrite, before: RangeProfile, after: RangeProfile | None) -> dict[str, Any]:
+    def headroom(profile: RangeProfile) -> float:
+        sums = profile.kernel_sums
+        fed = [module for module, side, _ in rewrite.scalings if side == "inputs" and module in sums]
+        peak = max([profile.peak_of(rewrite.sites), *(float(sums[module].max()) for module in fed)])
         return FP16_MAX / max(peak, 1e-30)
 
     return {

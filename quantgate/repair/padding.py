@@ -4,6 +4,7 @@ A padded channel's in_projs are zero, so it carries nothing, and the function st
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import gcd, lcm
@@ -19,6 +20,8 @@ from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.engines.rules import objections, source_refusal
 from quantgate.model.architecture import Architecture
+from quantgate.model.config import parse_config, with_text_settings
+from quantgate.model.layout import LinearShape
 from quantgate.model.stored import StoredModel
 
 Sizes = dict[str, int]
@@ -38,21 +41,19 @@ def padded_sizes(
     ]
 
     def fits(sizes: Sizes) -> bool:
-        try:
-            padded = Architecture({**architecture.stored_config, **sizes})
-        except DamagedCheckpoint:
-            return False
-        return not any(own.about_shape for goal in goals for own in objections(padded, schemes, *goal))
+        padded = architecture.as_if_resized(sizes)
+        return not any(objection.about_shape for goal in goals for objection in objections(padded, schemes, *goal))
 
     if fits({}):
         return {}
-    family = architecture.family
-    shares_tensors = family.stores_fused or (family.experts and family.experts.stacks)
-    if shares_tensors or any(scheme.bits == 3 for scheme in schemes.values()):
+    linears = architecture.distinct_linears
+    shares_tensors = any(linear.place.module != linear.name for linear in linears) or any(
+        experts.saved_stacked for layout in architecture.layouts for experts in layout.experts
+    )
+    if not architecture.family or shares_tensors or any(scheme.bits == 3 for scheme in schemes.values()):
         return None
     ranks = lcm(*(tp for _, tp in goals))
-    units = {linear.unit.width_key: linear.unit for linear in architecture.distinct_linears}
-    widths = {key: architecture.inner_width(unit) for key, unit in units.items() if key}
+    widths = {linear.width_key: architecture.size(linear.width_key) for linear in linears if linear.width_key}
     # Whole words, whole groups, or the 128 inputs of a Marlin tile, on every rank.
     steps = {1, 8, 16, 128, *(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0)}
     choices = [
@@ -60,32 +61,32 @@ def padded_sizes(
     ]
     for heads in _head_layouts(architecture, schemes, ranks):
         for choice in sorted(product(*choices), key=sum):
-            if fits(sizes := heads | {key: own for key, own in zip(widths, choice, strict=True) if own != widths[key]}):
+            sizes = heads | {key: size for key, size in zip(widths, choice, strict=True) if size != widths[key]}
+            if fits(sizes) and _is_valid(architecture, sizes):
                 return sizes
     return None
+
+
+def _is_valid(architecture: Architecture, sizes: Sizes) -> bool:
+    """Some config classes want the hidden size to be a multiple of the heads, whatever their size."""
+    with suppress(DamagedCheckpoint):
+        return bool(parse_config(with_text_settings(architecture.stored_config, sizes)))
+    return False
 
 
 def _head_layouts(architecture: Architecture, schemes: Mapping[str, Scheme], ranks: int) -> Iterator[Sizes]:
     """From the present layout on, by their number of heads. Each KV head keeps its query heads."""
     yield {}
-    if not architecture.family.engines_read_head_dim:
+    if not (architecture.family and architecture.family.engines_read_head_dim):
         return
-    kv_heads, group_heads, size = (
-        architecture.kv_heads,
-        architecture.heads // architecture.kv_heads,
-        architecture.head_dim,
-    )
-    group = lcm(*(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0))
+    heads, kv_heads, size = next(iter(architecture.attentions.values()))
+    shared, group = heads // kv_heads, lcm(*(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0))
     # Heads are added inside a GQA group only between whole groups of o_proj's inputs.
-    gqa_groups = [
-        own
-        for own in range(group_heads, group_heads + ranks + 1)
-        if own == group_heads or gcd(own, group_heads) * size % group == 0
-    ]
-    layouts = product(range(kv_heads, kv_heads + 2 * ranks + 1), gqa_groups)
-    for kv, own in sorted(layouts, key=lambda layout: (layout[0] * layout[1], layout[0]))[1:]:
-        if kv * own % ranks == 0:
-            yield {"num_attention_heads": kv * own, "num_key_value_heads": kv, "head_dim": size}
+    counts = [n for n in range(shared, shared + ranks + 1) if n == shared or gcd(n, shared) * size % group == 0]
+    layouts = product(range(kv_heads, kv_heads + 2 * ranks + 1), counts)
+    for kv, per_kv_head in sorted(layouts, key=lambda layout: (layout[0] * layout[1], layout[0]))[1:]:
+        if kv * per_kv_head % ranks == 0:
+            yield {"num_attention_heads": kv * per_kv_head, "num_key_value_heads": kv, "head_dim": size}
 
 
 class Padding:
@@ -93,7 +94,7 @@ class Padding:
 
     def __init__(self, model: StoredModel, sizes: Sizes) -> None:
         self.model = model
-        self.architecture = Architecture({**model.architecture.stored_config, **sizes})
+        self.architecture = model.architecture.resized(sizes)
         self.specs = StoredModel(model.folder, self.architecture, model.tensors).specs
         self._linears = dict(self.architecture.linears())
         self._old_linears = dict(model.architecture.linears())
@@ -119,8 +120,7 @@ class Padding:
             return tensor
         padded = tensor.new_full(self.shape(name), _filler(scheme, suffix))
         axis = next(axis for axis, size in enumerate(tensor.shape) if size != padded.shape[axis])
-        gqa_groups = (self.model.architecture.kv_heads, self.architecture.kv_heads)
-        old_groups, new_groups = gqa_groups if linear.branch.kind == "attention" and self._gqa_groups_grow else (1, 1)
+        old_groups, new_groups = _gqa_groups(self._old_linears[module], linear)
 
         def kept(whole: Tensor) -> Tensor:
             by_group = whole.movedim(axis, 0).unflatten(0, (new_groups, -1))
@@ -136,10 +136,12 @@ class Padding:
         kept(padded).copy_(tensor.movedim(axis, 0).unflatten(0, (old_groups, -1)))
         return padded
 
-    @property
-    def _gqa_groups_grow(self) -> bool:
-        old, new = self.model.architecture, self.architecture
-        return old.heads // old.kv_heads != new.heads // new.kv_heads
+
+def _gqa_groups(old: LinearShape, new: LinearShape) -> tuple[int, int]:
+    """Into how many runs the padded axis falls before and after, if each run grows. Otherwise it grows at its end."""
+    if old.heads and new.heads and old.heads.query // old.heads.kv != new.heads.query // new.heads.kv:
+        return old.heads.kv, new.heads.kv
+    return 1, 1
 
 
 def _filler(scheme: Scheme | None, suffix: str) -> Any:

@@ -7,12 +7,32 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.model.families import ProjectionGroup, Sublayer
-from quantgate.model.hooks import INNER, PARTIAL_SUM, RESIDUAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, Site
+from quantgate.core.transfers import CPU
+from quantgate.model.attention import Span
+from quantgate.model.layout import (
+    INPUT,
+    OUTPUT,
+    PARTIAL_SUM,
+    RESIDUAL_SUM,
+    ROTATED_KEYS,
+    ROTATED_QUERIES,
+    BlockLayout,
+    Fold,
+    Site,
+)
+from quantgate.model.rescaling import (
+    StreamRoles,
+    can_rescale_stream,
+    is_projector,
+    keeps_epsilon,
+    score_traders,
+    stream_roles,
+)
+from quantgate.model.runner import Runner
+from quantgate.model.skeleton import is_within
 from quantgate.repair.rewrites import Rewrite, Scaling, underflow_error
+from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.run.references import References
-from quantgate.validate.settings import GateSettings
 
 # About one rounding of fp16. More than this, and headroom is being paid for with accuracy.
 MAX_UNDERFLOW_ERROR = 1e-3
@@ -26,26 +46,28 @@ def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
 
 
 class Planner:
-    def __init__(self, references: References, gate: GateSettings) -> None:
-        self.ranges, self.model = references.ranges, references.ranges.model
-        self.architecture, self.family = self.model.architecture, self.model.architecture.family
-        self.kernel_sums = references.kernel_overflow.input_peaks(gate)
-        self.least = LEAST_HEADROOM * max(1.0, gate.min_headroom)
+    """For a type with an entry."""
+
+    def __init__(self, profile: RangeProfile, min_headroom: float) -> None:
+        self.profile, self.model, self.architecture = profile, profile.model, profile.model.architecture
+        self.least = LEAST_HEADROOM * max(1.0, min_headroom)
 
     def plan(self, headroom: float) -> list[Rewrite]:
         headroom = max(headroom, self.least)
-        residual = self._settle(self._residual, headroom)
+        residual = self._settle(self._residual, headroom) if can_rescale_stream(self.architecture) else None
         factor = float(residual.scalings[0].factors) if residual else 1.0
         makers: list[Callable[[float], Rewrite | None]] = [partial(self._head, factor)]
-        for prefix, branch in self.architecture.all_branches():
-            makers += [partial(make, prefix, branch) for make in (self._norm, self._scores)]
-            makers += [partial(self._inner, prefix, branch, unit) for unit in branch.units]
+        for prefix, layout in self.architecture.blocks():
+            makers += [partial(self._fold, prefix, layout, fold) for fold in layout.folds]
+            makers += [
+                partial(self._scores, prefix, *item) for item in score_traders(self.architecture, layout).items()
+            ]
         return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
-        """Points that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
+        """Sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
         reached = {site for rewrite in rewrites for site in rewrite.sites}
-        return [site for (site, _), peak in self.ranges.peaks.items() if peak.headroom < 1 and site not in reached]
+        return [site for site, peak in self.profile.peaks.items() if peak > FP16_MAX and site not in reached]
 
     def _settle(self, make: Callable[[float], Rewrite | None], wanted: float) -> Rewrite | None:
         """Halve the headroom for as long as it costs accuracy, but keep what is needed to fit at all."""
@@ -61,43 +83,48 @@ class Planner:
     def _residual(self, headroom: float) -> Rewrite | None:
         """Everything that writes to the stream shrinks alike, and the norms' epsilon with it.
 
-        All norms share that epsilon, so what feeds the other norms shrinks too.
+        All norms share that epsilon, so what feeds the other norms shrinks too. Where that cannot be done, the
+        epsilon stays, and the repair's KL tells what that costs.
         """
-        modules, outputs = [self.family.embedding], []
-        for prefix, branch in self.architecture.all_branches():
-            names = [
-                *(unit.out_proj for unit in branch.units),
-                *branch.in_projs[: len(branch.head_norms)],
-                branch.post_norm,
-            ]
-            modules += [f"{prefix}.{name}" for name in names if name]
-            outputs.append(f"{prefix}.{branch.output}")
-        places = ("output", PARTIAL_SUM, RESIDUAL_SUM)
-        sites = [Site(name, place) for name in dict.fromkeys(modules + outputs) for place in places]
+        architecture = self.architecture
+        modules, readers, sites = [architecture.embedding], [], [Site(architecture.embedding, OUTPUT)]
+        for prefix, layout in architecture.blocks():
+            roles = stream_roles(architecture, layout)
+            modules += [f"{prefix}.{name}" for name in (*roles.writers, *roles.feeders)]
+            readers += [f"{prefix}.{name}" for name in roles.readers]
+            sites += [site.within(prefix) for site in _stream_sites(layout, roles)]
         # The embedding's whole table counts, not only the rows that the probes used.
-        factor = shrink(max(self.ranges.peak_of(set(sites)), self._embedding_peak), headroom)
+        factor = shrink(max(self.profile.peak_of(sites), self._embedding_peak), headroom)
         if factor == 1:
             return None
+        modules += [name for name in self.model.inventory.untouched if is_projector(architecture, name)]
+        epsilon = {"rms_norm_eps": architecture.text_config.rms_norm_eps * float(factor) ** 2}
         return Rewrite(
             kind="residual",
             description=f"the residual stream is scaled by 1/{1 / float(factor):.0f}",
-            scalings=[Scaling(name, "outputs", factor) for name in modules],
-            config={"rms_norm_eps": self.architecture.config.rms_norm_eps * float(factor) ** 2},
+            scalings=[
+                *(Scaling(name, "outputs", factor) for name in modules),
+                *(Scaling(name, "inputs", 1 / factor) for name in readers),
+            ],
+            config={} if keeps_epsilon(architecture) else epsilon,
             sites=sites,
-            quietest=self.ranges.quietest_embedding * float(factor),
+            quietest=self.profile.quietest_embedding * float(factor),
         )
 
     @cached_property
     def _embedding_peak(self) -> float:
-        low, high = self.model.tensors.load(f"{self.family.embedding}.weight").aminmax()
-        return max(-float(low), float(high)) * max(1, self.family.embedding_factor(self.architecture.config))
+        """The table's largest value, or what the model makes of the token that has it."""
+        table = self.model.tensor(f"{self.architecture.embedding}.weight")
+        peak, token = torch.maximum(table.amax(1), -table.amin(1)).max(0)
+        shell = Runner(self.model, torch.float32, CPU).shell
+        shell.record(chunk := shell.chunk([Span(1)], token.view(1, 1)))
+        return max(float(peak), float(chunk.hidden.abs().max()))
 
     def _head(self, residual_factor: float, headroom: float) -> Rewrite | None:
         """A tied head shrinks with the embedding, and the final norm makes up for it while it has room."""
-        norm, head = self.family.final_norm, self.family.head
-        site = Site(norm, "output")
-        peaks = self.ranges.channels[site]
-        if self.model.tied and (shrink(peaks / residual_factor, headroom) == 1).all():
+        site, head, tied = self.architecture.analysis.final_site, self.architecture.head, self.architecture.tied
+        norm, peaks = site.module, self.profile.channel_peaks[site]
+        if tied and (shrink(peaks / residual_factor, headroom) == 1).all():
             if residual_factor == 1:
                 return None
             factor = torch.tensor(residual_factor)
@@ -109,39 +136,29 @@ class Planner:
                 sites=[site],
             )
         rewrite = self._move("head", norm, [head], shrink(peaks, headroom), [site])
-        if self.model.tied:
+        if tied:
             rewrite = rewrite or Rewrite(kind="head", description=f"{norm} has no room to grow", sites=[site])
             rewrite.config = {"tie_word_embeddings": False}
             rewrite.description += f"; {head} is untied from the embedding"
         return rewrite
 
-    def _norm(self, prefix: str, branch: Sublayer, headroom: float) -> Rewrite | None:
-        norm, in_projs = f"{prefix}.{branch.norm}", [f"{prefix}.{name}" for name in (*branch.in_projs, *branch.routers)]
-        site = Site(norm, "output")
-        return self._move("norm", norm, in_projs, shrink(self._feed(site, in_projs), headroom), [site])
+    def _fold(self, prefix: str, layout: BlockLayout, fold: Fold, headroom: float) -> Rewrite | None:
+        producer, consumers = f"{prefix}.{fold.smooth_layer}", [f"{prefix}.{name}" for name in fold.balance_layers]
+        sites = [Site(producer, OUTPUT), layout.linears[fold.balance_layers[0]].input_site.within(prefix)]
+        sums = [self.profile.kernel_sums[module] for module in consumers if module in self.profile.kernel_sums]
+        produced, read = (self.profile.channel_peaks[site] for site in sites)
+        is_norm, origin = fold.smooth_layer in layout.norm_offsets, fold.origin()
+        peaks = torch.stack([read, produced if is_norm else produced[origin], *sums]).amax(0)
+        return self._move("norm" if is_norm else "inner", producer, consumers, shrink(peaks, headroom), sites, origin)
 
-    def _inner(self, prefix: str, branch: Sublayer, unit: ProjectionGroup, headroom: float) -> Rewrite | None:
-        carrier, writer = f"{prefix}.{unit.smooth_layer}", f"{prefix}.{unit.out_proj}"
-        sites = [Site(carrier, "output"), Site(writer, INNER[branch.kind])]
-        # Which of the carrier's outputs each of the writer's inputs comes from.
-        origin = torch.arange(len(self.ranges.channels[sites[0]]))
-        if branch.kind == "attention":
-            by_head = origin.view(self.architecture.kv_heads, 1, -1)
-            origin = by_head.expand(-1, self.architecture.heads // self.architecture.kv_heads, -1).flatten()
-        peaks = torch.maximum(self._feed(sites[1], [writer]), self.ranges.channels[sites[0]][origin])
-        return self._move("inner", carrier, [writer], shrink(peaks, headroom), sites, origin)
-
-    def _scores(self, prefix: str, branch: Sublayer, headroom: float) -> Rewrite | None:
+    def _scores(self, prefix: str, attention: str, traders: tuple[str, str], headroom: float) -> Rewrite | None:
         """Scores are products of queries and keys, so whichever has room can take a factor from the other."""
-        if branch.kind != "attention":
-            return None
-        modules = [f"{prefix}.{name}" for name in branch.head_norms or branch.in_projs[:2]]
+        modules = [f"{prefix}.{name}" for name in traders]
         sites = [
-            [Site(module, "output"), Site(f"{prefix}.{branch.mixer}", place)]
+            [Site(module, OUTPUT), Site(f"{prefix}.{attention}", place)]
             for module, place in zip(modules, (ROTATED_QUERIES, ROTATED_KEYS), strict=True)
         ]
-        sides = zip(map(self.ranges.peak_of, sites), modules, strict=True)
-        (cool_peak, cool), (hot_peak, hot) = sorted(sides)
+        (cool_peak, cool), (hot_peak, hot) = sorted(zip(map(self.profile.peak_of, sites), modules, strict=True))
         factor = shrink(hot_peak, headroom)
         while factor < 1 and cool_peak / factor > hot_peak * factor * 2:
             factor = factor * 2
@@ -153,11 +170,6 @@ class Planner:
             scalings=[Scaling(hot, "outputs", factor), Scaling(cool, "outputs", 1 / factor)],
             sites=sites[0] + sites[1],
         )
-
-    def _feed(self, site: Site, consumers: list[str]) -> Tensor:
-        """Each channel's peak, or the peak of a kernel's sum that it enters."""
-        sums = [self.kernel_sums[module] for module in consumers if module in self.kernel_sums]
-        return torch.stack([self.ranges.channels[site], *sums]).amax(0)
 
     def _move(
         self,
@@ -195,6 +207,20 @@ class Planner:
             weight = self.model.weight(module)
             assert isinstance(weight, PackedWeight)
             yield weight.groups.long()
+
+
+def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:
+    """Those that shrink with the residual stream: its sums, and the outputs of its writers and of what holds them."""
+    post_norms = [name for name in roles.writers if name not in layout.linears]
+    for site in (tap.site for tap in layout.taps):
+        is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders))
+        if site.place == OUTPUT and is_written:
+            yield from (site, Site(site.module, PARTIAL_SUM))
+        elif site.place == RESIDUAL_SUM or (site.place == INPUT and site.module in (*post_norms, *roles.readers)):
+            yield site
+        elif site.place == INPUT and site.module in layout.norm_offsets and "." not in site.module:
+            # A norm of the block itself reads a sum within a sublayer.
+            yield site
 
 
 def _least_of_each(factors: Tensor, classes: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.model.hooks import Site
+from quantgate.model.layout import Site
+from quantgate.model.rescaling import norm_offset
 from quantgate.model.stored import StoredModel
 
 SAMPLED_VALUES = 1 << 16
@@ -56,17 +57,18 @@ class Change(NamedTuple):
 
 def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
     module, side, factors = scaling
-    whole, place, family = factors.ndim == 0, model.places.get(module), model.architecture.family
-    stored, shared = (place.module, place.module != module) if place else (module, False)
-    if side == "outputs" and f"{module}.bias" in model.tensors:
-        yield Change(f"{module}.bias", factors)
+    whole, place = factors.ndim == 0, model.places.get(module)
+    if place is None:
+        # A norm, a router, an embedding, or one tensor of a tower.
+        name = module if module in model.tensors else f"{module}.weight"
+        yield Change(name, factors, offset=norm_offset(model.architecture, module) or 0)
+        return
+    shared = place.module != module
+    if side == "outputs" and place.bias:
+        yield Change(place.bias, factors, place.bias_part if shared else None)
     if module not in model.schemes:
-        name = f"{stored}.weight"
-        if name in model.tensors and len(model.tensors.headers[name].shape) == 1:
-            yield Change(name, factors, offset=family.norm_offset)
-        else:
-            by_row = side == "outputs" and not whole
-            yield Change(name, factors[:, None] if by_row else factors, place.part if place and shared else None)
+        by_row = (side == "outputs") != place.transposed and not whole
+        yield Change(place.weight, factors[:, None] if by_row else factors, place.part if shared else None)
         return
     if side == "inputs" and not whole:
         weight = model.weight(module)
@@ -74,9 +76,9 @@ def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
         # The planner gives all inputs of a group one factor.
         factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)
     by_output = model.codec.scales_by_output
-    part = (*(() if by_output else (slice(None),)), place.outputs) if place and shared else None
+    part = (*(() if by_output else (slice(None),)), place.outputs) if shared else None
     by_row = (side == "outputs") == by_output and not whole
-    yield Change(f"{stored}.{model.codec.scales_name}", factors[:, None] if by_row else factors, part)
+    yield Change(f"{place.module}.{model.codec.scales_name}", factors[:, None] if by_row else factors, part)
 
 
 def changed(tensor: Tensor, changes: list[Change]) -> Tensor:

@@ -11,6 +11,7 @@ from quantgate.checkpoint.files import CONFIG, INDEX, WEIGHT_SUFFIXES, judged_fi
 from quantgate.checkpoint.tensors import save_shard
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Advance
+from quantgate.model.config import with_text_settings
 from quantgate.model.stored import StoredModel
 from quantgate.repair.padding import Padding, Sizes
 from quantgate.repair.rewrites import Change, Rewrite, changed, tensor_changes
@@ -27,24 +28,28 @@ def write_repaired(
     for scaling in (scaling for rewrite in rewrites for scaling in rewrite.scalings):
         for change in tensor_changes(model, scaling):
             changes[change.name].append(change)
-    config = config | {key: value for rewrite in rewrites for key, value in rewrite.config.items()} | sizes
-    padding, family = Padding(model, sizes), model.architecture.family
-    embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
-    needs_head = model.tied and not config.get("tie_word_embeddings", True) and head not in model.tensors
+    settings = {key: value for rewrite in rewrites for key, value in rewrite.config.items()}
+    # A wrapper has this key beside its text model's.
+    untied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
+    config = with_text_settings(config, settings | sizes) | untied
+    padding, architecture = Padding(model, sizes), model.architecture
+    embedding, head = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
+    needs_head = bool(untied) and head not in model.tensors
+    keys = {name: header.key for name, header in model.tensors.headers.items()}
     growth = 0
     for file in model.tensors.files:
         names = [name for name, header in model.tensors.headers.items() if header.file == file]
         if any(name in changes or padding.changes(name) or (needs_head and name == embedding) for name in names):
             # These tensors are views of the mapped file, so only the changed ones take memory.
             with safe_open(model.folder / file, "pt") as shard:
-                tensors = {name: shard.get_tensor(name) for name in names}
+                tensors = {name: shard.get_tensor(keys[name]) for name in names}
                 growth -= sum(tensor.nbytes for tensor in tensors.values())
                 if needs_head and embedding in tensors:
                     tensors[head] = tensors[embedding].clone()
                 for name, tensor in tensors.items():
                     tensors[name] = padding.apply(name, changed(tensor, changes.get(name, [])))
                 growth += sum(tensor.nbytes for tensor in tensors.values())
-                save_shard(tensors, folder / file)
+                save_shard({keys.get(name, name): tensor for name, tensor in tensors.items()}, folder / file)
         else:
             shutil.copyfile(model.folder / file, folder / file)
         advance(1)
@@ -53,7 +58,7 @@ def write_repaired(
         write_json(folder / CONFIG, config)
     if growth and (folder / INDEX).exists():
         index = read_json(folder / INDEX)
-        index["weight_map"] |= {head: index["weight_map"][embedding]} if needs_head else {}
+        index["weight_map"] |= {head: index["weight_map"][keys[embedding]]} if needs_head else {}
         if isinstance(index.get("metadata"), dict) and isinstance(index["metadata"].get("total_size"), int):
             index["metadata"]["total_size"] += growth
         write_json(folder / INDEX, index)
@@ -76,9 +81,8 @@ def record_factors(model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, fo
     record: dict[str, Any] = read_json(path) if path.exists() else {"version": FACTORS_VERSION, "repairs": []}
     if record.get("version") != FACTORS_VERSION or not isinstance(record.get("repairs"), list):
         raise BadInput(f"{FACTORS_FILE} is not of version {FACTORS_VERSION}, so this quantgate cannot add to it.")
-    before = model.architecture.config.to_dict() | {"head_dim": model.architecture.head_dim}
     scalings = [scaling.to_json() for rewrite in rewrites for scaling in rewrite.scalings]
     record["repairs"].append(
-        {"scalings": scalings, "padding": {key: [before[key], size] for key, size in sizes.items()}}
+        {"scalings": scalings, "padding": {key: [model.architecture.size(key), size] for key, size in sizes.items()}}
     )
     write_json(path, record)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fake_cuda import hollow
 from fake_cuda.card import (
@@ -170,6 +171,19 @@ def _patch_threads():
     threading.Thread.run = run_watched
 
 
+def _patch_analysis():
+    """Tracing runs on the host, and needs real values even where large tensors are hollow."""
+    from quantgate.model import analysis
+
+    analyse = analysis._analysis
+
+    def analyse_on_the_host(config_text):
+        with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
+            return analyse(config_text)
+
+    analysis._analysis = analyse_on_the_host
+
+
 def install():
     # While there is still no GPU for it to ask about.
     import transformers.modeling_utils  # noqa: F401
@@ -180,5 +194,6 @@ def install():
     _patch_collectives()
     _patch_cuda()
     _patch_threads()
+    _patch_analysis()
     Front().__enter__()
     Rules().__enter__()

@@ -7,7 +7,7 @@ from itertools import takewhile
 import torch
 
 from quantgate.model.architecture import Architecture
-from quantgate.model.hooks import PARTIAL_SUM, Site
+from quantgate.model.layout import PARTIAL_SUM, Site
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
@@ -90,7 +90,7 @@ class Judge:
     def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
         for own in scored:
             if (bad := ~own.readings[SUBJECT].peak.isfinite()).any():
-                position, head = int(own.positions[bad][0]) - 1, self.architecture.family.head
+                position, head = int(own.positions[bad][0]) - 1, self.architecture.head
                 where = describe_token(self.tokenizer, own.probe, position, (*own.probe.tokens, *own.answer)[position])
                 message = f"The output of {head} is not finite, at {where}."
                 yield Finding(check="overflow", message=message, module=head, probe=own.probe.name, token=position)

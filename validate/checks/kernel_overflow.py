@@ -15,7 +15,7 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.transfers import upload
 from quantgate.kernels import ops
-from quantgate.model.hooks import INNER, ROTATED_KEYS, ROTATED_QUERIES, Site
+from quantgate.model.layout import ROTATED_KEYS, ROTATED_QUERIES, Site
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import WARN_HEADROOM, Finding
@@ -120,19 +120,18 @@ class KernelOverflow:
         self.score_peaks: dict[str, Peak] = {}
         # Until the block ends: the inputs that a kernel would get, and their rows.
         self._inputs: dict[tuple[Kernel, Site], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._rotated: dict[Site, list[Tensor]] = defaultdict(list)
+        self._rotated: dict[Site, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         # A decoded token can be alone in its batch, and any prompt's first tokens are a prompt too.
         self._smallest_batch = torch.tensor([1 if row.decoded else row.position + 1 for row in rows])
         self._consumers: dict[Site, list[str]] = defaultdict(list)
         for name, linear in model.architecture.linears():
-            norm = name.removesuffix(linear.name) + linear.branch.norm
-            feed = Site(name, INNER[linear.branch.kind]) if linear.is_writer else Site(norm, "output")
             # Routed experts have kernels of their own.
-            self._consumers[feed] += [name] if name in model.schemes and linear.unit.expert is None else []
+            if name in model.schemes and linear.expert is None:
+                self._consumers[linear.input_site.within(name[: -len(linear.name) - 1])].append(name)
 
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         if site.place in (ROTATED_QUERIES, ROTATED_KEYS):
-            self._rotated[site].append(values)
+            self._rotated[site].append((values, rows))
         for kernel in (kernel for kernel in KERNELS if self._fed(kernel, site)):
             batches = self._smallest_batch[rows]
             if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
@@ -171,23 +170,28 @@ class KernelOverflow:
     def finish_block(self) -> None:
         self._kernel_sums()
         rotated, self._rotated = self._rotated, defaultdict(list)
-        for module in {site.module for site in rotated}:
-            queries, keys = (torch.cat(rotated[Site(module, place)]) for place in (ROTATED_QUERIES, ROTATED_KEYS))
-            self._attention_scores(module, queries, keys)
+        for module in dict.fromkeys(site.module for site in rotated):
+            (queries, rows), (keys, _) = (
+                map(torch.cat, zip(*rotated[Site(module, place)], strict=True))
+                for place in (ROTATED_QUERIES, ROTATED_KEYS)
+            )
+            self._attention_scores(module, queries, keys, rows)
 
-    def _attention_scores(self, module: str, queries: Tensor, keys: Tensor) -> None:
+    def _attention_scores(self, module: str, queries: Tensor, keys: Tensor, numbers: Tensor) -> None:
         """The largest |q·k| within any probe. Eager attention rounds it before it scales or masks it."""
-        shape = (self.model.architecture.kv_heads, -1, self.model.architecture.head_dim)
+        heads = self.model.architecture.attentions[module]
+        shape = (heads.kv, -1, heads.size)
         queries, keys = queries.unflatten(1, shape), keys.unflatten(1, shape)[:, :, 0]
         bounds = (queries.norm(dim=-1).amax(-1) * keys.norm(dim=-1).amax(0)).amax(-1)
         suspects = (bounds > limits.FP16_MAX).nonzero()[:, 0].tolist()
-        for name in dict.fromkeys(self.rows[row].probe.name for row in suspects):
-            own_keys = keys[[index for index, row in enumerate(self.rows) if row.probe.name == name]]
-            own = torch.tensor([row for row in suspects if self.rows[row].probe.name == name])
-            for batch in own.split(max(1, VALUES_AT_ONCE // (len(own_keys) * self.model.architecture.heads))):
-                value, row = torch.einsum("qhgd,khd->qhgk", queries[batch], own_keys).abs().amax((1, 2, 3)).max(0)
+        rows = [self.rows[number] for number in numbers.tolist()] if suspects else []
+        for probe in dict.fromkeys(rows[suspect].probe for suspect in suspects):
+            probe_keys = keys[[index for index, row in enumerate(rows) if row.probe is probe]]
+            probe_suspects = torch.tensor([suspect for suspect in suspects if rows[suspect].probe is probe])
+            for batch in probe_suspects.split(max(1, VALUES_AT_ONCE // (len(probe_keys) * heads.query))):
+                value, at = torch.einsum("qhgd,khd->qhgk", queries[batch], probe_keys).abs().amax((1, 2, 3)).max(0)
                 if value > (self.score_peaks[module].value if module in self.score_peaks else limits.FP16_MAX):
-                    self.score_peaks[module] = Peak(float(value), self.rows[int(batch[int(row)])])
+                    self.score_peaks[module] = Peak(float(value), rows[int(batch[int(at)])])
 
     def table(self) -> list[dict[str, object]]:
         return [

@@ -1,6 +1,6 @@
 """The range pass: every site's peak in fp32, where an fp16 run stops telling after its first NaN."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantgate.core.transfers import download, upload
 from quantgate.kernels import ops
-from quantgate.model.hooks import INNER, PARTIAL_SUM, RESIDUAL_SUM, Site
+from quantgate.model.layout import PARTIAL_SUM, RESIDUAL_SUM, Site
 from quantgate.model.sharding import Rank, slice_of
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
@@ -34,6 +34,22 @@ class Peak(NamedTuple):
         return {**site._asdict(), "tp": tp, "peak": self.value, "headroom": self.headroom, **where}
 
 
+class RangeProfile(NamedTuple):
+    """What a repair plans from."""
+
+    model: StoredModel
+    # In order of execution.
+    peaks: dict[Site, float]
+    channel_peaks: dict[Site, Tensor]
+    # By module, the largest sum that each input enters in a kernel that may serve it.
+    kernel_sums: dict[str, Tensor]
+    # The root mean square of the smallest embedding used.
+    quietest_embedding: float
+
+    def peak_of(self, sites: Iterable[Site]) -> float:
+        return max((self.peaks.get(site, 0.0) for site in sites), default=0.0)
+
+
 def describe_token(tokenizer: Tokenizer, probe: Probe, position: int, token: int) -> str:
     phase = "padding" if position < probe.padding else "prefill" if position < len(probe.tokens) else "decoding"
     return f"token {position} ({tokenizer.decode([token])!r}) of {probe.name!r}, in {phase}"
@@ -54,7 +70,11 @@ class Ranges:
         self.quietest_embedding = torch.inf
         self.idle_experts: list[str] = []
         self._tps = [tp for tp in tps if tp > 1]
-        self._shapes = dict(model.architecture.linears())
+        self._rowwise = {
+            Site(name, linear.input_site.place): linear
+            for name, linear in model.architecture.linears()
+            if linear.split == "rowwise"
+        }
         self._writers: dict[str, tuple[Tensor, Tensor | None]] = {}
         self._row_peaks: list[tuple[Site, int, Tensor, Tensor]] = []
         self._channel_peaks: dict[Site, Tensor] = {}
@@ -62,18 +82,19 @@ class Ranges:
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         sizes = values.abs()
         self._row_peaks.append((site, 1, sizes.amax(-1), rows))
-        by_channel = sizes.amax(0)
-        self._channel_peaks[site] = by_channel.maximum(self._channel_peaks.get(site, by_channel))
-        if site.module == self.model.architecture.family.embedding:
+        if self.model.architecture.family:
+            by_channel = sizes.amax(0)
+            self._channel_peaks[site] = by_channel.maximum(self._channel_peaks.get(site, by_channel))
+        if site.module == self.model.architecture.embedding:
             powers = sizes.square().mean(-1)
             self.quietest_embedding = min(
                 self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
             )
-        for tp in self._tps if site.place in INNER.values() else ():
+        for tp in self._tps if site in self._rowwise else ():
             weight, bias = self._writer(site.module, values.device)
             peaks = []
             for index in range(tp):
-                part = slice_of(self.model.architecture, self._shapes[site.module], Rank(index, tp))
+                part = slice_of(self._rowwise[site], Rank(index, tp))
                 partial = ops.matmul(values[:, part], weight[part])
                 peaks.append((partial if bias is None or index else partial + bias).abs().amax(-1))
             self._row_peaks.append((Site(site.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0), rows))
@@ -100,9 +121,6 @@ class Ranges:
     def add(self, site: Site, peak: Peak, tp: int = 1) -> None:
         if (site, tp) not in self.peaks or peak.value > self.peaks[site, tp].value:
             self.peaks[site, tp] = peak
-
-    def peak_of(self, sites: Collection[Site]) -> float:
-        return max((peak.value for (site, _), peak in self.peaks.items() if site in sites), default=0.0)
 
     def overflows(self, site: Site) -> bool:
         return any(own == site and peak.headroom < 1 for (own, _), peak in self.peaks.items())

@@ -10,8 +10,10 @@ from torch import Tensor
 from quantgate.core.collectives import collective_device
 from quantgate.core.device import release_memory
 from quantgate.model.attention import KvCache, Span
-from quantgate.model.decoder import Chunk, Decoder
-from quantgate.model.hooks import Hooks, Site
+from quantgate.model.forward import Chunk
+from quantgate.model.hooks import Hooks
+from quantgate.model.layout import Site
+from quantgate.model.runner import Runner
 from quantgate.model.sharding import ONLY_RANK, Rank
 from quantgate.model.stored import StoredModel
 from quantgate.validate.probes import Probe
@@ -36,8 +38,8 @@ def generate(
 ) -> list[Outcome]:
     """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life."""
     release_memory()
-    watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.architecture.hidden_size, device)
-    decoder = Decoder(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch))
+    watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.architecture.hidden_features, device)
+    runner = Runner(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch))
     caches = [KvCache(len(probe.tokens) + probe.answer_tokens, probe.padding) for probe in probes]
     outcomes = [Outcome() for _ in probes]
     steps = max(probe.answer_tokens for probe in probes)
@@ -45,18 +47,16 @@ def generate(
 
     def run_step(spans: list[Span], tokens: list[int], kept: list[list[int]], block_share: float) -> None:
         starts = [0, *accumulate(span.length for span in spans)]
-        rows = torch.tensor(
-            [start + row for start, own in zip(starts, kept, strict=False) for row in own], device=device
-        )
+        sketcher.start([start + row for start, rows in zip(starts, kept, strict=False) for row in rows])
 
         def after_block(index: int, chunks: list[Chunk]) -> None:
-            sketcher.add(chunks, rows)
-            advance(block_share)
+            sketcher.add(chunks)
+            advance(block_share * sum(chunk.tokens.numel() for chunk in chunks) / len(tokens))
 
-        final = decoder.forward(spans, tokens, after_block)
-        logits = decoder.logits(final[[end - 1 for end in starts[1:]]]).float()
-        trace = sketcher.finish(final[rows])
-        chosen, faults = _agree(logits, watch, spans, Site(model.architecture.family.head, "output"), rank)
+        final = runner.forward(spans, tokens, after_block)
+        logits = runner.logits(final[[end - 1 for end in starts[1:]]]).float()
+        trace = sketcher.finish(final)
+        chosen, faults = _agree(logits, watch, spans, Site(model.architecture.head, "output"), rank)
         ends = accumulate(map(len, kept))
         for number, token, fault, end, own in zip(live, chosen, faults, ends, kept, strict=True):
             outcomes[number].answer.append(token)
@@ -65,7 +65,7 @@ def generate(
 
     spans = [Span(len(probe.tokens), 0, cache) for probe, cache in zip(probes, caches, strict=True)]
     prompts = [token for probe in probes for token in probe.tokens]
-    with decoder.holding(caches):
+    with runner.holding(caches):
         run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.architecture.num_layers)
         for step in range(1, steps):
             live = [number for number in live if _goes_on(probes[number], outcomes[number], stop_tokens)]

@@ -1,13 +1,15 @@
 """What the gate keeps of a forward pass: peaks at every site, and a sketch of every block's output."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantgate.model.decoder import Chunk
-from quantgate.model.hooks import Site
+from quantgate.core.transfers import upload
+from quantgate.model.forward import Chunk
+from quantgate.model.layout import Site
 
 SKETCH_WIDTH = 64
 
@@ -48,19 +50,31 @@ class Trace(NamedTuple):
 
 
 class Sketcher:
-    """Projects residuals at random to a few numbers, which keeps the angles between them."""
+    """Projects the residuals of some tokens at random to a few numbers, which keeps the angles between them."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._projection = torch.randn(width, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
-        self._sketches: list[Tensor] = []
+    def __init__(self, features: int, device: torch.device) -> None:
+        self._projection = torch.randn(features, SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)).to(device)
+        self.start([])
 
-    def add(self, chunks: list[Chunk], rows: Tensor) -> None:
-        hidden = torch.cat([chunk.hidden[0] for chunk in chunks])[rows]
-        self._sketches.append(hidden.float() @ self._projection)
+    def start(self, rows: list[int]) -> None:
+        """`rows` are the numbers of the tokens in the coming pass, in rising order."""
+        self._rows = rows
+        # By the number of a chunk's first token: its rows among those, and their sketch after each block.
+        self._chunks: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def add(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.start not in self._chunks:
+                first, last = (bisect_left(self._rows, chunk.start + end) for end in (0, chunk.tokens.shape[1]))
+                within = torch.tensor(self._rows[first:last], dtype=torch.long) - chunk.start
+                self._chunks[chunk.start] = upload(within, self._projection.device), []
+            within, sketches = self._chunks[chunk.start]
+            sketches.append(chunk.hidden[0].flatten(1)[within].float() @ self._projection)
 
     def finish(self, final: Tensor) -> Trace:
-        sketches, self._sketches = self._sketches, []
-        return Trace(final.cpu(), torch.nn.functional.normalize(torch.stack(sketches, dim=1), dim=-1).cpu())
+        sketches = torch.cat([torch.stack(self._chunks[start][1], dim=1) for start in sorted(self._chunks)])
+        rows = upload(torch.tensor(self._rows), final.device)
+        return Trace(final[rows].cpu(), torch.nn.functional.normalize(sketches, dim=-1).cpu())
 
 
 def parting_block(one: Trace, other: Trace) -> int:

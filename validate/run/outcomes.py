@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from quantgate.checkpoint.files import flush
 from quantgate.checkpoint.tensors import save_shard
-from quantgate.model.hooks import Site
+from quantgate.model.layout import Site
 from quantgate.validate.run.observers import Trace
 
 VERSION = 1

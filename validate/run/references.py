@@ -1,17 +1,18 @@
 """The two references, and what they make of any answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from quantgate.core.progress import Progress
-from quantgate.model.decoder import Decoder
-from quantgate.model.hooks import Hooks, Site
+from quantgate.model.hooks import Hooks
+from quantgate.model.layout import OUTPUT, Site
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import WARN_HEADROOM, Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
-from quantgate.validate.checks.ranges import Peak, Ranges
+from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.scores import FP32, SOURCE, Scored, View, score
 from quantgate.validate.run.teacher_forcing import Answer, Row, Run, TeacherForcedBatch, run_teacher_forced
@@ -41,10 +42,10 @@ class References:
             self.ranges(site, values, rows)
             self.kernel_overflow(site, values, rows)
 
-        def finish_block(index: int) -> None:
+        def finish_block(share: float) -> None:
             self.ranges.collect()
             self.kernel_overflow.finish_block()
-            advance(1)
+            advance(share)
 
         with progress.stage("Ranges and fp32 reference", model.architecture.num_layers) as advance:
             self._runs = {FP32: run_teacher_forced(model, forced, device, hooks := Hooks(observe, True), finish_block)}
@@ -52,9 +53,9 @@ class References:
         self.ranges.idle_experts = hooks.idle_experts
         if source and (source_ranges := self.source_ranges):
 
-            def finish_source_block(index: int) -> None:
+            def finish_source_block(share: float) -> None:
                 source_ranges.collect()
-                advance(1)
+                advance(share)
 
             with progress.stage("Source model", source.architecture.num_layers) as advance:
                 self._runs[SOURCE] = run_teacher_forced(
@@ -66,18 +67,25 @@ class References:
         def views(answer: Answer) -> dict[str, View]:
             return {name: self._view(name, probe, answer) for name in self._runs}
 
-        model, scored = self.ranges.model.architecture, score(probe, cases, views, self.stop_tokens)
-        for own in scored:
-            value, row = own.readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
-            position = int(own.positions[row]) - 1
-            where = Row(probe, position, (*probe.tokens, *own.answer)[position])
-            self.ranges.add(
-                Site(model.family.head, "output"), Peak(float(value) * model.family.logit_divisor(model.config), where)
-            )
-        return scored
+        return score(probe, cases, views, self.stop_tokens)
+
+    def note_head_peaks(self, scored: Iterable[Scored]) -> None:
+        """The pass ends before the head, so its range is known only from scoring."""
+        for probe, answer, positions, _, readings in scored:
+            value, row = readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
+            position = int(positions[row]) - 1
+            peak = Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position]))
+            self.ranges.add(Site(self.ranges.model.architecture.head, OUTPUT), peak)
+
+    def profile(self, settings: GateSettings) -> RangeProfile:
+        ranges, sums = self.ranges, self.kernel_overflow.input_peaks(settings)
+        peaks: dict[Site, float] = {}
+        for (site, _), peak in ranges.peaks.items():
+            peaks[site] = max(peak.value, peaks.get(site, 0))
+        return RangeProfile(ranges.model, peaks, ranges.channels, sums, ranges.quietest_embedding)
 
     def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
-        return self._runs[name].decoder, self.forced.pick(self._runs[name].trace, probe, answer)
+        return self._runs[name].runner, self.forced.pick(self._runs[name].trace, probe, answer)
 
     def kl_from(self, other: "References") -> float:
         """Between two checkpoints in fp32, over the prompts that both were given."""
@@ -90,8 +98,8 @@ class References:
 
     def unload(self) -> None:
         """Free the heads. They are read again if need be."""
-        for name, (decoder, trace) in self._runs.items():
-            self._runs[name] = Run(Decoder(decoder.model, decoder.dtype, decoder.device), trace)
+        for name, (runner, trace) in self._runs.items():
+            self._runs[name] = Run(Runner(runner.model, runner.dtype, runner.device), trace)
 
 
 def quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.model.decoder import Decoder
+from quantgate.model.runner import Runner
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.observers import Trace
 from quantgate.validate.run.teacher_forcing import Answer
@@ -15,7 +15,7 @@ LOGITS_AT_ONCE = 1 << 22
 # With fewer, reading a large head takes longer than multiplying by it.
 MIN_ROWS_AT_ONCE = 64
 SUBJECT, FP32, SOURCE = "subject", "fp32", "source"
-View = tuple[Decoder, Trace]
+View = tuple[Runner, Trace]
 
 
 class TokenStats(NamedTuple):
@@ -26,7 +26,7 @@ class TokenStats(NamedTuple):
     choice: Tensor
     stop: Tensor  # The probability of any stop token.
     kl: Tensor  # The subject's divergence from this model.
-    peak: Tensor  # The largest logit in magnitude.
+    peak: Tensor  # The largest of the head's outputs in magnitude.
 
 
 class Scored(NamedTuple):
@@ -96,11 +96,12 @@ def _read(
 
 
 def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tuple[Tensor, TokenStats]:
-    logits = view[0].logits(view[1].final[rows]).float()
+    raw = view[0].head_output(view[1].final[rows])
+    logits = view[0].finish_logits(raw).float()
     logprobs = logits.log_softmax(-1)
     best, choice = logprobs.max(-1)
     logprob = logprobs.gather(1, following[:, None].to(logits.device))[:, 0]
-    peak, stop = torch.maximum(logits.amax(-1), -logits.amin(-1)), logprobs[:, stops].exp().sum(-1)
+    peak, stop = torch.maximum(raw.amax(-1), -raw.amin(-1)).float(), logprobs[:, stops].exp().sum(-1)
     return logprobs, TokenStats(logprob, best - logprob, choice, stop, torch.zeros_like(best), peak)
 
 

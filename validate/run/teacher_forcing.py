@@ -1,13 +1,15 @@
 """One teacher-forced fp32 pass over every prompt and every answer that a cell gave."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
 
+from quantgate.core.progress import Advance
 from quantgate.model.attention import KvCache, Span
-from quantgate.model.decoder import Chunk, Decoder
+from quantgate.model.forward import Chunk
 from quantgate.model.hooks import Hooks
+from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.observers import Sketcher, Trace
@@ -42,7 +44,7 @@ class TeacherForcedBatch:
             prompt = self._append(probe, probe.tokens, 0, probe.scored, cache)
             for answer in own:
                 fed = answer[:-1]
-                rest = self._append(probe, fed, len(probe.tokens), list(range(len(fed))), cache) if fed else []
+                rest = self._append(probe, fed, len(probe.tokens), list(range(len(fed))), cache.fork()) if fed else []
                 self._picks[probe.name, answer] = prompt + rest
 
     def _append(self, probe: Probe, tokens: Answer, start: int, scored: list[int], cache: KvCache) -> list[int]:
@@ -58,27 +60,29 @@ class TeacherForcedBatch:
 
 
 class Run(NamedTuple):
-    decoder: Decoder
+    runner: Runner
     trace: Trace
 
 
 def run_teacher_forced(
-    model: StoredModel,
-    forced: TeacherForcedBatch,
-    device: torch.device,
-    hooks: Hooks,
-    after_block: Callable[[int], None],
+    model: StoredModel, forced: TeacherForcedBatch, device: torch.device, hooks: Hooks, after_block: Advance
 ) -> Run:
-    """Holds one block at a time, so it suits a source too large to generate with."""
-    decoder = Decoder(model, torch.float32, device, hooks=hooks)
-    sketcher, rows = (Sketcher(model.architecture.hidden_size, device), torch.tensor(forced.scored_rows, device=device))
+    """Holds one block at a time, so it suits a source too large to generate with.
+
+    `after_block` gets the share of the tokens that have just passed one.
+    """
+    runner = Runner(model, torch.float32, device, hooks=hooks)
+    sketcher = Sketcher(model.architecture.hidden_features, device)
+    caches = [span.cache for span in forced.spans if span.cache]
 
     def finish_block(index: int, chunks: list[Chunk]) -> None:
-        sketcher.add(chunks, rows)
-        for span in forced.spans:
-            if span.cache:
-                span.cache.blocks.clear()
-        after_block(index)
+        sketcher.add(chunks)
+        for cache in caches:
+            cache.entries.clear()
+        after_block(sum(chunk.tokens.numel() for chunk in chunks) / len(forced.rows))
 
-    final = decoder.forward(forced.spans, [row.token for row in forced.rows], finish_block)
-    return Run(decoder, sketcher.finish(final[rows]))
+    sketcher.start(forced.scored_rows)
+    final = runner.forward(forced.spans, [row.token for row in forced.rows], finish_block)
+    for cache in caches:
+        cache.state = None
+    return Run(runner, sketcher.finish(final))

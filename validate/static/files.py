@@ -11,6 +11,7 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.model.architecture import CONFIG_DTYPES
+from quantgate.model.inventory import UNUSED
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -59,8 +60,10 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
 
 
 def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
+    untouched = model.inventory.untouched
     for name, header in model.tensors.headers.items():
-        if name in model.specs and header.dtype in ("F16", "BF16", "F32"):
+        is_used = name in model.specs or (name in untouched and untouched[name].part != UNUSED)
+        if is_used and header.dtype in ("F16", "BF16", "F32") and header.stop > header.start:
             tensor = model.tensors.load(name)
             peak = torch.maximum(tensor.amax(), -tensor.amin())
             if not peak.isfinite():
@@ -76,13 +79,13 @@ def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
 
 
 def _tied_head(model: StoredModel) -> Iterator[Finding]:
-    family = model.architecture.family
-    head, embedding = f"{family.head}.weight", f"{family.embedding}.weight"
-    if model.tied and head in model.tensors:
+    architecture = model.architecture
+    head, embedding = f"{architecture.head}.weight", f"{architecture.embedding}.weight"
+    if architecture.tied and head in model.tensors:
         own = model.tensors.load(head)
         if not torch.equal(own, model.tensors.load(embedding).to(own.dtype)):
             message = f"The config ties {head} to the embedding, but they differ. Engines disagree on which counts."
-            yield Finding(check=MISLABEL, message=message, module=family.head)
+            yield Finding(check=MISLABEL, message=message, module=architecture.head)
 
 
 def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Finding]:
@@ -119,14 +122,16 @@ def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
 
 
 def audit_metadata(model: StoredModel, tokenizer: Tokenizer, settings: GateSettings) -> Iterator[Finding]:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     def warning(message: str) -> Finding:
         return Finding(check="metadata", severity="warn", message=message)
 
     architecture, config = model.architecture, model.architecture.stored_config
-    expected = [f"{architecture.family.class_prefix}ForCausalLM"]
+    expected = [type(architecture.skeleton.model).__name__]
     if config.get("architectures") is None:
         yield warning("config.json has no `architectures`, by which vLLM picks the model's code.")
-    elif config["architectures"] != expected:
+    elif config["architectures"] not in (expected, [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])]):
         message = f"config.json names {config['architectures']!r:.80}, but its model_type means {expected}."
         yield Finding(check=MISLABEL, message=message)
     if config.get("auto_map"):

@@ -6,3 +6,13 @@ from quantgate.checkpoint.formats.compressed import CompressedTensors
 from quantgate.checkpoint.formats.gptq import Gptq
 
 CODECS: dict[str, Codec] = {"gptq": Gptq(), "awq": Awq(), "compressed-tensors": CompressedTensors()}
+# The last parts of the names of a packed module's tensors.
+PACKED_SUFFIXES = frozenset(
+    (
+        "qweight",
+        "qzeros",
+        "scales",
+        "g_idx",
+        *(f"weight_{part}" for part in ("packed", "scale", "shape", "zero_point", "g_idx")),
+    )
+)

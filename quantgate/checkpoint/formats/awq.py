@@ -27,8 +27,11 @@ def _unpack_outputs(words: Tensor, outputs: int) -> Tensor:
 
 class Awq(Codec):
     codes_name = "qweight"
+    names_fused_modules = True
 
-    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
+    def describe(
+        self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
+    ) -> dict[str, Any]:
         return {
             "quant_method": "awq",
             "version": "gemm",
@@ -36,7 +39,7 @@ class Awq(Codec):
             "group_size": scheme.group_size,
             # Engines load AWQ only with zero points. Symmetric weights store the middle code.
             "zero_point": True,
-            "modules_to_not_convert": list(exceptions) or None,
+            "modules_to_not_convert": list(dict.fromkeys([*exceptions, *untouched, *untouched.values()])) or None,
         }
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:

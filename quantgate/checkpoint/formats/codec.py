@@ -38,8 +38,13 @@ class Codec(ABC):
     names_fused_modules = False
 
     @abstractmethod
-    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
-        """The `quantization_config` of a checkpoint whose blocks use `scheme`, with `exceptions` by module."""
+    def describe(
+        self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """The `quantization_config` of a checkpoint whose blocks use `scheme`, with `exceptions` by module.
+
+        `untouched` has the paths of whole towers, each with the part that any engine's name for it has.
+        """
 
     @abstractmethod
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
@@ -81,6 +86,11 @@ def matches(pattern: str, module: str) -> bool:
         return regex.match(pattern, module, timeout=1) is not None
     except (re.error, regex.error, TimeoutError, OverflowError, RecursionError) as error:
         raise DamagedCheckpoint(f"quantization_config has an unusable pattern: {pattern!r:.80}.") from error
+
+
+def any_module_within(part: str) -> str:
+    """A pattern for the modules that have these dotted parts in their names."""
+    return rf"(.*\.)?{re.escape(part)}(\..*)?$"
 
 
 def unpack_stream(words: Tensor, bits: int, rows: int) -> Tensor:

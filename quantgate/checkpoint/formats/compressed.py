@@ -11,6 +11,7 @@ from quantgate.checkpoint.formats.codec import (
     WORDS,
     Codec,
     TensorSpec,
+    any_module_within,
     checked,
     from_stream,
     matches,
@@ -56,7 +57,9 @@ class CompressedTensors(Codec):
     scales_name = "weight_scale"
     scales_by_output = True
 
-    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
+    def describe(
+        self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
+    ) -> dict[str, Any]:
         targets = {scheme: ["Linear"]}
         for module, own in exceptions.items():
             if own:
@@ -69,7 +72,10 @@ class CompressedTensors(Codec):
                 f"group_{number}": {"targets": names, "weights": _weights(own)}
                 for number, (own, names) in enumerate(targets.items())
             },
-            "ignore": ["lm_head", *(module for module, own in exceptions.items() if not own)],
+            "ignore": [
+                *dict.fromkeys(["lm_head", *(module for module, own in exceptions.items() if not own)]),
+                *(f"re:{any_module_within(part)}" for part in untouched.values()),
+            ],
         }
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:

@@ -12,6 +12,7 @@ from quantgate.checkpoint.formats.codec import (
     WORDS,
     Codec,
     TensorSpec,
+    any_module_within,
     checked,
     from_stream,
     matches,
@@ -30,13 +31,15 @@ class Gptq(Codec):
     codes_name = "qweight"
     names_fused_modules = True
 
-    def describe(self, scheme: Scheme, exceptions: Mapping[str, Scheme | None]) -> dict[str, Any]:
-        dynamic = {
+    def describe(
+        self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
+    ) -> dict[str, Any]:
+        dynamic: dict[str, Any] = {
             f"{'+' if own else '-'}:{re.escape(module)}$": (
                 {"bits": own.bits, "group_size": own.group_size, "desc_act": own.act_order} if own else {}
             )
             for module, own in exceptions.items()
-        }
+        } | {f"-:{any_module_within(part)}": {} for part in untouched.values()}
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq" if scheme.zero_offset else "gptq_v2",

@@ -1,0 +1,125 @@
+"""Which modules an engine takes to be packed, going by the config's lists, and where the tensors say otherwise."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.formats.codec import matches
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.model.architecture import Architecture
+from quantgate.model.layout import LinearShape
+
+CURE = "name it in quantization_config as the engine does, or use format=compressed-tensors"
+
+
+class Misreading(NamedTuple):
+    module: str
+    reason: str
+    cure: str = CURE
+
+
+class _Module(NamedTuple):
+    name: str
+    is_packed: bool
+    scheme: Scheme | None = None
+    # Only in a block.
+    prefix: str = ""
+    linear: LinearShape | None = None
+
+
+def misreading(
+    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
+) -> Misreading | None:
+    """The first module that the engine would build differently from how it is stored."""
+    config = architecture.stored_config.get("quantization_config") or {}
+    reader = {"transformers": _as_transformers_reads, "vllm": _as_vllm_reads}.get(engine)
+    if not (reader and schemes and config) or engine not in architecture.known_engines:
+        return None
+    method = next(iter(schemes.values())).format
+    config = _with_served_names(architecture, config) if engine == "vllm" and architecture.wrapper else config
+    modules = _modules(architecture, schemes, tower_linears)
+    return next(filter(None, (reader(architecture, config, method, module) for module in modules)), None)
+
+
+def _modules(
+    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool]
+) -> Iterator[_Module]:
+    for name, linear in architecture.linears():
+        # Engines go by a block's first expert.
+        if not linear.expert:
+            prefix = name.removesuffix(linear.name)
+            yield _Module(prefix + linear.place.module, name in schemes, schemes.get(name), prefix, linear)
+    outer = [name for name in architecture.outer_linears if name != architecture.head]
+    raw = [name for name, is_linear in architecture.raw_linears().items() if is_linear]
+    yield from (_Module(name, name in schemes, schemes.get(name)) for name in (*outer, *raw))
+    yield from (_Module(name, is_packed) for name, is_packed in tower_linears.items())
+
+
+def _unless_agreed(module: _Module, spelled: str, expects_packed: bool) -> Misreading | None:
+    if expects_packed == module.is_packed:
+        return None
+    taken, stored = ("packed", "unquantized") if expects_packed else ("unquantized", "packed")
+    return Misreading(
+        module.name, f"by the config's lists it takes {spelled} to be {taken}, but that is stored {stored}"
+    )
+
+
+def _as_transformers_reads(
+    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
+) -> Misreading | None:
+    path = architecture.path_of(module.name)
+    if module.linear and (module.linear.expert is not None or (module.linear.place.transposed and method != "gptq")):
+        # No `nn.Linear`, so the lists do not reach it.
+        return None
+    if method == "awq":
+        skipped = map(str, config.get("modules_to_not_convert") or ())
+        is_skipped = any(matches(rf"(?:{key})((?<=\.)|(?=\.|$))", path) or path.endswith(key) for key in skipped)
+        return _unless_agreed(module, path, not is_skipped)
+    if method == "compressed-tensors":
+        return _unless_agreed(module, path, bool(CODECS[method].scheme_of(config, path, True)))
+    if not path.startswith(f"{architecture.skeleton.blocks_path}."):
+        return None
+    seen = CODECS[method].scheme_of({**config, "dynamic": None}, path, True)
+    if config.get("dynamic") and seen != module.scheme:
+        return _unread_exception(module, "not at all")
+    return _unless_agreed(module, path, bool(seen))
+
+
+def _as_vllm_reads(
+    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
+) -> Misreading | None:
+    linear, served = module.linear, architecture.served_name(module.name)
+    if linear and linear.is_router:
+        reason = "it never quantizes a router, but this one is stored packed"
+        return Misreading(module.name, reason, "leave the routers out") if module.is_packed else None
+    fused = architecture.served_name(module.prefix + linear.fused) if linear and linear.fused else served
+    is_expert = bool(linear and linear.expert is not None)
+    if method == "awq":
+        # Without a list, it goes by the tensors.
+        skipped = [str(key) for key in config.get("modules_to_not_convert") or ()]
+        is_skipped = any(key in name for key in skipped for name in ((fused,) if is_expert else (fused, served)))
+        return _unless_agreed(module, fused, not is_skipped) if skipped else None
+    if method == "compressed-tensors":
+        is_listed = fused in (config.get("ignore") or ()) or not CODECS[method].scheme_of(config, served, True)
+        return _unless_agreed(module, served, not is_listed) if module.is_packed or not is_expert else None
+    # It tests `dynamic` against the joined name alone.
+    listed = CODECS[method].scheme_of({**config, "dynamic": None}, served, module.is_packed)
+    seen = listed and CODECS[method].scheme_of({**config, "modules_in_block_to_quantize": None}, fused, True)
+    if linear and config.get("dynamic") and seen != module.scheme:
+        return _unread_exception(module, "only under the fused module's name")
+    return _unless_agreed(module, fused, bool(seen))
+
+
+def _unread_exception(module: _Module, where: str) -> Misreading:
+    reason = f"it reads the GPTQ config's `dynamic` exceptions {where}, and so mistakes this module's scheme"
+    return Misreading(module.name, reason, "use format=compressed-tensors")
+
+
+def _with_served_names(architecture: Architecture, value: Any) -> Any:
+    """vLLM translates the module names in a config to its own, but not patterns."""
+    if isinstance(value, dict):
+        return {key: _with_served_names(architecture, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_served_names(architecture, item) for item in value]
+    return architecture.served_name(value) if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value) else value

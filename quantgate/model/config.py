@@ -1,0 +1,88 @@
+"""Reads config.json with transformers' own loader, within limits on what a stranger's values may cost."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantgate.checkpoint.files import CONFIG
+from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel, one_line
+from quantgate.core.guard import bounded
+
+# Far beyond any real model. A size past its limit is refused before anything is built from it.
+SIZE_LIMITS = {
+    "num_hidden_layers": 1 << 10,
+    "hidden_size": 1 << 17,
+    "intermediate_size": 1 << 20,
+    "vocab_size": 1 << 24,
+    "num_attention_heads": 1 << 12,
+    "num_key_value_heads": 1 << 12,
+    "head_dim": 1 << 12,
+    "max_position_embeddings": 1 << 32,
+    "moe_intermediate_size": 1 << 20,
+    "shared_expert_intermediate_size": 1 << 20,
+    "num_experts": 1 << 11,
+    "num_local_experts": 1 << 11,
+    "n_routed_experts": 1 << 11,
+    "num_experts_per_tok": 1 << 11,
+    "num_labels": 1 << 16,
+}
+# Zero is how a model says that it has none of a part.
+REQUIRED_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
+POSITIVE_LIMITS = {"partial_rotary_factor": 1, "query_pre_attn_scalar": 1 << 20}
+TEXT_CONFIG = "text_config"
+
+
+def parse_config(stored: Mapping[str, Any]) -> Any:
+    """transformers' config object. No code from the checkpoint runs."""
+    from transformers import CONFIG_MAPPING, AutoConfig, __version__
+
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str):
+        raise DamagedCheckpoint("config.json has no model_type.")
+    if model_type not in CONFIG_MAPPING:
+        raise UnsupportedModel(model_type, f"transformers {__version__} does not know it, and custom code is never run")
+    # Imported now, so that no import counts against the limits.
+    CONFIG_MAPPING[model_type]
+    _check_values(stored)
+    try:
+        with tempfile.TemporaryDirectory(prefix="quantgate-") as folder, bounded("Reading config.json"):
+            Path(folder, CONFIG).write_text(json.dumps(stored))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except (DamagedCheckpoint, OSError):
+        raise
+    except Exception as error:  # transformers has no one error type for a config that it refuses.
+        raise DamagedCheckpoint(f"transformers refuses config.json: {one_line(error)}") from error
+    return config
+
+
+def with_text_settings(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in which the text model has `changes`, whether or not a wrapper holds it."""
+    if changes and isinstance(stored.get(TEXT_CONFIG), dict):
+        return {**stored, TEXT_CONFIG: {**stored[TEXT_CONFIG], **changes}}
+    return {**stored, **changes}
+
+
+def _check_values(stored: Mapping[str, Any]) -> None:
+    """What transformers lets through, and then fails on or takes all memory for."""
+
+    def refuse(key: str, value: Any, wanted: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"config.json: {key:.60} is {value!r:.40}, not {wanted}.")
+
+    for key in ("dtype", "torch_dtype"):
+        if not isinstance(stored.get(key), str | None):
+            raise refuse(key, stored[key], "the name of a dtype")
+    entries = list(stored.items())
+    while entries:
+        key, value = entries.pop()
+        if isinstance(value, dict):
+            entries += value.items()
+        elif not isinstance(value, int | float):
+            continue
+        elif key in SIZE_LIMITS:
+            least = int(key in REQUIRED_SIZES)
+            if not least <= value <= SIZE_LIMITS[key]:
+                raise refuse(key, value, f"a number from {least} to {SIZE_LIMITS[key]:,}")
+        elif not (0 < value <= POSITIVE_LIMITS[key] if key in POSITIVE_LIMITS else value == value):
+            raise refuse(key, value, "a number that a model can have")

@@ -1,0 +1,194 @@
+"""Runs a stored model through transformers' own forward, one block at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.core.device import release_memory
+from quantgate.core.transfers import upload
+from quantgate.kernels import ops
+from quantgate.model.attention import KvCache, Span
+from quantgate.model.block import Block, load_block, outputs_of
+from quantgate.model.forward import Chunk, Forward
+from quantgate.model.hooks import Hooks
+from quantgate.model.layout import OUTPUT, Site
+from quantgate.model.linear import Linear
+from quantgate.model.residency import Spill, WeightBudget
+from quantgate.model.sharding import ONLY_RANK, Rank
+from quantgate.model.stored import StoredModel
+
+# A head of up to this many weights is kept in fp32 on a CPU, whatever the dtype.
+SMALL_HEAD = 1 << 26
+# Gets a block's index, and the chunks that have just passed it.
+AfterBlock = Callable[[int, list[Chunk]], None]
+
+
+def _load_tensor(model: StoredModel, dtype: torch.dtype, device: torch.device, path: str, template: Tensor) -> Tensor:
+    architecture = model.architecture
+    tensor = model.tensor(architecture.names.saved(path)) if template.is_meta else template
+    return upload(tensor, device).to(architecture.skeleton.dtype_of(path, template, dtype))
+
+
+def _load_rows(model: StoredModel, dtype: torch.dtype, device: torch.device, path: str, tokens: Tensor) -> Tensor:
+    return upload(model.tensor(model.architecture.names.saved(f"{path}.weight"), tokens), device).to(dtype)
+
+
+class Runner:
+    """One rank's view of a model in one dtype.
+
+    Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
+    many as fit stay loaded. Only if `editable` are the linears' weights plain tensors. With `tf32`, the blocks'
+    linears run on a GPU's tensor cores.
+    """
+
+    def __init__(
+        self,
+        model: StoredModel,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        rank: Rank = ONLY_RANK,
+        keep_bytes: int = 0,
+        hooks: Hooks | None = None,
+        editable: bool = False,
+        tf32: bool = False,
+    ) -> None:
+        self.model, self.architecture = model, model.architecture
+        self.dtype, self.device, self.rank, self.hooks = dtype, device, rank, hooks
+        self._editable, self._tf32 = editable, tf32
+        self._kept: dict[int, Block] = {}
+        weights = self.architecture.weight_count + self.architecture.vocabulary * self.architecture.hidden_size
+        self.budget = WeightBudget(weights // rank.count, keep_bytes, device)
+        self._load = partial(_load_tensor, model, dtype, device)
+
+    @contextmanager
+    def holding(self, caches: list[KvCache], batch_size: int = 1) -> Iterator[None]:
+        """Make room for the caches. On a CPU, ours go to a file if the weights have better use for it."""
+        size, budget = 4 if self.device.type == "cpu" else self.dtype.itemsize, self.budget
+        tokens = batch_size * sum(cache.capacity for cache in caches)
+        needed = size * tokens * self.architecture.kv_features(self.rank.count)
+        if self.device.type == "cpu" and not (budget.widens_all and needed <= budget.room):
+            with Spill() as spill:
+                for cache in caches:
+                    cache.spill = spill
+                yield
+        else:
+            budget.room -= needed
+            yield
+            budget.room += needed
+
+    def _linear(self, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
+        widen |= self.budget.widens_all or (self.budget.on_reference_kernels and self.dtype == torch.float32)
+        bias = None if bias is None else upload(bias, self.device).to(self.dtype)
+        if isinstance(weight, PackedWeight):
+            if not widen:
+                return Linear(weight.operand(), bias, self.dtype)
+            weight = weight.dequantize(self.dtype)
+        weight = weight.to(self.dtype).to(torch.float32 if widen else self.dtype)
+        return Linear(ops.arrange(weight) if widen and not self._editable else weight, bias, self.dtype, self._tf32)
+
+    def block(self, index: int) -> Block:
+        if index in self._kept:
+            return self._kept[index]
+        block = load_block(self.model, index, self.rank, self.device, self._linear, self._load)
+        if self.hooks:
+            self.hooks.attach(block)
+        if self.budget.keeps(block.nbytes):
+            self._kept[index] = block
+        if self.budget.widens_all:
+            # Widening leaves holes between the kept weights, up to half as large as they are.
+            release_memory()
+        return block
+
+    @cached_property
+    def shell(self) -> Forward:
+        model, analysis = self.model, self.architecture.analysis
+        linears = {
+            path: self._linear(model.weight(name, self.device), model.bias(name))
+            for name, (path, _) in self.architecture.outer_linears.items()
+            if name != self.architecture.head
+        }
+        rows = partial(_load_rows, model, self.dtype, self.device)
+        return Forward(
+            analysis.skeleton,
+            analysis.batching,
+            analysis.result_forms,
+            self.dtype,
+            self.device,
+            self._load,
+            rows,
+            linears,
+        )
+
+    def forward(self, spans: list[Span], tokens: list[int] | Tensor, after_block: AfterBlock | None = None) -> Tensor:
+        """Return the head's input for every token, [tokens, features].
+
+        `tokens` holds those of all the spans, end to end. As [batch, tokens], it is several sequences in step.
+        """
+        final = self.shell(spans, torch.atleast_2d(torch.as_tensor(tokens)), partial(self._run_blocks, after_block))
+        if self.hooks:
+            self.hooks.rows = torch.arange(len(final))
+            self.hooks.report(self.architecture.analysis.final_site, final)
+        return final
+
+    def _run_blocks(self, after_block: AfterBlock | None, chunks: list[Chunk]) -> Iterator[None]:
+        hooks, rows = self.hooks, [chunk.rows for chunk in chunks]
+        for index in self.model.prefetching(self.device, loaded=self._kept):
+            block = self.block(index)
+            on_rotated = partial(hooks.on_rotated, block) if hooks else None
+            for chunk, numbers in zip(chunks, rows, strict=True):
+                if hooks:
+                    hooks.rows = numbers
+                    if index == 0:
+                        hooks.report(Site(self.architecture.embedding, OUTPUT), chunk.hidden)
+                chunk.hidden = chunk.call(index, block.module, chunk.hidden, on_rotated)
+            if hooks:
+                hooks.finish(block)
+            del block, on_rotated
+            if after_block:
+                after_block(index, chunks)
+            yield
+
+    @cached_property
+    def _head(self) -> Linear:
+        """A rank's share of the vocabulary."""
+        weight, bias = self.model.weight(self.architecture.head, self.device), self.model.bias(self.architecture.head)
+        if self.rank.count > 1:
+            share = slice(self.rank.index * self._head_share, (self.rank.index + 1) * self._head_share)
+            weight, bias = outputs_of(weight, share), None if bias is None else bias[share]
+        is_small = weight.shape[0] * weight.shape[1] <= SMALL_HEAD
+        widen = self.budget.on_reference_kernels and (self.budget.widens_all or is_small)
+        if isinstance(weight, Tensor) and self.dtype == torch.float32 and not widen:
+            # The product widens it piece by piece, which is exact and takes half the memory.
+            head = Linear(weight, None if bias is None else upload(bias, self.device), self.dtype)
+        else:
+            head = self._linear(weight, bias, widen)
+        self.budget.charge(head.nbytes)
+        return head
+
+    @property
+    def _head_share(self) -> int:
+        return -(-self.architecture.skeleton.vocabulary // self.rank.count)
+
+    def head_output(self, final: Tensor) -> Tensor:
+        raw = self._head(upload(final, self.device).to(self.dtype))
+        if self.rank.count == 1:
+            return raw
+        even = nn.functional.pad(raw, (0, self._head_share - raw.shape[1]))
+        return torch.cat(self.rank.all_gather(even), dim=1)[:, : self.architecture.skeleton.vocabulary]
+
+    def finish_logits(self, raw: Tensor) -> Tensor:
+        """After whatever the model does to its head's output, such as a scale or a cap."""
+        if not self.architecture.analysis.finishes_logits:
+            return raw
+        logits = self.shell.finish_logits(raw.clone())
+        raw = raw[:, : logits.shape[1]]
+        # A cap would hide an overflow.
+        return logits.where(raw.isfinite(), raw)
+
+    def logits(self, final: Tensor) -> Tensor:
+        return self.finish_logits(self.head_output(final))

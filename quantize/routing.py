@@ -1,0 +1,46 @@
+"""Which calibration tokens each expert is solved on."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from quantgate.core.transfers import download
+from quantgate.model.experts import nearest_tokens, routes
+from quantgate.model.layout import ExpertsShape
+from quantgate.quantize.activations import EXPERT_INPUTS, Activations
+from quantgate.quantize.sublayers import OpenSublayer
+
+
+class Routing:
+    """Making one runs the router, and stores the experts' inputs."""
+
+    def __init__(self, opened: OpenSublayer, stack: ExpertsShape, activations: Activations) -> None:
+        self._activations, self._experts, count = activations, opened.block.experts[stack.name], stack.form.count
+        self._tokens: list[list[Tensor]] = []
+        for batch, tokens in activations.passes():
+            x, choices, weights = opened.arguments(stack.linears[0][0], tokens)
+            activations.write(batch, EXPERT_INPUTS, x)
+            self._tokens.append(download([route.tokens for route in routes(choices, weights, count)]))
+        chosen = torch.tensor([sum(len(tokens[number]) for tokens in self._tokens) for number in range(count)])
+        # With fewer tokens than inputs, a Hessian knows nothing of some directions.
+        wanted = min(activations.tokens, max(stack.form.up.inputs, stack.form.down.inputs))
+        totals = enumerate(activations.world.sum_(chosen).tolist())
+        starved = {number: total for number, total in totals if total < wanted}
+        self.starved = {f"{opened.prefix}.{stack.name}.{number}": total for number, total in starved.items()}
+        if starved:
+            for routed, (_, tokens) in zip(self._tokens, activations.passes(), strict=True):
+                rows = len(opened.inputs(stack.linears[0][0], tokens))
+                chances = self._experts.chances(rows).cpu()
+                for number in starved:
+                    nearest = nearest_tokens(chances, number, -(-wanted * rows // activations.tokens))
+                    routed[number] = torch.cat([routed[number], nearest]).unique()
+
+    def inputs(self, number: int) -> Iterator[Tensor]:
+        for batch, routed in zip(self._activations.batches, self._tokens, strict=True):
+            if len(routed[number]):
+                yield self._activations.rows(batch, EXPERT_INPUTS, routed[number])
+
+    def inners(self, number: int) -> Iterator[Tensor]:
+        """The inputs of an expert's last linear."""
+        return map(self._experts.experts[number].inner, self.inputs(number))

@@ -1,0 +1,208 @@
+"""One block's weights against the source model's, once the factors that cancel within it are undone."""
+
+import torch
+from torch import Tensor
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.core.transfers import upload
+from quantgate.model.block import outputs_of
+from quantgate.model.layout import Fold, LinearShape
+from quantgate.model.rescaling import score_traders, stream_roles
+from quantgate.model.skeleton import parent_of
+from quantgate.model.stored import StoredModel
+from quantgate.report.schema import Finding
+from quantgate.validate import limits
+from quantgate.validate.static.weight_error import TINY, ModuleError, live_outputs, measure, slabs
+
+
+def fit(values: Tensor, basis: Tensor, dim: int) -> Tensor:
+    """The least-squares factor from `basis` to `values`, or 1 where the basis is zero."""
+    power = basis.square().sum(dim)
+    return torch.where(power > 0, (values * basis).sum(dim) / power.clamp(min=TINY), 1.0)
+
+
+class Comparer:
+    """Reads the same tensors of a checkpoint and its source, and keeps what comparing them finds."""
+
+    def __init__(self, model: StoredModel, source: StoredModel, device: torch.device) -> None:
+        self.model, self.source, self.device = model, source, device
+        self.errors: list[ModuleError] = []
+        self.findings: list[Finding] = []
+
+    def complain(self, module: str, complaint: str) -> None:
+        self.findings.append(
+            Finding(
+                check="weights",
+                message=f"{module} does not match the source model: it {complaint}.",
+                advice="Make sure that validate.source is the model it was made from; if so, quantize again.",
+                module=module,
+            )
+        )
+
+    def record(self, error: ModuleError) -> bool:
+        self.errors.append(error)
+        if error.complaint:
+            self.complain(error.module, error.complaint)
+        return error.complaint is None
+
+    def tensors(self, name: str) -> tuple[Tensor, Tensor]:
+        ours, theirs = (upload(side.tensor(name), self.device).float() for side in (self.model, self.source))
+        return ours, theirs
+
+    def gains(self, norm: str, offset: float) -> tuple[Tensor, Tensor]:
+        """What a norm multiplies by."""
+        ours, theirs = self.tensors(f"{norm}.weight")
+        return ours + offset, theirs + offset
+
+    def weights(self, module: str) -> tuple[Tensor | PackedWeight, Tensor]:
+        theirs = self.source.weight(module, self.device)
+        assert isinstance(theirs, Tensor)
+        return self.model.weight(module, self.device), theirs
+
+    def compare_tensor(self, name: str, factor: Tensor | float = 1, offset: float = 0) -> None:
+        """`factor` is one number, or one for each input of a matrix."""
+        ours, theirs = (torch.atleast_2d(tensor + offset).flatten(1) for tensor in self.tensors(name))
+        pair = (ours, theirs * factor) if len(ours) == 1 else (ours.T, (theirs * factor).T)
+        if ours.numel():
+            self.record(measure(name.removesuffix(".weight"), [pair], None))
+
+    def compare_bias(self, module: str, live: Tensor | slice, factor: Tensor | float) -> None:
+        ours, theirs = self.model.bias(module), self.source.bias(module)
+        if ours is not None and theirs is not None:
+            target = upload(theirs, self.device).float() * factor
+            error = (upload(ours, self.device).float()[live] - target).norm()
+            # A smoothed linear's factors are estimates, so this is coarser than rounding.
+            if not error <= limits.GAIN_ERROR * target.norm():
+                self.complain(module, f"has a bias that is off by {float(error / target.norm().clamp(min=TINY)):.0%}")
+
+
+class BlockComparison(Comparer):
+    def __init__(
+        self, model: StoredModel, source: StoredModel, device: torch.device, index: int, residual_factor: float
+    ) -> None:
+        super().__init__(model, source, device)
+        architecture = source.architecture
+        self._prefix, self._layout = f"{architecture.block_name(index)}.", architecture.layouts[index]
+        self._folds = {fold.smooth_layer: fold for fold in self._layout.folds}
+        # By module: the factors on its inputs' weights with the module that they came from, and that on its outputs.
+        self._by_input: dict[str, tuple[Tensor, str]] = {}
+        self._by_output: dict[str, Tensor | float] = {}
+        # The modules found at fault. What they feed cannot be judged.
+        self._failed: set[str] = set()
+        self._live: dict[str, Tensor | slice] = {}
+        for norm in (norm for norm in self._folds if norm in self._layout.norm_offsets):
+            self._undo_norm_fold(self._folds[norm])
+        self._expect_factors(residual_factor)
+        for linear in self._layout.linears.values():
+            self._compare_linear(linear)
+        for name in self._layout.tensors:
+            module = name.removesuffix(".weight")
+            if module not in self._folds and not self._follows_a_fault(module):
+                factor = self._by_input[module][0] if module in self._by_input else self._by_output.get(module, 1)
+                self.compare_tensor(self._prefix + name, factor, self._layout.norm_offsets.get(module, 0))
+        if not architecture.family:
+            self._allow_unknown_folds()
+
+    def _blame(self, name: str, complaint: str) -> None:
+        self._failed.add(name)
+        self.complain(self._prefix + name, complaint)
+
+    def _follows_a_fault(self, name: str) -> bool:
+        return any(name in self._folds[failed].balance_layers for failed in self._failed if failed in self._folds)
+
+    def _pass_on(self, fold: Fold, by_channel: Tensor) -> None:
+        by_input = by_channel[upload(fold.origin(), self.device)]
+        self._by_input |= dict.fromkeys(fold.balance_layers, (by_input, fold.smooth_layer))
+
+    def _undo_norm_fold(self, fold: Fold) -> None:
+        ours, theirs = self.gains(self._prefix + fold.smooth_layer, self._layout.norm_offsets[fold.smooth_layer])
+        self._pass_on(fold, torch.where(ours != 0, theirs / ours, 1.0))
+        if ((ours == 0) & (theirs.abs() > limits.ROUNDING_ERROR * theirs.abs().mean())).any():
+            self._blame(fold.smooth_layer, "has zeros that the source does not")
+
+    def _expect_factors(self, residual_factor: float) -> None:
+        """Queries and keys may have traded a power of two, which their product does not show."""
+        roles = stream_roles(self.source.architecture, self._layout)
+        self._by_output = dict.fromkeys(roles.writers, residual_factor)
+        self._by_output |= dict.fromkeys(roles.readers, 1 / (residual_factor or 1))
+        if residual_factor != 1:
+            self._by_output |= {name: residual_factor for name in roles.feeders if self._exponent(name) != 0}
+        for pair in score_traders(self.source.architecture, self._layout).values():
+            exponents = [self._exponent(name) for name in pair]
+            if sum(exponents) == 0:
+                self._by_output |= {name: exponent.exp2() for name, exponent in zip(pair, exponents, strict=True)}
+
+    def _exponent(self, name: str) -> Tensor:
+        """Of the power of two nearest to the ratio of a module's size to the source's."""
+        if name in self._layout.norm_offsets:
+            ours, theirs = self.gains(self._prefix + name, self._layout.norm_offsets[name])
+        else:
+            ours, theirs = (side.dense(self._prefix + name, self.device) for side in (self.model, self.source))
+            theirs = theirs * self._by_input[name][0][:, None] if name in self._by_input else theirs
+        return (ours.norm() / theirs.norm()).log2().round()
+
+    def _compare_linear(self, linear: LinearShape) -> None:
+        name, module = linear.name, self._prefix + linear.name
+        if self._follows_a_fault(name):
+            return self._failed.add(name)
+        weight, stored = self.weights(module)
+        outputs, inputs = _unpadded(weight, linear.outputs), self._live_inputs(linear, weight.shape[0])
+        if outputs is None or inputs is None:
+            return self._blame(name, "has another width, which zero padding does not explain")
+        self._live[name], scheme = outputs, self.model.schemes.get(module)
+        weight = weight if weight.shape[1] == linear.outputs else outputs_of(weight, outputs)
+        by_input, smooth_layer = self._by_input.get(name, (stored.new_ones(1), None))
+        factor, fold = self._by_output.get(name, 1), self._folds.get(name)
+
+        def error_with(input_factors: Tensor | float) -> ModuleError:
+            pairs = ((ours[inputs], target) for ours, target in slabs(weight, stored, input_factors, factor))
+            return measure(module, pairs, scheme)
+
+        if fold:
+            factor = torch.cat([fit(*pair, dim=0) for pair in slabs(weight, stored, by_input[:, None])])
+            factor.view(-1, fold.head_size)[:, : fold.skipped] = 1
+            # A channel that is lost has a factor of zero, which no weight can make up for.
+            self._pass_on(fold, 1 / factor.where(factor.abs() > 1e-9, 1e-9))
+        error = error_with(by_input[:, None])
+        if error.complaint and smooth_layer and not fold and not error_with(1).complaint:
+            is_norm = smooth_layer in self._layout.norm_offsets
+            undone = "has changed, and the linears after it do not" if is_norm else f"is rescaled, and {name} does not"
+            return self._blame(smooth_layer, f"{undone} make up for that")
+        return self.compare_bias(module, outputs, factor) if self.record(error) else self._failed.add(name)
+
+    def _live_inputs(self, linear: LinearShape, count: int) -> Tensor | slice | None:
+        """Padded inputs are those that the padded outputs of a sibling feed."""
+        siblings = (name for name in self._live if parent_of(name) == parent_of(linear.name))
+        feeding = (self._live[name] for name in siblings if self._layout.linears[name].outputs == linear.inputs)
+        return slice(None) if count == linear.inputs else next(feeding, None)
+
+    def _allow_unknown_folds(self) -> None:
+        """Without an entry, another tool's folds cannot be undone. They show as several modules off by factors."""
+        names = {str(finding.module).removeprefix(self._prefix) for finding in self.findings}
+        linears = [name for name in names if name in self._layout.linears]
+        if len(names) > 1 and linears and all(map(self._differs_by_factors, linears)):
+            message = (
+                f"In {self._prefix[:-1]}, {', '.join(sorted(names))} differ from the source's by factors, "
+                "as after AWQ. For this model type only the KL can show whether the factors cancel."
+            )
+            self.findings = [Finding(check="weights", severity="warn", message=message, module=self._prefix[:-1])]
+
+    def _differs_by_factors(self, name: str) -> bool:
+        module = self._prefix + name
+        ours, target = (side.dense(module, self.device) for side in (self.model, self.source))
+        for dim in (1, 0) * 3:
+            factors = fit(ours, target, dim)
+            if not (factors > 0).all():
+                return False
+            target = target * factors.unsqueeze(dim)
+        return not measure(module, slabs(ours, target), self.model.schemes.get(module)).complaint
+
+
+def _unpadded(weight: Tensor | PackedWeight, width: int) -> Tensor | slice | None:
+    """The outputs that are the source's: all, the ones that are not zero, or the first ones."""
+    if weight.shape[1] == width:
+        return slice(None)
+    live = live_outputs(weight)
+    if len(live) == width:
+        return live
+    return slice(width) if width < weight.shape[1] and (live < width).all() else None
