@@ -6,10 +6,11 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
+OLDEST := .venv-oldest
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families
+	rehearse bench-depth kills gpu-check projection bench-audit families test-types test-oldest
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -36,6 +37,19 @@ lint: install
 
 test: install
 	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+TYPE_TESTS := --numprocesses auto --maxprocesses 4 --dist worksteal $(addprefix tests/test_,any_model.py entries.py towers.py model.py)
+
+test-types: install
+	@set -f; $(VENV)/bin/pytest -m sweep $(TYPE_TESTS) $(ARGS)
+
+# vLLM pins an older transformers than we test. That, and what it needs, come from this folder.
+$(OLDEST)/.installed: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet --upgrade --target $(@D) transformers==5.17.0
+	@touch $@
+
+test-oldest: $(OLDEST)/.installed
+	@set -f; PYTHONPATH=$(abspath $(OLDEST)) $(VENV)/bin/pytest --disable-plugin-autoload -p xdist -m "" $(TYPE_TESTS) $(ARGS)
 
 # Other tools patch libraries on import and pin their own versions, so each gets an environment of its own.
 define make-environment

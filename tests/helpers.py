@@ -7,6 +7,7 @@ from itertools import count as counter
 from itertools import islice
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -49,6 +50,11 @@ FAMILY_SIZES = {
     "granite": _GRANITE,
     "granitemoe": _GRANITE | _EXPERTS | {"num_local_experts": 4},
 }
+
+
+def mostly_swept(model_types, *quick):
+    """`make test` runs the `quick` ones, and `make test-types` the rest."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in model_types]
 
 
 def make_tokenizer():
@@ -164,7 +170,7 @@ def our_logits(folder, tokens, dtype=torch.float32):
 
 def their_logits(folder, tokens, dtype=torch.float32):
     model, loading = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     with torch.no_grad():

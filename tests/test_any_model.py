@@ -20,6 +20,7 @@ from helpers import (
     SMALL_JOB,
     kl,
     messages,
+    mostly_swept,
     our_logits,
     quantize,
     save_random_model,
@@ -47,7 +48,7 @@ PLANTED = {
     "qwen3_next": "layers.0.linear_attn.out_proj",
     "minimax_m2": "layers.1.block_sparse_moe.experts.1.w2",
     "gpt_oss": "layers.0.mlp.experts.2.down_proj",
-    "llama4_text": "layers.1.feed_forward.experts.0.down_proj",
+    "llama4_text": "layers.1.feed_forward.experts.2.down_proj",
     "granitemoehybrid": "layers.2.mamba.out_proj",
 }
 
@@ -69,7 +70,7 @@ def test_prefill_forks_and_decoding_match_transformers(current, model_type):
     assert kl(expected, our_logits(folder, tokens, torch.float16)) < 5e-3
 
 
-@pytest.mark.parametrize("model_type", CURRENT_TYPES)
+@pytest.mark.parametrize("model_type", mostly_swept(CURRENT_TYPES, "qwen3_5", "gpt_oss", "deepseek_v3"))
 def test_a_type_is_quantized_accepted_and_rejected_where_an_overflow_is_planted(current, tmp_path, model_type):
     source, tokens = current(model_type), some_tokens(24)
     gate = ("validate.enabled=true", "validate.tp=[1,2]", *FP16)
@@ -77,8 +78,9 @@ def test_a_type_is_quantized_accepted_and_rejected_where_an_overflow_is_planted(
     assert result.accepted and len(result.report.cells) == 4, result.report.rejections
     assert kl(their_logits(source, tokens), ours := our_logits(result.weights, tokens)) < 0.25
     if engine_says(result.report, "transformers") == "yes":
-        # It expands experts in the dtype of their scales, bf16.
-        assert kl(their_logits(result.weights, tokens), ours) < 2e-3
+        # It expands experts in the dtype of their scales. The median leaves out tokens that go to another in bf16.
+        theirs = their_logits(result.weights, tokens, torch.bfloat16)
+        assert ((theirs - ours).norm(dim=1) / ours.norm(dim=1)).median() < 0.04
     else:
         kind = auto_class(AutoConfig.from_pretrained(result.weights))
         assert kind.from_pretrained(result.weights, output_loading_info=True)[1]["missing_keys"]
@@ -134,7 +136,7 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not result.is_meta:
+        if isinstance(result, torch.Tensor) and not result.is_meta and not result.is_mkldnn:
             self.values = max(self.values, result.untyped_storage().nbytes() // result.itemsize)
         return result
 
@@ -162,7 +164,7 @@ def test_without_an_entry_the_report_says_what_is_unknown_or_undone(current, tmp
     )
     assert any("repair, padding" in entry["what"] for entry in result.report.unchecked)
     with edit_tensors(result.weights) as tensors:
-        tensors[max(name for name in tensors if name.endswith("_proj.scales"))] *= 2**17
+        tensors[max(name for name in tensors if name.endswith("_proj.scales"))] *= 2**20
     report = api.repair(result.weights, [f"output={tmp_path}/out", "validate.tp=[1]", *FP16]).report
     assert "has no entry that says where factors can move" in messages(report.rejections)
 

@@ -1,5 +1,7 @@
 """AWQ, repair and padding for the types that wrap a text model or mix tokens without attention."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -9,7 +11,7 @@ from quantgate.model.stored import StoredModel
 from quantgate.validate.static.weights import WeightComparison
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import SMALL_JOB, kl, our_logits, quantize, some_tokens, their_logits
+from helpers import SMALL_JOB, kl, mostly_swept, our_logits, quantize, some_tokens, their_logits
 from tiny_types import auto_class
 
 ENTRIES = (
@@ -17,6 +19,7 @@ ENTRIES = (
     "granitemoehybrid",
 )  # fmt: skip
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]", "validate.tp=[1]")
+PROJECTORS = r"(merger|merger_list\.\d)\.linear_fc2|mm_input_projection|embedding_projection|projector\.linear_2"
 CPU = torch.device("cpu")
 
 
@@ -26,7 +29,7 @@ def repair(folder, source, output):
     return result
 
 
-@pytest.mark.parametrize("model_type", ENTRIES)
+@pytest.mark.parametrize("model_type", mostly_swept(ENTRIES, "gemma4", "qwen3_5_moe", "deepseek_v3"))
 def test_awq_moves_factors_that_cancel_and_that_the_audit_undoes(current, tmp_path, model_type):
     source = current(model_type)
     weights = quantize(source, tmp_path, "method=awq", "bits=8", "effort=fast", *SMALL_JOB).weights
@@ -38,7 +41,9 @@ def test_awq_moves_factors_that_cancel_and_that_the_audit_undoes(current, tmp_pa
     assert not WeightComparison(StoredModel(weights), StoredModel(source), CPU).findings
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "deepseek_v3", "granitemoehybrid", "gpt_oss"])
+@pytest.mark.parametrize(
+    "model_type", mostly_swept(["qwen3_5", "gemma4", "deepseek_v3", "granitemoehybrid", "gpt_oss"], "qwen3_5")
+)
 def test_no_tensor_escapes_the_comparison_with_the_source(current, model_type, monkeypatch):
     source, model = StoredModel(current(model_type)), StoredModel(current(model_type))
     load, names = (
@@ -70,6 +75,7 @@ def test_no_tensor_escapes_the_comparison_with_the_source(current, model_type, m
         ("gemma4", "inner", {"mlp.up_proj": 2**15, "mlp.down_proj": 2**-15}),
     ],
 )
+@pytest.mark.sweep
 def test_hot_channels_are_cured_exactly(current, tmp_path, model_type, kind, changes):
     with edit_tensors(hot := copy_model(source := current(model_type), tmp_path / "hot")) as tensors:
         for part, factor in changes.items():
@@ -115,13 +121,35 @@ def image_logits(folder):
         )
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"])
+def heat(folder, factor):
+    """Enlarge the residual stream and all that writes to it."""
+    with edit_tensors(folder) as tensors, edit_json(folder) as config:
+        model_type, text = config["model_type"], config.get("text_config", config)
+        writers = r"embed_tokens\.|o_proj|out_proj|down_proj|per_layer_projection\.|post_per_layer"
+        writers += {"gemma3": "|[qk]_proj", "gemma4": "|[qkv]_proj|post_", "qwen3_vl": "|[qk]_proj"}.get(model_type, "")
+        for name, tensor in tensors.items():
+            if re.search("vis|multi_modal", name):
+                tensor *= factor if re.search(PROJECTORS, name) else 1
+            elif model_type == "gemma3" and "post_" in name:
+                tensor.add_(1).mul_(factor)
+            else:
+                tensor *= factor if re.search(writers, name) else 1 / factor if "input_gate" in name else 1
+        if "gemma" in model_type:
+            config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+            tensors["lm_head.weight"] = (
+                next(value for name, value in tensors.items() if "embed_tokens." in name) / factor
+            )
+        # The norms in DeltaNet and in this projector have the same epsilon.
+        text["rms_norm_eps"] *= 1 if model_type in ("qwen3_5", "mistral3") else factor**2
+    return folder
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    mostly_swept(["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"], "gemma3", "qwen3_5"),
+)
 def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, tmp_path, model_type):
-    with edit_tensors(hot := copy_model(current(model_type), tmp_path / "hot")) as tensors:
-        last = ".post_feedforward_layernorm.weight" if "gemma" in model_type else ".mlp.down_proj.weight"
-        tensors[max(name for name in tensors if name.endswith(last) and "vis" not in name)] *= 2**16
-        # So that the stream's epsilon, where it must stay, stays small beside it.
-        tensors[next(name for name in tensors if name.endswith("embed_tokens.weight"))] *= 2**4
+    hot = heat(copy_model(current(model_type), tmp_path / "hot"), 2**15)
     result = repair(hot, hot, tmp_path / "out")
     assert result.report.repair["rewrites"][0]["kind"] == "residual"
     assert kl(their_logits(hot, some_tokens()), their_logits(result.weights, some_tokens())) < 1e-4
@@ -130,6 +158,7 @@ def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, t
         assert (before - after).norm() < 1e-2 * before.norm()
 
 
+@pytest.mark.sweep
 def test_a_wrapped_text_model_is_padded(current, tmp_path):
     gate = ("validate.enabled=true", *FP16, "validate.tp=[4]", "repair.enabled=true", *SMALL_JOB)
     result = quantize(current("qwen3_5"), tmp_path, "group_size=128", "modules.skip=[o_proj,out_proj]", *gate)

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from quantgate.compose import load_recipe
+from quantgate.config.compose import load_recipe
 from quantgate.model.architecture import Architecture
 from quantgate.quantize.schemes import quantization_config
 

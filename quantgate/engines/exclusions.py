@@ -68,7 +68,13 @@ def _unless_agreed(module: _Module, spelled: str, expects_packed: bool) -> Misre
 def _as_transformers_reads(
     architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
 ) -> Misreading | None:
-    path = architecture.path_of(module.name)
+    path, stacks = (
+        architecture.path_of(module.name),
+        (stack for layout in set(architecture.layouts) for stack in layout.experts),
+    )
+    is_dense_expert = module.linear and module.linear.expert is not None and not module.is_packed
+    if is_dense_expert and method == "compressed-tensors" and any(stack.form.parts_when_compressed for stack in stacks):
+        return Misreading(module.name, "it looks for these experts one by one, but they are stacked", "include them")
     if module.linear and (module.linear.expert is not None or (module.linear.place.transposed and method != "gptq")):
         # No `nn.Linear`, so the lists do not reach it.
         return None

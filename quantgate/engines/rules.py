@@ -209,7 +209,7 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
     firsts: dict[Shard, str] = {}
     needs_weight: dict[frozenset[str], bool] = {}
     for index, (prefix, layout) in enumerate(architecture.blocks()):
-        stacked = {experts.path for experts in layout.experts if experts.saved_stacked}
+        stacks = {experts.path: experts for experts in layout.experts}
         linears = [
             linear for name, linear in layout.linears.items() if f"{prefix}.{name}" in schemes and not linear.expert
         ]
@@ -220,7 +220,9 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
             part, name = slice_of(linear, Rank(0, tp)), f"{prefix}.{linear.name}"
             kept = part.stop - part.start
             inputs, outputs = (kept, linear.outputs) if linear.split == "rowwise" else (linear.inputs, kept)
-            traits = (linear.expert == 0, linear.path in stacked, linear.place.transposed, needs_weight[paths])
+            stack, is_compressed = stacks.get(linear.path), schemes[name].format == "compressed-tensors"
+            unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.parts_when_compressed))
+            traits = (bool(stack), unstacked, linear.place.transposed, needs_weight[paths])
             firsts.setdefault(Shard(schemes[name], inputs, outputs, *traits), name)
     return firsts
 

@@ -31,6 +31,8 @@ class ExpertsForm:
     # Whether a stack is [experts, inputs, outputs], and whether the gate's and up's outputs alternate in it.
     transposed: bool
     interleaved: bool
+    # Whether transformers takes the stack apart to load compressed-tensors.
+    parts_when_compressed: bool
 
 
 def _takes_all_tokens(module: nn.Module) -> bool:
@@ -53,7 +55,8 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
         return Stack(name, stacks[name], inputs, outputs // len(stacks[name]), f"{name}_bias" in tensors)
 
     up, down = map(stack, stacks)
-    return ExpertsForm(len(tensors[up.name]), up, down, transposed, not getattr(module, "is_concatenated", True))
+    interleaved = not getattr(module, "is_concatenated", True)
+    return ExpertsForm(len(tensors[up.name]), up, down, transposed, interleaved, _takes_all_tokens(module))
 
 
 def activation_of(template: Any, form: ExpertsForm) -> Callable[..., Tensor]:
