@@ -93,7 +93,7 @@ bench: install $(PEERS)
 	@set -f; PYTHONPATH=tests $(VENV)/bin/python benchmarks/bench.py $(ARGS)
 
 families: install
-	@OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(VENV)/bin/python benchmarks/families.py $(ARGS)
+	@OMP_NUM_THREADS=1 $(VENV)/bin/python benchmarks/families.py $(ARGS)
 
 zoo: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo.py $(ARGS)

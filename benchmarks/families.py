@@ -1,10 +1,12 @@
 """Quantizes and gates a tiny model of each of transformers' causal types. Arguments name types; none means all."""
 
+import io
 import multiprocessing
 import sys
 import tempfile
 import traceback
 from collections import defaultdict
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -91,7 +93,8 @@ def outcome(model_type):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     try:
-        with tempfile.TemporaryDirectory() as work:
+        # compressed-tensors draws bars whatever it is told.
+        with tempfile.TemporaryDirectory() as work, redirect_stderr(io.StringIO()):
             return model_type, *check(model_type, Path(work))
     except Exception:
         return model_type, FAILED, traceback.format_exc(limit=-4)

@@ -50,10 +50,10 @@ class Check:
 
     def require_triton(self):
         if reason := ops.fallback(self.device):
-            raise RuntimeError(f"The GPU runs the PyTorch twins, since {reason}.")
+            raise RuntimeError(f"The GPU runs the reference kernels, since {reason}.")
 
     def require_accepted(self, report, cells):
-        """A rank may have fallen to the twins by itself."""
+        """A rank may have fallen to the reference kernels by itself."""
         faults = [*report.rejections, *(finding for finding in report.warnings if finding.check == "device")]
         if faults or report.verdict != "accepted" or len(report.cells) != cells:
             raise RuntimeError(f"{report.verdict} in {len(report.cells)} cells. {faults[0].message if faults else ''}")

@@ -1,4 +1,4 @@
-"""Times the 4-bit product beside torch's 16-bit one and other 4-bit kernels. Without a GPU, it times the twin."""
+"""Times the 4-bit product beside torch's 16-bit one and other 4-bit kernels. Without a GPU, the reference."""
 
 import inspect
 import time
@@ -112,13 +112,13 @@ def cpu_seconds(action, *arguments):
 
 
 def on_cpu():
-    """Yield the twin's speed-ups over torch's 16-bit linear."""
+    """Yield the reference kernel's speed-ups over torch's 16-bit linear."""
     for dtype in (torch.float16, torch.bfloat16):
         _, operand, dense = make_weight(*CPU_SHAPE, torch.device("cpu"), dtype)
         for rows in CPU_ROWS:
             x = torch.randn(rows, CPU_SHAPE[0]).to(dtype)
             ratio = cpu_seconds(torch.nn.functional.linear, x, dense) / cpu_seconds(ops.dequant_matmul, x, operand)
-            yield {"case": str(dtype), "rows": rows, "ratios": {"twin": ratio}}
+            yield {"case": str(dtype), "rows": rows, "ratios": {"reference": ratio}}
 
 
 def main():

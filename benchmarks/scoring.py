@@ -5,9 +5,11 @@ import math
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from quantgate.model.stored import StoredModel
+
+from tiny_types import auto_class
 
 LENGTH = 512
 WINDOWS = {"wiki": 16, "code": 4, "chat": 4}
@@ -34,7 +36,8 @@ def tokenized(tokenizer, path, count):
 
 class Scorer:
     def __init__(self, source, wikitext):
-        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+        kind = auto_class(AutoConfig.from_pretrained(source))
+        self.model = kind.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
         tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left")
         self.texts = {
             "wiki": tokenized(tokenizer, wikitext, WINDOWS["wiki"]),
@@ -59,11 +62,13 @@ class Scorer:
     def score(self, folder):
         """Every tool's files are read by the same reader, the one that `make test-interop` checks."""
         stored = StoredModel(folder)
-        for name, parameter in self.model.named_parameters():
-            module = name.removesuffix(".weight")
-            parameter.copy_(
-                stored.dense(module, parameter.device).T if module in stored.schemes else stored.tensors.load(name)
-            )
+        for path, parameter in self.model.named_parameters():
+            if (name := stored.architecture.names.saved(path)) in stored.specs:
+                parameter.copy_(stored.tensors.load(name))
+        for name, linear in stored.architecture.linears():
+            if name in stored.schemes:
+                module = self.model.get_submodule(stored.architecture.path_of(stored.places[name].module))
+                module.weight[linear.place.outputs] = stored.dense(name, module.weight.device).T
         figures = {}
         for kind, text in self.texts.items():
             totals = torch.zeros(3, dtype=torch.float64)

@@ -72,7 +72,7 @@ def sample_from_model(
                         if len(tokens) == position + 1:
                             tokens.append(token)
                     advance(len(batch))
-    texts = [tokens[:length] for own in world.exchange(sequences) for tokens in own]
+    texts = [tokens[:length] for of_rank in world.exchange(sequences) for tokens in of_rank]
     return Samples([[*chain(*texts[first : first + pieces])][: settings.length] for first in range(0, count, pieces)])
 
 

@@ -1,4 +1,4 @@
-"""Checks the Triton kernels against their twins on a device. Compilers have been wrong without an error."""
+"""Checks the Triton kernels against their reference kernels on a device. Compilers have been wrong without an error."""
 
 from collections.abc import Iterator
 from itertools import product

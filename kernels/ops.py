@@ -1,4 +1,4 @@
-"""The kernels' front door: each operation's contract, and the choice of Triton or its twin.
+"""The kernels' front door: each operation's contract, and the choice of Triton or its reference kernel.
 
 K counts inputs, N outputs, G groups and M rows of activations. A word holds 32 / bits codes that
 follow each other along K, the first in the lowest bits.
@@ -39,7 +39,7 @@ def _reason_against_triton(device: torch.device) -> str | None:
 
 
 def fallback(device: torch.device) -> str | None:
-    """Why a GPU runs the twins, if it does. The first call checks the kernels on it."""
+    """Why a GPU runs the reference kernels, if it does. The first call checks the kernels on it."""
     if device.type != "cuda":
         return None
     return _reason_against_triton(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)

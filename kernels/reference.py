@@ -41,10 +41,12 @@ def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bit
     weight = words.new_empty((len(groups), words.shape[1]), dtype=dtype)
     step = max(1, DEQUANTIZED_AT_ONCE // max(1, words.shape[1] * RUN)) * RUN
     for start in range(0, len(groups), step):
-        own = groups[start : start + step]
-        codes = _fields(words[start * bits // WORD_BITS : (start + step) * bits // WORD_BITS], bits, len(own)).float()
-        codes -= zeros.index_select(0, own)
-        weight[start : start + step] = codes.mul_(scales.index_select(0, own).to(dtype))
+        slab_groups = groups[start : start + step]
+        codes = _fields(
+            words[start * bits // WORD_BITS : (start + step) * bits // WORD_BITS], bits, len(slab_groups)
+        ).float()
+        codes -= zeros.index_select(0, slab_groups)
+        weight[start : start + step] = codes.mul_(scales.index_select(0, slab_groups).to(dtype))
     return weight
 
 

@@ -104,7 +104,7 @@ def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
 @naming_files()
 def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Push:
     """Send a run folder's accepted weights to the Hub in one commit. A refusal is a result."""
-    settings = load_settings(PushSettings, [own.removeprefix("push.") for own in _as_list(overrides)])
+    settings = load_settings(PushSettings, [override.removeprefix("push.") for override in _as_list(overrides)])
     from quantgate.commands.push import run_push
 
     return run_push(Path(folder), settings, Progress(visible=progress))
@@ -113,8 +113,8 @@ def push(folder: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
 @naming_files()
 def nightly(suite: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Night:
     """Run a shipped suite or a YAML file, and compare each entry with its last good night."""
-    hydra_overrides, own = split_hydra_overrides(_as_list(overrides))
-    settings = load_settings(Nightly, own)
+    hydra_overrides, keys = split_hydra_overrides(_as_list(overrides))
+    settings = load_settings(Nightly, keys)
     from quantgate.commands.nightly import run_nightly
 
     return run_nightly(os.fspath(suite), settings, hydra_overrides, Progress(visible=progress))

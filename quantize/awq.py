@@ -34,10 +34,10 @@ def search_factors(
         error = covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1) / rows
         return (ops.matmul(hessian, error) * error).sum().double()
 
-    own = weight[:, world.share(weight.shape[1])]
+    share = weight[:, world.share(weight.shape[1])]
     errors = weight.new_zeros(len(EXPONENTS), dtype=torch.float64)
-    for part in slabs(own):
-        errors += torch.stack([output_error(own[:, part], exponent) for exponent in EXPONENTS])
+    for part in slabs(share):
+        errors += torch.stack([output_error(share[:, part], exponent) for exponent in EXPONENTS])
     return factors(EXPONENTS[int(world.sum_(errors).argmin())])
 
 

@@ -36,8 +36,12 @@ def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
         name: name.removesuffix(linear.name) + linear.fused if linear.fused else name
         for name, linear in architecture.quantizable_linears()
     }
-    named = {own for name, own in served.items() if fnmatchcase(f".{name}.", wanted) or fnmatchcase(f".{own}.", wanted)}
-    chosen = {name for name, own in served.items() if own in named}
+    named = {
+        served_name
+        for name, served_name in served.items()
+        if fnmatchcase(f".{name}.", wanted) or fnmatchcase(f".{served_name}.", wanted)
+    }
+    chosen = {name for name, served_name in served.items() if served_name in named}
     if not chosen:
         ends = {".".join(name.split(".")[start:]) for name in served for start in (0, 1, -2, -1)}
         raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block. Nearest: {nearest(pattern, sorted(ends))}.")

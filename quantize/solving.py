@@ -37,13 +37,15 @@ def solve(
     outputs = weight.shape[1]
     # With more ranks than outputs to share, each solves them all.
     share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
-    own = weight[:, share]
+    local = weight[:, share]
     if statistics:
-        turns = list(_calibrated(own, share, statistics, scheme, settings, world))
+        turns = list(_calibrated(local, share, statistics, scheme, settings, world))
     else:
-        turns = [(round_to_nearest(own[:, part], scheme, settings.signed_scales), settings.damp) for part in slabs(own)]
+        turns = [
+            (round_to_nearest(local[:, part], scheme, settings.signed_scales), settings.damp) for part in slabs(local)
+        ]
     solutions, damp = [solution for solution, _ in turns], turns[0][1]
-    fields = [own, *(torch.cat(parts, dim=1) for parts in list(zip(*solutions, strict=True))[:3])]
+    fields = [local, *(torch.cat(parts, dim=1) for parts in list(zip(*solutions, strict=True))[:3])]
     if outputs >= world.size**2:
         fields = [world.join_columns(field, outputs) for field in fields]
     return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damp)

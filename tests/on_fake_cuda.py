@@ -286,12 +286,12 @@ def test_with_several_gpus_the_command_that_uses_them_is_printed(qwen, tmp_path,
     ]
 
 
-def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_twins(tmp_path, monkeypatch):
+def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_reference_kernels(tmp_path, monkeypatch):
     for stage in ("rates", "tf32"):
         (work := tmp_path / stage).mkdir()
         gpu_stages.main(stage, work, "--small")
     assert 0 < json.loads((work / "figures.json").read_text())["relative_error"] < 1e-2
     monkeypatch.setattr(ops, "_reason_against_triton", lambda device: "a kernel is wrong")
     for stage in ("kernels", "tiny", "wide", "kernel_speed"):
-        with pytest.raises(RuntimeError, match="runs the PyTorch twins"):
+        with pytest.raises(RuntimeError, match="runs the reference kernels"):
             gpu_stages.main(stage, tmp_path, "--small")

@@ -1,4 +1,4 @@
-"""These run on the twins, again on Triton in the interpreter, and on Triton itself where there is a GPU."""
+"""These run on the reference kernels, again on Triton in the interpreter, and on Triton itself where there is a GPU."""
 
 import os
 import subprocess
@@ -112,7 +112,7 @@ def test_the_tuner_launches_a_path(monkeypatch):
 
 @interpreted
 @pytest.mark.parametrize("fault", ["zeros", "crash", "volta"])
-def test_a_gpu_that_cannot_be_trusted_gets_the_twins(monkeypatch, fault):
+def test_a_gpu_that_cannot_be_trusted_gets_the_reference_kernels(monkeypatch, fault):
     check, product = known_answers.first_mismatch, gemm.dequant_matmul
     monkeypatch.setattr(known_answers, "first_mismatch", lambda device: check(DEVICE))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0) if fault == "volta" else (9, 0))

@@ -132,8 +132,8 @@ def test_the_whole_pipeline_runs_on_the_triton_kernels(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     report = api.Report.load(tmp_path / "run/report/report.json")
     assert report.kernels == "triton-interpreter" and len(report.cells) == 8
-    twin = quantize(source, tmp_path / "twin", *overrides[:3]).report
-    assert twin.kernels == "pytorch" and twin.files == report.files
+    reference = quantize(source, tmp_path / "reference", *overrides[:3]).report
+    assert reference.kernels == "pytorch" and reference.files == report.files
 
 
 def _connected_ranks(process):

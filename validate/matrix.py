@@ -59,8 +59,8 @@ class Matrix:
         runner = CellRunner(self.model, self.answered, stops, settings, self.device, self.context, report)
         outcomes = dict(runner.outcomes())
         answers: dict[str, list[Answer]] = defaultdict(list)
-        for own in outcomes.values():
-            for probe, outcome in zip(self.answered, own, strict=True):
+        for of_cell in outcomes.values():
+            for probe, outcome in zip(self.answered, of_cell, strict=True):
                 answers[probe.name].append(tuple(outcome.answer))
         for reply in (reply for session in sessions for reply in session.replies):
             answers[reply.probe.name].append(self._tokens(reply))
@@ -70,8 +70,8 @@ class Matrix:
         judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, settings.language, references.source_ranges)
         with self.progress.stage("Judging", len(self.probes) + len(sessions)) as advance:
             by_cell, in_fp32 = self._score(outcomes, references, advance)
-            for (dtype, tp), own in outcomes.items():
-                self._judge_outcomes(dtype, tp, own, by_cell[dtype, tp], judge)
+            for (dtype, tp), of_cell in outcomes.items():
+                self._judge_outcomes(dtype, tp, of_cell, by_cell[dtype, tp], judge)
             for session in sessions:
                 self._judge_session(session, references, judge)
                 advance(1)
@@ -96,13 +96,17 @@ class Matrix:
     ) -> tuple[dict[tuple[str, int], list[Scored]], list[Scored]]:
         """By cell, the probes that stayed finite; and every prompt under the checkpoint in fp32."""
         subjects = {dtype: Runner(self.model, DTYPES[dtype], self.device) for dtype in self.settings.dtypes}
-        by_probe = {cell: dict(zip(self.answered, own, strict=True)) for cell, own in outcomes.items()}
+        by_probe = {cell: dict(zip(self.answered, of_cell, strict=True)) for cell, of_cell in outcomes.items()}
         by_cell: dict[tuple[str, int], list[Scored]] = {cell: [] for cell in outcomes}
         in_fp32 = []
         for probe in self.probes:
-            finite = {cell: own[probe] for cell, own in by_probe.items() if probe in own and not own[probe].fault}
+            finite = {
+                cell: of_cell[probe]
+                for cell, of_cell in by_probe.items()
+                if probe in of_cell and not of_cell[probe].fault
+            }
             cases: list[tuple[Answer, View | None]] = [
-                (tuple(own.answer), (subjects[dtype], own.trace)) for (dtype, _), own in finite.items()
+                (tuple(outcome.answer), (subjects[dtype], outcome.trace)) for (dtype, _), outcome in finite.items()
             ]
             *scored, plain = references.score(probe, [*cases, ((), None)])
             for cell, result in zip(finite, scored, strict=True):
@@ -115,7 +119,7 @@ class Matrix:
     def _judge_outcomes(self, dtype: str, tp: int, outcomes: list[Outcome], finite: list[Scored], judge: Judge) -> None:
         for kind in PROMPT_KINDS:
             cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
-            scored = [own for own in finite if own.probe.kind == kind]
+            scored = [result for result in finite if result.probe.kind == kind]
             self._add_cell(
                 Cell(
                     dtype=dtype,
@@ -126,7 +130,7 @@ class Matrix:
                     drift=drift_by_position(scored),
                 ),
                 [*judge.faults(cases, dtype), *judge.predictions(scored)],
-                [(probe, self.tokenizer.decode(own.answer), own.fault is None) for probe, own in cases],
+                [(probe, self.tokenizer.decode(outcome.answer), outcome.fault is None) for probe, outcome in cases],
             )
 
     def _judge_session(self, session: Session, references: References, judge: Judge) -> None:
@@ -166,10 +170,10 @@ class Matrix:
 
     def _judge_quality(self, in_fp32: list[Scored]) -> None:
         """What quantization alone did: the checkpoint in fp32, on the user's text or else on the prompts."""
-        scored = [own for own in in_fp32 if own.probe.kind == "text"] or in_fp32
+        scored = [result for result in in_fp32 if result.probe.kind == "text"] or in_fp32
         text = "your text" if self.settings.text else "the probes"
         quality = {key: value for key, value in summarize(scored).items() if not key.endswith("_fp32")}
-        self.report.quality = {"text": text, "tokens": sum(len(own.positions) for own in scored), **quality}
+        self.report.quality = {"text": text, "tokens": sum(len(result.positions) for result in scored), **quality}
         self.report.findings += quality_findings(quality, text, self.settings)
 
     def _add_reference_answers(self) -> None:
@@ -184,6 +188,8 @@ class Matrix:
         with self.progress.stage("Reference answers", 1) as advance:
             stops = self.tokenizer.stop_tokens
             outcomes = generate(reference, probes, stops, torch.float32, self.device, room, advance=advance)
-        texts = {probe.name: self.tokenizer.decode(own.answer) for probe, own in zip(probes, outcomes, strict=True)}
+        texts = {
+            probe.name: self.tokenizer.decode(outcome.answer) for probe, outcome in zip(probes, outcomes, strict=True)
+        }
         for entry in failed:
             entry["reference"] = texts.get(entry["probe"])

@@ -31,9 +31,9 @@ def user_probes(tokenizer: Tokenizer, model: Architecture, settings: GateSetting
             Path(settings.text).expanduser(), tokenizer, model, settings.text_tokens, unused["text"]
         )
     return probes, [
-        Finding(check="data", severity="warn", message=f"Of validate.{key}, {'; '.join(own.phrases())}.")
-        for key, own in unused.items()
-        if own.phrases()
+        Finding(check="data", severity="warn", message=f"Of validate.{key}, {'; '.join(parts.phrases())}.")
+        for key, parts in unused.items()
+        if parts.phrases()
     ]
 
 

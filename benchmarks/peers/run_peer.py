@@ -16,16 +16,20 @@ def llmcompressor(source, tokens, output, observer=None):
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
     weights = {"num_bits": BITS, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
     group = {"targets": ["Linear"], "weights": weights | ({"observer": observer} if observer else {})}
     # A CPU multiplies far faster in fp32 than in the model's own bf16.
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    has_tower = hasattr(AutoConfig.from_pretrained(source), "vision_config")
+    model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
+        source, dtype=torch.float32
+    )
     oneshot(
         model=model,
+        processor=AutoTokenizer.from_pretrained(source),
         dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]}),
-        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"]),
+        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head", "re:.*vision.*", "re:.*connector.*"]),
         max_seq_length=len(tokens[0]),
         num_calibration_samples=len(tokens),
     )

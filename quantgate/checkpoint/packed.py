@@ -33,7 +33,7 @@ class PackedWeight:
         if len(parts) == 1:
             return parts[0]
         fields = zip(*((part.words, part.scales, part.zeros) for part in parts), strict=True)
-        words, scales, zeros = (torch.cat(own, dim=1) for own in fields)
+        words, scales, zeros = (torch.cat(field, dim=1) for field in fields)
         return cls(words, scales, zeros, parts[0].groups, parts[0].bits)
 
     @property

@@ -111,13 +111,17 @@ def print_sweep(ran: "list[tuple[Job, JobResult]]") -> None:
     _table(
         ("Job", "Verdict", *(figure.title for figure in FIGURES.values())),
         (
-            [job.name, own.report.verdict, *_figures(report_figures(own.report) | own.usage)]
-            if own.report
-            else [job.name, f"exit {own.exit_code}"]
-            for job, own in ran
+            [job.name, result.report.verdict, *_figures(report_figures(result.report) | result.usage)]
+            if result.report
+            else [job.name, f"exit {result.exit_code}"]
+            for job, result in ran
         ),
     )
-    for job, own in ran:
-        if own.exit_code:
-            say(f"{job.name}:", problems(own.report, "reject")[0].finding.message if own.report else own.error, "red")
+    for job, result in ran:
+        if result.exit_code:
+            say(
+                f"{job.name}:",
+                problems(result.report, "reject")[0].finding.message if result.report else result.error,
+                "red",
+            )
     say("Folders:", str(ran[0][0].folder.parent))

@@ -86,7 +86,9 @@ class Footprint:
 
     def _gating(self, cache: int) -> list[MemoryPeak]:
         model, gate = self.model, self.recipe.validate
-        tokens = SHORT_PROBE_TOKENS + sum(min(own, model.context) for own in (*gate.lengths, gate.lengths[-1] // 4))
+        tokens = SHORT_PROBE_TOKENS + sum(
+            min(length, model.context) for length in (*gate.lengths, gate.lengths[-1] // 4)
+        )
         largest = max(linear.inputs * linear.outputs for linear in model.distinct_linears)
         ranks, passing = max(gate.tp), self.solver.chunk_bytes(tokens) + 4 * 3 * tokens * model.hidden_size
         head_bytes = (4 if self.device.type == "cpu" and self._head <= SMALL_HEAD else 2) * self._head

@@ -85,7 +85,9 @@ def run_jobs(
     progress.note(f"Submitting {len(jobs)} jobs; each writes job.log in its folder under {folder}")
     # One launch for each job, because a launcher gives up on all when the cluster kills one.
     with ThreadPool(len(jobs)) as pool:
-        for job, launch in zip(jobs, [pool.apply_async(own.launch, ([[]], 0)) for own in launchers], strict=True):
+        for job, launch in zip(
+            jobs, [pool.apply_async(launcher.launch, ([[]], 0)) for launcher in launchers], strict=True
+        ):
             try:
                 launch.get()
             except Exception as error:  # Each executor has errors of its own.
@@ -105,7 +107,9 @@ def _execute(job: Job, directory: Path, *unused_config: object) -> None:
         try:
             while process.poll() is None:
                 with suppress(psutil.Error):
-                    peak = max(peak, sum(own.memory_info().rss for own in (process, *process.children(recursive=True))))
+                    peak = max(
+                        peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True)))
+                    )
                 time.sleep(SECONDS_BETWEEN_SAMPLES)
         except BaseException:
             process.terminate()

@@ -33,7 +33,7 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
         for name in pages.SIGNATURES:
             (folder / name).unlink(missing_ok=True)
         # Half a night's work would make a misleading time.
-        jobs = [Job(own.name, (*own.arguments, "resume=false"), folder / "runs" / own.name) for own in entries]
+        jobs = [Job(entry.name, (*entry.arguments, "resume=false"), folder / "runs" / entry.name) for entry in entries]
         for entry, outcome in zip(entries, run_jobs(jobs, hydra_overrides, folder, progress), strict=True):
             baseline = None if settings.rebaseline else last_good(history, entry.name, entry.definition)
             records.append(_compare(night, entry, outcome, baseline, settings))

@@ -22,8 +22,8 @@ FINGERPRINTED_KEYS = (
 
 def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
     """Changes with anything that changes the weights."""
-    own_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
-    present = [path for path in own_files + side_files(location.folder) if path.exists()]
+    model_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
+    present = [path for path in model_files + side_files(location.folder) if path.exists()]
     calibration = recipe.calibration
     sequences = samples and (samples.identity or samples.sequences)
     data: object = sequences or [calibration.samples, calibration.length, calibration.seed]

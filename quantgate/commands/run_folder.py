@@ -128,8 +128,10 @@ class RunFolder:
         doomed = [self.partial, self.unfinished.folder]
         doomed += [run.path / name for run in (self, self.candidate) for name in FOLDER_BY_VERDICT.values()]
         for path in inputs:
-            members = [*(own for own in path.iterdir() if own.is_symlink()), *side_files(path)] if path.is_dir() else []
-            for member in (own for own in (path.absolute(), *members) if own.exists()):
+            members = (
+                [*(child for child in path.iterdir() if child.is_symlink()), *side_files(path)] if path.is_dir() else []
+            )
+            for member in (place for place in (path.absolute(), *members) if place.exists()):
                 if any(stop in doomed for stop in _stops(member)):
                     raise BadInput(f"{member} lies or links where this run would replace it. Choose another output.")
 

@@ -15,8 +15,8 @@ MAX_JOBS = 256
 
 
 def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Progress) -> list[tuple[Job, JobResult]]:
-    hydra_overrides, own = split_hydra_overrides(overrides)
-    written = {key.lower(): value for key, value in map(split_override, own)}
+    hydra_overrides, keys = split_hydra_overrides(overrides)
+    written = {key.lower(): value for key, value in map(split_override, keys)}
     if "push.repo" in written:
         raise BadInput("A sweep publishes nothing. Run `quantgate push` on the job that you choose.")
     name = Path(target).name.removesuffix(".yaml")

@@ -24,17 +24,17 @@ class GateRun:
         self.settings, self.progress = settings, progress
         self.location = locate(checkpoint, settings.revision)
         self.source = locate(settings.validate.source) if settings.validate.source else None
-        self.inputs = [own for own in (self.location, self.source) if own]
+        self.inputs = [given for given in (self.location, self.source) if given]
         settings.output = settings.output or f"outputs/{_default_name(self.location, suffix)}"
         self.run = RunFolder(Path(settings.output), progress.note)
-        for own in self.inputs:
-            if self.run.report_file.is_relative_to(own.folder):
-                raise BadInput(f"The output lies in {own.name}, which must not change. Choose another output.")
+        for given in self.inputs:
+            if self.run.report_file.is_relative_to(given.folder):
+                raise BadInput(f"The output lies in {given.name}, which must not change. Choose another output.")
 
     def judge(self, folder: Path | None = None) -> Judgement:
         """Judge the input, or a `folder` made from it."""
-        for own in self.inputs:
-            own.fetch_weights()
+        for given in self.inputs:
+            given.fetch_weights()
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
@@ -76,7 +76,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
 def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[RunFolder, Path, Report]:
     job = GateRun(checkpoint, settings, "repaired", progress)
     run = job.run
-    run.require_outside([*(own.folder for own in job.inputs), *settings.validate.files])
+    run.require_outside([*(given.folder for given in job.inputs), *settings.validate.files])
     with run.locked(settings.resume):
         run.claim()
         last = run.last_report()

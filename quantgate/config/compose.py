@@ -48,7 +48,7 @@ def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
 
 
 def find_yaml(name: str, kind: str, shipped: Path) -> Path:
-    path, names = Path(name).expanduser(), sorted(own.stem for own in shipped.glob("*.yaml"))
+    path, names = Path(name).expanduser(), sorted(file.stem for file in shipped.glob("*.yaml"))
     if name.lower() in names:
         return shipped / f"{name.lower()}.yaml"
     if path.is_file():

@@ -58,7 +58,9 @@ def _entry(written: Any, place: str) -> Entry:
     if ("recipe" in fields) == ("checkpoint" in fields):
         raise BadInput(f"{place} needs either `recipe` or `checkpoint`. An `endpoint` is judged against one of them.")
     overrides = fields.pop("overrides", [])
-    if not isinstance(overrides, list) or not all(isinstance(own, str) and "=" in own for own in overrides):
+    if not isinstance(overrides, list) or not all(
+        isinstance(override, str) and "=" in override for override in overrides
+    ):
         raise BadInput(f"{place}: `overrides` is a list of key=value, one on each line, or in quotes.")
     if not all(isinstance(value, str) for value in fields.values()):
         raise BadInput(f"{place}: `name`, `recipe`, `checkpoint` and `endpoint` each take one word.")

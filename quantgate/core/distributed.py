@@ -44,27 +44,27 @@ class DistContext:
         each = -(-count // self.size)
         return slice(min(count, self.rank * each), min(count, (self.rank + 1) * each))
 
-    def sum_(self, own: Tensor) -> Tensor:
+    def sum_(self, local: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(total := own.to(collective_device(self.device)))
-            own.copy_(total)
-        return own
+            dist.all_reduce(total := local.to(collective_device(self.device)))
+            local.copy_(total)
+        return local
 
-    def join_columns(self, own: Tensor, count: int) -> Tensor:
+    def join_columns(self, local: Tensor, count: int) -> Tensor:
         """From each rank's `share` of `count` columns."""
         if self.size == 1:
-            return own
-        even = torch.nn.functional.pad(own, (0, -(-count // self.size) - own.shape[1]))
+            return local
+        even = torch.nn.functional.pad(local, (0, -(-count // self.size) - local.shape[1]))
         even = even.to(collective_device(self.device)).contiguous()
         dist.all_gather(parts := [torch.empty_like(even) for _ in range(self.size)], even)
-        return torch.cat(parts, dim=1)[:, :count].to(own.device)
+        return torch.cat(parts, dim=1)[:, :count].to(local.device)
 
-    def exchange(self, own: Value) -> list[Value]:
+    def exchange(self, local: Value) -> list[Value]:
         """Each rank's value, the leader's first. No rank goes on before all have come here."""
         if self.size == 1:
-            return [own]
+            return [local]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, own)
+        dist.all_gather_object(values, local)
         return values
 
     def destroy(self) -> None:

@@ -20,13 +20,13 @@ class _TooSlow(BaseException):
 
 
 @contextmanager
-def bounded(what: str) -> Iterator[None]:
+def bounded(what: str, scale: int = 1) -> Iterator[None]:
     """For short work in pure Python. Only the main thread can be interrupted, so others have no limit on time."""
-    started = time.thread_time()
+    started, seconds, extra_bytes = time.thread_time(), scale * SECONDS, scale * EXTRA_BYTES
 
     def look(*unused: object) -> None:
         # This thread's CPU time, so that a busy or suspended machine refuses nothing.
-        if time.thread_time() - started > SECONDS:
+        if time.thread_time() - started > seconds:
             raise _TooSlow
 
     try:
@@ -38,7 +38,7 @@ def bounded(what: str) -> Iterator[None]:
                 stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
                 signal.setitimer(signal.ITIMER_REAL, SECONDS_BETWEEN_LOOKS, SECONDS_BETWEEN_LOOKS)
             soft, hard = limits = resource.getrlimit(resource.RLIMIT_DATA)
-            wanted = psutil.Process().memory_info().data + EXTRA_BYTES
+            wanted = psutil.Process().memory_info().data + extra_bytes
             resource.setrlimit(resource.RLIMIT_DATA, (wanted if soft < 0 else min(soft, wanted), hard))
             try:
                 yield
@@ -46,6 +46,6 @@ def bounded(what: str) -> Iterator[None]:
                 # First, since the rest of the clean-up needs memory.
                 resource.setrlimit(resource.RLIMIT_DATA, limits)
     except _TooSlow:
-        raise DamagedCheckpoint(f"{what} takes more than the limit of {SECONDS} s.") from None
+        raise DamagedCheckpoint(f"{what} takes more than the limit of {seconds} s.") from None
     except MemoryError:
-        raise DamagedCheckpoint(f"{what} takes more than the limit of {EXTRA_BYTES >> 20} MiB.") from None
+        raise DamagedCheckpoint(f"{what} takes more than the limit of {extra_bytes >> 20} MiB.") from None

@@ -55,7 +55,7 @@ def _json_records(path: Path, text: str, column: str | None) -> Records:
         # As in {"data": [...]}.
         lists = [value for value in whole.values() if isinstance(value, list)]
         whole = (
-            lists[0] if len(lists) == 1 and (not column or all(isinstance(own, dict) for own in lists[0])) else whole
+            lists[0] if len(lists) == 1 and (not column or all(isinstance(item, dict) for item in lists[0])) else whole
         )
     first = whole[0] if isinstance(whole, list) and whole else {}
     is_one_record = type(first) is int or (isinstance(first, dict) and folded(first).keys() >= {"role", "content"})

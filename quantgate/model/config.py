@@ -31,6 +31,7 @@ SIZE_LIMITS = {
 # Zero is how a model says that it has none of a part.
 REQUIRED_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
 POSITIVE_LIMITS = {"partial_rotary_factor": 1, "query_pre_attn_scalar": 1 << 20}
+MAX_EXPERTS_IN_ALL = 1 << 16
 TEXT_CONFIG = "text_config"
 
 
@@ -64,6 +65,20 @@ def with_text_settings(stored: Mapping[str, Any], changes: Mapping[str, Any]) ->
     return {**stored, **changes}
 
 
+def _check_counts(text: Mapping[str, Any]) -> None:
+    def count(*keys: str) -> int:
+        return next((text[key] for key in keys if type(text.get(key)) is int), 0)
+
+    heads, kv_heads, chosen = count("num_attention_heads"), count("num_key_value_heads"), count("num_experts_per_tok")
+    experts = count("num_experts", "num_local_experts", "n_routed_experts")
+    if kv_heads and heads % kv_heads:
+        raise DamagedCheckpoint(f"config.json: {heads} heads cannot share {kv_heads} KV heads.")
+    if experts * count("num_hidden_layers") > MAX_EXPERTS_IN_ALL:
+        raise DamagedCheckpoint(f"config.json: there are more than {MAX_EXPERTS_IN_ALL:,} experts in all.")
+    if 1 < experts < chosen:
+        raise DamagedCheckpoint(f"config.json: a token cannot choose {chosen} of {experts} experts.")
+
+
 def _check_values(stored: Mapping[str, Any]) -> None:
     """What transformers lets through, and then fails on or takes all memory for."""
 
@@ -73,6 +88,7 @@ def _check_values(stored: Mapping[str, Any]) -> None:
     for key in ("dtype", "torch_dtype"):
         if not isinstance(stored.get(key), str | None):
             raise refuse(key, stored[key], "the name of a dtype")
+    _check_counts(stored[TEXT_CONFIG] if isinstance(stored.get(TEXT_CONFIG), dict) else stored)
     entries = list(stored.items())
     while entries:
         key, value = entries.pop()

@@ -69,7 +69,7 @@ def _missing(document: Document, rendered: str, tokenizer: Tokenizer, open_answe
             yield "reasoning"
     if document.tools and changes_nothing(document.messages, []):
         yield "tools"
-    plain = [{key: value for key, value in own.items() if key != "tool_calls"} for own in document.messages]
+    plain = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in document.messages]
     if plain != document.messages and changes_nothing(plain, document.tools):
         yield "tool calls"
 

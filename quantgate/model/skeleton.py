@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel, one_line
+from quantgate.core.errors import BadInput, DamagedCheckpoint, UnsupportedModel, one_line
+from quantgate.core.guard import bounded
 
 # The skeleton is built in this dtype, so it marks each tensor that takes the dtype of a run.
 RUN_DTYPE = torch.float64
 # Of one tensor that is held whole: any but a linear's, an expert's or a token embedding's.
 MAX_HELD_VALUES = 1 << 27
+# Times the limits on reading a config.
+BUILD_SCALE = 4
 # Gets a tensor's path and the skeleton's tensor.
 LoadTensor = Callable[[str, Tensor], Tensor]
 
@@ -88,14 +91,15 @@ class Skeleton:
         self.config = _settled(config)
         self.text_config = self.config.get_text_config(decoder=True)
         try:
-            with torch.device("meta"):
+            model_class = _model_class(config)
+            with bounded("Building the model of config.json", BUILD_SCALE), torch.device("meta"):
                 # Naming the implementations keeps a config from naming a kernel to download.
-                self.model = _model_class(config)._from_config(
+                self.model = model_class._from_config(
                     self.config, dtype=RUN_DTYPE, attn_implementation="eager", experts_implementation="eager"
                 )
             self.model.eval()
             self._compute_buffers()
-        except UnsupportedModel:
+        except BadInput:
             raise
         except ImportError as error:
             raise self.unsupported(one_line(error)) from error

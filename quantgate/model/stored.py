@@ -74,11 +74,13 @@ class StoredModel:
         for name in self.architecture.raw_linears():
             if f"{name}.{self.codec.codes_name}" in self.tensors:
                 raise BadInput(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
-        schemes = {}
+        schemes, routers = {}, {name for name, linear in self.architecture.linears() if linear.is_router}
         for name, place in self._packed_places.items():
             dense = self._dense_places[name]
-            # Tools leave a stack of experts alone, whatever their config says of linears.
-            if not (dense.expert and dense.weight in self.tensors) and (scheme := self._scheme_of(place)):
+            # Tools leave routers and stacks of experts alone, whatever their config says of linears.
+            if not ((dense.expert or name in routers) and dense.weight in self.tensors) and (
+                scheme := self._scheme_of(place)
+            ):
                 schemes[name] = scheme
         return schemes
 

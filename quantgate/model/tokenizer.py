@@ -37,9 +37,9 @@ class Tokenizer:
         self.has_chat_template = bool(self.backend.chat_template)
         self._runaway: DamagedCheckpoint | None = None
         self._file = folder / VOCABULARY_FILES[0]
-        has_own = (folder / GENERATION_CONFIG).exists()
-        self.generation_config = read_json(folder / GENERATION_CONFIG) if has_own else {}
-        self.generation_stops = _stop_tokens(folder, GENERATION_CONFIG if has_own else CONFIG)
+        has_generation_config = (folder / GENERATION_CONFIG).exists()
+        self.generation_config = read_json(folder / GENERATION_CONFIG) if has_generation_config else {}
+        self.generation_stops = _stop_tokens(folder, GENERATION_CONFIG if has_generation_config else CONFIG)
         # vLLM stops on the tokenizer's end token too.
         self.stop_tokens: frozenset[int] = self.generation_stops | ({self.backend.eos_token_id} - {None})
         # Batches are padded with the end token where there is no pad token.

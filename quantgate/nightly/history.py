@@ -61,5 +61,5 @@ def append_record(path: Path, record: Record) -> None:
 
 
 def last_good(history: list[Record], name: str, definition: str) -> Record | None:
-    alike = (own for own in reversed(history) if (own.name, own.definition) == (name, definition))
+    alike = (record for record in reversed(history) if (record.name, record.definition) == (name, definition))
     return next((record for record in alike if record.status == "good"), None)

@@ -34,7 +34,7 @@ def render_junit(suite: str, records: list[Record]) -> str:
         return re.sub("[\ufffe\uffff]", "?", printable(words))
 
     tags = {"regressed": "failure", "broken": "error"}
-    counts = {f"{tag}s": str(sum(own.status == status for own in records)) for status, tag in tags.items()}
+    counts = {f"{tag}s": str(sum(night.status == status for night in records)) for status, tag in tags.items()}
     root = ElementTree.Element("testsuite", counts, name=text(suite), tests=str(len(records)))
     for record in records:
         seconds = f"{record.figures.get('time', 0):.1f}"
@@ -51,7 +51,11 @@ def render_markdown(suite: str, records: list[Record]) -> str:
     rows = [["Entry", "Status", *(figure.title for figure in FIGURES.values())], ["---"] * (2 + len(FIGURES))]
     for record in records:
         rows.append(
-            [text(record.name), record.status, *(own.show(record.figures.get(key)) for key, own in FIGURES.items())]
+            [
+                text(record.name),
+                record.status,
+                *(column.show(record.figures.get(key)) for key, column in FIGURES.items()),
+            ]
         )
     lines = [f"# {text(suite)}, {records[0].night}", "", *(f"| {' | '.join(row)} |" for row in rows)]
     for record in (record for record in records if record.status != "good"):
@@ -61,16 +65,16 @@ def render_markdown(suite: str, records: list[Record]) -> str:
 
 def _trend(records: list[Record], key: str) -> list[dict[str, Any]]:
     """Points on an axis from zero, so that noise looks like noise."""
-    top = max((own.figures.get(key, 0) for own in records), default=0) or 1
+    top = max((night.figures.get(key, 0) for night in records), default=0) or 1
     return [
         {
             "x": round(MARGIN + (WIDTH - 2 * MARGIN) * turn / max(1, len(records) - 1), 1),
-            "y": round(HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * own.figures[key] / top, 1),
-            "status": own.status,
-            "hint": f"{own.night}: {FIGURES[key].show(own.figures[key])}",
+            "y": round(HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * night.figures[key] / top, 1),
+            "status": night.status,
+            "hint": f"{night.night}: {FIGURES[key].show(night.figures[key])}",
         }
-        for turn, own in enumerate(records)
-        if key in own.figures
+        for turn, night in enumerate(records)
+        if key in night.figures
     ]
 
 
@@ -78,7 +82,7 @@ def render_trends(suite: str, records: list[Record], history: list[Record]) -> s
     """`history` ends with tonight's `records`."""
     entries = []
     for record in records:
-        nights = [own for own in history if own.name == record.name][-NIGHTS_SHOWN:]
+        nights = [night for night in history if night.name == record.name][-NIGHTS_SHOWN:]
         trends = {
             f"{figure.title} {figure.show(record.figures.get(key))}": _trend(nights, key)
             for key, figure in FIGURES.items()

@@ -202,7 +202,7 @@ def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int]:
                 return f"the Hub answered {status}", int(wait) if wait.isdecimal() else 0
             raise _refusal(status, repo) from None
         # By name, since the client's HTTP library differs between its versions, and Xet is optional.
-        kinds = {own.__name__ for own in type(cause).__mro__}
+        kinds = {ancestor.__name__ for ancestor in type(cause).__mro__}
         if kinds & {"ConnectionError", "TimeoutError", "TransportError"}:
             return "the connection to the Hub failed or timed out", 0
         if "XetAuthenticationError" in kinds:

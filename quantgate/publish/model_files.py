@@ -36,7 +36,7 @@ def _named_code(folder: Path, names: list[str]) -> set[str]:
     for config in (read_json(folder / name) for name in (CONFIG, "tokenizer_config.json") if name in names):
         targets = config.get("auto_map") or {}
         for target in targets.values() if isinstance(targets, dict) else [targets]:
-            coming += [str(own).rpartition(".")[0] for own in (target if isinstance(target, list) else [target])]
+            coming += [str(entry).rpartition(".")[0] for entry in (target if isinstance(target, list) else [target])]
     found: set[str] = set()
     while coming:
         if (name := f"{coming.pop()}.py") in names and name not in found:

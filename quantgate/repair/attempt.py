@@ -92,9 +92,9 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
             raise NoExactRewrite(reason, BF16_ONLY)
     towers = model.inventory.tower_linears()
     for objection in (
-        own
+        found
         for engine in gate.engines
-        for own in all_objections(model.architecture, model.schemes, engine, gate.tp, towers)
+        for found in all_objections(model.architecture, model.schemes, engine, gate.tp, towers)
     ):
         if objection.decisive and not objection.about_shape:
             raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")
@@ -142,8 +142,8 @@ def repair_warnings(record: dict[str, Any] | None) -> list[Finding]:
         Finding(
             check=REPAIR,
             severity="warn",
-            message=f"Where {own['description']}, more headroom would have pushed values into fp16's subnormals.",
+            message=f"Where {rewrite['description']}, more headroom would have pushed values into fp16's subnormals.",
         )
-        for own in record["rewrites"]
-        if own.get("settled_for_less")
+        for rewrite in record["rewrites"]
+        if rewrite.get("settled_for_less")
     ]

@@ -106,7 +106,7 @@ class Padding:
         return (self._linears[module_of(name)].outputs,) if name.endswith(".bias") and self.changes(name) else stored
 
     def changes(self, name: str) -> bool:
-        new, old = (own.get(module_of(name)) for own in (self._linears, self._old_linears))
+        new, old = (linears.get(module_of(name)) for linears in (self._linears, self._old_linears))
         return bool(new and old and (new.inputs, new.outputs) != (old.inputs, old.outputs))
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:

@@ -106,7 +106,9 @@ def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
     """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
     # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
     errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
-    for name, factors, part, offset in (own for scaling in rewrite.scalings for own in tensor_changes(model, scaling)):
+    for name, factors, part, offset in (
+        change for scaling in rewrite.scalings for change in tensor_changes(model, scaling)
+    ):
         if name in model.tensors and not offset:
             shape = model.tensors.headers[name].shape
             step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1

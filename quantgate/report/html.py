@@ -28,13 +28,13 @@ class Series(NamedTuple):
 
 def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, float]) -> dict[str, Any] | None:
     """Lay out lines over a logarithmic y axis. `marks` are labelled horizontal lines."""
-    series = [own for own in series if own.points]
+    series = [line for line in series if line.points]
     if not series:
         return None
-    values = [max(y, floor) for own in series for _, y, _ in own.points] + list(marks.values())
+    values = [max(y, floor) for line in series for _, y, _ in line.points] + list(marks.values())
     low = math.floor(math.log10(min(values) / 1.2))
     high = max(low + 1, math.ceil(math.log10(max(values))))
-    last = max(1, *(x for own in series for x, _, _ in own.points))
+    last = max(1, *(x for line in series for x, _, _ in line.points))
 
     def across(x: float) -> float:
         return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * x / last, 1)
@@ -53,12 +53,12 @@ def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, flo
         "marks": [(up(y), label) for label, y in marks.items()],
         "lines": [
             {
-                "label": own.label,
+                "label": line.label,
                 "colour": PALETTE[number % len(PALETTE)],
-                "dashed": own.dashed,
-                "points": [(across(x), up(y), hint) for x, y, hint in own.points],
+                "dashed": line.dashed,
+                "points": [(across(x), up(y), hint) for x, y, hint in line.points],
             }
-            for number, own in enumerate(series)
+            for number, line in enumerate(series)
         ],
     }
 

@@ -149,7 +149,7 @@ def _strict(value: Any) -> Any:
 
 
 def installed_versions() -> dict[str, str]:
-    found = {name: own.version for name in LIBRARIES for own in list(metadata.distributions(name=name))[:1]}
+    found = {name: package.version for name in LIBRARIES for package in list(metadata.distributions(name=name))[:1]}
     drivers = {name: Path("/sys/module", name, "version") for name in DRIVERS}
     found |= {f"{name} driver": path.read_text().strip() for name, path in drivers.items() if path.exists()}
     return {"quantgate": __version__, "python": platform.python_version(), **found}

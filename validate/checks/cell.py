@@ -71,29 +71,31 @@ class Judge:
         """The figures that the limits apply to, whether they pass or not."""
         if not scored:
             return {}
-        ill = [(own, symptom) for own in scored if (symptom := self.symptom(own.answer))]
+        ill = [(result, symptom) for result in scored if (symptom := self.symptom(result.answer))]
         figures: dict[str, float | None] = {
             "looping_share": len(ill) / len(scored),
             "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
         }
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
-            figures[f"window_kl_{name}"] = max(_worst_window(_divergences(own, name))[0] for own in scored)
+            figures[f"window_kl_{name}"] = max(_worst_window(_divergences(result, name))[0] for result in scored)
             figures[f"loop_entry_{name}"] = max(
                 (_entry_surprise(*case, name, self.fewest_bits) for case in ill), default=0.0
             )
         if SOURCE in scored[0].readings:
-            recalls = [_recall_chances(own) for own in scored if own.probe.fact]
+            recalls = [_recall_chances(result) for result in scored if result.probe.fact]
             for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
-                figures[key] = min((own / source for source, own in pairs if source), default=None)
+                figures[key] = min((subject / source for source, subject in pairs if source), default=None)
         return figures
 
     def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
-        for own in scored:
-            if (bad := ~own.readings[SUBJECT].peak.isfinite()).any():
-                position, head = int(own.positions[bad][0]) - 1, self.architecture.head
-                where = describe_token(self.tokenizer, own.probe, position, (*own.probe.tokens, *own.answer)[position])
+        for result in scored:
+            if (bad := ~result.readings[SUBJECT].peak.isfinite()).any():
+                position, head = int(result.positions[bad][0]) - 1, self.architecture.head
+                where = describe_token(
+                    self.tokenizer, result.probe, position, (*result.probe.tokens, *result.answer)[position]
+                )
                 message = f"The output of {head} is not finite, at {where}."
-                yield Finding(check="overflow", message=message, module=head, probe=own.probe.name, token=position)
+                yield Finding(check="overflow", message=message, module=head, probe=result.probe.name, token=position)
                 return
 
     def symptom(self, answer: tuple[int, ...]) -> Symptom | None:
@@ -102,76 +104,76 @@ class Judge:
         return diagnose(said, pieces, stopped=len(said) < len(answer))
 
     def collapse(self, scored: list[Scored]) -> Iterator[Finding]:
-        symptoms = [self.symptom(own.answer) for own in scored]
-        ill = [(own, symptom) for own, symptom in zip(scored, symptoms, strict=True) if symptom]
+        symptoms = [self.symptom(result.answer) for result in scored]
+        ill = [(result, symptom) for result, symptom in zip(scored, symptoms, strict=True) if symptom]
 
-        def finding(own: Scored, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
+        def finding(result: Scored, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
             offset = symptom.loop.start if symptom.loop else 0
             return Finding(
                 check="collapse",
-                message=f"The answer to {own.probe.name!r} collapses from its token {offset}: "
+                message=f"The answer to {result.probe.name!r} collapses from its token {offset}: "
                 f"{symptom.description}. {evidence}",
                 advice=advice,
-                probe=own.probe.name,
-                token=len(own.probe.tokens) + offset,
+                probe=result.probe.name,
+                token=len(result.probe.tokens) + offset,
             )
 
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
-            for own, symptom in ill:
-                if not _entry_surprise(own, symptom, name, self.fewest_bits) <= 1:
+            for result, symptom in ill:
+                if not _entry_surprise(result, symptom, name, self.fewest_bits) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
-                    yield finding(own, symptom, evidence, REQUANTIZE if name == SOURCE else None)
+                    yield finding(result, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
         if not self.language:
             return
         # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
         counted = [
-            (own, symptom)
-            for own, symptom in zip(scored, symptoms, strict=True)
-            if not own.probe.from_user and (not own.probe.chat or self.tokenizer.ends_turns)
+            (result, symptom)
+            for result, symptom in zip(scored, symptoms, strict=True)
+            if not result.probe.from_user and (not result.probe.chat or self.tokenizer.ends_turns)
         ]
-        ill = [(own, symptom) for own, symptom in counted if symptom]
+        ill = [(result, symptom) for result, symptom in counted if symptom]
         decayed = [case for case in ill if case[1].loop and case[1].loop.period <= case[0].probe.forbidden_period]
-        chats = [symptom for own, symptom in counted if own.probe.chat]
+        chats = [symptom for result, symptom in counted if result.probe.chat]
         chats_fail = sum(bool(symptom and symptom.degenerate) for symptom in chats) >= limits.DEGENERATE_CHATS
         if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
-            own, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
+            result, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
             evidence = f"{len(ill)} of {len(counted)} answers collapse."
-            if SOURCE in own.readings:
+            if SOURCE in result.readings:
                 evidence += " The source model would go there too."
-            yield finding(own, symptom, evidence, REQUANTIZE)
+            yield finding(result, symptom, evidence, REQUANTIZE)
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
-        mean = float(torch.cat([_divergences(own, name) for own in scored]).mean())
-        windows = [_worst_window(_divergences(own, name)) for own in scored]
-        (worst, rows), own = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
+        mean = float(torch.cat([_divergences(result, name) for result in scored]).mean())
+        windows = [_worst_window(_divergences(result, name)) for result in scored]
+        (worst, rows), result = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
         if mean <= mean_limit and worst <= window_limit:
             return
-        subject, reference = (own.traces[model].at(rows) for model in (SUBJECT, name))
+        subject, reference = (result.traces[model].at(rows) for model in (SUBJECT, name))
         block = self.architecture.block_name(parting_block(subject, reference))
-        position = int(own.positions[rows][0])
+        position = int(result.positions[rows][0])
         yield Finding(
             check="drift" if name == FP32 else "fidelity",
             message=f"Predictions part from {REFERENCE_NAMES[name]}, first in {block}: KL {mean:.3g} on average "
-            f"(limit {mean_limit:g}), and {worst:.3g} from token {position} of {own.probe.name!r} "
+            f"(limit {mean_limit:g}), and {worst:.3g} from token {position} of {result.probe.name!r} "
             f"(limit {window_limit:g}).",
             advice=REQUANTIZE if name == SOURCE else None,
             module=block,
-            probe=own.probe.name,
+            probe=result.probe.name,
             token=position,
         )
 
     def _recall(self, scored: list[Scored]) -> Iterator[Finding]:
-        for own in (own for own in scored if own.probe.fact):
-            source, subject = _recall_chances(own)
+        for result in (result for result in scored if result.probe.fact):
+            source, subject = _recall_chances(result)
             if _lost(source, subject):
                 yield Finding(
                     check="recall",
-                    message=f"A fact from the start of {own.probe.name!r} is lost: the source model recalls it "
+                    message=f"A fact from the start of {result.probe.name!r} is lost: the source model recalls it "
                     f"with probability {source:.2f}, the checkpoint with {subject:.2g}.",
                     advice="Quantize again with longer calibration samples (calibration.length), or more bits.",
-                    probe=own.probe.name,
-                    token=own.probe.fact.start,
+                    probe=result.probe.name,
+                    token=result.probe.fact.start,
                 )
 
     def _stopping(self, scored: list[Scored]) -> Iterator[Finding]:
@@ -182,7 +184,9 @@ class Judge:
                 message=f"Answers no longer stop: where the source model ends its turn with probability {source:.2f}, "
                 f"the checkpoint does so with {subject:.2g}.",
                 advice="Quantize again with chat messages as calibration data.",
-                probe=next(own.probe.name for own in scored if own.readings[SOURCE].stop.max() >= limits.STOPS),
+                probe=next(
+                    result.probe.name for result in scored if result.readings[SOURCE].stop.max() >= limits.STOPS
+                ),
             )
 
     def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
@@ -206,7 +210,7 @@ def _divergences(scored: Scored, reference: str) -> torch.Tensor:
 def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, bits: int) -> float:
     """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
     shortfall = scored.of_answer(scored.readings[reference].shortfall)
-    entries = torch.stack([shortfall[own] for own in (symptom.loop.entries if symptom.loop else [slice(1)])])
+    entries = torch.stack([shortfall[entry] for entry in (symptom.loop.entries if symptom.loop else [slice(1)])])
     # Coarse rounding makes every token less like the source's, in a loop or not.
     per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (limits.SOURCE_KL[bits] / 2 if reference == SOURCE else 0)
     return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
@@ -221,7 +225,7 @@ def _recall_chances(scored: Scored) -> tuple[float, float]:
 
 def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
     """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
-    source, subject = (torch.cat([own.readings[name].stop for own in scored]) for name in (SOURCE, SUBJECT))
+    source, subject = (torch.cat([result.readings[name].stop for result in scored]) for name in (SOURCE, SUBJECT))
     ends = source >= limits.STOPS
     return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
 

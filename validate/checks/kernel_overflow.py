@@ -162,9 +162,9 @@ class KernelOverflow:
     def input_peaks(self, settings: GateSettings) -> dict[str, Tensor]:
         """By module, the largest sum that each input enters in a kernel that may serve it."""
         peaks: dict[str, Tensor] = {}
-        for (kernel, module), own in self._by_input.items():
+        for (kernel, module), sums in self._by_input.items():
             if kernel.is_reached(self.model.schemes[module], settings):
-                peaks[module] = own.maximum(peaks.get(module, own))
+                peaks[module] = sums.maximum(peaks.get(module, sums))
         return peaks
 
     def finish_block(self) -> None:
@@ -222,7 +222,7 @@ class KernelOverflow:
             if fatal or peak.headroom < (WARN_HEADROOM if reached else 1):
                 what = f"vLLM's {kernel.name} kernel {kernel.arithmetic}"
                 found.append(finding(module, peak, what, fatal, kernel.way_out if fatal else None))
-        yield from sorted(found, key=lambda own: own.severity)[:MAX_FINDINGS]
+        yield from sorted(found, key=lambda entry: entry.severity)[:MAX_FINDINGS]
         for module, peak in list(self.score_peaks.items())[:MAX_FINDINGS]:
             what = "transformers' eager attention keeps q·k in fp16"
             yield finding(

@@ -123,7 +123,7 @@ class Ranges:
             self.peaks[site, tp] = peak
 
     def overflows(self, site: Site) -> bool:
-        return any(own == site and peak.headroom < 1 for (own, _), peak in self.peaks.items())
+        return any(other == site and peak.headroom < 1 for (other, _), peak in self.peaks.items())
 
     def table(self) -> list[dict[str, Any]]:
         return [peak.entry(site, tp) for (site, tp), peak in self.peaks.items()]

@@ -58,9 +58,9 @@ def generate(
         trace = sketcher.finish(final)
         chosen, faults = _agree(logits, watch, spans, Site(model.architecture.head, "output"), rank)
         ends = accumulate(map(len, kept))
-        for number, token, fault, end, own in zip(live, chosen, faults, ends, kept, strict=True):
+        for number, token, fault, end, kept_rows in zip(live, chosen, faults, ends, kept, strict=True):
             outcomes[number].answer.append(token)
-            outcomes[number].traces.append(trace.at(slice(end - len(own), end)))
+            outcomes[number].traces.append(trace.at(slice(end - len(kept_rows), end)))
             outcomes[number].fault = fault
 
     spans = [Span(len(probe.tokens), 0, cache) for probe, cache in zip(probes, caches, strict=True)]
@@ -90,8 +90,8 @@ def _agree(
     (sites, turns, rows), keys, first = watch.take(), [], 0
     for span, finite in zip(spans, logits.isfinite().all(-1).tolist(), strict=True):
         # Points come in order of execution, so the least turn is the cause and the rest are effects.
-        own = (turns * span.length + rows - first)[(rows >= first) & (rows < first + span.length)]
-        key = int(own.min()) if len(own) else None if finite else (len(sites) + 1) * span.length - 1
+        order = (turns * span.length + rows - first)[(rows >= first) & (rows < first + span.length)]
+        key = int(order.min()) if len(order) else None if finite else (len(sites) + 1) * span.length - 1
         keys.append(NO_FAULT if key is None else key * rank.count + rank.index)
         first += span.length
     chosen = logits.argmax(-1).tolist()

@@ -31,7 +31,7 @@ class AbsmaxObserver:
         bad = (~torch.cat(peaks).isfinite()).nonzero()[:, 0].cpu()
         if not len(bad):
             return list(sites), bad, bad
-        ends = torch.tensor([len(own) for own in rows]).cumsum(0)
+        ends = torch.tensor([len(numbers) for numbers in rows]).cumsum(0)
         return list(sites), torch.bucketize(bad, ends, right=True), torch.cat(rows)[bad]
 
 

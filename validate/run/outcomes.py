@@ -44,11 +44,11 @@ def outcome_file(folder: Path, conditions: Any) -> Path:
 def save_outcomes(outcomes: list[Outcome], path: Path) -> None:
     tensors = {
         f"{number}.{name}": tensor
-        for number, own in enumerate(outcomes)
-        for name, tensor in own.trace._asdict().items()
+        for number, outcome in enumerate(outcomes)
+        for name, tensor in outcome.trace._asdict().items()
     }
     partial = path.with_suffix(".partial")
-    save_shard(tensors, partial, {"outcomes": json.dumps([[own.answer, own.fault] for own in outcomes])})
+    save_shard(tensors, partial, {"outcomes": json.dumps([[outcome.answer, outcome.fault] for outcome in outcomes])})
     flush(partial)
     partial.replace(path)
 

@@ -66,7 +66,9 @@ def score(
         endings = _read(lead, list(answer or (0,)), views, [cases[number][1] for number in numbers], stop_tokens)
         for number, ending in zip(numbers, endings, strict=True):
             columns = {name: zip(*prompts[number][name], *ending[name], strict=True) for name in ending}
-            readings = {name: TokenStats(*(torch.cat(column).cpu() for column in own)) for name, own in columns.items()}
+            readings = {
+                name: TokenStats(*(torch.cat(column).cpu() for column in fields)) for name, fields in columns.items()
+            }
             traces = {name: trace for name, (_, trace) in {SUBJECT: cases[number][1] or views[FP32], **views}.items()}
             scored[number] = Scored(probe, answer, positions, traces, readings)
     return [scored[number] for number in range(len(cases))]
@@ -78,7 +80,7 @@ def _read(
     """For each subject, the readings of the rows from `first` on, in pieces."""
     vocabulary = references[FP32][0].architecture.vocabulary
     known_stops, step = (
-        [own for own in stops if 0 <= own < vocabulary],
+        [token for token in stops if 0 <= token < vocabulary],
         max(MIN_ROWS_AT_ONCE, LOGITS_AT_ONCE // vocabulary),
     )
     parts: list[dict[str, list[TokenStats]]] = [{name: [] for name in (SUBJECT, *references)} for _ in subjects]
@@ -87,11 +89,11 @@ def _read(
         rows = slice(first + start, first + start + len(tokens))
         known = {name: _predict(view, rows, tokens, known_stops) for name, view in references.items()}
         chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
-        for own, subject in zip(parts, subjects, strict=True):
+        for part, subject in zip(parts, subjects, strict=True):
             theirs, reading = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
-            own[SUBJECT].append(reading)
+            part[SUBJECT].append(reading)
             for name, (logprobs, reading) in known.items():
-                own[name].append(reading._replace(kl=(logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)))
+                part[name].append(reading._replace(kl=(logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)))
     return parts
 
 
@@ -107,7 +109,7 @@ def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tu
 
 def perplexity(scored: list[Scored], model: str) -> float | None:
     """On the plain English among the probes."""
-    logprobs = [own.readings[model].logprob[own.within(own.probe.prose)] for own in scored]
+    logprobs = [result.readings[model].logprob[result.within(result.probe.prose)] for result in scored]
     return float((-torch.cat(logprobs).double().mean()).exp()) if sum(map(len, logprobs)) else None
 
 
@@ -115,9 +117,9 @@ def summarize(scored: list[Scored]) -> dict[str, float | None]:
     if not scored:
         return {}
     metrics = {"perplexity": perplexity(scored, SUBJECT)}
-    choices = torch.cat([own.readings[SUBJECT].choice for own in scored])
+    choices = torch.cat([result.readings[SUBJECT].choice for result in scored])
     for name in [name for name in scored[0].readings if name != SUBJECT]:
-        readings = [own.readings[name] for own in scored]
+        readings = [result.readings[name] for result in scored]
         metrics[f"kl_{name}"] = float(torch.cat([reading.kl for reading in readings]).mean())
         agreed = torch.cat([reading.choice for reading in readings]) == choices
         metrics[f"top1_{name}"] = float(agreed.float().mean())
@@ -128,11 +130,13 @@ def summarize(scored: list[Scored]) -> dict[str, float | None]:
 def drift_by_position(scored: list[Scored], bins: int = 16) -> dict[str, list[list[float | None]]]:
     if not scored:
         return {}
-    positions = torch.cat([own.positions for own in scored])
+    positions = torch.cat([result.positions for result in scored])
     which = positions * bins // (positions.max() + 1)
     curves: dict[str, list[list[float | None]]] = {}
     for name in [name for name in scored[0].readings if name != SUBJECT]:
-        kl = torch.cat([own.readings[name].kl for own in scored])
+        kl = torch.cat([result.readings[name].kl for result in scored])
         members = [which == number for number in which.unique()]
-        curves[name] = [[round(float(positions[own].float().mean())), float(kl[own].mean())] for own in members]
+        curves[name] = [
+            [round(float(positions[in_bin].float().mean())), float(kl[in_bin].mean())] for in_bin in members
+        ]
     return curves

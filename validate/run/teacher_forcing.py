@@ -39,10 +39,10 @@ class TeacherForcedBatch:
         self.scored_rows: list[int] = []
         self._picks: dict[tuple[str, Answer], list[int]] = {}
         for probe in probes:
-            own = sorted({(), *answers.get(probe.name, ())})
-            cache = KvCache(len(probe.tokens) + len(max(own, key=len)), probe.padding)
+            distinct = sorted({(), *answers.get(probe.name, ())})
+            cache = KvCache(len(probe.tokens) + len(max(distinct, key=len)), probe.padding)
             prompt = self._append(probe, probe.tokens, 0, probe.scored, cache)
-            for answer in own:
+            for answer in distinct:
                 fed = answer[:-1]
                 rest = self._append(probe, fed, len(probe.tokens), list(range(len(fed))), cache.fork()) if fed else []
                 self._picks[probe.name, answer] = prompt + rest

@@ -30,9 +30,9 @@ def judge_replies(cases: list[tuple[Reply, Scored]], judge: Judge) -> Iterator[F
     """One finding for each kind of fault, from the first mode that shows it."""
     found: dict[str, Finding] = {}
     for mode in MODES:
-        own = [(reply, scored) for reply, scored in cases if reply.mode == mode]
-        answered = [scored for reply, scored in own if not reply.error and scored.answer]
-        faults = [fault for reply, scored in own for fault in _faults(reply, scored)]
+        in_mode = [(reply, scored) for reply, scored in cases if reply.mode == mode]
+        answered = [scored for reply, scored in in_mode if not reply.error and scored.answer]
+        faults = [fault for reply, scored in in_mode for fault in _faults(reply, scored)]
         for finding in [*faults, *(judge.collapse(answered) if answered else ())]:
             found.setdefault(finding.check, replace(finding, message=f"Asked {mode}: {finding.message}", advice=ADVICE))
     yield from found.values()

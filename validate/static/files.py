@@ -82,8 +82,8 @@ def _tied_head(model: StoredModel) -> Iterator[Finding]:
     architecture = model.architecture
     head, embedding = f"{architecture.head}.weight", f"{architecture.embedding}.weight"
     if architecture.tied and head in model.tensors:
-        own = model.tensors.load(head)
-        if not torch.equal(own, model.tensors.load(embedding).to(own.dtype)):
+        stored = model.tensors.load(head)
+        if not torch.equal(stored, model.tensors.load(embedding).to(stored.dtype)):
             message = f"The config ties {head} to the embedding, but they differ. Engines disagree on which counts."
             yield Finding(check=MISLABEL, message=message, module=architecture.head)
 

@@ -113,7 +113,10 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
         yield changed(f"The tokenizer differs from the source's: {difference}.")
     for messages in CONVERSATIONS:
         pairs = [
-            [_attempt(partial(own.render_chat, messages, open_answer, tools), own is theirs) for own in (ours, theirs)]
+            [
+                _attempt(partial(side.render_chat, messages, open_answer, tools), side is theirs)
+                for side in (ours, theirs)
+            ]
             for open_answer, tools in ((True, None), (False, None), (True, [TOOL]))
         ]
         if differing := next((pair for pair in pairs if pair[0] != pair[1]), None):

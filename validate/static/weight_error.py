@@ -81,8 +81,8 @@ def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor
     steps = target.new_zeros(()) if scheme is None else _steps(target, scheme)
     # Rounding to steps of size s leaves a variance of s² / 12.
     terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs()
-    totals = torch.stack([own.sum() for own in (error, steps, power, weight * target)])
-    return totals, torch.stack([own.sum(1) for own in terms]), torch.stack([own.sum(0) for own in terms])
+    totals = torch.stack([term.sum() for term in (error, steps, power, weight * target)])
+    return totals, torch.stack([term.sum(1) for term in terms]), torch.stack([term.sum(0) for term in terms])
 
 
 def _runs(values: Tensor) -> Tensor:
@@ -94,10 +94,10 @@ def measure(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme 
     sums = (_sums(weight, target, scheme) for weight, target in pairs)
     totals, by_input, first = next(sums)
     columns = [first]
-    for own_totals, own_by_input, own_by_output in sums:
-        totals += own_totals
-        by_input += own_by_input
-        columns.append(own_by_output)
+    for slab_totals, slab_by_input, slab_by_output in sums:
+        totals += slab_totals
+        by_input += slab_by_input
+        columns.append(slab_by_output)
     by_output = torch.cat(columns, dim=1)
     inputs, outputs = by_input.shape[1], by_output.shape[1]
     shift, steps, power, overlap = totals / (inputs * outputs)

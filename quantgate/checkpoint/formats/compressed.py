@@ -61,19 +61,19 @@ class CompressedTensors(Codec):
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
     ) -> dict[str, Any]:
         targets = {scheme: ["Linear"]}
-        for module, own in exceptions.items():
-            if own:
-                targets.setdefault(own, []).append(module)
+        for module, exception in exceptions.items():
+            if exception:
+                targets.setdefault(exception, []).append(module)
         return {
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
             "quantization_status": "compressed",
             "config_groups": {
-                f"group_{number}": {"targets": names, "weights": _weights(own)}
-                for number, (own, names) in enumerate(targets.items())
+                f"group_{number}": {"targets": names, "weights": _weights(group_scheme)}
+                for number, (group_scheme, names) in enumerate(targets.items())
             },
             "ignore": [
-                *dict.fromkeys(["lm_head", *(module for module, own in exceptions.items() if not own)]),
+                *dict.fromkeys(["lm_head", *(module for module, exception in exceptions.items() if not exception)]),
                 *(f"re:{any_module_within(part)}" for part in untouched.values()),
             ],
         }

@@ -35,10 +35,12 @@ class Gptq(Codec):
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
     ) -> dict[str, Any]:
         dynamic: dict[str, Any] = {
-            f"{'+' if own else '-'}:{re.escape(module)}$": (
-                {"bits": own.bits, "group_size": own.group_size, "desc_act": own.act_order} if own else {}
+            f"{'+' if exception else '-'}:{re.escape(module)}$": (
+                {"bits": exception.bits, "group_size": exception.group_size, "desc_act": exception.act_order}
+                if exception
+                else {}
             )
-            for module, own in exceptions.items()
+            for module, exception in exceptions.items()
         } | {f"-:{any_module_within(part)}": {} for part in untouched.values()}
         return {
             "quant_method": "gptq",
