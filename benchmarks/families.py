@@ -22,7 +22,7 @@ from quantgate.model.stored import StoredModel
 from shrinking import tiny_model
 from tiny_types import CURRENT_TYPES, auto_class, save, save_current_type
 
-LEAST_SHARE, TOLERANCE = 0.85, 1e-3
+LEAST_SHARE, TOLERANCE, FINE_TOLERANCE = 0.85, 1e-3, 0.05
 TOKENS, PREFILLED, CHUNK = torch.randint(3, 1024, (1, 48), generator=torch.Generator().manual_seed(0)), 44, 24
 JOB = (
     "format=compressed-tensors", "calibration.samples=4", "calibration.length=32", "validate.language=false",
@@ -52,6 +52,15 @@ def error_of(found, wanted):
     return float((found - wanted).norm() / wanted.norm())
 
 
+def typical_error(found, wanted):
+    """The median leaves out the few tokens that rounding sends to another expert."""
+    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
+
+
+def quantize(source, output, *overrides):
+    return api.quantize("smollm2-135m-g32", [f"model={source}", f"output={output}", *JOB, *overrides])
+
+
 def check(model_type, work):
     source = work / "source"
     if model_type in CURRENT_TYPES:
@@ -69,7 +78,11 @@ def check(model_type, work):
     try:
         if not (error := error_of(our_logits(source), wanted)) <= TOLERANCE:
             return FAILED, f"the logits are off by {error:.2g}"
-        result = api.quantize("smollm2-135m-g32", [f"model={source}", f"output={work}/run", *JOB])
+        # At 8 bits, a solver that is given the wrong activations stands out from rounding.
+        fine = quantize(source, work / "fine", "bits=8", "validate.enabled=false")
+        if not (error := typical_error(our_logits(fine.weights), wanted)) <= FINE_TOLERANCE:
+            return FAILED, f"at 8 bits, the logits are off by {error:.2g}"
+        result = quantize(source, work / "run")
     except api.BadInput as refusal:
         return REFUSED, str(refusal)
     if not result.accepted:

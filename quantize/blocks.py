@@ -82,14 +82,16 @@ class BlockSolver:
         follows, first = self.activations.follow_source, names[0] if names else None
         statistics = self._statistics(opened, first, "inputs" if follows else None) if first else None
         for batch, passes in self.activations.each(*self.activations.kinds) if first or follows else ():
-            x = opened.inputs(first, passes[0]) if first else None
             with opened.watching(first) as in_source:
-                if follows:
-                    self.activations.write(batch, SOURCE, opened.run(passes[1]))
-            if statistics and x is not None:
+                source_after = opened.run(passes[1]) if follows else None
+            if statistics and first:
+                x = opened.inputs(first, passes[0])
                 attends = opened.sublayer.attends and len(x) == sum(batch.lengths)
                 weights = upload(sink_weights(batch.lengths), self.device) if attends else None
                 statistics.add(x, in_source[0] - x if follows else None, weights)
+            if source_after is not None:
+                # Only now, since without a norm before them the linears read the very tensor that this replaces.
+                self.activations.write(batch, SOURCE, source_after)
         if names:
             self._quantize(opened, names, statistics)
 

@@ -185,6 +185,12 @@ def test_without_an_entry_factors_that_may_cancel_warn_and_a_lone_one_rejects(cu
     assert result.accepted and "only the KL can show" in messages(result.report.warnings)
 
 
+def test_the_refit_holds_where_linears_read_the_residual_stream_itself(tmp_path):
+    source, tokens = save_random_model(tmp_path / "source", "olmo2"), some_tokens()
+    exact, weights = their_logits(source, tokens), quantize(source, tmp_path / "run", "bits=8").weights
+    assert (our_logits(weights, tokens) - exact).norm() < 0.02 * exact.norm()
+
+
 def test_the_refit_reaches_a_type_without_an_entry(current, tmp_path, monkeypatch):
     solves = spy(monkeypatch, BlockSolver, "_statistics")
     quantize(current("nemotron_h"), tmp_path, *SMALL_JOB)
