@@ -20,9 +20,9 @@ def main(overrides):
     for depth in DEPTHS:
         with tempfile.TemporaryDirectory() as name:
             config = QWEN_72B | NARROW | {"num_hidden_layers": depth, "vocab_size": VOCABULARY}
-            own = [*save_model(Path(name, "model"), config), *SHORT, *overrides]
-            planned = api.plan(RECIPE, own).ram_bytes / 2**30
-            report, used = measured(["quantize", RECIPE, *own], Path(name, "run"))
+            job = [*save_model(Path(name, "model"), config), *SHORT, *overrides]
+            planned = api.plan(RECIPE, job).ram_bytes / 2**30
+            report, used = measured(["quantize", RECIPE, *job], Path(name, "run"))
         peaks.append(used["memory"])
         errors.append(abs(planned / used["memory"] - 1))
         times = f"quantizing {report.quantization['seconds']:.1f} s, gate {report.seconds.get('gate', 0):.1f} s"

@@ -34,8 +34,8 @@ def edit_tensors(folder):
     yield tensors
     for path in [*folder.glob("*.safetensors"), *folder.glob(INDEX)]:
         path.unlink()
-    own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    save_file(own, folder / "model.safetensors", metadata={"format": "pt"})
+    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 @contextmanager

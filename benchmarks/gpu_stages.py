@@ -130,11 +130,11 @@ def wide(check):
     check.note(peak_gpu_bytes={"quantize": report.quantization["peak_gpu_bytes"], "gate": report.peak_gpu_bytes})
     check.require_accepted(report, 8)
     blocks, most = QWEN_72B["num_hidden_layers"], {}
-    for label, own in timed.stages.items():
+    for label, stage in timed.stages.items():
         # Upper bounds, since what happens only once, such as compiling or solving, is multiplied too.
-        block = own.get("block_seconds", own["seconds"] / 2 * (label != "Judging"))
+        block = stage.get("block_seconds", stage["seconds"] / 2 * (label != "Judging"))
         samples = RECIPE_SAMPLES / WIDE_SAMPLES if label.startswith("Quantizing") else 1
-        most[label] = samples * (own["seconds"] + (blocks - 2) * block) / 60
+        most[label] = samples * (stage["seconds"] + (blocks - 2) * block) / 60
     whole = save_description(check.work / "whole", check.config(blocks))
     plan = api.plan(RECIPE, [f"model={whole}", f"calibration.length={length}", f"output={check.work}/planned"])
     planned = {"quantize_minutes": plan.seconds / 60, "gpu_bytes": plan.gpu_bytes}

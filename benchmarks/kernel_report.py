@@ -52,7 +52,7 @@ def cases():
         shared = {"N": OUTPUTS, "K": INPUTS, "BITS": bits, "BF16_IN_FP32": False} | (
             {} if has_zeros else {"zeros": None}
         )
-        for path, tile in ((own, tile) for own in gemm.PATHS for tile in own.tiles):
+        for path, tile in ((kind, tile) for kind in gemm.PATHS for tile in kind.tiles):
             span, group = path.span(INPUTS, OUTPUTS), next(groups)
             yield Case(
                 f"{path.name} {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",

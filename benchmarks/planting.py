@@ -142,7 +142,9 @@ def explaining_finding(case, module, report):
         for finding in report.rejections
         if finding.check == case.check and case.says in finding.message and module in (None, finding.module)
     ]
-    assert right, f"wanted {case.check} at {module}; got " + " | ".join(own.message for own in report.rejections)
+    assert right, f"wanted {case.check} at {module}; got " + " | ".join(
+        finding.message for finding in report.rejections
+    )
     for cell in report.cells if case.fails_in else ():
         assert cell.passed != case.fails_in(cell), f"{cell.label} {cell.prompts}: {report.failed_checks(cell)}"
     return right[0]

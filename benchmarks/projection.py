@@ -63,10 +63,12 @@ def count(work):
             result, counted = counted_run(RECIPE, [*overrides, f"output={work}/run{depth}", "save_minutes=1000"])
         shutil.rmtree(result.folder)
         assert result.accepted and result.report.quantization["calibration"]["tokens"] == TOKENS
-        runs.append({stage: Counter(own, peak=counted.peaks.get(stage, 0)) for stage, own in counted.stages.items()})
+        runs.append(
+            {stage: Counter(totals, peak=counted.peaks.get(stage, 0)) for stage, totals in counted.stages.items()}
+        )
     one, two = runs
     return {
-        stage: {key: own + (BLOCKS - 2) * (own - one[stage][key]) for key, own in counts.items()}
+        stage: {key: count + (BLOCKS - 2) * (count - one[stage][key]) for key, count in counts.items()}
         for stage, counts in two.items()
     } | {"one block": counted.block(QUANTIZING, 1)}
 
@@ -79,7 +81,11 @@ def seconds(counts, rates):
 
 def measured_rates(folder):
     stages = [json.loads(line) for line in (folder / "stages.jsonl").read_text().splitlines()]
-    found = [own["rates"] for own in stages if own["stage"] == "rates" and own["status"] == "ok" and not own["small"]]
+    found = [
+        record["rates"]
+        for record in stages
+        if record["stage"] == "rates" and record["status"] == "ok" and not record["small"]
+    ]
     return found[-1] if found else sys.exit(f"{folder} holds no rates that were measured on a GPU.")
 
 
@@ -89,14 +95,14 @@ def report(counts, rates):
     block = counts.pop("one block")
     print(f"One block: {block['launches']:,} launches, {block['syncs']} syncs, {block['uploaded'] / 1e9:.2f} GB up")
     print(f"  and {block['downloaded'] / 1e9:.2f} GB down; {seconds(block, rates):.1f} s")
-    times = {stage: seconds(own, rates) + START_SECONDS.get(stage, 0) for stage, own in counts.items()}
+    times = {stage: seconds(totals, rates) + START_SECONDS.get(stage, 0) for stage, totals in counts.items()}
     saved = times[QUANTIZING] // (60 * Recipe.save_minutes) * 2 * 4 * TOKENS * WIDTH
     times["Saving activations"] = seconds({"downloaded": saved, "written": saved}, rates)
     print("| Stage | Minutes | GiB on the card | Largest costs, in minutes |\n|---|---|---|---|")
     for stage, time in times.items():
-        own = counts.get(stage, {})
-        costs = Counter({key: own.get(key, 0) / rate / 60 for key, rate in rates.items()}).most_common(3)
-        peak = own.get("peak", 0) + own.get("peak of the ranks", 0)
+        totals = counts.get(stage, {})
+        costs = Counter({key: totals.get(key, 0) / rate / 60 for key, rate in rates.items()}).most_common(3)
+        peak = totals.get("peak", 0) + totals.get("peak of the ranks", 0)
         largest = ", ".join(f"{key} {cost:.1f}" for key, cost in costs if cost)
         print(f"| {stage} | {time / 60:.1f} | {peak / 2**30:.0f} | {largest} |")
     minutes = sum(times.values()) / 60

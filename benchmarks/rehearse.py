@@ -20,7 +20,7 @@ LIMIT_GIB = 20
 
 
 def main(arguments):
-    half, overrides = "--half" in arguments, [own for own in arguments if own != "--half"]
+    half, overrides = "--half" in arguments, [word for word in arguments if word != "--half"]
     Path("outputs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="outputs") as name:
         work = Path(name).resolve()

@@ -44,7 +44,8 @@ def make(folder, config):
     block |= {name: torch.ones(held.shape, dtype=kind) for name, held in architecture.layouts[0].tensors.items()}
     for index in range(architecture.num_layers):
         save_shard(
-            {f"{architecture.block_name(index)}.{name}": own for name, own in block.items()}, folder / files[index]
+            {f"{architecture.block_name(index)}.{name}": tensor for name, tensor in block.items()},
+            folder / files[index],
         )
     outer = {
         name: torch.randn(shape, dtype=kind)

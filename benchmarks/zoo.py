@@ -16,7 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def download(model=MODEL):
-    return Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model.safetensors", "merges.txt"]))
 
 
 def margins(report):
@@ -26,10 +26,10 @@ def margins(report):
         if value is not None and not key.startswith(("top1", "perplexity_")):
             figures[key] = (min if key.endswith("kept") else max)(value, figures.get(key, value))
     if modules := report.modules:
-        figures["module_error"] = max(own["error"] / own["predicted"] for own in modules)
-        figures["channel_error"] = max(own["worst_channel"] for own in modules)
-        figures["gain_error"] = max(abs(own["gain"] - 1) for own in modules)
-        figures["offset"] = max(abs(own["offset"]) for own in modules)
+        figures["module_error"] = max(module["error"] / module["predicted"] for module in modules)
+        figures["channel_error"] = max(module["worst_channel"] for module in modules)
+        figures["gain_error"] = max(abs(module["gain"] - 1) for module in modules)
+        figures["offset"] = max(abs(module["offset"]) for module in modules)
     return " ".join(f"{key}={value:.3g}" for key, value in figures.items())
 
 

@@ -32,8 +32,10 @@ def main(words):
             outcome = "no fault in this format"
         else:
             rewrites = report.repair["rewrites"]
-            headrooms = [own["headroom_after"] for own in rewrites if "headroom_after" in own]
-            outcome = f"repaired  KL {report.repair['kl']:.1e}  {'+'.join(sorted({own['kind'] for own in rewrites}))}"
+            headrooms = [rewrite["headroom_after"] for rewrite in rewrites if "headroom_after" in rewrite]
+            outcome = (
+                f"repaired  KL {report.repair['kl']:.1e}  {'+'.join(sorted({rewrite['kind'] for rewrite in rewrites}))}"
+            )
             outcome += f"  headroom {min(headrooms):.1f}" if headrooms else ""
         print(f"{case.name:34}{format:20}{outcome}", flush=True)
     return int(failures > 0)

@@ -150,8 +150,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def batch(self):
         objects = json.loads(self.body)["objects"]
-        for own in (own for own in objects if own["oid"] not in self.server.large):
-            own["actions"] = {"upload": {"href": f"{self.server.url}/storage/{own['oid']}?{SIGNATURE}"}}
+        for blob in (blob for blob in objects if blob["oid"] not in self.server.large):
+            blob["actions"] = {"upload": {"href": f"{self.server.url}/storage/{blob['oid']}?{SIGNATURE}"}}
         return {"objects": objects}
 
     def store(self, oid):

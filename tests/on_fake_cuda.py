@@ -140,7 +140,7 @@ def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_b
     assert tight.report.files == roomy.report.files
     assert (block["uploaded"] + block["downloaded"]) // activations == 14
     assert block["pageable up"] + block["pageable down"] < activations and block["syncs"] <= 50
-    moved = sum(own["uploaded"] + own["downloaded"] for own in counted.stages.values())
+    moved = sum(counts["uploaded"] + counts["downloaded"] for counts in counted.stages.values())
     assert plan.transfer_bytes == pytest.approx(moved, rel=0.1)
 
 

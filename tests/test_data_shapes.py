@@ -191,7 +191,7 @@ def test_each_sample_starts_with_one_bos(with_bos, tmp_path):
     windows = load(book, tokenizer, samples=999, length=16).sequences
     assert [token for window in windows for token in window[1:]] == tokenizer.encode(text, special_tokens=False)
     probes, _ = user_probes(tokenizer, StoredModel(with_bos).architecture, GateSettings(text=str(book)))
-    sequences += windows + load(book, tokenizer, length=16, shuffle=True).sequences + [own.tokens for own in probes]
+    sequences += windows + load(book, tokenizer, length=16, shuffle=True).sequences + [probe.tokens for probe in probes]
     assert len(probes) > 1 and all(tokens[0] == 0 and 0 not in tokens[1:] for tokens in sequences)
 
 

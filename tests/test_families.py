@@ -87,7 +87,12 @@ def test_awq_folds_its_factors_without_changing_the_function(sources, tmp_path, 
         ("phi3", "inner", "compressed-tensors", [("qkv_proj", slice(192, None), 2**15), ("o_proj", ..., 2**-15)]),
         ("granitemoe", "inner", None, [("input_linear", (1, slice(128, None)), 2**15), ("output_linear", 1, 2**-15)]),
         ("qwen3", "scores", None, [("k_norm", ..., 2**14), ("q_norm", ..., 2**-14)]),
-        ("mixtral", "norm", None, [("post_att", ..., 2**14), *((own, ..., 2**-14) for own in ("w1", "w3", "gate"))]),
+        (
+            "mixtral",
+            "norm",
+            None,
+            [("post_att", ..., 2**14), *((reader, ..., 2**-14) for reader in ("w1", "w3", "gate"))],
+        ),
     ],
 )
 def test_a_hot_channel_is_cured_wherever_the_family_stores_it(sources, tmp_path, family, kind, format, changes):
@@ -154,7 +159,9 @@ def test_an_overflow_in_one_expert_is_placed_there(sources, tmp_path):
     with edit_tensors(hot := copy_model(sources("qwen3_moe"), tmp_path / "hot")) as tensors:
         tensors["model.layers.1.mlp.experts.2.up_proj.weight"] *= 2**16
     report = validate(hot, tmp_path / "out", *SHORT, "validate.tp=[1,2]", "validate.dtypes=[fp16]").report
-    found = {(own.module.rpartition(".")[0], own.tp) for own in report.rejections if own.check == "overflow"}
+    found = {
+        (finding.module.rpartition(".")[0], finding.tp) for finding in report.rejections if finding.check == "overflow"
+    }
     assert found == {("model.layers.1.mlp.experts.2", 1), ("model.layers.1.mlp.experts.2", 2)}
 
 

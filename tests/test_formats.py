@@ -78,7 +78,7 @@ def test_the_checkpoint_keeps_what_the_source_had(tmp_path, dtype):
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         assert (folder / name).read_bytes() == (source / name).read_bytes()
     assert not list(folder.glob("*.py"))
-    before, after = (json.loads((own / "config.json").read_text()) for own in (source, folder))
+    before, after = (json.loads((path / "config.json").read_text()) for path in (source, folder))
     assert before.items() <= after.items()
     tensors = load_tensors(folder)
     for name, tensor in load_tensors(source).items():

@@ -62,7 +62,7 @@ def test_random_weights_pass_only_with_the_waiver(qwen, tmp_path):
     result = validate(qwen, tmp_path, RANDOM_WEIGHTS)
     assert result.accepted
     assert {"validate.language=false", "no comparable validate.source was given"} <= {
-        own["why"] for own in result.report.unchecked
+        gap["why"] for gap in result.report.unchecked
     }
 
 
@@ -169,9 +169,9 @@ def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatc
     scripts = spy(monkeypatch, matrix, "TeacherForcedBatch")
     healthy, report, expected = Healthy(trained), validate(trained, tmp_path).report, {}
     ((probes, answers),) = scripts
-    sequences = {(*own.tokens[own.padding :], *answer[:-1]) for own in probes for answer in answers[own.name]}
+    sequences = {(*probe.tokens[probe.padding :], *answer[:-1]) for probe in probes for answer in answers[probe.name]}
     # A padding token sees only itself.
-    for tokens in sequences | {own.tokens[:1] for own in probes if own.padding}:
+    for tokens in sequences | {probe.tokens[:1] for probe in probes if probe.padding}:
         for module, (_, output) in healthy.activations_on(tokens).items():
             expected[module] = max(float(output.abs().max()), expected.get(module, 0))
     peaks = {entry["module"]: entry["peak"] for entry in report.ranges if entry["place"] == "output"}
@@ -180,14 +180,14 @@ def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatc
 
 def test_thin_headroom_warns_and_a_setting_makes_it_reject(trained, tmp_path):
     stream = [
-        own["peak"] for own in validate(trained, tmp_path / "out").report.ranges if own["place"] == "residual sum"
+        row["peak"] for row in validate(trained, tmp_path / "out").report.ranges if row["place"] == "residual sum"
     ]
     scale_residual(folder := copy_model(trained, tmp_path / "model"), 65_504 / max(stream) / 1.5)
     result = validate(folder, tmp_path / "out")
     assert result.accepted and "headroom" in messages(result.report.warnings)
-    assert {own.check for own in validate(folder, tmp_path / "out", "validate.min_headroom=2").report.rejections} == {
-        "range"
-    }
+    assert {
+        finding.check for finding in validate(folder, tmp_path / "out", "validate.min_headroom=2").report.rejections
+    } == {"range"}
 
 
 def test_the_exllama_sum_matches_a_plain_loop():
@@ -222,7 +222,9 @@ def test_large_attention_scores_warn(qwen, tmp_path):
         for name in ("q_proj", "k_proj"):
             tensors[f"model.layers.1.self_attn.{name}.bias"][15] = 300
     warnings = validate(folder, tmp_path / "out", RANDOM_WEIGHTS).report.warnings
-    assert [own.module for own in warnings if "eager attention" in own.message] == ["model.layers.1.self_attn"]
+    assert [warning.module for warning in warnings if "eager attention" in warning.message] == [
+        "model.layers.1.self_attn"
+    ]
 
 
 def test_held_out_text_is_scored_as_transformers_scores_it(rounded, trained, tmp_path):

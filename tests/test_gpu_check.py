@@ -29,13 +29,15 @@ def test_a_stage_that_hangs_or_crashes_keeps_its_figures_and_stops_no_other(tmp_
     assert gpu_check.main([str(tmp_path / "out")]) == 1
     assert gpu_check.main([str(tmp_path / "out"), "--only", "works"]) == 0
     found = records(tmp_path / "out")
-    assert [own["status"] for own in found] == ["failed", "failed", "ok", "ok"] and "deadline" in found[0]["error"]
-    children = [psutil.Process(own["child"]) for own in found if psutil.pid_exists(own["child"])]
+    assert [record["status"] for record in found] == ["failed", "failed", "ok", "ok"] and "deadline" in found[0][
+        "error"
+    ]
+    children = [psutil.Process(record["child"]) for record in found if psutil.pid_exists(record["child"])]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=1)[1])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_nothing_is_ok(tmp_path):
     assert gpu_check.main([str(tmp_path)]) == 1
-    assert [own["status"] for own in records(tmp_path)] == ["failed", *["skipped"] * 5]
+    assert [record["status"] for record in records(tmp_path)] == ["failed", *["skipped"] * 5]
     assert "There is no GPU" in records(tmp_path)[0]["error"]

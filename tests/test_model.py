@@ -104,7 +104,11 @@ def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed, monkeypatc
 def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
     architecture = Architecture(QWEN_72B | {"intermediate_size": width})
     schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
-    found = [tp for tp in (1, 2, 4, 8) if any(own.decisive for own in objections(architecture, schemes, engine, tp))]
+    found = [
+        tp
+        for tp in (1, 2, 4, 8)
+        if any(objection.decisive for objection in objections(architecture, schemes, engine, tp))
+    ]
     assert found == refused
 
 
@@ -124,5 +128,5 @@ def test_lanes_decode_as_single_sequences_do_with_the_cache_in_memory_or_in_a_fi
     with runner.holding([cache], batch_size=3):
         finals = [runner.forward([Span(1, position, cache)], tokens[:, position, None]) for position in range(12)]
     assert (cache.spill is None) == bool(keep_bytes)
-    expected = torch.stack([their_logits(qwen, own.tolist()) for own in tokens])
+    expected = torch.stack([their_logits(qwen, row.tolist()) for row in tokens])
     torch.testing.assert_close(torch.stack([*map(runner.logits, finals)], dim=1), expected, atol=1e-4, rtol=0)

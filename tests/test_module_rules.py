@@ -20,9 +20,9 @@ def test_exceptions_reach_the_file_and_transformers_reads_them(qwen, tmp_path, m
     result = quantize(qwen, tmp_path, f"method={method}", *MIXED, *GATE)
     assert result.accepted, result.report.rejections
     found = {
-        name.removeprefix("model.layers."): (own.bits, own.group_size)
-        for name, own in StoredModel(result.weights).schemes.items()
-        if (own.bits, own.group_size) != (4, 32)
+        name.removeprefix("model.layers."): (scheme.bits, scheme.group_size)
+        for name, scheme in StoredModel(result.weights).schemes.items()
+        if (scheme.bits, scheme.group_size) != (4, 32)
     }
     assert found == {f"{layer}.self_attn.{name}_proj": (8, 32) for layer in (0, 1) for name in "qkv"} | {
         f"1.mlp.{name}_proj": (4, 64) for name in ("gate", "up", "down")
@@ -46,7 +46,7 @@ def test_gptq_exceptions_name_the_fused_module_or_vllm_rejects(qwen, tmp_path):
     rules = json.loads((folder / "config.json").read_text())["quantization_config"]["dynamic"]
     assert [rules[key]["bits"] for key in rules if re.match(key[2:], "model.layers.1.self_attn.qkv_proj")] == [8]
     with edit_json(edited := copy_model(folder, tmp_path / "edited")) as config:
-        config["quantization_config"]["dynamic"] = {key: own for key, own in rules.items() if "qkv" not in key}
+        config["quantization_config"]["dynamic"] = {key: rule for key, rule in rules.items() if "qkv" not in key}
     report = validate(edited, tmp_path / "judged", "validate.language=false").report
     assert "only under the fused module's name" in messages(report.rejections)
 
@@ -94,7 +94,7 @@ def test_the_ranking_finds_a_module_that_rounds_badly(qwen, tmp_path):
     assert "model.layers.1.mlp.down_proj" in (plain.folder / "report/report.html").read_text()
     spared = quantize(source, tmp_path / "spared", "effort=fast", f"modules.skip=[{ranking[0]['modules'][0]}]")
     tokens = some_tokens()
-    before, after = (kl(their_logits(source, tokens), our_logits(own.weights, tokens)) for own in (plain, spared))
+    before, after = (kl(their_logits(source, tokens), our_logits(run.weights, tokens)) for run in (plain, spared))
     assert after < before / 2
 
 

@@ -51,8 +51,8 @@ def accepted(trained, tmp_path_factory):
     (source / "README.md").write_text("---\nlicense: mit\n---\n")
     (work / "own.txt").write_text(f"The {MARKER} was here.\n")
     (work / "data.txt").write_text(f"Warm air rises, and {MARKER} carries water from the sea. " * 100)
-    own = [f"validate.prompts={work}/own.txt", f"validate.text={work}/own.txt", f"calibration.data={work}/data.txt"]
-    result = quantize(source, work / "run", "bits=8", "validate.enabled=true", *own)
+    private = [f"validate.prompts={work}/own.txt", f"validate.text={work}/own.txt", f"calibration.data={work}/data.txt"]
+    result = quantize(source, work / "run", "bits=8", "validate.enabled=true", *private)
     assert result.accepted, result.report.rejections
     return result.folder
 
@@ -323,5 +323,5 @@ def test_xets_errors_are_retried_or_explained_and_never_quoted(hub, run, capsys,
 
 
 def test_a_repository_with_sha256_objects_is_read_back(hub, run, monkeypatch):
-    monkeypatch.setattr(hub_server, "blob_id", lambda own: hashlib.sha256(b"blob %d\0" % len(own) + own).hexdigest())
+    monkeypatch.setattr(hub_server, "blob_id", lambda data: hashlib.sha256(b"blob %d\0" % len(data) + data).hexdigest())
     assert push(run) == 0

@@ -18,7 +18,7 @@ def test_the_shipped_recipes_say_what_they_promise():
     large = recipes["qwen72b-g32"]
     assert (large.model, large.method, large.bits, large.group_size) == ("Qwen/Qwen2.5-72B-Instruct", "gptq", 4, 32)
     assert (large.desc_act, large.damp, max(large.validate.lengths)) == (True, 0.01, 20_000)
-    assert all(own.calibration.shuffle == (own.calibration.data != "self") for own in recipes.values())
+    assert all(recipe.calibration.shuffle == (recipe.calibration.data != "self") for recipe in recipes.values())
 
 
 @pytest.mark.parametrize(

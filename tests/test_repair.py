@@ -51,7 +51,7 @@ def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path)
     assert result.accepted, result.report.rejections
     assert result.report.repair["rejected_before"] and result.report.repair["kl"] <= 1e-4
     # The plan aims at 4, but a repaired model goes on to write tokens that the plan never saw.
-    assert all(own.get("headroom_after", 4) >= 3.5 for own in result.report.repair["rewrites"])
+    assert all(rewrite.get("headroom_after", 4) >= 3.5 for rewrite in result.report.repair["rewrites"])
     assert kl(our_logits(checkpoint, some_tokens()), our_logits(result.weights, some_tokens())) < 1e-6
     assert contents(checkpoint) == before and "LoRA" in messages(result.report.warnings)
 

@@ -121,21 +121,22 @@ def test_the_printed_command_takes_a_rejected_candidate_to_its_place(models, run
 
 @pytest.mark.parametrize("name", ["quantize", "repair", "validate"])
 @pytest.mark.parametrize(
-    "own", ["report/report.html", "report/report.json", "rejected/config.json", "checkpoint/config.json", ".partial/a"]
+    "theirs",
+    ["report/report.html", "report/report.json", "rejected/config.json", "checkpoint/config.json", ".partial/a"],
 )
-def test_a_users_own_file_is_never_touched(models, tmp_path, name, own):
-    (tmp_path / own).parent.mkdir()
-    (tmp_path / own).write_text('{"mine": "<!DOCTYPE html>"}')
+def test_a_users_own_file_is_never_touched(models, tmp_path, name, theirs):
+    (tmp_path / theirs).parent.mkdir()
+    (tmp_path / theirs).write_text('{"mine": "<!DOCTYPE html>"}')
     before = contents(tmp_path)
     with pytest.raises(api.BadInput, match=r"did not write it|folder of a `quantize`"):
         command(name, models / "healthy", tmp_path, *["overwrite=true"] * (name != "validate"))
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("own", ["rejected/config.json", "candidate/report/report.json"])
-def test_a_users_folder_beside_our_weights_is_never_touched(models, run, own):
-    (run / own).parent.mkdir(parents=True)
-    (run / own).write_text("mine")
+@pytest.mark.parametrize("theirs", ["rejected/config.json", "candidate/report/report.json"])
+def test_a_users_folder_beside_our_weights_is_never_touched(models, run, theirs):
+    (run / theirs).parent.mkdir(parents=True)
+    (run / theirs).write_text("mine")
     before = contents(run)
     with pytest.raises(api.BadInput, match="is in the way"):
         command("quantize", models / "healthy", run, "overwrite=true")

@@ -76,8 +76,8 @@ def test_a_quiet_module_stays_recognisable_to_the_gate(qwen, tmp_path):
 def test_statistics_match_float64_sums():
     x, _ = layer(inputs=50)
     statistics, weights = InputStatistics("module", 50, x.device), torch.rand(1000, 1)
-    for part, own in zip(x.split(300), weights.split(300), strict=True):
-        statistics.add(part, token_weights=own)
+    for part, part_weights in zip(x.split(300), weights.split(300), strict=True):
+        statistics.add(part, token_weights=part_weights)
     torch.testing.assert_close(
         statistics.finish()[0].double(), (x * weights).double().T @ x.double(), rtol=1e-4, atol=1e-2
     )

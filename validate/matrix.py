@@ -113,6 +113,8 @@ class Matrix:
                 by_cell[cell].append(result)
             references.note_head_peaks([*scored, plain])
             in_fp32.append(plain)
+            # Small readings that outlive large logits fragment the heap.
+            release_memory()
             advance(1)
         return by_cell, in_fp32
 

@@ -42,7 +42,7 @@ def _on_meta(func, args, kwargs):
     if key not in _results:
         args, kwargs = tree_map_only(
             torch.Tensor,
-            lambda own: torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device="meta"),
+            lambda like: torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta"),
             (args, kwargs),
         )
         _results[key] = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
@@ -57,12 +57,12 @@ def run(func, args, kwargs, given, written):
     large = is_large(given)
     if written:
         return (written[0] if len(written) == 1 else tuple(written)) if large else func(*args, **kwargs)
-    if op in NEEDS_VALUES or (op is aten.index and any(own.dtype == torch.bool for own in given[1:])):
+    if op in NEEDS_VALUES or (op is aten.index and any(index.dtype == torch.bool for index in given[1:])):
         if not large:
             return func(*args, **kwargs)
         nothing = {aten.nonzero: torch.zeros(0, given[0].ndim, dtype=torch.long), aten.index: given[0].new_zeros(0)}
         return True if op is aten.equal else nothing[op]
-    if any(own.is_meta for own in given) or kwargs.get("device") == torch.device("meta"):
+    if any(tensor.is_meta for tensor in given) or kwargs.get("device") == torch.device("meta"):
         return func(*args, **kwargs)
     shaped = _on_meta(func, args, kwargs)
     if not (large or is_large(tensors_in([shaped]))):

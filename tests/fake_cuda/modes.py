@@ -83,7 +83,11 @@ def move(tensor, gpu, dtype=None, copy=False, non_blocking=False):
 @cache
 def _written_arguments(func):
     arguments = enumerate(func._schema.arguments)
-    return [(number, own.name) for number, own in arguments if own.alias_info and own.alias_info.is_write]
+    return [
+        (number, argument.name)
+        for number, argument in arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 def _uses_tf32():
@@ -116,7 +120,11 @@ class Rules(TorchDispatchMode):
             result = hollow.run(func, args, kwargs, given, written)
             if is_kernel or op in SYNCING:
                 queue(given, written, HOST)
-                count("host bytes", sum(own.nbytes for own in tensors_in([result]) if not own.is_meta), by_site=True)
+                count(
+                    "host bytes",
+                    sum(tensor.nbytes for tensor in tensors_in([result]) if not tensor.is_meta),
+                    by_site=True,
+                )
             return result
         on_host = [tensor for tensor in given if gpu_of(tensor) is None]
         if op is aten.copy_ and on_host and (gpu_of(args[0]) is None or args[1].ndim):
@@ -153,7 +161,7 @@ class Rules(TorchDispatchMode):
                     thread.stream.synchronize()
             on_host = [tensor for tensor in on_host if tensor.ndim and not any(tensor is index for index in indices)]
         elif torch.Tag.pointwise in func.tags or op in TAKES_HOST_SCALAR or op is aten.copy_:
-            on_host = [tensor for tensor in on_host if tensor.ndim or any(tensor is own for own in written)]
+            on_host = [tensor for tensor in on_host if tensor.ndim or any(tensor is target for target in written)]
         if on_host or len(gpus) > 1:
             raise RuntimeError(f"Expected all tensors to be on the same device: {func} in {site()}")
         if kwargs.get("generator") is not None:
@@ -189,7 +197,7 @@ def attention(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=False)
     if len(set(map(gpu_of, given))) > 1 or len({q.dtype, k.dtype, v.dtype}) > 1:
         raise RuntimeError(f"Attention got mixed devices or dtypes, in {site()}")
     is_wide, is_grouped = q.dtype == torch.float32, q.shape[1] != k.shape[1]
-    is_aligned = q.ndim == 4 and all(own.stride(-1) == 1 for own in (q, k, v)) and q.shape[-1] * q.itemsize % 16 == 0
+    is_aligned = q.ndim == 4 and all(part.stride(-1) == 1 for part in (q, k, v)) and q.shape[-1] * q.itemsize % 16 == 0
     has_dtype = q.dtype != torch.bfloat16 or tuple(settings.capability) >= (8, 0)
     if not (is_aligned and has_dtype) or (is_grouped and (is_wide or mask is not None)):
         raise RuntimeError(f"Attention has no fused kernel, and would hold all scores or fail, in {site()}")

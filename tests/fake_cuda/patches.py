@@ -104,7 +104,7 @@ def _patch_collectives():
         def call(*args, **kwargs):
             given, is_nccl = list(tensors_in(args)), backends[-1] == "nccl"
             if set(map(gpu_of, given)) != {thread.gpu if is_nccl else None} or not all(
-                own.is_contiguous() for own in given
+                tensor.is_contiguous() for tensor in given
             ):
                 raise RuntimeError(f"{collective.__name__} got the wrong device or layout, in {site()}")
             queue([], given, None if is_nccl else HOST)
