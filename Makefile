@@ -7,10 +7,12 @@ TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 OLDEST := .venv-oldest
+PYTEST := $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py)
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-types test-oldest
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -36,12 +38,10 @@ lint: install
 	$(VENV)/bin/lint-imports --no-cache
 
 test: install
-	@set -f; $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	@set -f; $(PYTEST) $(ARGS)
 
-TYPE_TESTS := --numprocesses auto --maxprocesses 4 --dist worksteal $(addprefix tests/test_,any_model.py entries.py towers.py model.py)
-
-test-types: install
-	@set -f; $(VENV)/bin/pytest -m sweep $(TYPE_TESTS) $(ARGS)
+test-slow: install
+	@set -f; $(PYTEST) -m slow $(ARGS)
 
 # vLLM pins an older transformers than we test. That, and what it needs, come from this folder.
 $(OLDEST)/.installed: $(VENV)/.installed
@@ -49,7 +49,7 @@ $(OLDEST)/.installed: $(VENV)/.installed
 	@touch $@
 
 test-oldest: $(OLDEST)/.installed
-	@set -f; PYTHONPATH=$(abspath $(OLDEST)) $(VENV)/bin/pytest --disable-plugin-autoload -p xdist -m "" $(TYPE_TESTS) $(ARGS)
+	@set -f; PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --disable-plugin-autoload -p xdist -m "" $(TYPE_TESTS) $(ARGS)
 
 # Other tools patch libraries on import and pin their own versions, so each gets an environment of its own.
 define make-environment

@@ -52,9 +52,9 @@ FAMILY_SIZES = {
 }
 
 
-def mostly_swept(model_types, *quick):
-    """`make test` runs the `quick` ones, and `make test-types` the rest."""
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in model_types]
+def mostly_slow(model_types, *quick):
+    """`make test` runs the `quick` ones, and `make test-slow` the rest."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in model_types]
 
 
 def make_tokenizer():

@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import fake_cuda
 
 
+@pytest.mark.slow
 def test_the_gpu_path_keeps_its_budgets_on_the_stand_in():
     tests = Path(__file__).with_name("on_fake_cuda.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", tests]

@@ -11,7 +11,7 @@ from quantgate.model.stored import StoredModel
 from quantgate.validate.static.weights import WeightComparison
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import SMALL_JOB, kl, mostly_swept, our_logits, quantize, some_tokens, their_logits
+from helpers import SMALL_JOB, kl, mostly_slow, our_logits, quantize, some_tokens, their_logits
 from tiny_types import auto_class
 
 ENTRIES = (
@@ -29,7 +29,7 @@ def repair(folder, source, output):
     return result
 
 
-@pytest.mark.parametrize("model_type", mostly_swept(ENTRIES, "gemma4", "qwen3_5_moe", "deepseek_v3"))
+@pytest.mark.parametrize("model_type", mostly_slow(ENTRIES, "gemma4", "qwen3_5_moe", "deepseek_v3"))
 def test_awq_moves_factors_that_cancel_and_that_the_audit_undoes(current, tmp_path, model_type):
     source = current(model_type)
     weights = quantize(source, tmp_path, "method=awq", "bits=8", "effort=fast", *SMALL_JOB).weights
@@ -42,7 +42,7 @@ def test_awq_moves_factors_that_cancel_and_that_the_audit_undoes(current, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "model_type", mostly_swept(["qwen3_5", "gemma4", "deepseek_v3", "granitemoehybrid", "gpt_oss"], "qwen3_5")
+    "model_type", mostly_slow(["qwen3_5", "gemma4", "deepseek_v3", "granitemoehybrid", "gpt_oss"], "qwen3_5")
 )
 def test_no_tensor_escapes_the_comparison_with_the_source(current, model_type, monkeypatch):
     source, model = StoredModel(current(model_type)), StoredModel(current(model_type))
@@ -75,7 +75,7 @@ def test_no_tensor_escapes_the_comparison_with_the_source(current, model_type, m
         ("gemma4", "inner", {"mlp.up_proj": 2**15, "mlp.down_proj": 2**-15}),
     ],
 )
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_hot_channels_are_cured_exactly(current, tmp_path, model_type, kind, changes):
     with edit_tensors(hot := copy_model(source := current(model_type), tmp_path / "hot")) as tensors:
         for part, factor in changes.items():
@@ -146,7 +146,7 @@ def heat(folder, factor):
 
 @pytest.mark.parametrize(
     "model_type",
-    mostly_swept(["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"], "gemma3", "qwen3_5"),
+    mostly_slow(["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"], "gemma3", "qwen3_5"),
 )
 def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, tmp_path, model_type):
     hot = heat(copy_model(current(model_type), tmp_path / "hot"), 2**15)
@@ -158,7 +158,7 @@ def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, t
         assert (before - after).norm() < 1e-2 * before.norm()
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 def test_a_wrapped_text_model_is_padded(current, tmp_path):
     gate = ("validate.enabled=true", *FP16, "validate.tp=[4]", "repair.enabled=true", *SMALL_JOB)
     result = quantize(current("qwen3_5"), tmp_path, "group_size=128", "modules.skip=[o_proj,out_proj]", *gate)

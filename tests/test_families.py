@@ -10,6 +10,7 @@ from helpers import (
     FAMILY_SIZES,
     kl,
     messages,
+    mostly_slow,
     our_logits,
     quantize,
     save_random_model,
@@ -54,7 +55,7 @@ def heat(source, target, factor):
     return target
 
 
-@pytest.mark.parametrize("family", FAMILY_SIZES)
+@pytest.mark.parametrize("family", mostly_slow(FAMILY_SIZES, "llama", "qwen2_moe", "gemma3_text", "phi3"))
 def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(sources, tmp_path, family):
     hot = heat(sources(family), tmp_path / "hot", 2**16)
     gate = ("validate.enabled=true", "validate.tp=[2]", "validate.dtypes=[fp16]", "repair.enabled=true", *SHORT)

@@ -102,7 +102,7 @@ def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed, monkeypatc
     ],
 )
 def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
-    architecture = Architecture(QWEN_72B | {"intermediate_size": width})
+    architecture = Architecture(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
     schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
     found = [
         tp

@@ -167,6 +167,7 @@ def test_a_suite_reads_alike_as_windows_saves_it(tmp_path):
     assert load_suite(str(path))[1] == entries and len(entries) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_through_a_launcher_gets_a_folder_for_each_job_and_one_table(trained, tmp_path, capsys):
     launcher = ["hydra/launcher=submitit_local", "hydra.launcher.timeout_min=5"]
     fixed = [f"model={trained}", "method=rtn", f"output={tmp_path}/sweep é", *QUICK, *launcher]

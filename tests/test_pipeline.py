@@ -117,6 +117,7 @@ def test_help_imports_nothing_heavy():
     assert not any(library in run.stderr for library in ("torch", "transformers", "hydra"))
 
 
+@pytest.mark.slow
 def test_the_whole_pipeline_runs_on_the_triton_kernels(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 16}
     source = save_random_model(tmp_path / "source", **sizes)
@@ -151,7 +152,7 @@ def _connected_ranks(process):
     [
         ("rank", signal.SIGKILL, 3, "killed by signal 9"),
         ("rank", signal.SIGSTOP, 3, "hangs"),
-        ("parent", signal.SIGKILL, -9, ""),
+        pytest.param("parent", signal.SIGKILL, -9, "", marks=pytest.mark.slow),
     ],
 )
 def test_a_dead_or_hung_rank_fails_the_run_and_none_is_left(tmp_path, victim, sent, code, says):
@@ -189,6 +190,7 @@ def test_a_wheel_holds_every_file_of_the_package(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_ranks_that_are_started_anew_give_what_forked_ones_do(rounded, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     overrides = ("validate.tp=[2]", "validate.dtypes=[fp16]", "validate.lengths=[64]")

@@ -17,6 +17,7 @@ def test_the_sizes_are_those_of_the_files(qwen, tmp_path, overrides):
     assert [plan.source_bytes, plan.output_bytes] == pytest.approx(sizes, rel=1e-3) and not plan.shortages
 
 
+@pytest.mark.slow
 def test_a_72b_model_is_planned_and_refused_from_its_config(qwen, tmp_path, capsys, monkeypatch):
     with edit_json(source := copy_model(qwen, tmp_path / "source")) as config:
         config |= {"hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64, "vocab_size": 152064}

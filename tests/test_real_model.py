@@ -1,8 +1,11 @@
+import pytest
+
 from editing import copy_model, scale_residual
 from helpers import quantize
 from zoo import download
 
 
+@pytest.mark.slow
 def test_smollm2_with_a_fourfold_residual_fails_in_fp16_alone(tmp_path):
     scale_residual(source := copy_model(download(), tmp_path / "x4"), 4)
     gate = ("validate.enabled=true", "validate.tp=[1,2]", "validate.lengths=[64]")

@@ -188,7 +188,7 @@ def test_padding_keeps_the_function(tmp_path, format, heads, kv_heads):
 )
 def test_the_least_padding_is_chosen(config, group_size, tps, always, expected):
     keys = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    architecture = Architecture(dict(zip(keys, config, strict=True)))
+    architecture = Architecture(dict(zip(keys, config, strict=True), num_hidden_layers=2))
     schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
     assert padded_sizes(architecture, schemes, ["vllm"], tps, always) == expected
 

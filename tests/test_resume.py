@@ -122,6 +122,7 @@ def test_a_full_disk_exits_3_and_the_same_command_goes_on(deep, tmp_path, capsys
     assert hash_files(tmp_path / "run/unvalidated") == hash_files(tmp_path / "whole/unvalidated")
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_rename_loses_nothing_and_leaves_no_unjudged_checkpoint(tmp_path):
     source = save_random_model(tmp_path / "source", num_hidden_layers=1, max_position_embeddings=16)
     scale_residual(source, 2**16)
@@ -172,6 +173,7 @@ def _free_port():
 
 
 @pytest.mark.parametrize(("family", "method"), [("qwen2", "gptq"), ("mixtral", "awq")])
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_match_one(tmp_path, family, method):
     source = save_random_model(tmp_path / "source", family, **FAMILY_SIZES[family], max_position_embeddings=64)
     overrides = [f"method={method}", "calibration.samples=40", "calibration.length=64"]

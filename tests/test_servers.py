@@ -74,6 +74,7 @@ def rewritten(**fields):
     return damage
 
 
+@pytest.mark.slow
 def test_validate_serve_starts_and_stops_a_real_server(trained, tmp_path):
     result = validate(trained, tmp_path, f"validate.serve={SERVE}", "validate.dtypes=[bf16]")
     assert result.accepted, result.report.rejections

@@ -33,7 +33,8 @@ class MockLinear(nn.Module):
         self.called = True
         if self.fixed is not None:
             return self.fixed.clone()
-        return torch.addcmul(x[..., self.picks[0]] * self.factors[0], x[..., self.picks[1]], self.factors[1])
+        first, second = (x.reshape(-1, self.inputs).index_select(1, picks) for picks in self.picks)
+        return first.mul_(self.factors[0]).addcmul_(second, self.factors[1]).view(*x.shape[:-1], self.outputs)
 
 
 class MockExperts(MockLinear):
