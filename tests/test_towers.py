@@ -10,7 +10,9 @@ from quantgate.model.architecture import Architecture
 from quantgate.quantize.schemes import quantization_config
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import messages, quantize, validate
+from helpers import messages, our_logits, quantize, some_tokens, their_logits, validate
+from shrinking import tiny_model
+from tiny_types import save
 
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]")
 MTP = {"qwen3_5": "mtp.layers.0.mlp.up_proj.weight", "glm4_moe": "model.layers.3.eh_proj.weight"}
@@ -46,6 +48,11 @@ def test_towers_mtp_and_processors_pass_through_and_no_code_is_named(current, tm
     assert "auto_map" not in config and all(
         part in listed for part in (("visual", "mtp") if model_type == "qwen3_5" else ("layers.3",))
     )
+
+
+def test_a_wrapper_that_takes_its_device_from_its_first_parameter_runs(tmp_path):
+    folder, tokens = save(tiny_model("idefics3"), tmp_path), some_tokens(24)
+    torch.testing.assert_close(our_logits(folder, tokens), their_logits(folder, tokens), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3"])

@@ -119,13 +119,21 @@ class _Turn:
     tokens: tuple[Tensor, Tensor] | None = None
 
 
-class _BlockStandIn(nn.Module):
-    def __init__(self, template: nn.Module, index: int, turn: _Turn) -> None:
+class _StandIn(nn.Module):
+    """It has its template's attributes but not its parameters, since a model takes its device from its first."""
+
+    def __init__(self, template: nn.Module) -> None:
         super().__init__()
-        vars(self).update(_template=template, _index=index, _turn=turn)
+        vars(self).update(_template=template)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_template"], name)
+
+
+class _BlockStandIn(_StandIn):
+    def __init__(self, template: nn.Module, index: int, turn: _Turn) -> None:
+        super().__init__(template)
+        vars(self).update(_index=index, _turn=turn)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")
@@ -188,7 +196,7 @@ class Forward:
         tables = [f"{path}.weight" for path in skeleton.token_tables]
         stand_ins = [_BlockStandIn(block, index, self._turn) for index, block in enumerate(skeleton.blocks)]
         replacements = {
-            **{path: skeleton.model.get_submodule(path) for path in skeleton.towers},
+            **{path: _StandIn(skeleton.model.get_submodule(path)) for path in skeleton.towers},
             **linears,
             skeleton.blocks_path: nn.ModuleList(stand_ins),
             skeleton.head_path: _HeadStandIn(self._turn, torch.empty(0, dtype=dtype, device=device)),
