@@ -52,13 +52,14 @@ def error_of(found, wanted):
     return float((found - wanted).norm() / wanted.norm())
 
 
-def typical_error(found, wanted):
-    """The median leaves out the few tokens that rounding sends to another expert."""
-    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
-
-
 def quantize(source, output, *overrides):
     return api.quantize("smollm2-135m-g32", [f"model={source}", f"output={output}", *JOB, *overrides])
+
+
+def error_at_8_bits(source, work, wanted, method):
+    """The median leaves out the few tokens that rounding sends to another expert."""
+    found = our_logits(quantize(source, work / method, f"method={method}", "bits=8", "validate.enabled=false").weights)
+    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
 
 
 def check(model_type, work):
@@ -79,8 +80,9 @@ def check(model_type, work):
         if not (error := error_of(our_logits(source), wanted)) <= TOLERANCE:
             return FAILED, f"the logits are off by {error:.2g}"
         # At 8 bits, a solver that is given the wrong activations stands out from rounding.
-        fine = quantize(source, work / "fine", "bits=8", "validate.enabled=false")
-        if not (error := typical_error(our_logits(fine.weights), wanted)) <= FINE_TOLERANCE:
+        # Plain rounding shows how much a model magnifies, as one with unscaled attention does.
+        error = error_at_8_bits(source, work, wanted, "gptq")
+        if not (error <= FINE_TOLERANCE or error <= 2 * error_at_8_bits(source, work, wanted, "rtn")):
             return FAILED, f"at 8 bits, the logits are off by {error:.2g}"
         result = quantize(source, work / "run")
     except api.BadInput as refusal:
