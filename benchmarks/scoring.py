@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -44,7 +45,6 @@ class Scorer:
             "code": tokenized(tokenizer, argparse.__file__, WINDOWS["code"]),
             "chat": windows(self._chats(tokenizer), WINDOWS["chat"]),
         }
-        self.wanted = {kind: list(map(self._predict, text)) for kind, text in self.texts.items()}
 
     def _chats(self, tokenizer):
         """Conversations that the source model wrote, end to end."""
@@ -56,24 +56,22 @@ class Scorer:
         whole = [[*chat, {"role": "assistant", "content": text}] for chat, text in zip(chats, answers, strict=True)]
         return tokenizer("".join(tokenizer.apply_chat_template(whole, tokenize=False)), verbose=False).input_ids
 
-    def _predict(self, tokens):
-        return self.model(tokens[None]).logits[0].log_softmax(-1)
-
     def score(self, folder):
         """Every tool's files are read by the same reader, the one that `make test-interop` checks."""
-        stored = StoredModel(folder)
-        for path, parameter in self.model.named_parameters():
+        stored, model = StoredModel(folder), deepcopy(self.model)
+        for path, parameter in model.named_parameters():
             if (name := stored.architecture.names.saved(path)) in stored.specs:
                 parameter.copy_(stored.tensors.load(name))
         for name, linear in stored.architecture.linears():
             if name in stored.schemes:
-                module = self.model.get_submodule(stored.architecture.path_of(stored.places[name].module))
+                module = model.get_submodule(stored.architecture.path_of(stored.places[name].module))
                 module.weight[linear.place.outputs] = stored.dense(name, module.weight.device).T
         figures = {}
         for kind, text in self.texts.items():
             totals = torch.zeros(3, dtype=torch.float64)
-            for tokens, wanted in zip(text, self.wanted[kind], strict=True):
-                got = self._predict(tokens)
+            for tokens in text:
+                # Kept between jobs, the source's predictions would take gigabytes.
+                wanted, got = (each(tokens[None]).logits[0].log_softmax(-1) for each in (self.model, model))
                 divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
                 surprise = -got[:-1].gather(1, tokens[1:, None]).mean()
                 totals += torch.stack([divergence, surprise, (wanted.argmax(-1) == got.argmax(-1)).float().mean()])
