@@ -10,7 +10,7 @@ from pathlib import Path
 from quantgate import api
 
 from editing import copy_model, write_gptq
-from zoo import MODEL, download, margins
+from zoo import MODEL, download, margins, settings_and_names
 
 RECIPES = {
     "rtn-gptq": ["method=rtn"],
@@ -42,8 +42,8 @@ def make(name, work):
 
 
 def main(arguments):
-    settings = [word for word in arguments if "=" in word]
-    names, alarms = [word for word in arguments if "=" not in word] or ["source", *RECIPES, "rtn-3-bits"], 0
+    settings, names = settings_and_names(arguments)
+    names, alarms = names or ["source", *RECIPES, "rtn-3-bits"], 0
     for name in names:
         with tempfile.TemporaryDirectory() as work:
             folder, overrides = make(name, Path(work))

@@ -18,7 +18,7 @@ from synthetic import QWEN_72B, VOCABULARY, save_model
 KILLS = 20
 TINY = {
     "hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2,
-    "num_hidden_layers": 8, "max_position_embeddings": 32, "vocab_size": VOCABULARY,
+    "num_hidden_layers": 8, "max_position_embeddings": 64, "vocab_size": VOCABULARY,
 }  # fmt: skip
 # Saves fall after every few blocks.
 SHORT = ["calibration.samples=256", "calibration.length=32", "validate.dtypes=[fp16]", "save_minutes=0.01"]

@@ -123,11 +123,12 @@ class Fault:
     fails_in: Callable | None = None
     # Whether a rewrite that keeps the function can cure it.
     repairable: bool = False
+    format: str = "gptq"
 
 
-def plant(case, healthy, work, format="gptq"):
+def plant(case, healthy, work, format=None):
     """Return the faulty checkpoint, the overrides to validate it with, and the module at fault."""
-    bench = Bench(healthy, work, format)
+    bench = Bench(healthy, work, format or case.format)
     module = case.plant(bench)
     overrides = [f"validate.dtypes=[{','.join(case.dtypes)}]", f"validate.tp={list(case.tp)}"]
     overrides += [f"validate.source={bench.source}"] if case.needs_source else []

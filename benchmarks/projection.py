@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -46,6 +47,20 @@ RATES = {
 START_SECONDS = {QUANTIZING: 60, "Running fp16 and bf16 at TP=1": 120, "Running fp16 and bf16 at TP=2": 120}
 
 
+@contextmanager
+def worst_search():
+    """Hollow weights would be proved, and the tokenizer is tiny. Here no bound fits, and all of the vocabulary runs."""
+    from synthetic import QWEN_72B
+
+    bounds = property(lambda self: dict.fromkeys(self.channels, 1e6))
+    prompts = [(token,) for token in range(QWEN_72B["vocab_size"])]
+    with (
+        patch("quantgate.validate.proof.prover.Bounds.peaks", bounds),
+        patch("quantgate.validate.proof.search.searched_prompts", return_value=prompts),
+    ):
+        yield
+
+
 def count(work):
     """Under the stand-in. Returns the counts and peaks of each stage, extended to all blocks."""
     from quantgate.core.device import default_device
@@ -59,8 +74,9 @@ def count(work):
     for depth in (1, 2):
         overrides = save_model(work / f"model{depth}", QWEN_72B | {"num_hidden_layers": depth}, TOKENS, zeros=True)
         # The recipe asks for disk for its activations, which this run never saves.
-        with patch("quantgate.commands.plan.Needs.shortages", return_value=[]):
-            result, counted = counted_run(RECIPE, [*overrides, f"output={work}/run{depth}", "save_minutes=1000"])
+        with patch("quantgate.commands.plan.Needs.shortages", return_value=[]), worst_search():
+            keys = [f"output={work}/run{depth}", "save_minutes=1000", "repair.prove=false"]
+            result, counted = counted_run(RECIPE, [*overrides, *keys])
         shutil.rmtree(result.folder)
         assert result.accepted and result.report.quantization["calibration"]["tokens"] == TOKENS
         runs.append(

@@ -1,4 +1,7 @@
-"""Plants every fault in real SmolLM2-135M, and checks the gate's cause and place. Arguments pick faults by name."""
+"""Plants every fault in real SmolLM2-135M, and checks the gate's cause and place.
+
+Arguments pick faults by name, or are validate.* overrides.
+"""
 
 import sys
 import tempfile
@@ -28,9 +31,15 @@ def margins(report):
     if modules := report.modules:
         figures["module_error"] = max(module["error"] / module["predicted"] for module in modules)
         figures["channel_error"] = max(module["worst_channel"] for module in modules)
+        figures["channel_gain"] = max(module["worst_gain"] for module in modules)
+        figures["weight_error"] = max(module["worst_weight"] for module in modules)
         figures["gain_error"] = max(abs(module["gain"] - 1) for module in modules)
         figures["offset"] = max(abs(module["offset"]) for module in modules)
     return " ".join(f"{key}={value:.3g}" for key, value in figures.items())
+
+
+def settings_and_names(arguments):
+    return [word for word in arguments if "=" in word], [word for word in arguments if "=" not in word]
 
 
 def chosen(faults, words):
@@ -38,13 +47,16 @@ def chosen(faults, words):
     return picked or sys.exit(f"No fault is named {' or '.join(words)}.")
 
 
-def main(words):
+def main(arguments):
+    settings, words = settings_and_names(arguments)
     healthy, faults, missed = Healthy(download()), chosen(FAULTS, words), 0
     for case in faults:
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as work:
             checkpoint, overrides, module = plant(case, healthy, Path(work))
-            result = api.validate(checkpoint, [*overrides, f"output=outputs/zoo/{case.name.replace(' ', '-')}"])
+            result = api.validate(
+                checkpoint, [*overrides, *settings, f"output=outputs/zoo/{case.name.replace(' ', '-')}"]
+            )
         try:
             outcome = f"caught  {case.check}: {explaining_finding(case, module, result.report).message}"
         except AssertionError as error:

@@ -7,7 +7,9 @@ from typing import Any
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.errors import BadInput, nearest
+from quantgate.engines.exclusions import EXPERT_PROJECTIONS
 from quantgate.model.architecture import Architecture
+from quantgate.model.layout import LinearShape
 from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -48,6 +50,13 @@ def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
     return chosen
 
 
+def _fused_names(linear: LinearShape, settings: QuantizeSettings) -> list[str]:
+    """Engines look for an exception under the name of the module that they fuse."""
+    if linear.expert is not None and settings.format == "compressed-tensors":
+        return [f"{linear.fused}.0.{projection}" for projection in EXPERT_PROJECTIONS]
+    return [linear.fused] if linear.fused else []
+
+
 def quantization_config(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Any]:
     schemes, codec = module_schemes(settings, architecture), CODECS[settings.scheme.format]
     # Readers of GPTQ tell an unquantized module by its tensors, so only the recipe's own exceptions are named.
@@ -57,8 +66,7 @@ def quantization_config(settings: QuantizeSettings, architecture: Architecture) 
         if schemes.get(name) != settings.scheme and (names_all or not linear.stays_dense):
             prefix = name.removesuffix(linear.name)
             exceptions[prefix + linear.place.module] = schemes.get(name)
-            if codec.names_fused_modules and linear.fused:
-                exceptions[prefix + linear.fused] = schemes.get(name)
+            exceptions |= dict.fromkeys((prefix + other for other in _fused_names(linear, settings)), schemes.get(name))
     if names_all:
         outer = (name for name in architecture.outer_linears if name != "lm_head")
         exceptions |= dict.fromkeys([*architecture.raw_linears(), *outer])

@@ -7,3 +7,4 @@ validate:
   timeout: 600
 repair:
   enabled: true
+  prove: true

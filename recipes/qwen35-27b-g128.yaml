@@ -9,3 +9,4 @@ validate:
   timeout: 600
 repair:
   enabled: true
+  prove: true

@@ -1,6 +1,7 @@
 import os
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 # As the command line sets it, and before torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -9,9 +10,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import pytest
 
+from quantgate.validate import limits
+
 from editing import copy_model
 from helpers import FIXTURES, quantize, save_random_model
 from tiny_types import save_current_type
+
+
+@pytest.fixture(scope="session", autouse=True)
+def least_context():
+    """Random models get contexts that the gate refuses, since those keep its answers short. Gives the true limit."""
+    true_limit = limits.LEAST_CONTEXT
+    with patch.object(limits, "LEAST_CONTEXT", 8):
+        yield true_limit
 
 
 @pytest.fixture(scope="session")

@@ -150,6 +150,7 @@ def test_a_long_prompt_holds_no_full_matrix_of_scores(current, tmp_path, model_t
     assert largest.values <= length * length / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["nemotron_h", "gpt2"])
 def test_without_an_entry_the_report_says_what_is_unknown_or_undone(current, tmp_path, model_type):
     source = (
@@ -202,6 +203,7 @@ def test_the_refit_reaches_a_type_without_an_entry(current, tmp_path, monkeypatc
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "redone"), [("gemma4", [0, 1, 2, 3]), ("glm_moe_dsa", [0, 1, 2]), ("qwen3_5", [2])]
 )

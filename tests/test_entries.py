@@ -146,7 +146,7 @@ def heat(folder, factor):
 
 @pytest.mark.parametrize(
     "model_type",
-    mostly_slow(["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"], "gemma3", "qwen3_5"),
+    mostly_slow(["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"], "gemma3"),
 )
 def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, tmp_path, model_type):
     hot = heat(copy_model(current(model_type), tmp_path / "hot"), 2**15)

@@ -74,6 +74,7 @@ def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(sources
         torch.testing.assert_close(their_logits(result.weights, some_tokens()), ours, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2_moe", "granitemoe"])
 def test_awq_folds_its_factors_without_changing_the_function(sources, tmp_path, family):
     result = quantize(sources(family), tmp_path, "method=awq", "bits=8", "validate.enabled=true", *SHORT)
@@ -168,7 +169,7 @@ def test_an_overflow_in_one_expert_is_placed_there(sources, tmp_path):
 
 def test_experts_are_padded_for_tp(sources, tmp_path):
     gate = ("validate.enabled=true", "validate.tp=[2]", "validate.dtypes=[bf16]", "repair.enabled=true", *SHORT)
-    result = quantize(sources("qwen3_moe"), tmp_path, "group_size=64", *gate)
+    result = quantize(sources("qwen3_moe"), tmp_path, "group_size=64", "format=compressed-tensors", *gate)
     assert result.accepted, result.report.rejections
     assert result.report.repair["rewrites"][0]["sizes"] == {"moe_intermediate_size": 128}
 

@@ -20,8 +20,8 @@ from planting import Bench, Healthy
 RANDOM_WEIGHTS = "validate.language=false"
 
 
-def planted(name, trained, tmp_path):
-    bench = Bench(Healthy(trained), tmp_path)
+def planted(name, trained, tmp_path, format="gptq"):
+    bench = Bench(Healthy(trained), tmp_path, format)
     next(case for case in FAULTS if case.name == name).plant(bench)
     return bench
 
@@ -208,11 +208,15 @@ def test_the_exllama_sum_matches_a_plain_loop():
 
 @pytest.mark.parametrize(
     ("format", "override"),
-    [("gptq", "validate.hardware=H100"), ("gptq", "validate.engines=[transformers]"), ("awq", "validate.hardware=any")],
+    [
+        ("compressed-tensors", "validate.hardware=H100"),
+        ("compressed-tensors", "validate.engines=[transformers]"),
+        ("gptq", "validate.hardware=any"),
+    ],
 )
 def test_a_kernel_that_cannot_be_reached_only_warns(trained, tmp_path, format, override):
-    bench = planted("unscaled codes on short prompts", trained, tmp_path)
-    result = validate(bench.quantize(f"format={format}"), tmp_path / "out", override)
+    bench = planted("unscaled codes on short prompts", trained, tmp_path, format)
+    result = validate(bench.checkpoint, tmp_path / "out", override, "validate.dtypes=[fp16]")
     assert result.accepted, result.report.rejections
     assert any(finding.emulated and "Exllama" in finding.message for finding in result.report.warnings)
 
@@ -246,13 +250,14 @@ def test_a_users_prompt_finds_its_own_fault_and_stays_text(trained, tmp_path, ca
 
     bench = Bench(Healthy(trained), tmp_path)
     overflow_on(bench, bench.healthy.ids("\x1b")[0])
-    assert validate(bench.dense, tmp_path / "out").accepted
+    assert validate(bench.dense, tmp_path / "out", "validate.search=false").accepted
     (prompts := tmp_path / "prompts.txt").write_bytes("\ufefffine\r\n\r\n<script>[red]\x1b[2J\r\n".encode())
     command = [
         "validate",
         str(bench.dense),
         f"output={tmp_path / 'out'}",
         "validate.tp=1",
+        "validate.search=false",
         f"validate.prompts={prompts}",
     ]
     assert cli.main(command) == 1

@@ -6,6 +6,7 @@ import kernel_report
 from kernel_report import Case, cases, inspect
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "target"), [("GEMV", "sm_90"), ("split-K", "sm_80"), ("dequantize", "gfx942")])
 def test_shipped_kernels_compile_cleanly(kind, target):
     assert inspect(next(case for case in cases() if case.name.startswith(kind)), target)[1] == []

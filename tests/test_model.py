@@ -4,15 +4,12 @@ import pytest
 import torch
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.engines.rules import objections
 from quantgate.kernels import reference
 from quantgate.model import forward
-from quantgate.model.architecture import Architecture
 from quantgate.model.attention import KvCache, Span
 from quantgate.model.runner import Runner
 from quantgate.model.sharding import Rank, head_ranges
 from quantgate.model.stored import StoredModel
-from quantgate.quantize.settings import QuantizeSettings
 
 from editing import bit_stream
 from helpers import FAMILY_SIZES, our_logits, save_random_model, some_tokens, their_logits
@@ -21,10 +18,6 @@ CPU = torch.device("cpu")
 LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
-}  # fmt: skip
-QWEN_72B = {
-    "model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64,
-    "num_key_value_heads": 8, "num_hidden_layers": 80,
 }  # fmt: skip
 
 
@@ -89,36 +82,6 @@ def test_a_slice_of_a_packed_weight_is_that_slice_of_its_values(seed, monkeypatc
     rows, columns = (slice(*sorted(draw.sample(range(size + 1), 2))) for size in (inputs, 24))
     assert torch.equal(weight.inputs(rows).dequantize(), dense[rows])
     assert torch.equal(weight.outputs(columns).dequantize(), dense[:, columns])
-
-
-@pytest.mark.parametrize(
-    ("engine", "width", "group_size", "refused"),
-    [
-        ("vllm", 29568, 32, [8]),
-        ("vllm", 29568, 64, [4, 8]),
-        ("vllm", 29568, 128, [2, 4, 8]),
-        ("vllm", 29696, 128, []),
-        ("sglang", 29568, 32, [2, 4, 8]),
-    ],
-)
-def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
-    architecture = Architecture(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
-    schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
-    found = [
-        tp
-        for tp in (1, 2, 4, 8)
-        if any(objection.decisive for objection in objections(architecture, schemes, engine, tp))
-    ]
-    assert found == refused
-
-
-def test_fused_linears_must_be_quantized_alike():
-    architecture = Architecture(QWEN_72B)
-    schemes = {name: QuantizeSettings().scheme for name, _ in architecture.linears()}
-    del schemes["model.layers.7.self_attn.v_proj"]
-    (objection,) = objections(architecture, schemes, "vllm", 1)
-    assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"
-    assert not list(objections(architecture, schemes, "transformers", 1))
 
 
 @pytest.mark.parametrize("keep_bytes", [0, 1 << 30])

@@ -99,9 +99,9 @@ def test_the_ranking_finds_a_module_that_rounds_badly(qwen, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
-def test_signed_scales_are_read_by_transformers_and_warned_of(qwen, tmp_path, method):
+def test_signed_scales_are_read_by_transformers(qwen, tmp_path, method):
     result = quantize(qwen, tmp_path, f"method={method}", "signed_scales=true", "format=compressed-tensors", *GATE)
-    assert result.accepted and "negative scales" in messages(result.report.warnings)
+    assert result.accepted and (load_tensors(result.weights)["model.layers.0.mlp.up_proj.weight_scale"] < 0).any()
     tokens = some_tokens()
     torch.testing.assert_close(
         our_logits(result.weights, tokens), their_logits(result.weights, tokens), atol=1e-4, rtol=0

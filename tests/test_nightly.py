@@ -24,6 +24,7 @@ def write_suite(folder, entries):
     return str(path)
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_named_and_a_broken_entry_stops_nothing(editable, tmp_path, capsys):
     watched = {"name": "watched", "checkpoint": str(editable), "overrides": QUICK}
     arguments = ["nightly", write_suite(tmp_path, [watched]), f"output={tmp_path}/nights"]
@@ -111,6 +112,7 @@ def test_a_users_own_log_is_not_overwritten(tmp_path):
     assert log.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_rebuild_that_is_rejected_is_reported_and_keeps_the_last_accepted_weights(trained, tmp_path):
     source = copy_model(trained, tmp_path / "source")
     keys = [f"model={source}", "method=rtn", *QUICK, "validate.lengths=[64]"]

@@ -101,6 +101,34 @@ def test_nothing_of_the_users_is_uploaded(hub, run):
     assert json.loads(hub.files(REPO)["quantgate_summary.json"])["quality"]["held_out"]
 
 
+def test_the_card_says_what_is_proved(hub, run):
+    assert push(run) == 0
+    assert "**Proved.** No prompt can overflow fp16" in hub.files(REPO)["README.md"].decode()
+    assert "a check on a server" not in hub.files(REPO)["README.md"].decode()
+
+
+def test_a_config_whose_own_dtype_did_not_pass_is_refused_until_it_is_repaired(hub, trained, tmp_path, capsys):
+    with edit_json(model := copy_model(trained, tmp_path / "model")) as config:
+        config["dtype"] = "float16"
+    assert push(validate(model, tmp_path / "judged", "validate.dtypes=[bf16]").folder) == 1
+    assert "may serve it in fp16" in capsys.readouterr().out and not hub.requests
+    assert push(api.repair(model, [f"output={tmp_path}/copy", *QUICK_GATE, "validate.dtypes=[bf16]"]).folder) == 0
+
+
+def test_files_that_no_engine_is_known_to_load_are_refused(hub, run, capsys):
+    with edit_json(run / "report", "report.json") as report:
+        for row, answer in zip(report["engines"], ("doubtful", "unknown", "no"), strict=True):
+            row["loads"] = answer
+    assert push(run) == 1 and "no engine is known to load" in capsys.readouterr().out and not hub.requests
+
+
+def test_a_file_on_the_hub_that_vllm_prefers_rejects_though_it_is_not_downloaded(hub, run, tmp_path):
+    assert push(run) == 0
+    HfApi().upload_file(path_or_fileobj=b"other weights", path_in_repo="consolidated.safetensors", repo_id=REPO)
+    (finding,) = validate(REPO, tmp_path / "judged", "validate.dtypes=[bf16]").report.rejections
+    assert "consolidated.safetensors" in finding.message
+
+
 def _flip_a_byte(run):
     content = bytearray((run / "checkpoint" / SHARD).read_bytes())
     content[-1] ^= 1

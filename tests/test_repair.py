@@ -43,7 +43,7 @@ def healthy(trained):
 # `make zoo-repair` runs every fault in every format; here the formats take turns.
 @pytest.mark.parametrize("case", REPAIRABLE, ids=lambda case: case.name)
 def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path):
-    format = FORMATS[REPAIRABLE.index(case) % 3]
+    format = FORMATS[REPAIRABLE.index(case) % 3] if case.format == "gptq" else case.format
     checkpoint, overrides, _ = plant(case, healthy, tmp_path, format)
     before = contents(checkpoint)
     lengths = [f"validate.lengths=[{2176 if case.name == 'only on long prompts' else 64}]"]

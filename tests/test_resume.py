@@ -56,6 +56,7 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     assert listing(tmp_path / "run") == ["report", "unvalidated"]
 
 
+@pytest.mark.slow
 def test_activations_are_saved_on_a_timer_and_later_blocks_are_made_again(tmp_path, monkeypatch):
     source = save_random_model(tmp_path / "source", num_hidden_layers=7, max_position_embeddings=64)
     whole = quantize(source, tmp_path / "whole").report
@@ -92,6 +93,7 @@ def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
     assert quantize(deep, tmp_path / "run").report.files == quantize(deep, tmp_path / "whole").report.files
 
 
+@pytest.mark.slow
 def test_the_gate_goes_on_from_its_last_cell_but_never_on_other_files(deep, tmp_path, monkeypatch):
     job = (deep, tmp_path / "run", *GATE, "overwrite=true")
     whole = quantize(deep, tmp_path / "whole", *GATE)

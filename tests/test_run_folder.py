@@ -57,6 +57,7 @@ def fail():
 
 
 # Unlike a kill, a failure lets the clean-up run, which is mostly a repair's.
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stop"), [("quantize", {}), ("repair", {"stop": fail})], ids=["killed", "failing"])
 def test_an_accepted_checkpoint_and_its_report_outlast_a_stop_before_any_rename(models, tmp_path, name, stop):
     job = partial(command, name, models / ("healthy" if name == "quantize" else "hot"))

@@ -71,6 +71,7 @@ def without(part, *added):
     return lambda ignore: [entry for entry in ignore if part not in entry] + list(added)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "engine", "says"),
     [

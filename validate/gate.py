@@ -1,8 +1,6 @@
 """The gate from end to end: audit, engine rules, matrix, verdict."""
 
 import time
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,33 +11,42 @@ from quantgate.checkpoint.files import hash_files, judged_files
 from quantgate.checkpoint.locate import Location
 from quantgate.core.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
 from quantgate.core.errors import BadInput, DamagedCheckpoint, RunFailed
-from quantgate.engines import rules
-from quantgate.engines.versions import ENGINE_TITLES
+from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.model.architecture import Architecture
-from quantgate.model.inventory import UNUSED
-from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import StoredModel, open_source
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.report.schema import Finding, Report, installed_versions
+from quantgate.report.schema import CURABLE_CHECKS, WARN_HEADROOM, Report, installed_versions
+from quantgate.validate.audit import audit, build_probes
+from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.matrix import PROMPT_KINDS, Matrix
-from quantgate.validate.probes import Probe, built_in_probes
+from quantgate.validate.probes import longest
+from quantgate.validate.proof.prover import Bounds, prove
+from quantgate.validate.proof.record import proof_findings, proof_record
+from quantgate.validate.proof.search import Search
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.run.references import References
-from quantgate.validate.server.launch import check_servers, launch_command
-from quantgate.validate.settings import SERVING_DTYPES, GateSettings
-from quantgate.validate.static import source_diff
-from quantgate.validate.static.files import DAMAGE, audit_metadata, audit_tensors, damage
-from quantgate.validate.static.weights import WeightComparison
-from quantgate.validate.user_probes import user_probes
+from quantgate.validate.run.teacher_forcing import TeacherForcedBatch
+from quantgate.validate.server.launch import check_servers
+from quantgate.validate.settings import GateSettings
+from quantgate.validate.static.files import damage
+from quantgate.validate.unchecked import list_unchecked
 
 MAX_ALIKE = 5
 
 
+class Survey(NamedTuple):
+    """What a repair plans from, and measures its copy against."""
+
+    references: References
+    # Of the probes, their answers and any search.
+    profile: RangeProfile
+    bounds: Bounds
+
+
 class Judgement(NamedTuple):
     report: Report
-    # What the fp32 pass saw, for a repair to plan from. None if the checkpoint could not be run.
-    references: References | None
+    # None if the checkpoint could not be run.
+    survey: Survey | None
 
 
 def new_report() -> Report:
@@ -70,17 +77,17 @@ def run_gate(
     with context.progress.stage("Auditing the files", 1):
         report.files = hash_files(folder)
         try:
-            matrix = _audit(folder, source, settings, device, context, report)
+            matrix = audit(checkpoint, source, settings, device, context, report)
         except DamagedCheckpoint as error:
             report.findings.append(damage(error))
             matrix = None
     release_memory()
     report.seconds["audit"] = time.monotonic() - started
-    references = matrix.run(checkpoint.name, reach) if matrix else None
+    survey = _run(matrix, checkpoint.name, reach) if matrix else None
     if matrix:
-        _list_unchecked(matrix)
+        list_unchecked(matrix)
     else:
-        report.leave_unchecked("everything that needs the model to run", "the files are damaged")
+        report.leave_unchecked("everything that needs the model to run", "it cannot be run as it is")
     if _file_states(folder) != before:
         raise RunFailed(f"Files in {folder} changed while they were being judged, so there is no verdict.")
     ran = {(cell.dtype, cell.tp, cell.prompts) for cell in report.cells if not cell.server}
@@ -89,7 +96,43 @@ def run_gate(
     report.verdict = "accepted" if passed else "rejected"
     report.seconds["gate"] = time.monotonic() - started
     report.note_gpu_peak(gpu_peak(device))
-    return Judgement(report, references)
+    return Judgement(report, survey)
+
+
+def _run(matrix: Matrix, name: str, reach: float) -> Survey:
+    model, settings, report, started = matrix.model, matrix.settings, matrix.report, time.monotonic()
+    bounds, search = prove(model, settings, matrix.device, matrix.progress), None
+    report.seconds["proof"] = time.monotonic() - started
+    # No prompt can change a verdict that no repair can.
+    is_open = all(finding.check in CURABLE_CHECKS for finding in report.rejections)
+    if "fp16" in settings.dtypes and settings.search and is_open and not bounds.proved:
+        headroom = max(reach, settings.min_headroom, WARN_HEADROOM)
+        search = Search(model, matrix.tokenizer, bounds, settings, headroom)
+        search.run(matrix.device, matrix.progress)
+        matrix = replace(matrix, probes=matrix.probes + search.probes())
+        release_memory()
+        report.seconds["search"] = time.monotonic() - started - report.seconds["proof"]
+    report.proof = proof_record(bounds, search, model.architecture, settings)
+    report.findings += proof_findings(report.proof, settings)
+    searched = search.profile(settings) if search else None
+    del search
+    references = matrix.run(name, reach)
+    profile = references.profile(settings)
+    return Survey(references, profile.raised_by(searched) if searched else profile, bounds)
+
+
+@torch.no_grad()
+@ops.fp32_precision("ieee")
+def survey_for_proof(folder: Path, settings: GateSettings, progress: Progress) -> Survey | None:
+    """For weights that quantgate has just made, without the gate. None unless rescaling could lead to a proof."""
+    model, tokenizer, device = StoredModel(folder), Tokenizer(folder), default_device()
+    if not model.architecture.family or (bounds := prove(model, settings, device, progress)).proved or bounds.obstacle:
+        return None
+    forced = TeacherForcedBatch(probes := build_probes(tokenizer, model.architecture, settings)[0], {})
+    references = References(
+        model.serving(longest(probes)), None, forced, tokenizer.stop_tokens, settings, 0, device, progress
+    )
+    return Survey(references, references.profile(settings), bounds)
 
 
 def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:
@@ -102,138 +145,3 @@ def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:
 
 def _file_states(folder: Path) -> dict[Path, tuple[int, int]]:
     return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in judged_files(folder)}
-
-
-def _audit(
-    folder: Path,
-    source: tuple[StoredModel, Tokenizer] | None,
-    settings: GateSettings,
-    device: torch.device,
-    context: RunContext,
-    report: Report,
-) -> Matrix | None:
-    """Return the matrix to run, or None if the checkpoint cannot be run."""
-    model = StoredModel(folder)
-    settings.settle_dtypes(model.architecture.refused_dtypes)
-    require_splittable(model.architecture, max(settings.tp))
-    schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
-    report.checkpoint = {"model_type": model.architecture.config.model_type, "schemes": schemes}
-    report.findings += _abridged(audit_tensors(model, settings, device))
-    if source:
-        report.findings += source_diff.compare_config(model, source[0])
-    if any(finding.check == DAMAGE for finding in report.findings):
-        return None
-    tokenizer = Tokenizer(folder)
-    probes, warnings = build_probes(tokenizer, model.architecture, settings)
-    report.findings += warnings
-    report.findings += audit_metadata(model, tokenizer, settings)
-    _apply_engine_rules(model, settings, report)
-    comparable = source[0] if source and source_diff.same_structure(model, source[0]) else None
-    if source:
-        report.findings += source_diff.compare_tokenizers(tokenizer, source[1], model.architecture.context)
-    if comparable:
-        weights = WeightComparison(model, comparable, device)
-        report.findings += [
-            *_abridged(weights.findings),
-            *source_diff.compare_epsilon(model, comparable, weights.residual_factor),
-        ]
-        report.modules = weights.table()
-    return Matrix(
-        model=model,
-        source=comparable,
-        tokenizer=tokenizer,
-        probes=probes,
-        settings=settings,
-        device=device,
-        context=context,
-        report=report,
-    )
-
-
-def build_probes(
-    tokenizer: Tokenizer, model: Architecture, settings: GateSettings
-) -> tuple[list[Probe], list[Finding]]:
-    """Ours and the user's, with warnings of what their files hold besides."""
-    probes = built_in_probes(tokenizer, model.context, settings)
-    probes = [probe for probe in probes if model.analysis.takes_padding or not probe.padding]
-    theirs, warnings = user_probes(tokenizer, model, settings)
-    for probe in probes + theirs:
-        if max(probe.tokens) >= model.vocabulary:
-            raise DamagedCheckpoint(
-                f"The tokenizer turns {probe.name!r} into token {max(probe.tokens)}, "
-                f"but the embedding has only {model.vocabulary} rows."
-            )
-    return probes + theirs, warnings
-
-
-def _abridged(findings: Iterable[Finding]) -> list[Finding]:
-    """One mistake in a config can fault every module. Keep the first few of each kind, and count the rest."""
-    kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
-    for finding in findings:
-        kinds.setdefault((finding.check, finding.severity, finding.advice), []).append(finding)
-    kept = []
-    for alike in kinds.values():
-        if len(alike) > MAX_ALIKE:
-            alike[0] = replace(alike[0], message=f"{alike[0].message} There are {len(alike) - 1:,} more like it.")
-        kept += alike[:MAX_ALIKE]
-    return kept
-
-
-def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    towers = model.inventory.tower_linears()
-    report.engines = rules.engine_table(model.architecture, model.schemes, settings.tp, towers)
-    report.findings += [
-        Finding(
-            check="engine",
-            severity="reject" if objection.decisive else "warn",
-            message=objection.message,
-            advice=f"Quantize again and {objection.cure}, or name other validate.engines."
-            if objection.decisive
-            else None,
-            module=objection.module,
-            tp=objection.tp,
-        )
-        for engine in settings.engines
-        for objection in rules.all_objections(model.architecture, model.schemes, engine, settings.tp, towers)
-    ]
-
-
-def _list_unchecked(matrix: Matrix) -> None:
-    settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
-    # An endpoint does not say what it is; only the command that started a server does.
-    launched = launch_command(settings.serve)[:3] if settings.serve else []
-    for engine in settings.engines:
-        if not any(Path(word).name.partition(".")[0] == engine for word in launched):
-            is_known = engine in architecture.known_engines
-            why = "its load rules were applied" if is_known else "there are no load rules for this model type,"
-            why += (
-                " and its arithmetic emulated; validate.serve runs it"
-                if is_known
-                else " so only validate.serve can tell"
-            )
-            report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
-    for part in (part for part in matrix.model.inventory.parts if part != UNUSED):
-        report.leave_unchecked(part, "only text is run; these tensors were compared with any source's")
-    if not architecture.family:
-        why = "the model type has no entry; docs/families.md says what one adds"
-        report.leave_unchecked("repair, padding, and splitting heads across ranks", why)
-    if not architecture.analysis.takes_padding:
-        report.leave_unchecked("left-padded prompts", "the model takes no mask for them")
-    if not architecture.attentions and architecture.analysis.batching.attention == "eager":
-        report.leave_unchecked("the ranges inside attention", "the model runs its own; what it gives out is checked")
-    if not matrix.source:
-        report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
-    if not settings.language:
-        report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
-    for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
-        refused = dtype in matrix.model.architecture.refused_dtypes
-        report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
-    if not matrix.tokenizer.has_chat_template:
-        report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
-    longest = max(len(probe.tokens) + probe.answer_tokens for probe in matrix.probes)
-    context = matrix.model.architecture.context
-    if longest < context:
-        report.leave_unchecked(
-            f"sequences over {longest:,} tokens", f"the model takes {context:,}; see validate.lengths"
-        )
-    report.leave_unchecked("FP8 KV caches and RoPE extension", "the gate runs neither")

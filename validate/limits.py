@@ -8,8 +8,8 @@ WINDOW = 32
 FIRST_TOKEN_KL = 0.5
 ARITHMETIC_KL = 0.05
 ARITHMETIC_WINDOW_KL = 0.5
-# From the source, by the fewest bits in the checkpoint. 16 stands for unquantized.
-SOURCE_KL = {16: 0.1, 8: 0.25, 4: 1.5, 3: 3.0, 2: 4.0}
+# From the source: for unquantized weights, for each unit of their predicted relative error, and at most.
+LEAST_SOURCE_KL, SOURCE_KL_PER_ERROR, MOST_SOURCE_KL = 0.1, 14.0, 4.0
 SOURCE_WINDOW_FACTOR = 3.0
 WARN_SOURCE_KL = 0.2
 
@@ -41,10 +41,20 @@ MODULE_ERROR_RATIO = 6.0
 # GPTQ gives the few channels that carry a huge activation far more error than the rest.
 CHANNEL_ERROR_RATIO = 30.0
 LOST_CHANNEL_RATIO = 4.0
+# A channel is resized if it is this many times the source's size, or as much smaller, and if that makes up this share
+# of its error. That may then be so many times what rounding explains.
+CHANNEL_GAIN, CHANNEL_GAIN_SHARE, CHANNEL_GAIN_RATIO = 1.6, 0.35, 3.0
+# The error of one weight, over the largest weight of its output plus that of the usual output.
+WEIGHT_ERROR = 3.0
 # The error that a change of dtype, or folding a factor in 16 bits, explains.
 ROUNDING_ERROR = 0.01
 GAIN_ERROR = 0.15
 ZERO_POINT_BIAS = 0.6
+
+# Training leaves some rare tokens' rows at zero, but not this share of a vocabulary, nor this many common words.
+ZERO_ROWS_SHARE, ZERO_COMMON_ROWS = 0.03, 4
+# The least context in which the probes tell anything: of a test model, and of one that writes language.
+LEAST_CONTEXT, LEAST_LANGUAGE_CONTEXT = 64, 256
 
 # A server decodes greedily, so a token this far below the checkpoint's own choice is strange.
 # A few are allowed, because tokenizing its text again does not always give the tokens that it wrote.
@@ -52,3 +62,7 @@ SERVED_TOKEN_NATS = 2.0
 SERVED_STRANGE_TOKENS = 5
 SERVED_STRANGE_SHARE = 0.2
 SERVED_LOGPROB_GAP = 0.3
+
+
+def source_kl(predicted_error: float) -> float:
+    return min(LEAST_SOURCE_KL + SOURCE_KL_PER_ERROR * predicted_error, MOST_SOURCE_KL)

@@ -14,6 +14,7 @@ from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Cell, Finding, Report
+from quantgate.validate import limits
 from quantgate.validate.checks.cell import Judge
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.cells import CellRunner, RunContext
@@ -36,6 +37,8 @@ PROMPT_TOKENS_SHOWN = 150
 class Matrix:
     model: StoredModel
     source: StoredModel | None
+    # The relative error of the weights that their schemes predict.
+    predicted_error: float
     tokenizer: Tokenizer
     probes: list[Probe]
     settings: GateSettings
@@ -66,8 +69,8 @@ class Matrix:
             answers[reply.probe.name].append(self._tokens(reply))
         forced = TeacherForcedBatch(self.probes, answers)
         references = References(self.model, self.source, forced, stops, settings, reach, self.device, self.progress)
-        fewest_bits = min((scheme.bits for scheme in self.model.schemes.values()), default=16)
-        judge = Judge(self.model.architecture, self.tokenizer, fewest_bits, settings.language, references.source_ranges)
+        kl_limit = limits.source_kl(self.predicted_error)
+        judge = Judge(self.model.architecture, self.tokenizer, kl_limit, settings.language, references.source_ranges)
         with self.progress.stage("Judging", len(self.probes) + len(sessions)) as advance:
             by_cell, in_fp32 = self._score(outcomes, references, advance)
             for (dtype, tp), of_cell in outcomes.items():
@@ -121,7 +124,8 @@ class Matrix:
     def _judge_outcomes(self, dtype: str, tp: int, outcomes: list[Outcome], finite: list[Scored], judge: Judge) -> None:
         for kind in PROMPT_KINDS:
             cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
-            scored = [result for result in finite if result.probe.kind == kind]
+            of_kind = [result for result in finite if result.probe.kind == kind]
+            scored = [result for result in of_kind if not result.probe.searched]
             self._add_cell(
                 Cell(
                     dtype=dtype,
@@ -131,7 +135,7 @@ class Matrix:
                     metrics=summarize(scored) | judge.margins(scored),
                     drift=drift_by_position(scored),
                 ),
-                [*judge.faults(cases, dtype), *judge.predictions(scored)],
+                [*judge.faults(cases, dtype), *judge.logits(of_kind), *judge.predictions(scored)],
                 [(probe, self.tokenizer.decode(outcome.answer), outcome.fault is None) for probe, outcome in cases],
             )
 
@@ -172,6 +176,7 @@ class Matrix:
 
     def _judge_quality(self, in_fp32: list[Scored]) -> None:
         """What quantization alone did: the checkpoint in fp32, on the user's text or else on the prompts."""
+        in_fp32 = [result for result in in_fp32 if not result.probe.searched]
         scored = [result for result in in_fp32 if result.probe.kind == "text"] or in_fp32
         text = "your text" if self.settings.text else "the probes"
         quality = {key: value for key, value in summarize(scored).items() if not key.endswith("_fp32")}

@@ -1,6 +1,6 @@
 """The prompts that the gate runs, as tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ MIN_LONG_CHAT = 640
 PADDING_TOKENS = 8
 # Of a long prompt, this many tokens at the end and as many again along the way are scored.
 SCORED_TOKENS = 128
-_MARK = "QUANTGATELOG"
+USER_TEXT_MARK = "QUANTGATELOG"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +34,8 @@ class Probe:
     request: Prompt | None = None
     tools: tuple[Any, ...] = ()
     from_user: bool = False
+    # The search found it. It need not be language, so it only has to stay finite.
+    searched: bool = False
     chat: bool = False
     # A loop of at most this many tokens is one that no working model answers this probe with.
     forbidden_period: int = 0
@@ -46,6 +48,11 @@ class Probe:
             return list(range(first, end))
         tail = end - SCORED_TOKENS
         return [*range(first, tail, -(-tail // SCORED_TOKENS)), *range(tail, end)]
+
+
+def longest(probes: Iterable[Probe]) -> int:
+    """In tokens, with the answer."""
+    return max(len(probe.tokens) + probe.answer_tokens for probe in probes)
 
 
 def built_in_probes(tokenizer: Tokenizer, context: int, settings: GateSettings) -> list[Probe]:
@@ -112,10 +119,10 @@ def _long_raw(tokenizer: Tokenizer, length: int) -> Probe:
 
 
 def _long_chat(tokenizer: Tokenizer, length: int) -> Probe:
-    rendered = tokenizer.render_chat([{"role": "user", "content": _MARK.join(words.LOG_REQUEST)}], True)
-    if _MARK not in rendered:
+    rendered = tokenizer.render_chat([{"role": "user", "content": USER_TEXT_MARK.join(words.LOG_REQUEST)}], True)
+    if USER_TEXT_MARK not in rendered:
         raise BadInput("The chat template leaves out what the user wrote.")
-    before, after = (tokenizer.encode(part, False) for part in rendered.split(_MARK, 1))
+    before, after = (tokenizer.encode(part, False) for part in rendered.split(USER_TEXT_MARK, 1))
     log = _log(tokenizer, length - len(before) - len(after))
     request = [{"role": "user", "content": tokenizer.decode(log).join(words.LOG_REQUEST)}]
     return Probe(

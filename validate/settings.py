@@ -35,6 +35,8 @@ class GateSettings:
     max_kl: float | None = None
     max_perplexity: float | None = None
     min_headroom: float = 1.0
+    require_proof: bool = False
+    search: bool = True
     timeout: float = 120.0
     endpoint: str | None = None
     endpoint_model: str | None = None

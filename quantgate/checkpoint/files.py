@@ -36,6 +36,8 @@ SIDE_FILES = (
 # These travel too. Version 1 left them behind, so they are no part of a source's fingerprint.
 POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "notice*", "use_policy*")
 PROCESSOR_FILES = ("*preprocessor_config.json", "processor_config.json")
+# Where quantizers keep a second copy of their settings.
+QUANTIZATION_FILES, MODELOPT_CONFIG = ("quantize_config.json", "quant_config.json"), "hf_quant_config.json"
 CARRIED_FILES = (*SIDE_FILES, *POLICY_FILES, *PROCESSOR_FILES)
 
 

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
 
-from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, read_json
+from quantgate.checkpoint.files import (
+    CARRIED_FILES,
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    QUANTIZATION_FILES,
+    SINGLE_FILE,
+    read_json,
+)
 from quantgate.core.errors import BadInput, RunFailed, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -20,6 +28,13 @@ class Location:
 
     def describe(self) -> dict[str, str | None]:
         return {"name": self.name, "commit": self.commit, "folder": str(self.folder)}
+
+    def files_on_the_hub(self) -> list[str] | None:
+        """Not all of them are downloaded. None if the Hub cannot be asked."""
+        try:
+            return HfApi().list_repo_files(self.name, revision=self.commit) if self.commit else []
+        except Exception:  # The Hub's client has no one error type for being offline.
+            return None
 
     def fetch_weights(self) -> None:
         """Download the tensors. `locate` leaves them, so that a bad recipe is refused first."""
@@ -43,7 +58,8 @@ def locate(name: str, revision: str | None = None) -> Location:
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise BadInput(f"There is no folder {name}.")
     else:
-        folder = _download(name, revision, [CONFIG, INDEX, ADAPTER_CONFIG, *CARRIED_FILES])
+        side_files = [ADAPTER_CONFIG, MODELOPT_CONFIG, *QUANTIZATION_FILES, *CARRIED_FILES]
+        folder = _download(name, revision, [CONFIG, INDEX, *side_files])
         location = Location(name, folder, commit=folder.name)
     _require_model(location)
     return location

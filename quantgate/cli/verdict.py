@@ -10,8 +10,7 @@ from quantgate.cli.output import console, print_push, say
 from quantgate.commands.results import Result
 from quantgate.commands.run_folder import RunFolder
 from quantgate.core.text import printable
-from quantgate.repair.attempt import CURABLE_CHECKS
-from quantgate.report.schema import Cell, Report
+from quantgate.report.schema import CURABLE_CHECKS, PROVED, Cell, Report
 from quantgate.report.summary import figure, narrowed_settings, problems, tightest_range
 
 COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
@@ -40,6 +39,10 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
             say(label, f"and {len(found) - MAX_PROBLEMS} more in the report", colour)
     if (tightest := tightest_range(report)) and result.accepted:
         say("fp16 headroom:", f"{tightest['headroom']:.1f}×, at the {tightest['place']} of {tightest['module']}")
+    if proof := report.proof:
+        searched = proof["searched"] and f" {proof['searched']['prompts']:,} prompts were searched."
+        is_proved = proof["status"] == PROVED
+        say(f"{proof['status'].capitalize()}:", proof["why"] + (searched or ""), "green" if is_proved else "yellow")
     if report.quality.get("kl_source") is not None:
         quality = report.quality
         say(

@@ -18,7 +18,7 @@ from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core.device import default_device, describe, free_memory
 from quantgate.core.transfers import upload
-from quantgate.engines.rules import engine_table
+from quantgate.engines.rules import Load, engine_table
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import with_text_settings
@@ -58,7 +58,9 @@ def run_plan(recipe: Recipe) -> Plan:
         disk_traffic_bytes=disk_traffic,
         seconds=seconds + disk_traffic / DISK_BYTES_PER_SECOND,
         padding=needs.padding,
-        engines=engine_table(needs.architecture, needs.schemes, recipe.validate.tp),
+        engines=engine_table(
+            Load(needs.architecture, needs.schemes, hardware=recipe.validate.hardware), recipe.validate.tp
+        ),
         shortages=needs.shortages(),
     )
 

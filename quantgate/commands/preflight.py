@@ -9,10 +9,11 @@ from quantgate.model.config import with_text_settings
 from quantgate.model.sharding import require_splittable
 from quantgate.model.stored import require_unquantized
 from quantgate.model.tokenizer import Tokenizer
+from quantgate.publish.push_checks import engine_objection
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.repair.padding import Sizes, padded_sizes
-from quantgate.validate.gate import build_probes
+from quantgate.validate.audit import audit_inheritance, build_probes
 from quantgate.validate.server.launch import check_servers
 
 
@@ -35,8 +36,9 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
     architecture = Architecture(with_text_settings(architecture.stored_config, sizes) | described)
     _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
+    load = rules.Load(architecture, schemes, hardware=gate.hardware)
     for engine in gate.engines:
-        for objection in rules.all_objections(architecture, schemes, engine, tps):
+        for objection in rules.all_objections(load, engine, tps):
             if objection.decisive:
                 raise BadInput(
                     f"The checkpoint would not work in {objection.message} This shows first in "
@@ -51,6 +53,11 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
         check_servers(gate)
         # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
         build_probes(tokenizer, architecture, gate)
+        for finding in audit_inheritance(tokenizer, architecture, gate):
+            if finding.severity == "reject":
+                raise BadInput(f"The gate would reject any checkpoint of this model. {finding.message}")
+    if recipe.push.repo and not gate.serve and (refusal := engine_objection(rules.engine_table(load, tps))):
+        raise BadInput(f"Nothing can be pushed to {recipe.push.repo}, since {refusal}.")
     return sizes
 
 

@@ -1,5 +1,6 @@
 """The `quantize` command: calibrate and quantize, or reuse earlier weights; then gate, and repair if asked."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -13,9 +14,9 @@ from quantgate.core.distributed import SINGLE_PROCESS, DistContext
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.repair.attempt import attempt_repair
+from quantgate.repair.attempt import Repairer
 from quantgate.report.schema import Finding, Report
-from quantgate.validate.gate import Judgement, run_gate
+from quantgate.validate.gate import Judgement, run_gate, survey_for_proof
 from quantgate.validate.run.cells import RunContext
 
 
@@ -52,16 +53,37 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
         context = RunContext(progress, run.cells, recipe.cache_gib)
         return run_gate(Location(str(folder), folder), maker.reference.folder, recipe.validate, context, reach)
 
-    judgement = judge(weights)
-    if recipe.repair.enabled:
-        with run.staging() as staged:
-            after = attempt_repair(judgement, recipe.repair, recipe.validate, staged, judge, progress)
-            if after and after.report.verdict == "accepted":
-                report = maker.provenance.described(after.report, earlier)
-                return run.settle(run.add_weights(staged, report), report), report
-        if after:
-            # The weights stay as they were made, for another try with other keys.
-            message = f"The repaired copy was rejected too: {after.report.rejections[0].message}"
-            judgement.report.reject(Finding(check="repair", message=message))
-    report = maker.provenance.described(judgement.report, earlier)
-    return run.settle(weights, report), report
+    def settled(folder: Path, report: Report) -> tuple[Path, Report]:
+        report = maker.provenance.described(report, earlier)
+        return run.settle(folder if folder == weights else run.add_weights(folder, report), report), report
+
+    if not recipe.repair.enabled:
+        return settled(weights, judge(weights).report)
+    with run.staging() as staged:
+        repairer = Repairer(recipe.repair, recipe.validate, staged, judge, progress)
+        after = _proved_copy(repairer, weights, earlier)
+        if after is None:
+            before = judge(weights)
+            after = repairer.repair(before, try_proof=False)
+        if after and after.report.verdict == "accepted":
+            repairer.note_shortfall(after.report)
+            return settled(staged, after.report)
+    if after:
+        # The weights stay as they were made, for another try with other keys.
+        message = f"The repaired copy was rejected too: {after.report.rejections[0].message}"
+        before.report.reject(Finding(check="repair", message=message))
+    repairer.note_shortfall(before.report)
+    return settled(weights, before.report)
+
+
+def _proved_copy(repairer: Repairer, weights: Path, earlier: Report) -> Judgement | None:
+    """An accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are spared theirs."""
+    was_tried = earlier.verdict == "accepted" and earlier.recipe.get("repair") == asdict(repairer.settings)
+    if not repairer.wants_proof or (was_tried and not repairer.gate.require_proof):
+        return None
+    survey = survey_for_proof(weights, repairer.gate, repairer.progress)
+    after = repairer.towards_proof(survey, {}, []) if survey else None
+    if after and after.report.verdict != "accepted":
+        repairer.drop_copy(after.report.rejections[0])
+        return None
+    return after

@@ -12,7 +12,7 @@ from quantgate.config.schema import Repair, Validation
 from quantgate.core.errors import BadInput, RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.repair.attempt import attempt_repair, repair_warnings
+from quantgate.repair.attempt import Repairer, repair_warnings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import Report
 from quantgate.validate.gate import Judgement, run_gate
@@ -88,10 +88,13 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
             run.drop_report()
         with run.staging() as staged:
             before = job.judge()
-            after = attempt_repair(before, settings.repair, settings.validate, staged, job.judge, progress)
+            repairer = Repairer(settings.repair, settings.validate, staged, job.judge, progress)
+            after = repairer.repair(before, repairer.wants_proof)
             if after is None and before.report.verdict == "rejected":
+                repairer.note_shortfall(before.report)
                 return run.add_report(before.report), job.location.folder, before.report
             report = (after or _copy_as_it_is(before, job, staged)).report
+            repairer.note_shortfall(report)
             report.findings += repair_warnings(report.repair)
             weights = run.settle(run.add_weights(staged, report), report)
     return RunFolder(weights.parent), weights, report
@@ -99,8 +102,8 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
 
 def _copy_as_it_is(accepted: Judgement, job: GateRun, folder: Path) -> Judgement:
     """So that `checkpoint/` is there to serve, whether or not anything needed repair."""
-    assert accepted.references
-    model = accepted.references.profile(job.settings.validate).model
+    assert accepted.survey
+    model = accepted.survey.profile.model
     job.progress.note("The checkpoint is accepted as it is, so it is only copied.")
     config = model.architecture.config_naming(job.settings.validate.dtypes)
     write_repaired(model, [], {}, config, folder, lambda shards: None)

@@ -76,7 +76,7 @@ class WeightMaker:
     def _open_source(self) -> tuple[StoredModel, str, str]:
         """The source, the fingerprint of its finished weights, and that of the work on them."""
         self.location.fetch_weights()
-        source = open_source(self.location.folder)
+        source = open_source(self.location.folder).serving(self.recipe.calibration.length)
         fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
         return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
 

@@ -34,6 +34,8 @@ class Recipe(QuantizeSettings):
             raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
         if not self.model.strip():
             raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        if self.repair.enabled is None:
+            self.repair.enabled = self.repair.prove
         if self.repair.pad and not self.repair.enabled:
             raise BadInput("repair.pad=true needs repair.enabled=true.")
         if self.push.repo and not (self.validate.enabled and self.validate.language):

@@ -2,19 +2,31 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.formats.codec import matches
+from quantgate.checkpoint.formats.compressed import is_targeted
 from quantgate.checkpoint.scheme import Scheme
+from quantgate.core.errors import one_line
 from quantgate.model.architecture import Architecture
 from quantgate.model.layout import LinearShape
 
 CURE = "name it in quantization_config as the engine does, or use format=compressed-tensors"
 
+# Servers look up a block's experts in compressed-tensors under the first one's, by these names.
+EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+# The keys that servers have no default for, each with its spellings.
+SERVERS_NEED = {
+    "gptq": (("bits",), ("group_size",), ("desc_act",), ("sym",)),
+    "awq": (("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)),
+}
+
 
 class Misreading(NamedTuple):
-    module: str
+    module: str | None
     reason: str
     cure: str = CURE
 
@@ -33,13 +45,61 @@ def misreading(
 ) -> Misreading | None:
     """The first module that the engine would build differently from how it is stored."""
     config = architecture.stored_config.get("quantization_config") or {}
-    reader = {"transformers": _as_transformers_reads, "vllm": _as_vllm_reads}.get(engine)
-    if not (reader and schemes and config) or engine not in architecture.known_engines:
+    if not (schemes and config):
         return None
     method = next(iter(schemes.values())).format
+    if found := _unread_config(config, method, engine):
+        return found
+    if engine not in architecture.known_engines:
+        return None
+    reader = {"transformers": _as_transformers_reads, "vllm": _as_vllm_reads, "sglang": _as_sglang_reads}[engine]
     config = _with_served_names(architecture, config) if engine == "vllm" and architecture.wrapper else config
-    modules = _modules(architecture, schemes, tower_linears)
-    return next(filter(None, (reader(architecture, config, method, module) for module in modules)), None)
+    found_in_blocks = (
+        reader(architecture, config, method, module) for module in _modules(architecture, schemes, tower_linears)
+    )
+    return next(filter(None, found_in_blocks), None) or _at_the_ends(architecture, config, schemes, engine)
+
+
+def _unread_config(config: Mapping[str, Any], method: str, engine: str) -> Misreading | None:
+    if engine == "transformers":
+        return _refused_by_transformers(config) if method in SERVERS_NEED else None
+    for spellings in SERVERS_NEED.get(method, ()):
+        if config.keys().isdisjoint(spellings):
+            return Misreading(None, f"it needs the key {spellings[0]} in quantization_config", "write that key")
+    return None
+
+
+def _refused_by_transformers(config: Mapping[str, Any]) -> Misreading | None:
+    from transformers.quantizers import AutoQuantizationConfig
+
+    try:
+        # Some keys make it look for a backend's package, which the server may well have.
+        with suppress(ImportError):
+            AutoQuantizationConfig.from_dict(deepcopy(dict(config)))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        return Misreading(None, f"it refuses quantization_config ({one_line(error)})", "correct that")
+    if not config.keys().isdisjoint(("w_bit", "q_group_size")) and "group_size" not in config:
+        return Misreading(None, "it does not know the old keys of this AWQ config", "write bits and group_size")
+    return None
+
+
+def _at_the_ends(
+    architecture: Architecture, config: Mapping[str, Any], schemes: Mapping[str, Scheme], engine: str
+) -> Misreading | None:
+    """The head and the embedding. To a server, neither is a Linear."""
+    method, head = next(iter(schemes.values())).format, _Module(architecture.head, architecture.head in schemes)
+    spell = architecture.path_of if engine == "transformers" else architecture.served_name
+    if head.is_packed and architecture.tied:
+        reason = "the config ties the head to the embedding, so it never loads the packed head"
+        return Misreading(head.name, reason, "set tie_word_embeddings to false")
+    if method != "compressed-tensors":
+        listed = CODECS[method].scheme_of(config, "lm_head", head.is_packed) and engine != "transformers"
+        names = str(config.get("modules_in_block_to_quantize") or "lm_head")
+        return _unless_agreed(head, spell(head.name), bool(listed) and (engine != "vllm" or "lm_head" in names))
+    head_class = "Linear" if engine == "transformers" else None
+    found = _unless_agreed(head, spell(head.name), is_targeted(config, spell(head.name), head_class))
+    is_embedding_targeted = engine != "sglang" and is_targeted(config, spell(architecture.embedding), "Embedding")
+    return found or _unless_agreed(_Module(architecture.embedding, False), "the embedding", is_embedding_targeted)
 
 
 def _modules(
@@ -115,6 +175,31 @@ def _as_vllm_reads(
     if linear and config.get("dynamic") and seen != module.scheme:
         return _unread_exception(module, "only under the fused module's name")
     return _unless_agreed(module, fused, bool(seen))
+
+
+def _as_sglang_reads(
+    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
+) -> Misreading | None:
+    linear, codec = module.linear, CODECS[method]
+    if not (linear and linear.fused):
+        return None
+    fused, is_expert = module.prefix + linear.fused, linear.expert is not None
+    if method == "compressed-tensors":
+        # It tries the fused module's name and class before its members' names.
+        by_member = codec.scheme_of(config, module.name, True)
+        by_fused = codec.scheme_of(config, f"{fused}.0.{EXPERT_PROJECTIONS[0]}" if is_expert else fused, True)
+        seen = by_fused if is_expert else by_member and (by_fused or by_member)
+    elif not is_expert:
+        return None
+    elif method == "awq":
+        seen = codec.scheme_of(config, fused, True)
+    else:
+        seen = codec.scheme_of({**config, "dynamic": None, "modules_in_block_to_quantize": None}, fused, True)
+    if seen == module.scheme:
+        return None
+    if method == "gptq":
+        return Misreading(module.name, "it gives all experts the GPTQ config's main scheme", "use compressed-tensors")
+    return Misreading(module.name, f"it looks for this module's scheme under {fused}, where the config has another")
 
 
 def _unread_exception(module: _Module, where: str) -> Misreading:

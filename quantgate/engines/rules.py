@@ -1,36 +1,48 @@
 """Will it load? What each serving engine refuses or misreads, as rules read from its source."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.engines.exclusions import misreading
 from quantgate.engines.versions import ENGINE_TITLES, ENGINE_VERSIONS
 from quantgate.model.architecture import Architecture
+from quantgate.model.layout import LinearShape
 from quantgate.model.sharding import Rank, slice_of
 
 KERNEL_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
 SERVERS = ("vllm", "sglang")
-# The linears of any towers in the files, and whether each is packed.
-Towers = Mapping[str, bool]
-NO_TOWERS: Towers = MappingProxyType({})
 
 
-@dataclass(frozen=True)
+class Load(NamedTuple):
+    """What an engine is asked to load, and on which cards."""
+
+    architecture: Architecture
+    schemes: Mapping[str, Scheme]
+    # The linears of any towers in the files, and whether each is packed.
+    towers: Mapping[str, bool] = MappingProxyType({})
+    hardware: str = "any"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Shard:
     """One quantized linear, as one rank holds it."""
 
     scheme: Scheme
     inputs: int
     outputs: int
-    routed: bool
-    # Whether the source keeps it in a stack of experts, for which there is no agreed quantized form.
-    unstacked: bool
-    is_conv1d: bool
+    # With those that an engine joins it with.
+    fused_outputs: int
+    routed: bool = False
+    # Whether the source keeps it in a stack of experts, and whether servers are known to find it outside that.
+    unstacked: bool = False
+    found_unstacked: bool = False
+    is_conv1d: bool = False
     # Whether transformers' code for the model touches the `weight` of a linear in its block while it loads.
-    needs_weight: bool
+    needs_weight: bool = False
 
     def stored_as(self, *formats: str) -> bool:
         return self.scheme.format in formats
@@ -50,9 +62,42 @@ class Rule:
     verified: bool = True
     # Whether padding can satisfy it.
     about_shape: bool = False
+    # If it holds only where validate.hardware names one of these.
+    hardware: tuple[str, ...] = ()
 
 
+def _straddles(shard: Shard) -> bool:
+    return shard.grouped and shard.inputs % shard.scheme.group_size != 0
+
+
+def _halves_groups(shard: Shard) -> bool:
+    """For GPTQ and AWQ experts, vLLM halves the group down to 32 and repeats the scales."""
+    return shard.routed and not shard.stored_as("compressed-tensors") and shard.inputs % 32 == 0
+
+
+def _has_marlin_tile(shard: Shard) -> bool:
+    return shard.inputs % 128 == 0 or (shard.inputs % 64 == 0 and -(-shard.fused_outputs // 64) % 2 == 0)
+
+
+_STRADDLING = (
+    "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or reads the wrong scales",
+    "use a group_size that divides {inputs:,}, or another validate.tp",
+)
 RULES = (
+    Rule(
+        ("vllm",),
+        lambda s: True,
+        "its kernels need a card of capability 7.5",
+        "name other validate.hardware",
+        hardware=("sm70",),
+    ),
+    Rule(
+        ("sglang",),
+        lambda s: not s.stored_as("awq"),
+        "its kernels for this format need a card of capability 8.0",
+        "name other validate.hardware",
+        hardware=("sm70", "sm75"),
+    ),
     Rule(
         SERVERS,
         lambda s: s.stored_as("gptq") and not s.scheme.sym,
@@ -105,14 +150,8 @@ RULES = (
         "use sym=true",
         verified=False,
     ),
-    Rule(
-        SERVERS,
-        lambda s: s.grouped and s.inputs % s.scheme.group_size != 0,
-        "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or "
-        "reads the wrong scales",
-        "use a group_size that divides {inputs:,}, or another validate.tp",
-        about_shape=True,
-    ),
+    Rule(("vllm",), lambda s: _straddles(s) and not _halves_groups(s), *_STRADDLING, about_shape=True),
+    Rule(("sglang",), _straddles, *_STRADDLING, about_shape=True),
     Rule(
         SERVERS,
         lambda s: (not s.stored_as("compressed-tensors") or not s.scheme.sym) and s.outputs * s.scheme.bits % 32 != 0,
@@ -124,19 +163,27 @@ RULES = (
         ("sglang",),
         lambda s: s.stored_as("gptq") and not s.routed and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
         "its GPTQ kernel needs multiples of 128 inputs and 64 outputs, and a rank has {inputs:,} and {outputs:,}",
-        "use format=compressed-tensors",
+        "choose another validate.tp",
         about_shape=True,
     ),
     Rule(
-        SERVERS,
+        ("sglang",),
+        lambda s: s.stored_as("compressed-tensors") and not s.routed and not _has_marlin_tile(s),
+        "its compressed-tensors kernel needs a multiple of 128 inputs, or of 64 inputs and 128 outputs, and a rank has "
+        "{inputs:,} and {fused_outputs:,}",
+        "choose another validate.tp",
+        about_shape=True,
+    ),
+    Rule(
+        ("sglang",),
         lambda s: s.routed and not s.scheme.sym and s.stored_as("compressed-tensors"),
-        "its kernels for compressed-tensors experts may take only symmetric weights",
+        "on ROCm, its kernels for compressed-tensors experts take only symmetric weights",
         "use sym=true or format=awq",
-        verified=False,
+        hardware=("rocm",),
     ),
     Rule(
         SERVERS,
-        lambda s: s.unstacked,
+        lambda s: s.unstacked and not s.found_unstacked,
         "this family's quantized experts have no agreed names, and it may not find them one by one",
         "use modules.skip=[experts]",
         verified=False,
@@ -204,6 +251,12 @@ def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | No
     return None
 
 
+def _rank_size(linear: LinearShape, tp: int) -> tuple[int, int]:
+    part = slice_of(linear, Rank(0, tp))
+    kept = part.stop - part.start
+    return (kept, linear.outputs) if linear.split == "rowwise" else (linear.inputs, kept)
+
+
 def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) -> dict[Shard, str]:
     """Each with the first module that it is a shard of. A block's first expert stands for all."""
     firsts: dict[Shard, str] = {}
@@ -216,21 +269,35 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
         paths = frozenset(linear.path for linear in linears if linear.expert is None and not linear.place.transposed)
         if paths not in needs_weight:
             needs_weight[paths] = architecture.skeleton.needs_dense_weights(index, paths)
+        sizes, joined = {linear.name: _rank_size(linear, tp) for linear in linears}, Counter[str]()
         for linear in linears:
-            part, name = slice_of(linear, Rank(0, tp)), f"{prefix}.{linear.name}"
-            kept = part.stop - part.start
-            inputs, outputs = (kept, linear.outputs) if linear.split == "rowwise" else (linear.inputs, kept)
+            joined[linear.fused or linear.name] += sizes[linear.name][1]
+        for linear in linears:
+            name = f"{prefix}.{linear.name}"
             stack, is_compressed = stacks.get(linear.path), schemes[name].format == "compressed-tensors"
             unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.parts_when_compressed))
-            traits = (bool(stack), unstacked, linear.place.transposed, needs_weight[paths])
-            firsts.setdefault(Shard(schemes[name], inputs, outputs, *traits), name)
+            shard = Shard(
+                scheme=schemes[name],
+                inputs=sizes[linear.name][0],
+                outputs=sizes[linear.name][1],
+                fused_outputs=joined[linear.fused or linear.name],
+                routed=bool(stack),
+                unstacked=unstacked,
+                found_unstacked=bool(architecture.family and architecture.family.engines_find_unstacked_experts),
+                is_conv1d=linear.place.transposed,
+                needs_weight=needs_weight[paths],
+            )
+            firsts.setdefault(shard, name)
+    if scheme := schemes.get(head := architecture.head):
+        # Servers pad the vocabulary to a multiple of 64, and then split it.
+        inputs, outputs = architecture.outer_linears[head][1].shape[1], -(-architecture.vocabulary // 64) * 64 // tp
+        firsts.setdefault(Shard(scheme=scheme, inputs=inputs, outputs=outputs, fused_outputs=outputs), head)
     return firsts
 
 
-def objections(
-    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tp: int, towers: Towers = NO_TOWERS
-) -> Iterator[Objection]:
+def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
     """Each rule that applies, once, at the first module that it applies to."""
+    architecture, schemes, towers, hardware = load
     if refusal := source_refusal(architecture, engine, tp):
         reason = f"{refusal}, with or without quantization"
         yield Objection(
@@ -238,7 +305,7 @@ def objections(
         )
         return
     firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
-    for rule in (rule for rule in RULES if engine in rule.engines):
+    for rule in (rule for rule in RULES if engine in rule.engines and hardware in (rule.hardware or [hardware])):
         if shard := next(filter(rule.applies, firsts), None):
             # How an engine splits a type that we have no rules for is a guess.
             fields, verified = vars(shard) | vars(shard.scheme), rule.verified and (is_known or not rule.about_shape)
@@ -274,22 +341,18 @@ def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Schem
     return None
 
 
-def all_objections(
-    architecture: Architecture, schemes: Mapping[str, Scheme], engine: str, tps: list[int], towers: Towers = NO_TOWERS
-) -> Iterator[Objection]:
+def all_objections(load: Load, engine: str, tps: list[int]) -> Iterator[Objection]:
     """Objections at each TP. Where the engine would run none of them, what it says to TP=1 counts too."""
-    if all(source_refusal(architecture, engine, tp) for tp in tps):
+    if all(source_refusal(load.architecture, engine, tp) for tp in tps):
         tps = [1, *tps]
     for tp in tps:
-        yield from objections(architecture, schemes, engine, tp, towers)
+        yield from objections(load, engine, tp)
 
 
-def engine_table(
-    architecture: Architecture, schemes: Mapping[str, Scheme], tps: list[int], towers: Towers = NO_TOWERS
-) -> list[dict[str, Any]]:
-    rows = []
+def engine_table(load: Load, tps: list[int]) -> list[dict[str, Any]]:
+    rows, architecture = [], load.architecture
     for engine, version in ENGINE_VERSIONS.items():
-        found = list(all_objections(architecture, schemes, engine, tps, towers))
+        found = list(all_objections(load, engine, tps))
         for tp in sorted({*tps, *(objection.tp for objection in found)}):
             at_tp = [objection for objection in found if objection.tp == tp]
             reasons = [objection.reason for objection in at_tp]

@@ -1,4 +1,4 @@
 """The engines that have rules, and the version the rules were read from. Importable without torch."""
 
-ENGINE_VERSIONS = {"vllm": "0.33.0", "sglang": "1.0.1", "transformers": "5.27.1"}
+ENGINE_VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1", "transformers": "5.27.1"}
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}

@@ -26,16 +26,17 @@ from quantgate.model.tracing import BlockTrace, Value, is_norm, norm_offset, rec
 UNREAD_KEYS = ("quantization_config", "auto_map")
 
 
-def analyse(stored_config: Mapping[str, Any]) -> "Analysis":
-    return _analysis(json.dumps({key: value for key, value in stored_config.items() if key not in UNREAD_KEYS}))
+def analyse(stored_config: Mapping[str, Any], is_long: bool) -> "Analysis":
+    read = {key: value for key, value in stored_config.items() if key not in UNREAD_KEYS}
+    return _analysis(json.dumps(read), is_long)
 
 
 @lru_cache(maxsize=16)
-def _analysis(config_text: str) -> "Analysis":
+def _analysis(config_text: str, is_long: bool) -> "Analysis":
     config = parse_config(json.loads(config_text))
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return Analysis(config, Skeleton(config))
+            return Analysis(config, Skeleton(config, is_long))
     except (QuantgateError, MemoryError):
         raise
     except (Mismatch, NotImplementedError) as error:
@@ -125,7 +126,7 @@ class Analysis:
         last = norms[-1] if norms and norms[-1].outputs[0].memory == Value.of(finals[0]).memory else None
         # The head's input, and the norm that gives it with what that adds to its weight.
         self.final_norm = self.names.saved_module(last.path) if last else None
-        self.final_norm_offset = norm_offset(last) if last and self.family else 0.0
+        self.final_norm_offset = norm_offset(last) if last and getattr(last.module, "weight", None) is not None else 0.0
         head = self.names.saved_module(self.skeleton.head_path)
         self.final_site = Site(self.final_norm, OUTPUT) if self.final_norm else Site(head, INPUT)
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from quantgate.model.analysis import analyse
-from quantgate.model.config import TEXT_CONFIG, with_text_settings
+from quantgate.model.config import CONFIG_DTYPES, stated_dtype, with_text_settings
 from quantgate.model.families import WRAPPERS
 from quantgate.model.layout import BlockLayout, HeldTensor, LinearShape, Place
 from quantgate.model.linear import linear_size
@@ -19,14 +19,14 @@ from quantgate.model.skeleton import join, leaf_of, stored_tensors_of
 from quantgate.model.tracing import Heads
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-CONFIG_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 # For a model whose config names no limit.
 UNLIMITED_CONTEXT = 1 << 20
 
 
 class Architecture:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.stored_config, self.analysis = config, analyse(config)
+    def __init__(self, config: Mapping[str, Any], is_long: bool = False) -> None:
+        """With `is_long`, any LongRoPE takes its long factors."""
+        self.stored_config, self.analysis, self.is_long = config, analyse(config, is_long), is_long
         analysis = self.analysis
         self.skeleton, self.names, self.family = analysis.skeleton, analysis.names, analysis.family
         self.config, self.text_config = analysis.config, analysis.config.get_text_config(decoder=True)
@@ -53,9 +53,7 @@ class Architecture:
 
     @property
     def stored_dtype(self) -> str | None:
-        """The dtype that engines pick by default."""
-        parts = (self.stored_config, self.stored_config.get(TEXT_CONFIG) or {})
-        return next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
+        return stated_dtype(self.stored_config)
 
     def config_naming(self, dtypes: list[str]) -> dict[str, Any]:
         """The stored config, with its dtype changed to one of `dtypes` if it is not among them."""
@@ -223,7 +221,7 @@ class Architecture:
         return next(iter(self.attentions.values())).size if key == "head_dim" else getattr(self.text_config, key)
 
     def resized(self, sizes: Mapping[str, int]) -> "Architecture":
-        return Architecture(with_text_settings(self.stored_config, sizes))
+        return Architecture(with_text_settings(self.stored_config, sizes), self.is_long)
 
     def as_if_resized(self, sizes: Mapping[str, int]) -> "Architecture":
         """Only its linears' sizes and its heads are those of `resized`, and it takes no time to make."""

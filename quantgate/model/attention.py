@@ -152,12 +152,17 @@ class Mask:
         return (allowed & (key >= span.padding)) | (key == query[:, None])
 
 
-def register() -> None:
+def register(name: str, function: Callable[..., Any]) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionInterface.register(name, function)
     # Without this, transformers would make no mask, and say nothing.
-    AttentionMaskInterface.register(IMPLEMENTATION, Mask)
+    AttentionMaskInterface.register(name, Mask)
+
+
+def report_rotated(module: nn.Module, query: Tensor, key: Tensor) -> None:
+    if on_rotated := _RUNNING.get().on_rotated:
+        on_rotated(module, query, key)
 
 
 def attend(
@@ -177,8 +182,7 @@ def attend(
             raise NotImplementedError(f"attention takes {name}")
     run = _RUNNING.get()
     run.calls += 1
-    if run.on_rotated:
-        run.on_rotated(module, query, key)
+    report_rotated(module, query, key)
     dtype, value_size = query.dtype, value.shape[3]
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
     if query.is_cpu:

@@ -38,6 +38,10 @@ class Block:
     def find(self, name_or_path: str) -> nn.Module:
         return self.linears[name_or_path] if name_or_path in self.linears else self.module.get_submodule(name_or_path)
 
+    def attention_name(self, module: nn.Module) -> str:
+        names = (name for path, (name, _) in self.layout.attentions.items() if self.find(path) is module)
+        return f"{self.prefix}.{next(names)}"
+
     def tensor(self, name: str) -> Tensor:
         """One of `layout.tensors`."""
         path = self.layout.tensors[name].path

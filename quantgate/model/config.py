@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoint.files import CONFIG
-from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel, one_line
+from quantgate.core.errors import DamagedCheckpoint, QuantgateError, RunFailed, UnsupportedModel, one_line
 from quantgate.core.guard import bounded
 
 # Far beyond any real model. A size past its limit is refused before anything is built from it.
@@ -33,11 +33,12 @@ REQUIRED_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attenti
 POSITIVE_LIMITS = {"partial_rotary_factor": 1, "query_pre_attn_scalar": 1 << 20}
 MAX_EXPERTS_IN_ALL = 1 << 16
 TEXT_CONFIG = "text_config"
+CONFIG_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 def parse_config(stored: Mapping[str, Any]) -> Any:
     """transformers' config object. No code from the checkpoint runs."""
-    from transformers import CONFIG_MAPPING, AutoConfig, __version__
+    from transformers import CONFIG_MAPPING, __version__
 
     model_type = stored.get("model_type")
     if not isinstance(model_type, str):
@@ -48,14 +49,34 @@ def parse_config(stored: Mapping[str, Any]) -> Any:
     CONFIG_MAPPING[model_type]
     _check_values(stored)
     try:
-        with tempfile.TemporaryDirectory(prefix="quantgate-") as folder, bounded("Reading config.json"):
-            Path(folder, CONFIG).write_text(json.dumps(stored))
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        return _read(stored)
     except (DamagedCheckpoint, OSError):
         raise
     except Exception as error:  # transformers has no one error type for a config that it refuses.
-        raise DamagedCheckpoint(f"transformers refuses config.json: {one_line(error)}") from error
-    return config
+        raise refusal(error, lambda: _read({"model_type": model_type})) from error
+
+
+def _read(stored: Mapping[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    with tempfile.TemporaryDirectory(prefix="quantgate-") as folder, bounded("Reading config.json"):
+        Path(folder, CONFIG).write_text(json.dumps(stored))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def refusal(error: Exception, with_defaults: Callable[[], object]) -> QuantgateError:
+    """A config is to blame only if the same step works with its type's defaults."""
+    try:
+        with_defaults()
+    except Exception:  # Whatever it is, it is not the config's doing.
+        return RunFailed(f"transformers fails on this model type, also with its default config: {one_line(error)}")
+    return DamagedCheckpoint(f"transformers refuses config.json: {one_line(error)}")
+
+
+def stated_dtype(stored: Mapping[str, Any]) -> str | None:
+    """The dtype that engines pick by default."""
+    parts = (stored, stored.get(TEXT_CONFIG) or {})
+    return next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
 
 
 def with_text_settings(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +106,8 @@ def _check_values(stored: Mapping[str, Any]) -> None:
     def refuse(key: str, value: Any, wanted: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"config.json: {key:.60} is {value!r:.40}, not {wanted}.")
 
+    if "configuration_files" in stored:
+        raise DamagedCheckpoint("config.json: configuration_files makes transformers read another config in its place.")
     for key in ("dtype", "torch_dtype"):
         if not isinstance(stored.get(key), str | None):
             raise refuse(key, stored[key], "the name of a dtype")

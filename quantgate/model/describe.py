@@ -70,7 +70,7 @@ class BlockDescriber:
             experts=tuple(self.experts),
             tensors=tensors,
             raw_linears=raw,
-            norm_offsets={name: norm_offset(call) for name, call in norms.items()} if self.family else {},
+            norm_offsets={name: norm_offset(call) for name, call in norms.items()},
             attentions={path: (self._name(path), heads) for path, heads in trace.heads.items()},
             taps=tuple(self.taps),
             sublayers=tuple(trace.sublayers),

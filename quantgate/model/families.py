@@ -4,8 +4,9 @@ An entry also vouches for the form of the blocks: each RMS norm's output is read
 `v_proj` and `up_proj` reach `o_proj` and `down_proj` linearly. Names are the last parts of transformers' module paths.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 # The modules that serving engines join, whatever the model.
 FUSED = {
@@ -53,6 +54,10 @@ class Family:
     )
     # Heads can be padded only if engines take head_dim from the config, not from the hidden size.
     engines_read_head_dim: bool = False
+    # Whether servers read quantized experts one by one, though transformers saves them stacked.
+    engines_find_unstacked_experts: bool = False
+    # For the proof: from the config, the most that a token's routing weights add up to. The default is a softmax's.
+    routing_total: Callable[[Any], float] | None = lambda config: 1.0
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,13 @@ _VLLM = ("vllm",)
 _LLAMA = Family(engines_read_head_dim=True)
 _MOE_WIDTHS = {"mlp": "intermediate_size", "experts": "moe_intermediate_size"}
 _QWEN_MOE = Family(width_keys=_MOE_WIDTHS | {"shared_expert": "shared_expert_intermediate_size"})
-_DEEPSEEK = Family(engines=_VLLM, width_keys=_MOE_WIDTHS | {"shared_experts": "moe_intermediate_size"})
+_DEEPSEEK = Family(
+    engines=_VLLM,
+    width_keys=_MOE_WIDTHS | {"shared_experts": "moe_intermediate_size"},
+    routing_total=lambda config: (
+        abs(config.routed_scaling_factor) * (1 if config.norm_topk_prob else config.num_experts_per_tok)
+    ),
+)
 _DELTA_NET = replace(
     _QWEN_MOE, engines=_VLLM, dense=("in_proj_a", "in_proj_b", "in_proj_ba"), rigid_norms=("norm", "q_norm")
 )
@@ -108,16 +119,18 @@ FAMILIES = {
         stream_readers=("per_layer_input_gate",),
         fed_norms={"q_norm": ("q_proj", "k_proj", "v_proj")},
         width_keys=_MOE_WIDTHS,
+        routing_total=None,
     ),
     "phi3": Family(parts={name: FUSED[name] for name in ("qkv_proj", "gate_up_proj")}),
     "granite": Family(),
-    "granitemoe": Family(),
+    "granitemoe": Family(engines_find_unstacked_experts=True),
     "granitemoehybrid": Family(
         engines=_VLLM,
         parts={"input_linear": FUSED["gate_up_proj"]},
         inner_folds={"v_proj": "o_proj", "up_proj": "output_linear"},
         rigid_norms=("norm",),
         width_keys={},
+        engines_find_unstacked_experts=True,
     ),
     "glm4_moe": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,

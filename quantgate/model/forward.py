@@ -12,6 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +86,7 @@ class Chunk:
 
     @property
     def rows(self) -> Tensor:
-        return torch.arange(self.start, self.start + self.tokens.shape[1])
+        return torch.arange(self.start, self.start + self.tokens.numel())
 
     def call(self, index: int, block: nn.Module, hidden: Tensor, on_rotated: OnRotated | None = None) -> Tensor:
         def real(value: Any) -> Any:
@@ -212,7 +213,7 @@ class Forward:
         for path in skeleton.token_tables:
             _look_up_rows(self.shell.get_submodule(path), partial(load_rows, path), self._turn)
         self._arguments = inspect.signature(self.shell.forward).parameters
-        attention.register()
+        attention.register(attention.IMPLEMENTATION, attention.attend)
 
     def __call__(self, spans: list[Span], tokens: Tensor, run_blocks: RunBlocks) -> Tensor:
         """The head's input, [batch × tokens, features]. `tokens` is [batch, tokens], with the spans end to end."""
@@ -221,13 +222,25 @@ class Forward:
             if len(chunks) == 1:
                 finals[chunks[0].start] = self._run_directly(chunks[0], run_blocks(chunks))
                 continue
-            for chunk in chunks:
-                self.record(chunk)
-            for _ in run_blocks(chunks):
-                pass
+            self._replay(chunks, run_blocks)
             finals |= {chunk.start: self._finish(chunk) for chunk in chunks}
         parts = [finals[start] for start in sorted(finals)]
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).flatten(0, 1)
+
+    def in_batches(self, batches: list[Tensor], start: int, run_blocks: RunBlocks) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each of `batches` is whole sequences, [batch, tokens]. Gives its tokens' numbers and the head's input."""
+        starts = accumulate((batch.numel() for batch in batches), initial=start)
+        chunks = [
+            self.chunk([Span(batch.shape[1])], batch, first) for batch, first in zip(batches, starts, strict=False)
+        ]
+        self._replay(chunks, run_blocks)
+        return ((chunk.rows, self._finish(chunk).flatten(0, 1)) for chunk in chunks)
+
+    def _replay(self, chunks: list[Chunk], run_blocks: RunBlocks) -> None:
+        for chunk in chunks:
+            self.record(chunk)
+        for _ in run_blocks(chunks):
+            pass
 
     def chunk(self, spans: list[Span], tokens: Tensor, start: int = 0) -> Chunk:
         return Chunk(spans, tokens, self.batching.packed, self._result_forms, start)

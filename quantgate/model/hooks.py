@@ -63,9 +63,8 @@ class Hooks:
         return self.observer(site, values, rows) if len(values) else None
 
     def on_rotated(self, block: Block, attention: nn.Module, queries: Tensor, keys: Tensor) -> None:
-        name = next(name for path, (name, _) in block.layout.attentions.items() if block.find(path) is attention)
         for place, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys[:, :, -queries.shape[2] :])):
-            self.report(Site(name, place).within(block.prefix), values.transpose(1, 2))
+            self.report(Site(block.attention_name(attention), place), values.transpose(1, 2))
 
     def attach(self, block: Block) -> None:
         tap_block(block, block.layout.taps, self.report)

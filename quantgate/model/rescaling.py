@@ -61,8 +61,8 @@ def score_traders(architecture: Architecture, layout: BlockLayout) -> dict[str, 
 
 
 def norm_offset(architecture: Architecture, module: str) -> float | None:
-    """What a norm adds to its weight. None for any other module, and for all of a type without an entry."""
-    if module == architecture.analysis.final_norm and architecture.family:
+    """What a norm adds to its weight. None for any other module."""
+    if module == architecture.analysis.final_norm:
         return architecture.analysis.final_norm_offset
     blocks = ((prefix, layout) for prefix, layout in architecture.blocks() if module.startswith(f"{prefix}."))
     return next((layout.norm_offsets.get(module.removeprefix(f"{prefix}.")) for prefix, layout in blocks), None)

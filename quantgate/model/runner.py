@@ -27,7 +27,7 @@ SMALL_HEAD = 1 << 26
 AfterBlock = Callable[[int, list[Chunk]], None]
 
 
-def _load_tensor(model: StoredModel, dtype: torch.dtype, device: torch.device, path: str, template: Tensor) -> Tensor:
+def load_tensor(model: StoredModel, dtype: torch.dtype, device: torch.device, path: str, template: Tensor) -> Tensor:
     architecture = model.architecture
     tensor = model.tensor(architecture.names.saved(path)) if template.is_meta else template
     return upload(tensor, device).to(architecture.skeleton.dtype_of(path, template, dtype))
@@ -63,7 +63,7 @@ class Runner:
         self._kept: dict[int, Block] = {}
         weights = self.architecture.weight_count + self.architecture.vocabulary * self.architecture.hidden_size
         self.budget = WeightBudget(weights // rank.count, keep_bytes, device)
-        self._load = partial(_load_tensor, model, dtype, device)
+        self._load = partial(load_tensor, model, dtype, device)
 
     @contextmanager
     def holding(self, caches: list[KvCache], batch_size: int = 1) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Runner:
         widen |= self.budget.widens_all or (self.budget.on_reference_kernels and self.dtype == torch.float32)
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         if isinstance(weight, PackedWeight):
-            if not widen:
+            if not (widen or self._tf32):
                 return Linear(weight.operand(), bias, self.dtype)
             weight = weight.dequantize(self.dtype)
         weight = weight.to(self.dtype).to(torch.float32 if widen else self.dtype)
@@ -130,8 +130,18 @@ class Runner:
         `tokens` holds those of all the spans, end to end. As [batch, tokens], it is several sequences in step.
         """
         final = self.shell(spans, torch.atleast_2d(torch.as_tensor(tokens)), partial(self._run_blocks, after_block))
+        return self._reported(torch.arange(len(final)), final)
+
+    def forward_batches(
+        self, batches: list[Tensor], start: int, after_block: AfterBlock
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For many short sequences. See `Forward.in_batches`."""
+        finals = self.shell.in_batches(batches, start, partial(self._run_blocks, after_block))
+        return ((rows, self._reported(rows, final)) for rows, final in finals)
+
+    def _reported(self, rows: Tensor, final: Tensor) -> Tensor:
         if self.hooks:
-            self.hooks.rows = torch.arange(len(final))
+            self.hooks.rows = rows
             self.hooks.report(self.architecture.analysis.final_site, final)
         return final
 

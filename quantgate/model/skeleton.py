@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantgate.core.errors import BadInput, DamagedCheckpoint, UnsupportedModel, one_line
+from quantgate.core.errors import BadInput, UnsupportedModel, one_line
 from quantgate.core.guard import bounded
+from quantgate.model.config import refusal
 
 # The skeleton is built in this dtype, so it marks each tensor that takes the dtype of a run.
 RUN_DTYPE = torch.float64
@@ -68,7 +69,13 @@ def _model_class(config: Any) -> Any:
     raise UnsupportedModel(config.model_type, "it is no decoder that writes text")
 
 
-def _settled(config: Any) -> Any:
+def long_rope_threshold(text_config: Any) -> int | None:
+    """For a model with LongRoPE, the longest context that its short factors are for."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if "long_factor" in rope else None
+
+
+def _settled(config: Any, is_long: bool) -> Any:
     """A copy that records nothing on the way, and whose LongRoPE does not depend on the batch."""
     config = deepcopy(config)
     text = config.get_text_config(decoder=True)
@@ -76,35 +83,38 @@ def _settled(config: Any) -> Any:
         part.return_dict, part.output_attentions, part.output_hidden_states = True, False, False
         if getattr(part, "output_router_logits", False):
             part.output_router_logits = False
-    # transformers picks the factors by the batch's last position. vLLM picks them once, by the context.
-    rope = getattr(text, "rope_parameters", None) or {}
-    if "long_factor" in rope and text.max_position_embeddings > rope.get("original_max_position_embeddings", 0):
-        rope["short_factor"] = rope["long_factor"]
+    # transformers picks the factors by the batch's last position. vLLM picks them once, by the length that it serves.
+    if long_rope_threshold(text):
+        rope = text.rope_parameters
+        rope["short_factor"] = rope["long_factor"] = rope["long_factor" if is_long else "short_factor"]
     return config
+
+
+def _build(config: Any) -> Any:
+    model_class = _model_class(config)
+    with bounded("Building the model of config.json", BUILD_SCALE), torch.device("meta"):
+        # Naming the implementations keeps a config from naming a kernel to download.
+        return model_class._from_config(
+            config, dtype=RUN_DTYPE, attn_implementation="eager", experts_implementation="eager"
+        ).eval()
 
 
 class Skeleton:
     """Parameters and stored buffers are on the meta device. Buffers that the config implies are real."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, is_long: bool = False) -> None:
         self.model_type: str = config.model_type
-        self.config = _settled(config)
+        self.config = _settled(config, is_long)
         self.text_config = self.config.get_text_config(decoder=True)
         try:
-            model_class = _model_class(config)
-            with bounded("Building the model of config.json", BUILD_SCALE), torch.device("meta"):
-                # Naming the implementations keeps a config from naming a kernel to download.
-                self.model = model_class._from_config(
-                    self.config, dtype=RUN_DTYPE, attn_implementation="eager", experts_implementation="eager"
-                )
-            self.model.eval()
+            self.model = _build(self.config)
             self._compute_buffers()
         except BadInput:
             raise
         except ImportError as error:
             raise self.unsupported(one_line(error)) from error
         except Exception as error:  # transformers has no one error type for a config that it refuses.
-            raise DamagedCheckpoint(f"transformers refuses config.json: {one_line(error)}") from error
+            raise refusal(error, lambda: _build(type(config)()).initialize_weights()) from error
         self._paths = {module: path for path, module in self.model.named_modules()}
         self.blocks_path = self._find_blocks()
         self.blocks: list[nn.Module] = list(self.model.get_submodule(self.blocks_path))

@@ -19,6 +19,7 @@ from quantgate.core.transfers import CPU, upload
 from quantgate.model.architecture import Architecture
 from quantgate.model.inventory import Inventory
 from quantgate.model.layout import Place
+from quantgate.model.skeleton import long_rope_threshold
 
 # Older checkpoints carry this table, which every engine computes anew.
 IGNORED_TENSOR = "rotary_emb.inv_freq"
@@ -37,6 +38,12 @@ class StoredModel:
         self.quantization = self.architecture.stored_config.get("quantization_config") or {}
         if not isinstance(self.quantization, dict):
             raise DamagedCheckpoint("config.json: quantization_config is not an object.")
+
+    def serving(self, length: int) -> "StoredModel":
+        """As an engine runs it that is started for sequences of up to `length` tokens."""
+        if length <= (long_rope_threshold(self.architecture.text_config) or length):
+            return self
+        return StoredModel(self.folder, Architecture(self.architecture.stored_config, is_long=True), self.tensors)
 
     @cached_property
     def codec(self) -> Codec:
@@ -74,13 +81,17 @@ class StoredModel:
         for name in self.architecture.raw_linears():
             if f"{name}.{self.codec.codes_name}" in self.tensors:
                 raise BadInput(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
+        if f"{self.architecture.embedding}.{self.codec.codes_name}" in self.tensors:
+            raise BadInput(f"{self.architecture.embedding} is quantized, and packed embeddings are not supported.")
         schemes, routers = {}, {name for name, linear in self.architecture.linears() if linear.is_router}
         for name, place in self._packed_places.items():
             dense = self._dense_places[name]
-            # Tools leave routers and stacks of experts alone, whatever their config says of linears.
-            if not ((dense.expert or name in routers) and dense.weight in self.tensors) and (
-                scheme := self._scheme_of(place)
-            ):
+            # Tools leave routers, stacks of experts and the head alone, whatever their config says of linears.
+            is_left = (dense.expert or name in routers) and dense.weight in self.tensors
+            is_left = is_left or (
+                name == self.architecture.head and f"{name}.{self.codec.codes_name}" not in self.tensors
+            )
+            if not is_left and (scheme := self._scheme_of(place)):
                 schemes[name] = scheme
         return schemes
 

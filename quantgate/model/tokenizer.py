@@ -10,7 +10,7 @@ from typing import Any
 
 from quantgate.checkpoint.files import CONFIG, read_json
 from quantgate.core.documents import Messages
-from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
+from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line, one_line
 from quantgate.core.guard import bounded
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -32,11 +32,13 @@ class Tokenizer:
             self.backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             # Some mistyped values show only in use.
             self.encode("a")
+        except ImportError as error:
+            raise BadInput(f"The tokenizer needs a package that is not installed: {one_line(error)}") from error
         except Exception as error:  # The Rust tokenizers raise a bare Exception.
             raise DamagedCheckpoint(f"The tokenizer cannot be loaded: {first_line(error)}") from error
         self.has_chat_template = bool(self.backend.chat_template)
         self._runaway: DamagedCheckpoint | None = None
-        self._file = folder / VOCABULARY_FILES[0]
+        self.folder, self._file = folder, folder / VOCABULARY_FILES[0]
         has_generation_config = (folder / GENERATION_CONFIG).exists()
         self.generation_config = read_json(folder / GENERATION_CONFIG) if has_generation_config else {}
         self.generation_stops = _stop_tokens(folder, GENERATION_CONFIG if has_generation_config else CONFIG)
@@ -65,6 +67,9 @@ class Tokenizer:
 
     def encode_as_stored(self, text: str) -> list[int] | None:
         return self._as_stored.encode(text).ids if self._file.exists() else None
+
+    def decode_as_stored(self, tokens: list[int]) -> str | None:
+        return self._as_stored.decode(tokens, skip_special_tokens=False) if self._file.exists() else None
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
@@ -95,6 +100,11 @@ class Tokenizer:
         return self.backend.decode(
             list(tokens), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False
         )
+
+    def text_of(self, tokens: Sequence[int]) -> str | None:
+        """A prompt that becomes exactly these tokens, if the plain one does."""
+        text = self.decode(tokens[len(self.bos) :])
+        return text if text and self.encode(text) == list(tokens) else None
 
     def render_chat(self, messages: Messages, open_answer: bool, tools: list[Any] | None = None) -> str:
         """Templates run in Jinja's sandbox, within limits on time and memory."""

@@ -218,6 +218,7 @@ def norm_offset(call: ModuleCall) -> float:
     weights, weight = call.module._parameters, call.module._parameters["weight"]
     assert weight is not None and call.input
     vars(call.module)["_parameters"] = weights | {"weight": torch.zeros_like(weight)}
-    output = call.module.forward(call.input.copy, *call.arguments[1:])
+    # A bias gives the same for both.
+    outputs = [call.module.forward(call.input.copy * sign, *call.arguments[1:]) for sign in (1, -1)]
     vars(call.module)["_parameters"] = weights
-    return float(output.any())
+    return float(not torch.equal(*outputs))

@@ -13,11 +13,19 @@ from quantgate.report.summary import tightest_range
 SUMMARY_FILE = "quantgate_summary.json"
 SUMMARY_VERSION = 1
 SOLVER_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales")
-GATE_KEYS = ("dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity")
+GATE_KEYS = (
+    "dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity", "require_proof",
+    "search",
+)  # fmt: skip
 # What the gate leaves unchecked, in the wordings that hold nothing of the user's.
 UNCHECKED = re.compile(
     r"not run on (vLLM|SGLang|transformers)|fidelity to the source model|fp16|bf16|chat prompts"
-    r"|sequences over [\d,]+ tokens|FP8 KV caches and RoPE extension"
+    r"|sequences over [\d,]+ tokens|FP8 KV caches and RoPE extension|left-padded prompts|the ranges inside attention"
+    r"|fp16 on prompts other than the probes( and those searched)?|fp16 sums inside the kernels of experts"
+    r"|repair, padding, and splitting heads across ranks|16-bit runs of [\d,]+ experts that no probe chose"
+    r"|LongRoPE's (short|long) factors|the insides of vLLM's kernels for an H100"
+    r"|files on the Hub that were not downloaded|the MTP layers"
+    r"|[a-z_.]*(vis(ual|ion)|audio|projector|connector)[a-z_.]*"
 )
 
 
@@ -46,6 +54,7 @@ def public_summary(report: Report) -> dict[str, Any]:
         "warnings": sorted({finding.check for finding in report.warnings}),
         "unchecked": list(dict.fromkeys(unchecked)),
         "headroom": _only(tightest_range(report), ("module", "place", "headroom")),
+        "proof": _only(report.proof, ("status", "bound", "module", "why")),
         "quality": _only(report.quality, ("tokens", "kl_source", "top1_source", "perplexity", "perplexity_source"))
         | {"held_out": bool(report.recipe["validate"].get("text"))},
         "repairs": [

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from quantgate.checkpoint.files import hash_files
+from quantgate.checkpoint.files import CONFIG, hash_files, read_json
+from quantgate.model.config import CONFIG_DTYPES, stated_dtype
 from quantgate.report.schema import Report
 
 
@@ -38,4 +40,24 @@ def objection(report: Report, weights: Path) -> str | None:
         if found.get(name) != report.files.get(name):
             change = "added" if name not in report.files else "edited" if name in found else "deleted"
             return f"{name} was {change} after the verdict"
+    # A server that was started on these files has loaded them.
+    was_served = any(cell.server and cell.tp for cell in report.cells)
+    return _dtype_objection(report, weights) or (None if was_served else engine_objection(report.engines))
+
+
+def _dtype_objection(report: Report, weights: Path) -> str | None:
+    """Engines pick the config's dtype. Where that has no 16 bits, they pick either by the card."""
+    stated, passed = stated_dtype(read_json(weights / CONFIG)), {cell.dtype for cell in report.cells}
+    picked = [dtype for dtype, name in CONFIG_DTYPES.items() if name == stated] or list(CONFIG_DTYPES)
+    if missing := [dtype for dtype in picked if dtype not in passed]:
+        return (
+            f"by config.json, an engine may serve it in {missing[0]}, in which it has not passed. `quantgate repair` "
+            "with the same validate.dtypes writes a copy whose config names a dtype that has"
+        )
     return None
+
+
+def engine_objection(table: list[dict[str, Any]]) -> str | None:
+    if any(row["loads"] == "yes" for row in table):
+        return None
+    return "no engine is known to load these files. Choose another format, or show that one does with validate.serve"

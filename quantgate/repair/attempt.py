@@ -1,29 +1,31 @@
-"""One attempt at a repair: plan from a judgement, write the copy, and put that through the whole gate."""
+"""Attempts at a repair: plan from what the gate saw, write the copy, and put that through the whole gate."""
 
+import shutil
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from quantgate.core.progress import Progress
-from quantgate.engines.rules import all_objections
+from quantgate.engines.rules import Load, all_objections
 from quantgate.repair.padding import Sizes, padded_sizes
-from quantgate.repair.planning import Planner
+from quantgate.repair.planning import Planner, ProofAim
 from quantgate.repair.rewrites import Rewrite
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import FACTORS_FILE, write_repaired
-from quantgate.report.schema import Finding
+from quantgate.report.schema import CURABLE_CHECKS, PROOF, UNPROVED, Finding, Report
 from quantgate.validate.checks.ranges import RangeProfile
-from quantgate.validate.gate import Judgement
+from quantgate.validate.gate import Judgement, Survey
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.settings import GateSettings
 
 REPAIR = "repair"
-# Findings that a factor or padding can answer. Any other rejection is about what the weights mean.
-CURABLE_CHECKS = ("overflow", "range", "kernel", "engine")
 BF16_ONLY = "Serve it in bf16, and validate it with validate.dtypes=[bf16]."
+# A relative error of e in all weights costs a small model a KL of about this times e².
+KL_PER_SQUARED_ERROR = 25
 
 
 class NoExactRewrite(Exception):
@@ -31,54 +33,89 @@ class NoExactRewrite(Exception):
         self.finding = Finding(check=REPAIR, message=f"No exact rewrite exists: {reason}.", advice=advice)
 
 
-def attempt_repair(
-    before: Judgement,
-    settings: RepairSettings,
-    gate: GateSettings,
-    folder: Path,
-    judge: Callable[[Path], Judgement],
-    progress: Progress,
-) -> Judgement | None:
-    """Write a repaired copy into the empty `folder`, and return the judgement of it.
+@dataclass(frozen=True)
+class Repairer:
+    """It writes its copy into the empty `folder`. Where a method returns None, that is empty again."""
 
-    Returns None, with nothing written, if no repair is needed or none exists. In the second case the old
-    report gets a finding that says why.
-    """
-    started = time.monotonic()
-    try:
-        rewrites, sizes = _plan(before, settings, gate)
-    except NoExactRewrite as refusal:
-        before.report.reject(refusal.finding)
-        return None
-    if not rewrites and not sizes:
-        return None
-    assert before.references
-    profile = before.references.profile(gate)
-    model = profile.model
-    with progress.stage("Rewriting", len(model.tensors.files)) as advance:
-        write_repaired(model, rewrites, sizes, model.architecture.config_naming(gate.dtypes), folder, advance)
-    seconds = time.monotonic() - started
-    after = judge(folder)
-    kl = after.references.kl_from(before.references) if after.references else None
-    new_profile = after.references.profile(gate) if after.references else None
-    listed = [_describe(rewrite, profile, new_profile) for rewrite in rewrites]
-    listed += [describe_padding(sizes)] if sizes else []
-    failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
-    after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
-    if not (kl is not None and kl <= settings.max_kl):
-        figure = "could not be measured" if kl is None else f"is {kl:.2g}, over repair.max_kl={settings.max_kl:g}"
-        message = f"The rewrite is not exact enough: the KL from the old weights in fp32 {figure}."
-        after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
-    return after
+    settings: RepairSettings
+    gate: GateSettings
+    folder: Path
+    judge: Callable[[Path], Judgement]
+    progress: Progress
+
+    @property
+    def wants_proof(self) -> bool:
+        return self.settings.prove or self.gate.require_proof
+
+    def repair(self, before: Judgement, try_proof: bool) -> Judgement | None:
+        """None if no repair is needed, or if none exists. The old report then gets a finding that says why."""
+        try:
+            rewrites, sizes = _plan(before, self.settings, self.gate)
+        except NoExactRewrite as refusal:
+            before.report.reject(refusal.finding)
+            return None
+        assert before.survey
+        failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
+        if try_proof and (after := self.towards_proof(before.survey, sizes, failures)):
+            return after
+        return self._attempt(before.survey, rewrites, sizes, failures) if rewrites or sizes else None
+
+    def towards_proof(self, survey: Survey, sizes: Sizes, failures: list[str]) -> Judgement | None:
+        """The judgement of a copy that is proved, or as near as is safe. None if there is no such copy."""
+        model, bounds = survey.profile.model, survey.bounds
+        if bounds.proved or bounds.obstacle or not model.architecture.family:
+            return None
+        # No factor makes these finite.
+        if torch.inf in (*bounds.peaks.values(), *survey.profile.peaks.values()):
+            return None
+        aim = ProofAim(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
+        if not (rewrites := Planner(survey.profile, self.gate.min_headroom, aim).plan(self.settings.wanted_headroom)):
+            return None
+        after = self._attempt(survey, rewrites, sizes, failures)
+        if faults := [finding for finding in after.report.rejections if finding.check != PROOF]:
+            self.drop_copy(faults[0])
+            return None
+        return after
+
+    def drop_copy(self, reason: Finding) -> None:
+        self.progress.note(f"The copy that was rescaled for the proof is dropped. {reason.message}")
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+
+    def _attempt(self, before: Survey, rewrites: list[Rewrite], sizes: Sizes, failures: list[str]) -> Judgement:
+        started, model, max_kl = time.monotonic(), before.profile.model, self.settings.max_kl
+        config = model.architecture.config_naming(self.gate.dtypes)
+        with self.progress.stage("Rewriting", len(model.tensors.files)) as advance:
+            write_repaired(model, rewrites, sizes, config, self.folder, advance)
+        seconds = time.monotonic() - started
+        after = self.judge(self.folder)
+        kl = after.survey.references.kl_from(before.references) if after.survey else None
+        new_profile = after.survey.profile if after.survey else None
+        listed = [_describe(rewrite, before.profile, new_profile) for rewrite in rewrites]
+        listed += [describe_padding(sizes)] if sizes else []
+        after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
+        if not (kl is not None and kl <= max_kl):
+            figure = "could not be measured" if kl is None else f"is {kl:.2g}, over repair.max_kl={max_kl:g}"
+            message = f"The rewrite is not exact enough: the KL from the old weights in fp32 {figure}."
+            after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
+        return after
+
+    def note_shortfall(self, report: Report) -> None:
+        if self.wants_proof and report.proof and report.proof["status"] == UNPROVED:
+            message = f"Rescaling did not lead to a proof. {report.proof['why']}"
+            advice = "No factor can move out of that place, or a larger one would cost more than repair.max_kl."
+            is_bounded = report.proof["bound"] is not None
+            report.findings.append(
+                Finding(check=REPAIR, severity="warn", message=message, advice=advice if is_bounded else None)
+            )
 
 
 def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
-    report, references = before.report, before.references
-    rejections = report.rejections
+    rejections = [finding for finding in before.report.rejections if finding.check != PROOF]
     if incurable := sorted({finding.check for finding in rejections if finding.check not in CURABLE_CHECKS}):
         raise NoExactRewrite(f"scaling and padding do not cure what the checks {', '.join(incurable)} found")
-    assert references
-    profile, rewrites = references.profile(gate), []
+    assert before.survey
+    profile, rewrites = before.survey.profile, []
     model = profile.model
     if torch.inf in profile.peaks.values():
         raise NoExactRewrite("the checkpoint is not finite even in fp32")
@@ -90,12 +127,8 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
         if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
             reason = f"the {sites[0].place} of {sites[0].module} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
-    towers = model.inventory.tower_linears()
-    for objection in (
-        found
-        for engine in gate.engines
-        for found in all_objections(model.architecture, model.schemes, engine, gate.tp, towers)
-    ):
+    load = Load(model.architecture, model.schemes, model.inventory.tower_linears(), gate.hardware)
+    for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
         if objection.decisive and not objection.about_shape:
             raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")
     sizes = padded_sizes(model.architecture, model.schemes, gate.engines, gate.tp, always=settings.pad)

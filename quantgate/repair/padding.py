@@ -18,7 +18,7 @@ from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.engines.rules import objections, source_refusal
+from quantgate.engines.rules import Load, objections, source_refusal
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import parse_config, with_text_settings
 from quantgate.model.layout import LinearShape
@@ -41,8 +41,8 @@ def padded_sizes(
     ]
 
     def fits(sizes: Sizes) -> bool:
-        padded = architecture.as_if_resized(sizes)
-        return not any(objection.about_shape for goal in goals for objection in objections(padded, schemes, *goal))
+        padded = Load(architecture.as_if_resized(sizes), schemes)
+        return not any(objection.about_shape for goal in goals for objection in objections(padded, *goal))
 
     if fits({}):
         return {}

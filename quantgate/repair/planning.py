@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +39,27 @@ from quantgate.validate.limits import FP16_MAX
 MAX_UNDERFLOW_ERROR = 1e-3
 # The least headroom to settle for leaves room for 16-bit runs, whose peaks differ a little from fp32's.
 LEAST_HEADROOM = 1.1
+# Rescaled weights round a little differently, which moves their bound.
+PROOF_HEADROOM = 1.02
+# Bounds that stay this far over the limit are not worth rescaling for.
+LEAST_PROOF_HEADROOM = 2.0**-12
+
+
+class ProofAim(NamedTuple):
+    bounds: RangeProfile
+    # What a rewrite may cost, in place of MAX_UNDERFLOW_ERROR.
+    underflow_error: float
+
+
+class Aim(NamedTuple):
+    """The headroom to leave over the peaks that were seen, and over the bounds. There 0 ignores them."""
+
+    seen: float
+    bounds: float = 0
+
+
+# From the peaks to make room for, and the headroom to leave over them.
+Maker = Callable[[RangeProfile, float], Rewrite | None]
 
 
 def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
@@ -48,39 +70,51 @@ def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
 class Planner:
     """For a type with an entry."""
 
-    def __init__(self, profile: RangeProfile, min_headroom: float) -> None:
+    def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofAim | None = None) -> None:
         self.profile, self.model, self.architecture = profile, profile.model, profile.model.architecture
+        self.proof, self._profiles = proof, {0.0: profile}
         self.least = LEAST_HEADROOM * max(1.0, min_headroom)
 
     def plan(self, headroom: float) -> list[Rewrite]:
-        headroom = max(headroom, self.least)
-        residual = self._settle(self._residual, headroom) if can_rescale_stream(self.architecture) else None
+        aim = Aim(max(headroom, self.least), PROOF_HEADROOM if self.proof else 0)
+        residual = self._settle(self._residual, aim) if can_rescale_stream(self.architecture) else None
         factor = float(residual.scalings[0].factors) if residual else 1.0
-        makers: list[Callable[[float], Rewrite | None]] = [partial(self._head, factor)]
+        makers: list[Maker] = [partial(self._head, factor)]
         for prefix, layout in self.architecture.blocks():
             makers += [partial(self._fold, prefix, layout, fold) for fold in layout.folds]
             makers += [
                 partial(self._scores, prefix, *item) for item in score_traders(self.architecture, layout).items()
             ]
-        return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
+        return [rewrite for rewrite in (residual, *(self._settle(make, aim) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
         """Sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
         reached = {site for rewrite in rewrites for site in rewrite.sites}
         return [site for site, peak in self.profile.peaks.items() if peak > FP16_MAX and site not in reached]
 
-    def _settle(self, make: Callable[[float], Rewrite | None], wanted: float) -> Rewrite | None:
+    def _settle(self, make: Maker, wanted: Aim) -> Rewrite | None:
         """Halve the headroom for as long as it costs accuracy, but keep what is needed to fit at all."""
-        headroom = wanted
-        while (rewrite := make(headroom)) and headroom > self.least:
-            if underflow_error(self.model, rewrite) <= MAX_UNDERFLOW_ERROR:
+        aim = wanted
+        while (rewrite := make(self._peaks_for(aim), aim.seen)) and aim != Aim(self.least):
+            tolerated = self.proof.underflow_error if self.proof and aim.bounds else MAX_UNDERFLOW_ERROR
+            if underflow_error(self.model, rewrite) <= tolerated:
                 break
-            headroom = max(headroom / 2, self.least)
+            if aim.bounds:
+                aim = Aim(aim.seen, aim.bounds / 2 if aim.bounds > LEAST_PROOF_HEADROOM else 0)
+            else:
+                aim = Aim(max(aim.seen / 2, self.least))
         if rewrite:
-            rewrite.settled = headroom < wanted
+            rewrite.settled = aim != wanted
         return rewrite
 
-    def _residual(self, headroom: float) -> Rewrite | None:
+    def _peaks_for(self, aim: Aim) -> RangeProfile:
+        """With a headroom of `aim.seen` over these, the bounds have theirs too."""
+        if (factor := aim.bounds / aim.seen) not in self._profiles:
+            assert self.proof
+            self._profiles[factor] = self.profile.raised_by(self.proof.bounds.times(factor))
+        return self._profiles[factor]
+
+    def _residual(self, profile: RangeProfile, headroom: float) -> Rewrite | None:
         """Everything that writes to the stream shrinks alike, and the norms' epsilon with it.
 
         All norms share that epsilon, so what feeds the other norms shrinks too. Where that cannot be done, the
@@ -94,7 +128,7 @@ class Planner:
             readers += [f"{prefix}.{name}" for name in roles.readers]
             sites += [site.within(prefix) for site in _stream_sites(layout, roles)]
         # The embedding's whole table counts, not only the rows that the probes used.
-        factor = shrink(max(self.profile.peak_of(sites), self._embedding_peak), headroom)
+        factor = shrink(max(profile.peak_of(sites), self._embedding_peak), headroom)
         if factor == 1:
             return None
         modules += [name for name in self.model.inventory.untouched if is_projector(architecture, name)]
@@ -108,7 +142,7 @@ class Planner:
             ],
             config={} if keeps_epsilon(architecture) else epsilon,
             sites=sites,
-            quietest=self.profile.quietest_embedding * float(factor),
+            quietest=profile.quietest_embedding * float(factor),
         )
 
     @cached_property
@@ -120,10 +154,10 @@ class Planner:
         shell.record(chunk := shell.chunk([Span(1)], token.view(1, 1)))
         return max(float(peak), float(chunk.hidden.abs().max()))
 
-    def _head(self, residual_factor: float, headroom: float) -> Rewrite | None:
+    def _head(self, residual_factor: float, profile: RangeProfile, headroom: float) -> Rewrite | None:
         """A tied head shrinks with the embedding, and the final norm makes up for it while it has room."""
         site, head, tied = self.architecture.analysis.final_site, self.architecture.head, self.architecture.tied
-        norm, peaks = site.module, self.profile.channel_peaks[site]
+        norm, peaks = site.module, profile.channel_peaks[site]
         if tied and (shrink(peaks / residual_factor, headroom) == 1).all():
             if residual_factor == 1:
                 return None
@@ -142,23 +176,27 @@ class Planner:
             rewrite.description += f"; {head} is untied from the embedding"
         return rewrite
 
-    def _fold(self, prefix: str, layout: BlockLayout, fold: Fold, headroom: float) -> Rewrite | None:
+    def _fold(
+        self, prefix: str, layout: BlockLayout, fold: Fold, profile: RangeProfile, headroom: float
+    ) -> Rewrite | None:
         producer, consumers = f"{prefix}.{fold.smooth_layer}", [f"{prefix}.{name}" for name in fold.balance_layers]
         sites = [Site(producer, OUTPUT), layout.linears[fold.balance_layers[0]].input_site.within(prefix)]
-        sums = [self.profile.kernel_sums[module] for module in consumers if module in self.profile.kernel_sums]
-        produced, read = (self.profile.channel_peaks[site] for site in sites)
+        sums = [profile.kernel_sums[module] for module in consumers if module in profile.kernel_sums]
+        produced, read = (profile.channel_peaks[site] for site in sites)
         is_norm, origin = fold.smooth_layer in layout.norm_offsets, fold.origin()
         peaks = torch.stack([read, produced if is_norm else produced[origin], *sums]).amax(0)
         return self._move("norm" if is_norm else "inner", producer, consumers, shrink(peaks, headroom), sites, origin)
 
-    def _scores(self, prefix: str, attention: str, traders: tuple[str, str], headroom: float) -> Rewrite | None:
+    def _scores(
+        self, prefix: str, attention: str, traders: tuple[str, str], profile: RangeProfile, headroom: float
+    ) -> Rewrite | None:
         """Scores are products of queries and keys, so whichever has room can take a factor from the other."""
         modules = [f"{prefix}.{name}" for name in traders]
         sites = [
             [Site(module, OUTPUT), Site(f"{prefix}.{attention}", place)]
             for module, place in zip(modules, (ROTATED_QUERIES, ROTATED_KEYS), strict=True)
         ]
-        (cool_peak, cool), (hot_peak, hot) = sorted(zip(map(self.profile.peak_of, sites), modules, strict=True))
+        (cool_peak, cool), (hot_peak, hot) = sorted(zip(map(profile.peak_of, sites), modules, strict=True))
         factor = shrink(hot_peak, headroom)
         while factor < 1 and cool_peak / factor > hot_peak * factor * 2:
             factor = factor * 2

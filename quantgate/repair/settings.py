@@ -9,8 +9,10 @@ DEFAULT_HEADROOM = 4.0
 
 @dataclass(kw_only=True)
 class RepairSettings:
-    enabled: bool = False
-    # Setting either of these two also rewrites a checkpoint that the gate accepts.
+    # In a recipe, None means as `prove`.
+    enabled: bool | None = None
+    # Setting any of these three also rewrites a checkpoint that the gate accepts.
+    prove: bool = False
     headroom: float | None = None
     pad: bool = False
     max_kl: float = 1e-4

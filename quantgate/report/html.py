@@ -81,6 +81,15 @@ def _headroom_plot(report: Report) -> dict[str, Any] | None:
     return _plot(series, "block", 1e-3, {"overflow": 1.0, "warning": WARN_HEADROOM})
 
 
+def _proof_plot(proof: dict[str, Any]) -> dict[str, Any] | None:
+    def series(label: str, key: str) -> Series:
+        sizes = ((index, block["module"], block[key]) for index, block in enumerate(proof["blocks"]))
+        return Series(label, [(x, y, f"{name}: {y:,.0f}") for x, name, y in sizes if y and math.isfinite(y)])
+
+    lines = [series("bound for every prompt", "bound"), series("highest peak that the search found", "searched")]
+    return _plot(lines, "block", 1.0, {"fp16's limit": proof["limit"]})
+
+
 def _drift_plot(cells: list[Cell]) -> dict[str, Any] | None:
     series = [
         Series(
@@ -111,6 +120,7 @@ def render_html(report: Report) -> str:
         name=report.checkpoint.get("name") or report.recipe.get("model", ""),
         problems=problems(report, "reject") + problems(report, "warn"),
         tightest=tightest_range(report),
+        proof_plot=report.proof and _proof_plot(report.proof),
         headroom=_headroom_plot(report),
         drift={
             kind: _drift_plot([cell for cell in report.cells if cell.prompts == kind]) for kind in ("short", "long")

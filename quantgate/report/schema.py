@@ -16,6 +16,10 @@ from quantgate.core.stored_files import from_json, reading
 SCHEMA = 1
 # Less fp16 headroom than this gets a warning.
 WARN_HEADROOM = 2.0
+# The check that validate.require_proof adds, and the statuses of `Report.proof`.
+PROOF, PROVED, UNPROVED = "proof", "proved", "unproved"
+# Findings that a factor or padding can answer. Any other rejection is about what the weights mean.
+CURABLE_CHECKS = ("overflow", "range", "kernel", "engine", PROOF)
 DAMAGED_REPORT = "Move it away, or choose another output."
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
@@ -80,6 +84,8 @@ class Report:
     peak_gpu_bytes: int | None = None
     quantization: dict[str, Any] | None = None
     repair: dict[str, Any] | None = None
+    # None if the checkpoint could not be run, and in reports from before there was a proof.
+    proof: dict[str, Any] | None = None
     quality: dict[str, Any] = field(default_factory=dict)
     engines: list[dict[str, Any]] = field(default_factory=list)
     ranges: list[dict[str, Any]] = field(default_factory=list)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from quantgate.report.schema import Finding, Report
 
 # Causes before their symptoms.
-CHECK_ORDER = ("repair", "files", "labels", "source", "weights", "engine", "overflow", "range", "kernel")
+CHECK_ORDER = ("repair", "files", "labels", "source", "weights", "engine", "overflow", "range", "kernel", "proof")
 
 
 class Problem(NamedTuple):

@@ -26,7 +26,7 @@ REQUANTIZE = "Check the source model, then quantize again, with more bits or a s
 class Judge:
     architecture: Architecture
     tokenizer: Tokenizer
-    fewest_bits: int
+    source_kl_limit: float
     language: bool
     source_ranges: Ranges | None
 
@@ -56,11 +56,10 @@ class Judge:
         """Judge the probes that stayed finite."""
         if not scored:
             return
-        yield from self._logits(scored)
         yield from self.collapse(scored)
         yield from self._drift(scored, FP32, limits.ARITHMETIC_KL, limits.ARITHMETIC_WINDOW_KL)
         if SOURCE in scored[0].readings:
-            limit = limits.SOURCE_KL[self.fewest_bits]
+            limit = self.source_kl_limit
             yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
             yield from self._recall(scored)
             yield from self._stopping(scored)
@@ -79,15 +78,16 @@ class Judge:
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             figures[f"window_kl_{name}"] = max(_worst_window(_divergences(result, name))[0] for result in scored)
             figures[f"loop_entry_{name}"] = max(
-                (_entry_surprise(*case, name, self.fewest_bits) for case in ill), default=0.0
+                (_entry_surprise(*case, name, self.source_kl_limit) for case in ill), default=0.0
             )
         if SOURCE in scored[0].readings:
+            figures["limit_kl_source"] = self.source_kl_limit
             recalls = [_recall_chances(result) for result in scored if result.probe.fact]
             for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
                 figures[key] = min((subject / source for source, subject in pairs if source), default=None)
         return figures
 
-    def _logits(self, scored: list[Scored]) -> Iterator[Finding]:
+    def logits(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in scored:
             if (bad := ~result.readings[SUBJECT].peak.isfinite()).any():
                 position, head = int(result.positions[bad][0]) - 1, self.architecture.head
@@ -120,7 +120,7 @@ class Judge:
 
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             for result, symptom in ill:
-                if not _entry_surprise(result, symptom, name, self.fewest_bits) <= 1:
+                if not _entry_surprise(result, symptom, name, self.source_kl_limit) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield finding(result, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
@@ -207,12 +207,12 @@ def _divergences(scored: Scored, reference: str) -> torch.Tensor:
     return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
 
 
-def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, bits: int) -> float:
+def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, source_kl_limit: float) -> float:
     """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
     shortfall = scored.of_answer(scored.readings[reference].shortfall)
     entries = torch.stack([shortfall[entry] for entry in (symptom.loop.entries if symptom.loop else [slice(1)])])
     # Coarse rounding makes every token less like the source's, in a loop or not.
-    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (limits.SOURCE_KL[bits] / 2 if reference == SOURCE else 0)
+    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (source_kl_limit / 2 if reference == SOURCE else 0)
     return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
 
 

@@ -6,6 +6,7 @@ Nothing here runs those kernels. Their sums are emulated from the checkpoint's c
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.transfers import upload
+from quantgate.engines.rules import KERNEL_GROUP_SIZES
 from quantgate.kernels import ops
 from quantgate.model.layout import ROTATED_KEYS, ROTATED_QUERIES, Site
 from quantgate.model.stored import StoredModel
@@ -39,23 +41,39 @@ class Sums(NamedTuple):
     by_input: Tensor
 
 
+def _lanes(x: Tensor, weight: PackedWeight) -> tuple[Tensor, Tensor]:
+    """Inputs as [rows, lanes, 4] and codes as [lanes, 4, outputs]. The kernel first sorts its inputs by group."""
+    order, spare = weight.groups.argsort(stable=True), -x.shape[1] % 8
+    lanes = torch.nn.functional.pad(x[:, order], (0, spare)).unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1, 2)
+    codes = torch.nn.functional.pad(_unscaled_codes(weight)[order], (0, 0, 0, spare))
+    return lanes, codes.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 1)
+
+
+def _by_input(by_lane: Tensor, weight: PackedWeight) -> Tensor:
+    return by_lane.view(-1, 1, 2).expand(-1, 4, -1).flatten()[weight.groups.argsort(stable=True).argsort()]
+
+
+def exllama_bounds(x: Tensor, weight: PackedWeight) -> Tensor:
+    lanes, codes = _lanes(x[None], weight)
+    return _by_input((lanes[0] * codes.abs().amax(-1)).sum(-1), weight)
+
+
 def exllama_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
     """Of each 8 inputs, the even and the odd ones each make a running fp16 sum of input × code.
 
     Sums that provably stay below `notable` are not worked out, and count as zero.
     """
-    # Under activation order, the kernel first sorts its inputs by group.
-    order, spare = weight.groups.argsort(stable=True), -x.shape[1] % 8
-    lanes = torch.nn.functional.pad(x[:, order], (0, spare)).unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1, 2)
-    codes = torch.nn.functional.pad(_unscaled_codes(weight)[order], (0, 0, 0, spare))
-    codes = codes.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 1)
+    lanes, codes = _lanes(x, weight)
     suspects = ((lanes.abs() * codes.abs().amax(-1)).sum(-1) > notable).nonzero()
     peaks = x.new_zeros(lanes.shape[:2])
     for batch in suspects.split(max(1, VALUES_AT_ONCE // (4 * codes.shape[-1]))) if len(suspects) else ():
         row, lane = batch.T
         peaks[row, lane] = (lanes[row, lane, :, None] * codes[lane]).cumsum(1).abs().amax((1, 2))
-    by_sorted_input = peaks.amax(0).view(-1, 1, 2).expand(-1, 4, -1).flatten()
-    return Sums(peaks.amax(1), by_sorted_input[order.argsort()])
+    return Sums(peaks.amax(1), _by_input(peaks.amax(0), weight))
+
+
+def marlin_bounds(x: Tensor, weight: PackedWeight) -> Tensor:
+    return (x @ _unscaled_codes(weight).abs_()).max().expand(len(x))
 
 
 def marlin_sums(x: Tensor, weight: PackedWeight, notable: float) -> Sums:
@@ -69,19 +87,33 @@ class Kernel:
     name: str
     arithmetic: str
     sums: Callable[[Tensor, PackedWeight, float], Sums]
+    # From the most that each input can be, the most that any sum which it enters can be.
+    bounds: Callable[[Tensor, PackedWeight], Tensor]
     # The most that a sum can be, over the largest input.
     gain: float = torch.inf
-    # The weights that it is emulated for, and those of them that an engine would really give it.
+    # The weights that it is emulated for. Then whether an engine, on some hardware, would really give it those.
     suits: Callable[[Scheme], bool]
-    takes: Callable[[Scheme], bool]
-    engines: tuple[str, ...]
-    hardware: tuple[str, ...]
+    takes: Callable[[Scheme, str, str], bool]
     max_rows: int | None = None
     way_out: str
 
+    def site(self, module: str) -> Site:
+        return Site(module, f"{self.name} sum (emulated)")
+
     def is_reached(self, scheme: Scheme, settings: GateSettings) -> bool:
-        served = settings.hardware in self.hardware and not set(settings.engines).isdisjoint(self.engines)
-        return served and "fp16" in settings.dtypes and self.takes(scheme)
+        return "fp16" in settings.dtypes and self in reached_kernels(scheme, settings)
+
+
+def _exllama_takes(scheme: Scheme, engine: str, hardware: str) -> bool:
+    """It gets the groups that the kernels before it refuse. vLLM allows such groups only in compressed-tensors."""
+    others_take = (*KERNEL_GROUP_SIZES, *((16, 256) if hardware == "rocm" else ()))
+    is_left = scheme.sym and scheme.format == "compressed-tensors" and scheme.group_size not in others_take
+    return engine == "vllm" and hardware not in ("sm70", "sm90") and is_left
+
+
+def _marlin_takes(scheme: Scheme, engine: str, hardware: str) -> bool:
+    """On an H100, vLLM prefers Machete and Humming."""
+    return hardware not in {"vllm": ("rocm", "sm70", "sm90"), "sglang": ("rocm", "sm70", "sm75")}.get(engine, HARDWARE)
 
 
 KERNELS = (
@@ -89,31 +121,44 @@ KERNELS = (
         name="Exllama",
         arithmetic="sums input × unscaled code in fp16, on batches of up to 50 tokens",
         sums=exllama_sums,
+        bounds=exllama_bounds,
         gain=4 * LARGEST_4_BIT_CODE,
         suits=lambda scheme: scheme.bits == 4,
-        takes=lambda scheme: scheme.sym and scheme.format != "awq",
-        engines=("vllm",),
-        hardware=("any", "rocm", "sm70"),
+        takes=_exllama_takes,
         max_rows=50,
-        way_out="If it will be served only on NVIDIA cards from sm75 on, name one: validate.hardware=sm80.",
+        way_out="With a group_size of 32, 64 or 128, vLLM takes another kernel.",
     ),
     Kernel(
         name="Marlin",
         arithmetic="rounds the unscaled sum to fp16 when group_size is -1",
         sums=marlin_sums,
+        bounds=marlin_bounds,
         suits=lambda scheme: scheme.bits == 4 and scheme.group_size == PER_CHANNEL,
-        takes=lambda scheme: True,
-        engines=("vllm", "sglang"),
-        hardware=tuple(name for name in HARDWARE if name not in ("rocm", "sm70")),
+        takes=_marlin_takes,
         way_out="Quantize again with groups, such as group_size=128.",
     ),
 )
 
 
-class KernelOverflow:
-    """An observer of an fp32 pass over `rows`. It keeps the sums that leave less than `headroom`."""
+def reached_kernels(scheme: Scheme | None, settings: GateSettings) -> list[Kernel]:
+    """Those that may serve a linear in fp16, on the engines and hardware of the settings."""
+    cards = HARDWARE[1:] if settings.hardware == "any" else [settings.hardware]
+    return [
+        kernel
+        for kernel in KERNELS
+        if scheme and kernel.suits(scheme) and any(kernel.takes(scheme, *on) for on in product(settings.engines, cards))
+    ]
 
-    def __init__(self, model: StoredModel, rows: Sequence[Row], headroom: float) -> None:
+
+class KernelOverflow:
+    """An observer of an fp32 pass over `rows`. It keeps the sums that leave less than `headroom`.
+
+    With `only_under`, it leaves out the kernels that those settings do not reach.
+    """
+
+    def __init__(
+        self, model: StoredModel, rows: Sequence[Row], headroom: float, only_under: GateSettings | None = None
+    ) -> None:
         self.model, self.rows, self._notable = model, rows, limits.FP16_MAX / headroom
         self._by_input: dict[tuple[Kernel, str], Tensor] = {}
         self.kernel_peaks: dict[tuple[Kernel, str], Peak] = {}
@@ -123,22 +168,22 @@ class KernelOverflow:
         self._rotated: dict[Site, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         # A decoded token can be alone in its batch, and any prompt's first tokens are a prompt too.
         self._smallest_batch = torch.tensor([1 if row.decoded else row.position + 1 for row in rows])
-        self._consumers: dict[Site, list[str]] = defaultdict(list)
+        # By kernel and site, the linears that read it.
+        self._fed: dict[tuple[Kernel, Site], list[str]] = defaultdict(list)
         for name, linear in model.architecture.linears():
             # Routed experts have kernels of their own.
-            if name in model.schemes and linear.expert is None:
-                self._consumers[linear.input_site.within(name[: -len(linear.name) - 1])].append(name)
+            if (scheme := model.schemes.get(name)) and linear.expert is None:
+                for kernel in reached_kernels(scheme, only_under) if only_under else KERNELS:
+                    if kernel.suits(scheme):
+                        self._fed[kernel, linear.input_site.within(name[: -len(linear.name) - 1])].append(name)
 
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         if site.place in (ROTATED_QUERIES, ROTATED_KEYS):
             self._rotated[site].append((values, rows))
-        for kernel in (kernel for kernel in KERNELS if self._fed(kernel, site)):
+        for kernel in (kernel for kernel in KERNELS if (kernel, site) in self._fed):
             batches = self._smallest_batch[rows]
             if len(taken := (batches <= (kernel.max_rows or batches.max())).nonzero()[:, 0]):
                 self._inputs[kernel, site].append((values[upload(taken, values.device)], rows[taken]))
-
-    def _fed(self, kernel: Kernel, site: Site) -> list[str]:
-        return [module for module in self._consumers.get(site, ()) if kernel.suits(self.model.schemes[module])]
 
     def _kernel_sums(self) -> None:
         inputs, self._inputs = self._inputs, defaultdict(list)
@@ -146,7 +191,7 @@ class KernelOverflow:
         in_turn = iter(torch.stack(peaks).tolist() if peaks else ())
         for (kernel, site), chunks in inputs.items():
             suspects = [chunk for chunk in chunks if not next(in_turn) * kernel.gain <= self._notable]
-            for module in self._fed(kernel, site) if suspects else ():
+            for module in self._fed[kernel, site] if suspects else ():
                 weight = self.model.weight(module, suspects[0][0].device)
                 assert isinstance(weight, PackedWeight)
                 for x, rows in suspects:
@@ -194,10 +239,7 @@ class KernelOverflow:
                     self.score_peaks[module] = Peak(float(value), rows[int(batch[int(at)])])
 
     def table(self) -> list[dict[str, object]]:
-        return [
-            peak.entry(Site(module, f"{kernel.name} sum (emulated)"), 1)
-            for (kernel, module), peak in self.kernel_peaks.items()
-        ]
+        return [peak.entry(kernel.site(module), 1) for (kernel, module), peak in self.kernel_peaks.items()]
 
     def findings(self, settings: GateSettings, tokenizer: Tokenizer) -> Iterator[Finding]:
         def finding(module: str, peak: Peak, what: str, fatal: bool, advice: str | None) -> Finding:

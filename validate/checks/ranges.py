@@ -1,7 +1,8 @@
 """The range pass: every site's peak in fp32, where an fp16 run stops telling after its first NaN."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
 MAX_FINDINGS = 4
+Key = TypeVar("Key")
+Size = TypeVar("Size")
 
 
 class Peak(NamedTuple):
@@ -49,20 +52,54 @@ class RangeProfile(NamedTuple):
     def peak_of(self, sites: Iterable[Site]) -> float:
         return max((self.peaks.get(site, 0.0) for site in sites), default=0.0)
 
+    def times(self, factor: float) -> "RangeProfile":
+        return self._replace(
+            peaks={site: peak * factor for site, peak in self.peaks.items()},
+            channel_peaks={site: peaks * factor for site, peaks in self.channel_peaks.items()},
+            kernel_sums={module: sums * factor for module, sums in self.kernel_sums.items()},
+        )
+
+    def raised_by(self, other: "RangeProfile") -> "RangeProfile":
+        return self._replace(
+            peaks=_larger(self.peaks, other.peaks, max),
+            channel_peaks=_larger(self.channel_peaks, other.channel_peaks, torch.maximum),
+            kernel_sums=_larger(self.kernel_sums, other.kernel_sums, torch.maximum),
+        )
+
+
+def _larger(one: Mapping[Key, Size], other: Mapping[Key, Size], pick: Callable[[Size, Size], Size]) -> dict[Key, Size]:
+    return {**one, **{key: pick(size, one.get(key, size)) for key, size in other.items()}}
+
+
+def rows_that_may_reach(size: float, x: Tensor, longest_column: Tensor, bias: Tensor | None) -> Tensor:
+    """On the host, the rows of `x` whose product with a weight, or any part of that sum, can be so large."""
+    bounds = x.norm(dim=1) * longest_column + (0 if bias is None else bias.abs().max())
+    return (~(bounds <= size)).nonzero()[:, 0].cpu()
+
+
+def quoted_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    """As a request's JSON would hold it."""
+    text = tokenizer.text_of(tokens)
+    return f"the token ids {list(tokens)}" if text is None else f"the prompt {json.dumps(text, ensure_ascii=False)}"
+
 
 def describe_token(tokenizer: Tokenizer, probe: Probe, position: int, token: int) -> str:
     phase = "padding" if position < probe.padding else "prefill" if position < len(probe.tokens) else "decoding"
-    return f"token {position} ({tokenizer.decode([token])!r}) of {probe.name!r}, in {phase}"
+    prompt = quoted_prompt(tokenizer, probe.tokens) if probe.searched else repr(probe.name)
+    return f"token {position} ({tokenizer.decode([token])!r}) of {prompt}, in {phase}"
 
 
 class Ranges:
     """An observer of a pass over `rows`. For each TP it also works out the ranks' partial sums.
 
+    With `notable`, it leaves out the partial sums that cannot be so large.
     What it sees stays on the device, and shows in `peaks` and `channels` only after `collect`.
     """
 
-    def __init__(self, model: StoredModel, rows: Sequence[Row], tps: Sequence[int]) -> None:
-        self.model, self.rows = model, rows
+    def __init__(self, model: StoredModel, rows: Sequence[Row], tps: Sequence[int], notable: float = 0) -> None:
+        self.model, self.rows, self._notable = model, rows, notable
+        # Each token's, over all sites.
+        self.row_peaks = torch.zeros(len(rows))
         # By site and TP, in order of execution. The TP is 1 for all but partial sums.
         self.peaks: dict[tuple[Site, int], Peak] = {}
         # For a repair: each channel's peak, and the root mean square of the smallest embedding used.
@@ -75,13 +112,13 @@ class Ranges:
             for name, linear in model.architecture.linears()
             if linear.split == "rowwise"
         }
-        self._writers: dict[str, tuple[Tensor, Tensor | None]] = {}
+        self._writers: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {}
         self._row_peaks: list[tuple[Site, int, Tensor, Tensor]] = []
         self._channel_peaks: dict[Site, Tensor] = {}
 
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         sizes = values.abs()
-        self._row_peaks.append((site, 1, sizes.amax(-1), rows))
+        self.add_rows(site, sizes.amax(-1), rows)
         if self.model.architecture.family:
             by_channel = sizes.amax(0)
             self._channel_peaks[site] = by_channel.maximum(self._channel_peaks.get(site, by_channel))
@@ -90,21 +127,32 @@ class Ranges:
             self.quietest_embedding = min(
                 self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
             )
-        for tp in self._tps if site in self._rowwise else ():
-            weight, bias = self._writer(site.module, values.device)
+        if self._tps and site in self._rowwise:
+            self._partial_sums(site, values, rows)
+
+    def _partial_sums(self, site: Site, values: Tensor, rows: Tensor) -> None:
+        if site.module not in self._writers:
+            # Those of one block are kept, since each chunk of tokens needs them again.
+            self._writers[site.module] = self.dense(site.module, values.device)
+        weight, bias, longest_column = self._writers[site.module]
+        if self._notable:
+            suspects = rows_that_may_reach(self._notable, values, longest_column, bias)
+            values, rows = values[upload(suspects, values.device)], rows[suspects]
+        for tp in self._tps if len(rows) else ():
             peaks = []
             for index in range(tp):
                 part = slice_of(self._rowwise[site], Rank(index, tp))
                 partial = ops.matmul(values[:, part], weight[part])
                 peaks.append((partial if bias is None or index else partial + bias).abs().amax(-1))
-            self._row_peaks.append((Site(site.module, PARTIAL_SUM), tp, torch.stack(peaks).amax(0), rows))
+            self.add_rows(Site(site.module, PARTIAL_SUM), torch.stack(peaks).amax(0), rows, tp)
 
-    def _writer(self, module: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """Those of one block are kept, since each chunk of tokens needs them again."""
-        if module not in self._writers:
-            bias = self.model.bias(module)
-            self._writers[module] = self.model.dense(module, device), None if bias is None else upload(bias, device)
-        return self._writers[module]
+    def dense(self, module: str, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
+        """A linear's weight, its bias, and the length of the weight's longest column."""
+        weight, bias = self.model.dense(module, device), self.model.bias(module)
+        return weight, None if bias is None else upload(bias, device), weight.norm(dim=0).max()
+
+    def add_rows(self, site: Site, peaks: Tensor, rows: Tensor, tp: int = 1) -> None:
+        self._row_peaks.append((site, tp, peaks, rows))
 
     def collect(self) -> None:
         """Call it after each block, and after the pass."""
@@ -112,7 +160,9 @@ class Ranges:
         self._row_peaks, self._channel_peaks, self._writers = [], {}, {}
         arrived = download([*(peaks for _, _, peaks, _ in seen), *channels.values()])
         for (site, tp, _, rows), peaks in zip(seen, arrived, strict=False):
-            value, row = peaks.nan_to_num(torch.inf, torch.inf).max(0)
+            peaks = peaks.nan_to_num(torch.inf, torch.inf)
+            self.row_peaks.scatter_reduce_(0, rows, peaks, "amax")
+            value, row = peaks.max(0)
             self.add(site, Peak(float(value), self.rows[int(rows[row])]), tp)
         for site, peaks in zip(channels, arrived[len(seen) :], strict=True):
             # A new tensor, which lets the pinned one go.
@@ -121,6 +171,16 @@ class Ranges:
     def add(self, site: Site, peak: Peak, tp: int = 1) -> None:
         if (site, tp) not in self.peaks or peak.value > self.peaks[site, tp].value:
             self.peaks[site, tp] = peak
+
+    def site_peaks(self) -> dict[Site, float]:
+        """At any TP."""
+        peaks: dict[Site, float] = {}
+        for (site, _), peak in self.peaks.items():
+            peaks[site] = max(peak.value, peaks.get(site, 0))
+        return peaks
+
+    def profile(self, kernel_sums: dict[str, Tensor]) -> RangeProfile:
+        return RangeProfile(self.model, self.site_peaks(), self.channels, kernel_sums, self.quietest_embedding)
 
     def overflows(self, site: Site) -> bool:
         return any(other == site and peak.headroom < 1 for (other, _), peak in self.peaks.items())
@@ -134,7 +194,9 @@ class Ranges:
         # With fp16 not asked for, only values that fp32 itself cannot hold are fatal.
         fatal = "fp16" in settings.dtypes
         spots = tight or list(self._hot_spots(WARN_HEADROOM))
-        for site, tp, peak in spots[:MAX_FINDINGS]:
+        # The search for hot spots ends at the first that is infinite, which must not be cut off.
+        shown = spots[:MAX_FINDINGS] + [spot for spot in spots[MAX_FINDINGS:] if spot[2].value == torch.inf]
+        for site, tp, peak in shown:
             row, place = peak.row, f"{site.place} at TP={tp}" if tp > 1 else site.place
             inherited = peak.headroom < 1 and source and source.overflows(site)
             idle = site.module.rpartition(".")[0] in self.idle_experts
@@ -156,6 +218,9 @@ class Ranges:
         hot = {key: peak for key, peak in self.peaks.items() if not peak.headroom >= headroom}
         stream_is_hot = False
         for (site, tp), peak in hot.items():
+            if peak.value == torch.inf:
+                yield site, tp, peak
+                return
             total_is_hot = (Site(site.module, "output"), 1) in hot
             if site.place == RESIDUAL_SUM:
                 # Once the stream is hot, every later sum is.
@@ -164,5 +229,3 @@ class Ranges:
                 stream_is_hot = True
             elif site.place != PARTIAL_SUM or not total_is_hot:
                 yield site, tp, peak
-            if peak.value == torch.inf:
-                return

@@ -78,11 +78,7 @@ class References:
             self.ranges.add(Site(self.ranges.model.architecture.head, OUTPUT), peak)
 
     def profile(self, settings: GateSettings) -> RangeProfile:
-        ranges, sums = self.ranges, self.kernel_overflow.input_peaks(settings)
-        peaks: dict[Site, float] = {}
-        for (site, _), peak in ranges.peaks.items():
-            peaks[site] = max(peak.value, peaks.get(site, 0))
-        return RangeProfile(ranges.model, peaks, ranges.channels, sums, ranges.quietest_embedding)
+        return self.ranges.profile(self.kernel_overflow.input_peaks(settings))
 
     def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
         return self._runs[name].runner, self.forced.pick(self._runs[name].trace, probe, answer)
@@ -94,7 +90,7 @@ class References:
             cases, theirs = [((), self._view(FP32, probe))], {FP32: other._view(FP32, probe)}
             return score(probe, cases, lambda answer: theirs, self.stop_tokens)[0].readings[FP32].kl
 
-        return float(torch.cat([divergence(probe) for probe in self.forced.probes]).mean())
+        return float(torch.cat([divergence(probe) for probe in self.forced.probes if not probe.searched]).mean())
 
     def unload(self) -> None:
         """Free the heads. They are read again if need be."""

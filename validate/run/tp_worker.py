@@ -1,4 +1,4 @@
-"""The program of one tensor-parallel rank. `ranks.py` starts and supervises it."""
+"""The program of one tensor-parallel rank. `tp_launcher.py` starts and supervises it."""
 
 import json
 import os
@@ -76,6 +76,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     from quantgate.model.architecture import DTYPES
     from quantgate.model.sharding import Rank
     from quantgate.model.stored import StoredModel
+    from quantgate.validate.probes import longest
     from quantgate.validate.run.generate import generate
     from quantgate.validate.run.outcomes import save_outcomes
 
@@ -87,7 +88,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
         torch.cuda.set_device(device)
     if reason := ops.fallback(device):
         next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
-    model = StoredModel(job.folder)
+    model = StoredModel(job.folder).serving(longest(job.probes))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
     with suppress(AttributeError, OSError):

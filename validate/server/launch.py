@@ -21,7 +21,7 @@ from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput, RunFailed, quoted
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import source_refusal
-from quantgate.model.architecture import CONFIG_DTYPES
+from quantgate.model.config import CONFIG_DTYPES
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Report
 from quantgate.validate.probes import Probe

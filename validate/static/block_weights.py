@@ -12,13 +12,20 @@ from quantgate.model.skeleton import parent_of
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
-from quantgate.validate.static.weight_error import TINY, ModuleError, live_outputs, measure, slabs
+from quantgate.validate.static.weight_error import TINY, ModuleError, is_far_from_one, live_outputs, measure, slabs
 
 
 def fit(values: Tensor, basis: Tensor, dim: int) -> Tensor:
     """The least-squares factor from `basis` to `values`, or 1 where the basis is zero."""
     power = basis.square().sum(dim)
     return torch.where(power > 0, (values * basis).sum(dim) / power.clamp(min=TINY), 1.0)
+
+
+def relative_error(error: Tensor, target: Tensor, limit: float) -> float:
+    """Of the whole, or of one value if that is far past `limit`, so that the others do not average it away."""
+    sizes = target.abs()
+    worst = float((error.abs() / (sizes + sizes.mean()).clamp(min=TINY)).max())
+    return float(error.norm() / target.norm().clamp(min=TINY)) if worst <= 2 * limit else worst
 
 
 class Comparer:
@@ -70,10 +77,10 @@ class Comparer:
         ours, theirs = self.model.bias(module), self.source.bias(module)
         if ours is not None and theirs is not None:
             target = upload(theirs, self.device).float() * factor
-            error = (upload(ours, self.device).float()[live] - target).norm()
+            error = upload(ours, self.device).float()[live] - target
             # A smoothed linear's factors are estimates, so this is coarser than rounding.
-            if not error <= limits.GAIN_ERROR * target.norm():
-                self.complain(module, f"has a bias that is off by {float(error / target.norm().clamp(min=TINY)):.0%}")
+            if not (share := relative_error(error, target, limits.GAIN_ERROR)) <= limits.GAIN_ERROR:
+                self.complain(module, f"has a bias that is off by {share:.0%}")
 
 
 class BlockComparison(Comparer):
@@ -180,22 +187,40 @@ class BlockComparison(Comparer):
         """Without an entry, another tool's folds cannot be undone. They show as several modules off by factors."""
         names = {str(finding.module).removeprefix(self._prefix) for finding in self.findings}
         linears = [name for name in names if name in self._layout.linears]
-        if len(names) > 1 and linears and all(map(self._differs_by_factors, linears)):
+        if len(names) < 2 or not linears or None in (fits := [self._factors(name) for name in linears]):
+            return
+        norms = (self.gains(self._prefix + name, at) for name, at in self._layout.norm_offsets.items())
+        by_output = [*(fit(ours[None], theirs[None], 0) for ours, theirs in norms), *(pair[1] for pair in fits if pair)]
+        by_input = [pair[0] for pair in fits if pair]
+        if _all_cancel(by_output, by_input) and _all_cancel(by_input, by_output):
             message = (
                 f"In {self._prefix[:-1]}, {', '.join(sorted(names))} differ from the source's by factors, "
-                "as after AWQ. For this model type only the KL can show whether the factors cancel."
+                "as after AWQ. They pair up, but for this model type only the KL can show that they cancel."
             )
             self.findings = [Finding(check="weights", severity="warn", message=message, module=self._prefix[:-1])]
 
-    def _differs_by_factors(self, name: str) -> bool:
+    def _factors(self, name: str) -> tuple[Tensor, Tensor] | None:
+        """On the source's inputs and outputs, if they explain a linear."""
         module = self._prefix + name
         ours, target = (side.dense(module, self.device) for side in (self.model, self.source))
+        factors = [ours.new_ones(size) for size in ours.shape]
         for dim in (1, 0) * 3:
-            factors = fit(ours, target, dim)
-            if not (factors > 0).all():
-                return False
-            target = target * factors.unsqueeze(dim)
-        return not measure(module, slabs(ours, target), self.model.schemes.get(module)).complaint
+            if not ((step := fit(ours, target, dim)) > 0).all():
+                return None
+            target, factors[1 - dim] = target * step.unsqueeze(dim), factors[1 - dim] * step
+        is_explained = not measure(module, slabs(ours, target), self.model.schemes.get(module)).complaint
+        return (factors[0], factors[1]) if is_explained else None
+
+
+def _all_cancel(factors: list[Tensor], partners: list[Tensor]) -> bool:
+    """Whether each set of factors is the same on all channels, by itself or times one of `partners`."""
+
+    def is_even(values: Tensor) -> bool:
+        return not is_far_from_one(values / values.median()).any()
+
+    return all(
+        is_even(one) or any(one.shape == other.shape and is_even(one * other) for other in partners) for one in factors
+    )
 
 
 def _unpadded(weight: Tensor | PackedWeight, width: int) -> Tensor | slice | None:

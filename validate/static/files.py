@@ -5,12 +5,11 @@ from statistics import median
 
 import torch
 
-from quantgate.checkpoint.files import INDEX
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.model.architecture import CONFIG_DTYPES
+from quantgate.model.config import CONFIG_DTYPES
 from quantgate.model.inventory import UNUSED
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
@@ -112,9 +111,6 @@ def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
             advice="Check sym and checkpoint_format: gptq stores each zero point minus one, gptq_v2 as it is.",
             module=module,
         )
-    if (weight.scales < 0).any():
-        message = f"{module} has negative scales, which vLLM's Marlin misreads when run with int8 activations."
-        yield Finding(check="scales", severity="warn", message=message, module=module)
     vanished = weight.scales.half() == 0
     if vanished.any() and (vanished[weight.groups] & (weight.codes() != weight.zeros[weight.groups])).any():
         message = f"{module} has {int(vanished.sum()):,} scales that are zero in fp16, so their weights are lost."
@@ -141,16 +137,6 @@ def audit_metadata(model: StoredModel, tokenizer: Tokenizer, settings: GateSetti
             f"config.json gives the dtype as {architecture.stored_dtype!r:.40}, which was not validated. "
             f"Name the dtype when you serve it: {' or '.join(CONFIG_DTYPES[dtype] for dtype in settings.dtypes)}."
         )
-    for path in sorted(model.folder.glob("*.safetensors")):
-        if path.name not in model.tensors.files:
-            indexed = (model.folder / INDEX).exists()
-            yield Finding(
-                check=MISLABEL,
-                severity="warn" if indexed else "reject",
-                message=f"{path.name} is stray. "
-                + ("It was not judged." if indexed else "With no index, vLLM loads it."),
-                advice="Delete it, or move it elsewhere.",
-            )
     if (beyond := len(tokenizer.backend) - architecture.vocabulary) > 0:
         yield warning(f"The tokenizer has {beyond:,} tokens that the embedding has no row for.")
     if not tokenizer.stop_tokens:

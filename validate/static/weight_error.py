@@ -26,6 +26,9 @@ class ModuleError:
     predicted: float
     worst_channel: float  # The error of the worst output or run of inputs, over what is predicted for it.
     worst_empty_channel: float  # The same, among those that are all zero.
+    # Of the channels whose size is far from the source's, how far the worst one's is, over its rounding.
+    worst_gain: float
+    worst_weight: float  # The largest error of one weight, over the largest weights of its output and of the usual one.
     gain: float
     offset: float  # The mean error, in quantization steps.
 
@@ -41,6 +44,10 @@ class ModuleError:
             return f"has a channel with {self.worst_channel:.0f} times the error that rounding explains"
         if not self.worst_empty_channel <= limits.LOST_CHANNEL_RATIO:
             return "has a channel that is all zero"
+        if not self.worst_gain <= limits.CHANNEL_GAIN_RATIO:
+            return "has a channel of another size than the source's"
+        if not self.worst_weight <= limits.WEIGHT_ERROR:
+            return f"has a weight that is off by {2 * self.worst_weight:.0f} times the largest around it"
         return None
 
 
@@ -76,13 +83,31 @@ def _steps(target: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Totals, then the squared error, its expectation and the weight's size, summed by input and by output."""
+    """Totals, then sums by input and by output.
+
+    Those are of the squared error, its expectation, the weight's size, the target's square and their product. By
+    output, the largest squares of the error and of the target follow.
+    """
     error, power = weight - target, target.square()
     steps = target.new_zeros(()) if scheme is None else _steps(target, scheme)
     # Rounding to steps of size s leaves a variance of s² / 12.
-    terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs()
-    totals = torch.stack([term.sum() for term in (error, steps, power, weight * target)])
-    return totals, torch.stack([term.sum(1) for term in terms]), torch.stack([term.sum(0) for term in terms])
+    terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs(), power, weight * target
+    by_output = torch.stack([*(term.sum(0) for term in terms), terms[0].amax(0), power.amax(0)])
+    totals = torch.stack([error.sum(), steps.sum(), *by_output[3:5].sum(1)])
+    return totals, torch.stack([term.sum(1) for term in terms]), by_output
+
+
+def is_far_from_one(factors: Tensor) -> Tensor:
+    return ~((factors > 1 / limits.CHANNEL_GAIN) & (factors < limits.CHANNEL_GAIN))
+
+
+def _gain_errors(sums: Tensor) -> Tensor:
+    """A solver's error has no direction, so one along the source's own weights shows at a far smaller size."""
+    error, variance, _, power, overlap = sums[:5]
+    gains = overlap / power.clamp(min=TINY)
+    along = (gains - 1).square() * power
+    is_resized = is_far_from_one(gains) & (along >= limits.CHANNEL_GAIN_SHARE * error)
+    return is_resized * (along / (variance + variance.mean()).clamp(min=TINY)).sqrt()
 
 
 def _runs(values: Tensor) -> Tensor:
@@ -110,12 +135,15 @@ def measure(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme 
     counted = input_error * (alive | empty_runs.repeat_interleave(INPUT_RUN)[:inputs])
     expected = torch.cat([output_variance, _runs(input_variance)]) + output_variance.mean()
     channels = (torch.cat([output_error, _runs(counted)]) / expected.clamp(min=TINY)).sqrt()
+    largest_error, largest = by_output[5:].sqrt()
     return ModuleError(
         module=module,
         error=float((output_error.mean() / power.clamp(min=TINY)).sqrt()),
         predicted=float((output_variance.mean() / power.clamp(min=TINY)).sqrt()),
         worst_channel=float(channels.max()),
         worst_empty_channel=float((channels * torch.cat([by_output[2] == 0, empty_runs])).max()),
+        worst_gain=float(torch.cat([_gain_errors(by_output), _gain_errors(by_input) * alive]).max()),
+        worst_weight=float((largest_error / (largest + largest.mean()).clamp(min=TINY)).max()),
         gain=float(overlap / power.clamp(min=TINY)) if power > 0 else 1.0,
         offset=0.0 if scheme is None else float(shift / steps.clamp(min=TINY)),
     )

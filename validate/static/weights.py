@@ -5,6 +5,7 @@ repairs may do without changing the function is undone first: factors folded int
 across the inner channels, a rescaled residual stream, and zero padding.
 """
 
+from math import prod, sqrt
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from quantgate.model.skeleton import parent_of
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
-from quantgate.validate.static.block_weights import BlockComparison, Comparer, fit
+from quantgate.validate.static.block_weights import BlockComparison, Comparer, fit, relative_error
 from quantgate.validate.static.weight_error import TINY, measure, slabs
 
 TOKENS_AT_ONCE = 8192
@@ -42,6 +43,20 @@ class WeightComparison(Comparer):
     def table(self) -> list[dict[str, Any]]:
         return [vars(error) for error in self.errors]
 
+    @property
+    def predicted_error(self) -> float:
+        """The root mean square over all linears' weights of the relative error that their schemes predict."""
+        architecture = self.source.architecture
+        sizes = {name: linear.inputs * linear.outputs for name, linear in architecture.linears()}
+        outer = (item for item in architecture.outer_linears.items() if item[0] in self.model.schemes)
+        sizes |= {name: prod(place.shape) for name, (_, place) in outer}
+        squares = (
+            sizes[error.module] * max(0, error.predicted**2 - limits.ROUNDING_ERROR**2)
+            for error in self.errors
+            if error.module in self.model.schemes
+        )
+        return sqrt(sum(squares) / sum(sizes.values()))
+
     def _compare_outer(self) -> None:
         architecture = self.model.architecture
         tables = [architecture.names.saved(f"{path}.weight") for path in architecture.skeleton.token_tables]
@@ -64,17 +79,21 @@ class WeightComparison(Comparer):
     def _compare_tokens(
         self, module: str, ours: Tensor, theirs: Tensor, our_factor: Tensor | float, their_factor: Tensor | float
     ) -> None:
-        """Row by row, since one token's row is lost in the error of the whole table."""
-        worst = []
+        """Row by row and channel by channel, since one of either is lost in the error of the whole table."""
+        worst, by_channel = [], torch.zeros(2, ours.shape[1], device=ours.device)
         for our_rows, their_rows in zip(ours.split(TOKENS_AT_ONCE), theirs.split(TOKENS_AT_ONCE), strict=True):
             target = their_rows.float() * their_factor
-            sizes = target.norm(dim=1)
-            error = (our_rows.float() * our_factor - target).norm(dim=1)
+            sizes, error = target.norm(dim=1), our_rows.float() * our_factor - target
+            by_channel += torch.stack([error.norm(dim=0), target.norm(dim=0)]).square()
             # Rows of unused tokens can be small enough to vanish in fp16.
-            worst.append(error / sizes.clamp(min=0.01 * float(sizes.mean()) + TINY))
-        value, token = torch.cat(worst).nan_to_num(torch.inf).max(0)
-        if not value <= limits.MODULE_ERROR_RATIO * limits.ROUNDING_ERROR:
-            self.complain(module, f"is off by {float(value):.0%} in the row of token {int(token)}")
+            worst.append(error.norm(dim=1) / sizes.clamp(min=0.01 * float(sizes.mean()) + TINY))
+        errors, sizes = by_channel.sqrt()
+        by_place = {"the row of token": torch.cat(worst), "channel": errors / (sizes + 0.01 * sizes.mean() + TINY)}
+        for place, shares in by_place.items():
+            value, number = shares.nan_to_num(torch.inf).max(0)
+            if not value <= limits.MODULE_ERROR_RATIO * limits.ROUNDING_ERROR:
+                return self.complain(module, f"is off by {float(value):.0%} in {place} {int(number)}")
+        return None
 
     def _compare_head(self, norm: str | None) -> None:
         """Together with the norm before it, with which it may have traded factors."""
@@ -99,9 +118,10 @@ class WeightComparison(Comparer):
             if found.shape != wanted.shape:
                 self.complain(parent_of(name), "has another shape")
             elif factor != 1 or not torch.equal(found, wanted.to(found.dtype)):
-                error = (found.double() - wanted.double() * factor).norm() / (wanted.double() * factor).norm()
+                target = wanted.double() * factor
+                error = relative_error(found.double() - target, target, limits.ROUNDING_ERROR)
                 if not error <= limits.ROUNDING_ERROR:
-                    self.complain(parent_of(name), f"is off by {float(error):.0%}")
+                    self.complain(parent_of(name), f"is off by {error:.0%}")
         if MTP in self.source.inventory.parts and MTP not in self.model.inventory.parts:
             message = "The source's MTP layers are missing, so speculative decoding with them will not work."
             self.findings.append(Finding(check="weights", severity="warn", message=message))

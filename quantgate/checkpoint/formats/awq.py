@@ -27,7 +27,6 @@ def _unpack_outputs(words: Tensor, outputs: int) -> Tensor:
 
 class Awq(Codec):
     codes_name = "qweight"
-    names_fused_modules = True
 
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
@@ -44,18 +43,21 @@ class Awq(Codec):
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
         version = setting(config, "version", str, config.get("format") or "gemm").lower()
-        bits = setting(config, "bits", int)
+        # The defaults are transformers'. The engines' rules know who needs a key.
+        bits = setting(config, "w_bit" if "w_bit" in config else "bits", int, 4)
         if version != "gemm" or bits != 4:
             raise BadInput(f"Only 4-bit AWQ in the gemm layout is supported, not {bits}-bit {version!r:.40}.")
         skipped = setting(config, "modules_to_not_convert", list, [])
-        if module == "lm_head" or any(str(part) in module for part in skipped) or not (packed or skipped):
+        if module == "lm_head" and not config.get("lm_head"):
+            return None
+        if any(str(part) in module for part in skipped) or not (packed or skipped):
             return None
         return checked(
             Scheme(
                 format="awq",
                 bits=bits,
-                group_size=setting(config, "group_size", int),
-                sym=not setting(config, "zero_point", bool),
+                group_size=setting(config, "q_group_size" if "q_group_size" in config else "group_size", int, 128),
+                sym=not setting(config, "zero_point", bool, True),
             )
         )
 

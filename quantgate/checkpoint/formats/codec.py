@@ -34,8 +34,6 @@ class Codec(ABC):
     # The scales, and whether they are stored [outputs, groups] rather than [groups, outputs].
     scales_name = "scales"
     scales_by_output = False
-    # Whether engines look for an exception under the name of the module that they fuse.
-    names_fused_modules = False
 
     @abstractmethod
     def describe(

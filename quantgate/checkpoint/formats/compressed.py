@@ -30,14 +30,19 @@ def _names(targets: list[Any], module: str) -> bool:
     )
 
 
-def _group_of(config: Mapping[str, Any], module: str) -> Mapping[str, Any] | None:
+def _group_of(config: Mapping[str, Any], module: str, kind: str | None = "Linear") -> Mapping[str, Any] | None:
     """A group that names the module beats one that names its class."""
     if _names(setting(config, "ignore", list, []), module):
         return None
     by_name = setting(config, "config_groups", dict)
     groups = [setting(by_name, name, dict) for name in by_name]
     named = [group for group in groups if _names(setting(group, "targets", list), module)]
-    return next(iter(named or [group for group in groups if "Linear" in group["targets"]]), None)
+    return next(iter(named or [group for group in groups if kind in group["targets"]]), None)
+
+
+def is_targeted(config: Mapping[str, Any], module: str, kind: str | None) -> bool:
+    """By its name, or by the name of its class."""
+    return _group_of(config, module, kind) is not None
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:

@@ -29,7 +29,6 @@ ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 class Gptq(Codec):
     codes_name = "qweight"
-    names_fused_modules = True
 
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
@@ -67,13 +66,14 @@ class Gptq(Codec):
         if rule.startswith("-:") or not quantized:
             return None
         config = {**config, **setting(rules, rule, dict, {})}
+        # The defaults are transformers'. The engines' rules know who needs a key.
         return checked(
             Scheme(
                 format="gptq",
                 bits=setting(config, "bits", int),
-                group_size=setting(config, "group_size", int),
-                sym=setting(config, "sym", bool),
-                act_order=setting(config, "desc_act", bool),
+                group_size=setting(config, "group_size", int, 128),
+                sym=setting(config, "sym", bool, True),
+                act_order=setting(config, "desc_act", bool, False),
                 zero_offset=ZERO_OFFSETS[variant],
             )
         )

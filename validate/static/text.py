@@ -1,9 +1,8 @@
-"""What a checkpoint must keep from its source besides the weights: config, tokenizer, template, stops."""
+"""Text on its way in and out: the tokenizer by itself, and its template and stop tokens against the source's."""
 
 import json
-import math
+import unicodedata
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
 from os.path import commonprefix
@@ -11,34 +10,14 @@ from typing import Any
 
 from quantgate.core.documents import Messages
 from quantgate.core.errors import BadInput, DamagedCheckpoint
-from quantgate.model.architecture import Architecture
-from quantgate.model.config import TEXT_CONFIG
-from quantgate.model.rescaling import keeps_epsilon
-from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import probe_text
+from quantgate.validate.static.config_diff import CHANGED, JUDGED_ELSEWHERE
 
-CHANGED = "source"
 RESTORE = "Copy the source model's file over it."
-# Models read these, though their config classes do not all declare them.
-UNDECLARED_KEYS = ("model_type", "head_dim", "rope_parameters", "layer_types", "is_causal", "per_layer_config")
-# These bear only on training, on what a forward returns, or on other keys that are compared.
-HARMLESS_KEYS = (
-    "*dropout*", "*pdrop", "*layerdrop", "init*", "*_loss_*", "*jitter*", "pretraining_tp", "output_*", "return_dict",
-    "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "num_logits_to_keep", "pad_token_id",
-    "bos_token_id", "max_window_layers", "use_sliding_window",
-)  # fmt: skip
-# These say how it was saved, or are judged through the tensors and the stop tokens.
-JUDGED_ELSEWHERE = (
-    "transformers_version", "dtype", "torch_dtype", "_name_or_path", "_from_model_config", "use_cache",
-    "tie_word_embeddings", "eos_token_id", "architectures",
-)  # fmt: skip
-# A repair changes these. For a type with an entry, the weights show whether that is all that happened.
-REPAIRED_KEYS = (
-    "rms_norm_eps", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
-    "moe_intermediate_size", "shared_expert_intermediate_size",
-)  # fmt: skip
+# Plain words in several scripts, which a vocabulary may hold only as bytes.
+ROUND_TRIP_TEXTS = ("Warm air rises and carries water from the sea", "größer café déjà", "вода море", "水", "🙂")
 AWKWARD_TEXT = (
     " leading  and   double spaces \t\r\n\n\n",
     "1234567 3.14159 2024-01-31 0xFF, I'm SURE they'll",
@@ -56,53 +35,19 @@ CONVERSATIONS: tuple[Messages, ...] = (
 TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}}
 
 
-def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:
-    """Each key with its value, and whether the model reads it. Defaults are filled in and old names converted."""
-    for key, value in config.to_dict().items():
-        if key in config.sub_configs and hasattr(part := getattr(config, key), "sub_configs"):
-            yield from _settings(part, f"{prefix}{key}.")
-        elif key not in JUDGED_ELSEWHERE:
-            is_declared = hasattr(type(config), key) or key in UNDECLARED_KEYS
-            yield prefix + key, value, is_declared and not any(fnmatchcase(key, pattern) for pattern in HARMLESS_KEYS)
+def audit_decoding(tokenizer: Tokenizer) -> Iterator[Finding]:
+    """Some tokenizers fold letter case, spaces or Unicode's forms on purpose, and some lack a script."""
 
+    def words(text: str) -> list[str]:
+        return unicodedata.normalize("NFKC", text).casefold().split()
 
-def same_structure(model: StoredModel, source: StoredModel) -> bool:
-    """Whether the tensors can be compared, padding apart."""
-
-    def structure(architecture: Architecture) -> list[Any]:
-        linears = [(name, linear.place.bias) for name, linear in architecture.linears()]
-        head_sizes = [heads.size for heads in architecture.attentions.values()]
-        held = {name: tensor.shape for name, tensor in architecture.held_tensors().items()}
-        return [architecture.config.model_type, linears, head_sizes, held, architecture.outer_linears]
-
-    return structure(model.architecture) == structure(source.architecture)
-
-
-def compare_config(model: StoredModel, source: StoredModel) -> Iterator[Finding]:
-    settings = [list(_settings(side.architecture.config)) for side in (model, source)]
-    ours, theirs = ({key: value for key, value, _ in entries} for entries in settings)
-    read = {key for entries in settings for key, _, is_read in entries if is_read}
-    is_repairable = model.architecture.family and same_structure(model, source)
-    for key in sorted(ours.keys() | theirs.keys()):
-        is_repaired = is_repairable and key.removeprefix(f"{TEXT_CONFIG}.") in REPAIRED_KEYS
-        if ours.get(key) != theirs.get(key) and not is_repaired:
-            yield Finding(
-                check=CHANGED,
-                severity="reject" if key in read else "warn",
-                message=f"config.json: {key} is {ours.get(key)!r:.120}, but {theirs.get(key)!r:.120} in the source.",
-                advice=f"Restore {key} from the source model's config.json.",
-            )
-
-
-def compare_epsilon(model: StoredModel, source: StoredModel, residual_factor: float) -> Iterator[Finding]:
-    """A rescaled residual stream needs the norms' epsilon rescaled by the square, if all norms can follow."""
-    if not model.architecture.family:
-        return
-    found, wanted = (side.architecture.text_config.rms_norm_eps for side in (model, source))
-    wanted *= 1 if keeps_epsilon(model.architecture) else residual_factor**2
-    if not math.isclose(found, wanted, rel_tol=0.05):
-        message = f"config.json: rms_norm_eps is {found:g}, where the source model implies {wanted:.3g}."
-        yield Finding(check=CHANGED, message=message, advice="Restore rms_norm_eps.")
+    for text in ROUND_TRIP_TEXTS:
+        tokens = tokenizer.encode(text, False)
+        is_lacking = not text.isascii() and (not tokens or tokenizer.backend.unk_token_id in tokens)
+        if not is_lacking and words(decoded := tokenizer.decode(tokens)) != words(text):
+            message = f"The tokenizer turns {text!r} into tokens, and those back into {decoded!r:.120}."
+            yield Finding(check="tokenizer", message=message, advice="Restore the model's own tokenizer files.")
+            return
 
 
 def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iterator[Finding]:
@@ -186,6 +131,10 @@ def _tokenization_difference(ours: Tokenizer, theirs: Tokenizer, context: int) -
             theirs.encode_as_stored(text),
         ):
             return f"the text {text[:40]!r} becomes other tokens"
+        decoded = theirs.decode(wanted)
+        as_stored = (None, decoded, theirs.decode_as_stored(wanted))
+        if ours.decode(wanted) != decoded or ours.decode_as_stored(wanted) not in as_stored:
+            return f"the tokens of {text[:40]!r} become another text"
     if _merges(ours) != _merges(theirs):
         return "its merges are not the same"
     return None

@@ -1,0 +1,216 @@
+"""The proof is sound: gradient ascent on the inputs of plain transformers' blocks never passes a bound."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from quantgate.checkpoint.packed import PackedWeight
+from quantgate.core.progress import Progress
+from quantgate.model.stored import StoredModel
+from quantgate.validate.checks.kernel_overflow import KERNELS
+from quantgate.validate.proof import inequalities, modules, values
+from quantgate.validate.proof.prover import prove
+from quantgate.validate.settings import GateSettings
+
+from editing import bit_stream, write_gptq
+from helpers import make_model, save_random_model
+from tiny_types import save_current_type
+
+WIDTH, TOKENS, STEPS, TARGETS_PER_SITE = 32, 3, 40, 4
+SIZES = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
+TYPES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {},
+    "gemma2": {"final_logit_softcapping": None, "attn_logit_softcapping": None},
+    "granite": {"residual_multiplier": 3.0, "embedding_multiplier": 1.0},
+    "gpt_neox": {"use_parallel_residual": False},
+    "qwen2_moe": {
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
+    },
+    "glm4_moe": {
+        "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 0,
+        "routed_scaling_factor": 2.5, "norm_topk_prob": False,
+    },
+}  # fmt: skip
+
+
+def bounds_of(folder, **keys):
+    with torch.no_grad():
+        return prove(StoredModel(folder), GateSettings(**keys), torch.device("cpu"), Progress(visible=False))
+
+
+def random_weights(name, tensor):
+    return torch.randn_like(tensor) * (1 if "embed" in name else 0.3)
+
+
+def outliers(name, tensor):
+    return random_weights(name, tensor) * torch.randn_like(tensor).mul(0.8).exp()
+
+
+def aligned(quiet):
+    """All rows point one way and nothing cancels, so that some input comes near each bound."""
+
+    def weights(name, tensor):
+        if "embed" in name or "norm" in name:
+            return torch.ones_like(tensor)
+        return (1 + 0.05 * torch.randn_like(tensor)) * (1e-4 if quiet in name or "bias" in name else 0.2)
+
+    return weights
+
+
+WEIGHTS = {"random": random_weights, "outliers": outliers, "mlp": aligned("o_proj"), "attention": aligned("down_proj")}
+
+
+def make(folder, model_type, kind, seed=0, packed=False):
+    model = make_model(model_type, **SIZES, **TYPES[model_type]).requires_grad_(False).eval()
+    torch.manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.copy_(WEIGHTS[kind](name, parameter).half())
+    model.save_pretrained(folder)
+    for module, weight in write_gptq(folder, sym=False).items() if packed else ():
+        model.get_submodule(module).weight.copy_(weight.T)
+    return model
+
+
+def sites_of(model, inputs, positions):
+    """By module and the start of the place's name, [sequences, tokens, channels]."""
+    seen, names = defaultdict(list), {module: name for name, module in model.named_modules()}
+
+    def keep(module, args, output):
+        name, output = names[module], output[0] if isinstance(output, tuple) else output
+        seen[name, "output"].append(output)
+        if isinstance(module, torch.nn.Linear):
+            seen[name, "input"].append(args[0])
+            # The worst part of the sum that a rank or a kernel can hold has all the terms of one sign.
+            x, weight = args[0].float(), module.weight.float().T
+            seen[name, "part"].append((x.abs() @ weight.abs() + (x @ weight).abs()) / 2)
+
+    def attend(module, query, key, *rest, **options):
+        for place, rotated in (("query", query), ("key", key)):
+            seen[names[module], place].append(rotated.transpose(1, 2))
+        return sdpa_attention_forward(module, query, key, *rest, **options)
+
+    AttentionInterface.register("watched", attend)
+    AttentionMaskInterface.register("watched", sdpa_mask)
+    model.config._attn_implementation = "watched"
+    hooks = [module.register_forward_hook(keep) for module, name in names.items() if name.count(".") or "head" in name]
+    model(inputs_embeds=inputs, position_ids=positions, use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return {key: found[0].reshape(*inputs.shape[:2], -1) for key, found in seen.items() if torch.is_tensor(found[0])}
+
+
+def limits_of(bounds, model):
+    """Under the keys of `sites_of`."""
+    limits = {}
+    for (module, place), channels in bounds.channels.items():
+        module = module.replace("embed_out", "lm_head")
+        if place == "residual sum":
+            # The last one counts.
+            limits[f"{model.base_model_prefix}.layers.0", "output"] = channels
+        elif place == "partial sum":
+            limits[module, "part"] = channels
+        elif "embed" not in module:
+            limits[module, place.split()[0]] = channels
+            limits.setdefault((module, "part" if place == "output" else ""), channels)
+    return limits
+
+
+def nearest_approach(folder, model):
+    """By site, the highest share of its bound that the ascent reaches, in fp32 or in fp16."""
+    bounds = bounds_of(folder)
+    assert not bounds.obstacle
+    box = next(iter(bounds.channels.values())).min(model.get_input_embeddings().weight.abs().amax(0))
+    limits, probe = limits_of(bounds, model), sites_of(model, torch.ones(1, TOKENS, WIDTH), torch.arange(TOKENS)[None])
+    keys = [key for key in limits if key in probe]
+    assert len(keys) >= 18
+    offsets = torch.tensor([0, *(len(limits[key]) for key in keys)]).cumsum(0)
+    targets = torch.cat([torch.randint(*offsets[at : at + 2], (TARGETS_PER_SITE,)) for at in range(len(keys))])
+    free = torch.randn(len(targets), TOKENS, WIDTH, requires_grad=True)
+    positions, ascent = torch.randint(2304, (len(targets), TOKENS)).sort().values, torch.optim.Adam([free], lr=0.2)
+
+    def shares(dtype):
+        found = sites_of(model.to(dtype), (free.tanh() * box).to(dtype), positions)
+        return torch.cat([found[key].float().abs().amax(1) / limits[key] for key in keys], dim=1)
+
+    highest = torch.zeros(())
+    for _ in range(STEPS):
+        reached = shares(torch.float32)
+        highest = highest.maximum(reached.detach().amax(0))
+        ascent.zero_grad()
+        (-reached.gather(1, targets[:, None]).add(1e-9).log().sum()).backward()
+        ascent.step()
+    if bounds.proved:
+        highest = highest.maximum(shares(torch.float16).detach().amax(0))
+    return {key: float(part.max()) for key, part in zip(keys, highest.split(offsets.diff().tolist()), strict=True)}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "packed"),
+    [
+        *(("llama", kind, kind == "random") for kind in WEIGHTS),
+        *((model_type, "outliers", False) for model_type in TYPES if model_type != "llama"),
+        ("qwen2_moe", "mlp", False),
+        ("glm4_moe", "mlp", False),
+    ],
+)
+def test_no_input_passes_a_bound(tmp_path, model_type, kind, packed):
+    shares = nearest_approach(tmp_path, make(tmp_path, model_type, kind, packed=packed))
+    assert {key: share for key, share in shares.items() if not share <= 1} == {}
+    assert max(shares.values()) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "kind", "place"),
+    [
+        (values, "products", "mlp", ("mlp.down_proj", "input")),
+        (inequalities, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
+        (modules, "weighted_products", "mlp", ("mlp.down_proj", "output")),
+        (modules, "summed_heads", "attention", ("self_attn.o_proj", "output")),
+        (modules, "rounded", "random", ("self_attn.q_proj", "output")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bound_that_is_a_tenth_too_small_is_passed(tmp_path, monkeypatch, owner, name, kind, place):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: 0.9 * right(*arguments))
+    shares = nearest_approach(tmp_path, make(tmp_path, "llama", kind))
+    assert shares[f"model.layers.0.{place[0]}", place[1]] > 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_spectral_norm_is_never_too_low_and_hardly_too_high(seed):
+    torch.manual_seed(seed)
+    matrix = torch.randn(40 + 30 * seed, 100) * torch.randn(100).mul(seed / 2).exp() * 10.0 ** (4 * seed - 12)
+    matrix = torch.eye(100) if seed == 0 else matrix
+    assert 1 - 1e-6 <= inequalities.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_no_signs_take_a_kernels_sum_past_its_bound(kernel):
+    torch.manual_seed(0)
+    codes, sizes = torch.randint(0, 16, (16, 1), dtype=torch.uint8), torch.rand(16) * 100
+    zeros, groups = torch.full((2, 1), 8).byte(), torch.randperm(16).int() // 8
+    weight = PackedWeight(bit_stream(codes, 4), torch.ones(2, 1), zeros, groups, 4)
+    signs = (torch.arange(1 << 16)[:, None] >> torch.arange(16) & 1) * 2 - 1
+    torch.testing.assert_close(kernel.sums(signs * sizes, weight, 0).by_input, kernel.bounds(sizes, weight))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "why"),
+    [("qwen3_5", "it uses conv1d"), ("gpt_oss", "routing weights"), ("llama4_text", "length of the prompt")],
+)
+def test_a_block_of_another_form_gets_no_bound(tmp_path, model_type, why):
+    bounds = bounds_of(save_current_type(tmp_path, model_type, max_position_embeddings=24))
+    assert not bounds.proved and why in bounds.obstacle[1]
+
+
+def test_only_kernels_that_can_be_reached_are_bounded(tmp_path):
+    write_gptq(folder := save_random_model(tmp_path, num_hidden_layers=1), group_size=-1)
+    assert {kernel.name for kernel, _ in bounds_of(folder).kernel_sums} == {"Marlin"}
+    assert not bounds_of(folder, hardware="h100").kernel_sums
+    assert not bounds_of(folder, engines=["transformers"]).kernel_sums

@@ -1,0 +1,176 @@
+"""The engine table, on configs alone. Expected answers are read from the engines' sources."""
+
+import pytest
+
+from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.config.compose import load_recipe
+from quantgate.engines.rules import Load, engine_table, objections
+from quantgate.model.architecture import Architecture
+from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.validate.checks.kernel_overflow import reached_kernels
+from quantgate.validate.settings import GateSettings
+
+QWEN_72B = {
+    "model_type": "qwen2", "hidden_size": 8192, "intermediate_size": 29568, "num_attention_heads": 64,
+    "num_key_value_heads": 8, "num_hidden_layers": 8,
+}  # fmt: skip
+SMALL = {
+    "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4,
+    "num_hidden_layers": 1, "vocab_size": 1024,
+}  # fmt: skip
+LLAMA = SMALL | {"model_type": "llama"}
+MIXTRAL = SMALL | {"model_type": "mixtral", "num_local_experts": 2}
+GRANITE = MIXTRAL | {"model_type": "granitemoe"}
+# Qwen3-30B-A3B's experts.
+QWEN_MOE = SMALL | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 768, "head_dim": 128}
+CT = "format=compressed-tensors"
+
+
+def loads(config, keys, tp=1, hardware="any", edit=dict, more_schemes=()):
+    """The first letter of the answer for vLLM, SGLang and transformers."""
+    recipe, architecture = load_recipe("smollm2-135m-g32", keys), Architecture(config)
+    schemes = module_schemes(recipe, architecture) | dict.fromkeys(more_schemes, recipe.scheme)
+    described = Architecture(config | {"quantization_config": edit(quantization_config(recipe, architecture))})
+    return "".join(row["loads"][0] for row in engine_table(Load(described, schemes, hardware=hardware), [tp]))
+
+
+def without(word):
+    def edit(value):
+        if isinstance(value, dict):
+            return {key: edit(item) for key, item in value.items() if word not in key}
+        return [item for item in value if word not in item] if isinstance(value, list) else value
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "word", "ours", "lacking"),
+    [
+        (MIXTRAL, ["format=awq", "modules.skip=[experts]"], None, "yyy", "nny"),
+        (LLAMA, [CT, "modules.bits=[q_proj:8]"], "qkv_proj", "yyy", "yny"),
+        (MIXTRAL, [CT, "modules.bits=[experts:8]"], "gate_proj", "yy", "yn"),
+        (LLAMA, [], "sym", "yyy", "nny"),
+        (LLAMA, ["format=awq"], "zero_point", "yyy", "nny"),
+        (LLAMA, [CT], "lm_head", "yyy", "yyn"),
+    ],
+)
+def test_we_write_the_names_and_keys_that_engines_look_for(config, keys, word, ours, lacking):
+    def unfused(described):
+        skipped = described["modules_to_not_convert"]
+        return described | {"modules_to_not_convert": [name for name in skipped if not name.endswith("experts")]}
+
+    assert loads(config, keys).startswith(ours)
+    assert loads(config, keys, edit=without(word) if word else unfused).startswith(lacking)
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "options", "expected"),
+    [
+        (QWEN_72B, [CT], {"tp": 2}, "yyy"),
+        (QWEN_72B, [CT], {"tp": 4}, "yny"),
+        (MIXTRAL, ["format=gptq", "modules.bits=[experts:8]"], {}, "yn"),
+        (LLAMA, [], {"hardware": "sm70"}, "nny"),
+        (LLAMA, [], {"hardware": "sm75"}, "yny"),
+        (QWEN_MOE, ["group_size=128"], {"tp": 4}, "yn"),
+        (QWEN_MOE, ["group_size=128", CT], {"tp": 4}, "nn"),
+        (MIXTRAL, [CT, "sym=false"], {}, "yyy"),
+        (MIXTRAL, [CT, "sym=false"], {"hardware": "rocm"}, "yny"),
+        (GRANITE, [CT], {}, "yyn"),
+        (LLAMA, [], {"edit": lambda described: described | {"damp_percent": 7}}, "yyn"),
+    ],
+)
+def test_the_table(config, keys, options, expected):
+    assert loads(config, keys, **options).startswith(expected)
+
+
+def targeting(*targets, ignore=()):
+    def edit(described):
+        described["config_groups"]["group_0"]["targets"] += targets
+        return described | {"ignore": list(ignore)}
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "edit", "is_packed", "expected"),
+    [
+        (LLAMA, [CT], targeting(), True, "nny"),
+        (LLAMA, [CT], targeting("re:.*lm_head"), True, "yyy"),
+        (LLAMA, [CT], targeting("lm_head"), False, "nnn"),
+        (LLAMA | {"tie_word_embeddings": True}, [CT], targeting("lm_head"), True, "nnn"),
+        (LLAMA, [CT], targeting("Embedding", ignore=["lm_head"]), False, "nyn"),
+        (LLAMA, [], lambda described: described | {"lm_head": True}, True, "yyn"),
+        (LLAMA, ["format=awq"], lambda described: described | {"lm_head": True}, True, "yyn"),
+    ],
+)
+def test_the_head_and_the_embedding_are_no_linears_to_a_server(config, keys, edit, is_packed, expected):
+    assert loads(config, keys, edit=edit, more_schemes=["lm_head"] * is_packed) == expected
+
+
+def test_vllm_expects_a_packed_module_where_only_its_parts_are_excluded():
+    """As auto-round writes it: the union over all blocks, less exceptions under the unfused names."""
+    names = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
+
+    def edit(described):
+        return without("qkv_proj")(described) | {"modules_in_block_to_quantize": [names]}
+
+    assert (
+        loads(LLAMA | {"num_hidden_layers": 2}, ["format=gptq", "modules.skip=[layers.1.*.q_proj]"], edit=edit)[0]
+        == "n"
+    )
+
+
+def test_old_awq_keys_are_read():
+    old = {"quant_method": "awq", "w_bit": 4, "q_group_size": 64, "zero_point": True}
+    assert CODECS["awq"].scheme_of(old, "q_proj", True) == Scheme(format="awq", bits=4, group_size=64, sym=False)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "hardware", "kernels"),
+    [
+        ("gptq", 32, "any", []),
+        ("gptq", 128, "rocm", []),
+        ("gptq", -1, "any", ["Marlin"]),
+        ("gptq", -1, "rocm", []),
+        ("compressed-tensors", 16, "a100", ["Exllama"]),
+        ("compressed-tensors", 256, "any", ["Exllama"]),
+        ("compressed-tensors", 256, "h100", []),
+        ("compressed-tensors", 256, "rocm", []),
+        ("compressed-tensors", 512, "rocm", ["Exllama"]),
+    ],
+)
+def test_which_kernels_vllm_can_reach(format, group_size, hardware, kernels):
+    scheme = Scheme(format=format, bits=4, group_size=group_size, sym=True)
+    assert [kernel.name for kernel in reached_kernels(scheme, GateSettings(hardware=hardware))] == kernels
+
+
+@pytest.mark.parametrize(
+    ("engine", "width", "group_size", "refused"),
+    [
+        ("vllm", 29568, 32, [8]),
+        ("vllm", 29568, 64, [4, 8]),
+        ("vllm", 29568, 128, [2, 4, 8]),
+        ("vllm", 29696, 128, []),
+        ("sglang", 29568, 32, [2, 4, 8]),
+    ],
+)
+def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
+    architecture = Architecture(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
+    schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
+    found = [
+        tp
+        for tp in (1, 2, 4, 8)
+        if any(objection.decisive for objection in objections(Load(architecture, schemes), engine, tp))
+    ]
+    assert found == refused
+
+
+def test_fused_linears_must_be_quantized_alike():
+    architecture = Architecture(QWEN_72B)
+    schemes = {name: QuantizeSettings().scheme for name, _ in architecture.linears()}
+    del schemes["model.layers.7.self_attn.v_proj"]
+    (objection,) = objections(Load(architecture, schemes), "vllm", 1)
+    assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"
+    assert not list(objections(Load(architecture, schemes), "transformers", 1))

@@ -1,0 +1,197 @@
+"""The proof and the search as the gate and the repair use them."""
+
+import json
+import re
+
+import pytest
+import torch
+from tokenizers import processors
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from quantgate import api, cli
+from quantgate.config.compose import load_recipe
+from quantgate.core.progress import Progress
+from quantgate.model.layout import Site
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.repair import attempt
+from quantgate.validate import gate
+from quantgate.validate.proof import search
+from quantgate.validate.proof.prover import Bounds, prove
+from quantgate.validate.settings import GateSettings
+
+from editing import copy_model, edit_tensors, scale_residual, write_gptq
+from faults import overflow_on
+from helpers import QUICK_GATE, kl, messages, our_logits, quantize, some_tokens, spy, their_logits, validate
+from planting import EMBEDDING, Bench, Healthy
+
+CPU, QUIET = torch.device("cpu"), Progress(visible=False)
+SHORT = ("validate.dtypes=[fp16]", "validate.lengths=[64]")
+
+
+@pytest.fixture(scope="module")
+def healthy(trained):
+    return Healthy(trained)
+
+
+@pytest.fixture(scope="module")
+def warm(trained, tmp_path_factory):
+    """Its bound is several times the limit, and what prompts reach is well under it."""
+    scale_residual(folder := copy_model(trained, tmp_path_factory.mktemp("warm") / "model"), 2**9)
+    return folder
+
+
+def repair(checkpoint, output, *overrides):
+    return api.repair(checkpoint, [f"output={output}", *QUICK_GATE, *SHORT, *overrides])
+
+
+def is_finite_in_fp16(folder, prompt):
+    tokens = AutoTokenizer.from_pretrained(folder)(prompt).input_ids if isinstance(prompt, str) else prompt
+    return bool(their_logits(folder, tokens, torch.float16).isfinite().all())
+
+
+def quoted_prompt(finding):
+    return json.loads(re.search(r' of the (?:prompt|token ids) (".*"|\[.*]), in', finding.message)[1])
+
+
+def test_what_is_proved_says_so_and_is_not_searched(rounded, tmp_path, monkeypatch, capsys):
+    searches = spy(monkeypatch, search.Search, "run")
+    assert (
+        cli.main(["validate", str(rounded), f"output={tmp_path}", *QUICK_GATE, *SHORT, "validate.require_proof=1"]) == 0
+    )
+    report = api.Report.load(tmp_path / "report/report.json")
+    assert report.proof["status"] == "proved" and not searches
+    assert max(entry["peak"] for entry in report.ranges) < report.proof["bound"] < 65_504
+    assert "Proved: No prompt can overflow fp16" in capsys.readouterr().out and "assumes" in report.proof["why"]
+
+
+def test_what_is_unproved_says_where_and_rejects_only_if_asked(warm, tmp_path):
+    report = validate(warm, tmp_path, *SHORT).report
+    proof = report.proof
+    assert report.verdict == "accepted" and proof["status"] == "unproved" and "times fp16's limit" in proof["why"]
+    assert proof["module"] == "model.layers.1.mlp.down_proj" and proof["bound"] == proof["blocks"][1]["bound"]
+    assert proof["blocks"][1]["searched"] == proof["searched"]["peak"] < 65_504 < proof["bound"]
+    assert "fp16 on prompts other than the probes and those searched" in str(report.unchecked)
+    assert "highest peak that the search found" in (tmp_path / "report/report.html").read_text()
+    strict = validate(warm, tmp_path, *SHORT, "validate.require_proof=true", "validate.search=false").report
+    assert [finding.check for finding in strict.rejections] == ["proof"] and strict.proof["searched"] is None
+
+
+@pytest.mark.parametrize("kind", ["word", "byte"])
+def test_a_token_that_no_probe_holds_rejects_with_a_prompt_that_overflows(healthy, tmp_path, kind):
+    bench = Bench(healthy, tmp_path)
+    module = overflow_on(bench, healthy.spare_tokens[0] if kind == "word" else healthy.ids("\U0010ffff")[0])
+    assert validate(bench.dense, tmp_path / "out", *SHORT, "validate.search=false").accepted
+    finding = validate(bench.dense, tmp_path / "out", *SHORT).report.rejections[0]
+    prompt = quoted_prompt(finding)
+    assert finding.module == module and isinstance(prompt, str) == (kind == "word")
+    assert not is_finite_in_fp16(bench.dense, prompt)
+    # A repair plans from the search's peaks too.
+    assert is_finite_in_fp16(repair(bench.dense, tmp_path / "repaired").weights, prompt)
+
+
+def test_a_kernels_sum_on_a_token_that_no_probe_holds_rejects(healthy, tmp_path):
+    bench = Bench(healthy, tmp_path, "compressed-tensors")
+    module = overflow_on(bench, healthy.spare_tokens[0], product=20_000, write=1000)
+    (finding,) = validate(bench.quantize("group_size=16"), tmp_path / "out", *SHORT).report.rejections
+    assert (finding.check, finding.module) == ("kernel", module) and quoted_prompt(finding)
+
+
+def searched(folder, bounded, **keys):
+    model, settings = StoredModel(folder), GateSettings(dtypes=["fp16"], **keys)
+    with torch.no_grad():
+        bounds = prove(model, settings, CPU, QUIET) if bounded else Bounds()
+        # Without bounds, every site counts.
+        (found := search.Search(model, Tokenizer(folder), bounds, settings, 1 if bounded else 1e9)).run(CPU, QUIET)
+    return found
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_the_search_finds_what_plain_transformers_does(warm, tmp_path, monkeypatch, bounded):
+    monkeypatch.setattr(search, "CPU_PASS_BYTES", 1)
+    tokenizer = AutoTokenizer.from_pretrained(folder := copy_model(warm, tmp_path / "model"), bos_token="<|endoftext|>")
+    template = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    tokenizer.backend_tokenizer.post_processor = template
+    tokenizer.save_pretrained(folder)
+    model, outputs, parts = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), [], []
+    down = model.model.layers[1].mlp.down_proj
+
+    def keep(module, args, output):
+        outputs.append(output.abs().max())
+        halves = zip(args[0].chunk(2, -1), down.weight.chunk(2, 1), strict=True)
+        parts.extend((x @ weight.T).abs().max() for x, weight in halves)
+
+    down.register_forward_hook(keep)
+    tokens, found = torch.arange(len(tokenizer))[:, None], searched(folder, bounded)
+    chats = [
+        tokenizer.apply_chat_template([{"role": "user", "content": word}], add_generation_prompt=True, tokenize=False)
+        for word in tokenizer.get_added_vocab()
+    ]
+    with torch.no_grad():
+        for batch in (
+            tokens,
+            torch.cat([0 * tokens, tokens], 1),
+            torch.tensor(tokenizer(chats, add_special_tokens=False).input_ids),
+        ):
+            model(batch)
+    peaks = found.ranges.site_peaks()
+    assert len(found.prompts) == 2 * len(tokenizer) + 3
+    assert peaks[Site("model.layers.1.mlp.down_proj", "output")] == pytest.approx(float(max(outputs)), rel=1e-4)
+    if not bounded:
+        assert peaks[Site("model.layers.1.mlp.down_proj", "partial sum")] == pytest.approx(float(max(parts)), rel=1e-4)
+
+
+def test_a_recurrent_model_is_searched_up_to_its_head(current):
+    folder = current("granitemoehybrid")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    peak = searched(folder, False).ranges.peaks[Site("lm_head", "output"), 1]
+    with torch.no_grad():
+        logits = model(torch.tensor([peak.row.probe.tokens])).logits * model.config.logits_scaling
+    assert peak.value == pytest.approx(float(logits.abs().max()), rel=1e-3)
+
+
+@pytest.mark.parametrize("format", ["gptq", "awq", "compressed-tensors"])
+def test_a_recipe_is_rescaled_to_the_proof_with_one_gate(warm, tmp_path, monkeypatch, format):
+    keys = ("method=rtn", f"format={format}", *SHORT, "validate.enabled=true")
+    plain = quantize(warm, tmp_path / "plain", *keys[:2]).weights
+    gates = spy(monkeypatch, gate, "audit")
+    result = quantize(warm, tmp_path / "run", *keys, "repair.prove=true")
+    assert result.accepted, result.report.rejections
+    assert result.report.proof["status"] == "proved" and len(gates) == 1
+    assert kl(our_logits(plain, some_tokens()), our_logits(result.weights, some_tokens())) < 1e-6
+    if format == "gptq":
+        assert quantize(warm, tmp_path / "run", *keys, "repair.prove=true").report.files == result.report.files
+
+
+def test_repair_proves_an_accepted_checkpoint_and_one_that_must_be(warm, healthy, tmp_path):
+    assert repair(warm, tmp_path / "plain").report.repair is None
+    assert repair(warm, tmp_path / "asked", "repair.prove=true").report.proof["status"] == "proved"
+    overflow_on(bench := Bench(healthy, tmp_path), healthy.spare_tokens[0])
+    required = repair(bench.dense, tmp_path / "required", "validate.require_proof=true")
+    assert required.accepted and required.report.proof["status"] == "proved"
+
+
+def test_short_of_the_proof_the_nearest_safe_weights_are_kept(warm, tmp_path):
+    with edit_tensors(folder := copy_model(warm, tmp_path / "model")) as tensors:
+        # The proof needs these scales too small for fp16.
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 2**-19
+    write_gptq(folder)
+    before = validate(folder, tmp_path / "before", *SHORT, "validate.language=false").report.proof["bound"]
+    result = repair(folder, tmp_path / "out", "repair.prove=true", "validate.language=false")
+    assert result.accepted and 65_504 < result.report.proof["bound"] < before
+    assert "Rescaling did not lead to a proof" in messages(result.report.warnings)
+
+
+def test_a_copy_that_costs_too_much_is_dropped(warm, tmp_path, monkeypatch):
+    with edit_tensors(folder := copy_model(warm, tmp_path / "model")) as tensors:
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 2**-21
+        tensors[EMBEDDING] = tensors[EMBEDDING].float()
+    write_gptq(folder)
+    monkeypatch.setattr(attempt, "KL_PER_SQUARED_ERROR", 1e-40)
+    result = repair(folder, tmp_path / "out", "repair.prove=true", "repair.max_kl=1e-30", "validate.language=false")
+    assert result.accepted and result.report.repair is None and result.report.proof["status"] == "unproved"
+
+
+def test_the_large_recipes_ask_for_the_proof_unless_repair_is_off():
+    assert load_recipe("qwen72b-g32").repair.prove
+    assert not load_recipe("qwen72b-g32", ["repair.enabled=false"]).repair.enabled

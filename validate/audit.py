@@ -1,0 +1,157 @@
+"""All that is judged before anything runs, in order."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from quantgate.checkpoint.files import CONFIG, read_json
+from quantgate.checkpoint.locate import Location
+from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel
+from quantgate.engines import rules
+from quantgate.model.architecture import Architecture
+from quantgate.model.config import parse_config
+from quantgate.model.sharding import require_splittable
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding, Report
+from quantgate.validate import limits
+from quantgate.validate.matrix import Matrix
+from quantgate.validate.probes import Probe, built_in_probes, longest
+from quantgate.validate.run.cells import RunContext
+from quantgate.validate.settings import GateSettings
+from quantgate.validate.static.config_diff import compare_config, compare_epsilon, same_structure
+from quantgate.validate.static.files import DAMAGE, audit_metadata, audit_tensors
+from quantgate.validate.static.loaders import audit_generation, audit_loading
+from quantgate.validate.static.text import audit_decoding, compare_tokenizers
+from quantgate.validate.static.weights import WeightComparison
+from quantgate.validate.static.zeros import audit_zeros
+from quantgate.validate.user_probes import user_probes
+
+MAX_ALIKE = 5
+
+
+def audit(
+    checkpoint: Location,
+    source: tuple[StoredModel, Tokenizer] | None,
+    settings: GateSettings,
+    device: torch.device,
+    context: RunContext,
+    report: Report,
+) -> Matrix | None:
+    """Return the matrix to run, or None if the checkpoint cannot be run."""
+    try:
+        model = StoredModel(checkpoint.folder)
+    except UnsupportedModel:
+        # Its source is supported, so a change to the config may be the cause.
+        if source:
+            config = parse_config(read_json(checkpoint.folder / CONFIG))
+            report.findings += compare_config(config, source[0].architecture.config, may_be_repaired=False)
+        if report.rejections:
+            return None
+        raise
+    architecture = model.architecture
+    settings.settle_dtypes(architecture.refused_dtypes)
+    require_splittable(architecture, max(settings.tp))
+    schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
+    report.checkpoint = {"model_type": architecture.config.model_type, "schemes": schemes}
+    report.findings += _abridged(audit_tensors(model, settings, device))
+    comparable = source[0] if source and same_structure(model, source[0]) else None
+    if source:
+        may_be_repaired = bool(comparable and architecture.family)
+        report.findings += compare_config(architecture.config, source[0].architecture.config, may_be_repaired)
+    if any(finding.check == DAMAGE for finding in report.findings):
+        return None
+    tokenizer = Tokenizer(checkpoint.folder)
+    probes, warnings = build_probes(tokenizer, architecture, settings)
+    report.findings += [*warnings, *audit_metadata(model, tokenizer, settings)]
+    report.findings += [
+        *_audit_context(architecture.context, settings),
+        *audit_inheritance(tokenizer, architecture, settings),
+    ]
+    if (remote := checkpoint.files_on_the_hub()) is None:
+        report.leave_unchecked(
+            "files on the Hub that were not downloaded", "the Hub could not be asked for their names"
+        )
+    report.findings += _abridged(audit_loading(model, sorted({*report.files, *(remote or ())}), settings))
+    _apply_engine_rules(model, settings, report)
+    if source:
+        report.findings += compare_tokenizers(tokenizer, source[1], architecture.context)
+    predicted_error = 0.0
+    if comparable:
+        weights = WeightComparison(model, comparable, device)
+        report.findings += [*_abridged(weights.findings), *compare_epsilon(model, comparable, weights.residual_factor)]
+        report.modules, predicted_error = weights.table(), weights.predicted_error
+    else:
+        report.findings += _abridged(audit_zeros(model, tokenizer, device))
+    return Matrix(
+        model=model.serving(longest(probes)),
+        source=comparable and comparable.serving(longest(probes)),
+        predicted_error=predicted_error,
+        tokenizer=tokenizer,
+        probes=probes,
+        settings=settings,
+        device=device,
+        context=context,
+        report=report,
+    )
+
+
+def _audit_context(context: int, settings: GateSettings) -> Iterator[Finding]:
+    if context < (least := limits.LEAST_LANGUAGE_CONTEXT if settings.language else limits.LEAST_CONTEXT):
+        message = f"config.json gives the model a context of {context} tokens, and the probes need {least}."
+        yield Finding(check="context", message=message, advice="Check max_position_embeddings.")
+
+
+def audit_inheritance(tokenizer: Tokenizer, model: Architecture, settings: GateSettings) -> list[Finding]:
+    """Of files that quantizing only copies, so that a source can be refused for them before any work."""
+    return [*audit_decoding(tokenizer), *audit_generation(tokenizer, model.vocabulary, settings)]
+
+
+def build_probes(
+    tokenizer: Tokenizer, model: Architecture, settings: GateSettings
+) -> tuple[list[Probe], list[Finding]]:
+    """Ours and the user's, with warnings of what their files hold besides."""
+    probes = built_in_probes(tokenizer, model.context, settings)
+    probes = [probe for probe in probes if model.analysis.takes_padding or not probe.padding]
+    theirs, warnings = user_probes(tokenizer, model, settings)
+    for probe in probes + theirs:
+        if max(probe.tokens) >= model.vocabulary:
+            raise DamagedCheckpoint(
+                f"The tokenizer turns {probe.name!r} into token {max(probe.tokens)}, "
+                f"but the embedding has only {model.vocabulary} rows."
+            )
+    return probes + theirs, warnings
+
+
+def _abridged(findings: Iterable[Finding]) -> list[Finding]:
+    """One mistake in a config can fault every module. Keep the first few of each kind, and count the rest."""
+    kinds: dict[tuple[str, str, str | None], list[Finding]] = {}
+    for finding in findings:
+        kinds.setdefault((finding.check, finding.severity, finding.advice), []).append(finding)
+    kept = []
+    for alike in kinds.values():
+        if len(alike) > MAX_ALIKE:
+            alike[0] = replace(alike[0], message=f"{alike[0].message} There are {len(alike) - 1:,} more like it.")
+        kept += alike[:MAX_ALIKE]
+    return kept
+
+
+def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
+    load = rules.Load(model.architecture, model.schemes, model.inventory.tower_linears(), settings.hardware)
+    report.engines = rules.engine_table(load, settings.tp)
+    report.findings += [
+        Finding(
+            check="engine",
+            severity="reject" if objection.decisive else "warn",
+            message=objection.message,
+            advice=f"Quantize again and {objection.cure}, or name other validate.engines."
+            if objection.decisive
+            else None,
+            module=objection.module,
+            tp=objection.tp,
+        )
+        for engine in settings.engines
+        for objection in rules.all_objections(load, engine, settings.tp)
+    ]

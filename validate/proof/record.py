@@ -1,0 +1,80 @@
+"""What the report says of the proof and of the search."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quantgate.model.architecture import Architecture
+from quantgate.model.layout import Site
+from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding
+from quantgate.validate.limits import FP16_MAX
+from quantgate.validate.proof.prover import Bounds
+from quantgate.validate.proof.search import Search
+from quantgate.validate.settings import GateSettings
+
+
+def proof_record(
+    bounds: Bounds, search: Search | None, architecture: Architecture, settings: GateSettings
+) -> dict[str, Any]:
+    searched = search.ranges.site_peaks() if search else {}
+    by_block = [_by_block(peaks, architecture) for peaks in (bounds.peaks, searched)]
+    if bounds.obstacle:
+        # That block's bound covers only a part of it.
+        by_block[0].pop(bounds.obstacle[0], None)
+    return {
+        "status": PROVED if bounds.proved else UNPROVED,
+        **_claim(bounds, settings),
+        "limit": FP16_MAX,
+        "searched": _searched(search) if search else None,
+        "blocks": [
+            {"module": name, "bound": by_block[0].get(name), "searched": by_block[1].get(name)}
+            for name, _ in architecture.blocks()
+        ],
+    }
+
+
+def _claim(bounds: Bounds, settings: GateSettings) -> dict[str, Any]:
+    if bounds.obstacle:
+        module, reason = bounds.obstacle
+        return {"bound": None, "module": module, "why": f"There is no bound for {module}, since {reason}."}
+    site, bound = max(bounds.peaks.items(), key=lambda item: item[1])
+    if bounds.proved:
+        why = (
+            f"No prompt can overflow fp16: no value can pass {bound:,.0f}. This assumes text alone, TP up to "
+            f"{max(settings.tp)}, and fp32 inside norms, attention and the sums of linears."
+        )
+        kernels = sorted({kernel.name for kernel, _ in bounds.kernel_sums})
+        why += f" The fp16 sums of {' and '.join(kernels)} are bounded too." if kernels else ""
+    else:
+        first = next(other for other, peak in bounds.peaks.items() if not peak <= FP16_MAX)
+        excess = f"{bound / FP16_MAX:.3g} times fp16's limit"
+        why = f"The bound on the {site.place} of {site.module} is {bound:,.0f}, {excess}."
+        why += f" The first to pass it is that on the {first.place} of {first.module}." if first != site else ""
+    return {"bound": bound, "module": site.module, "why": why}
+
+
+def _searched(search: Search) -> dict[str, Any]:
+    peaks = search.ranges.peaks.items()
+    worst = max(peaks, key=lambda item: item[1].value, default=None)
+    if worst is None:
+        return {"prompts": len(search.prompts)}
+    (site, _), peak = worst
+    tokens = peak.row.probe.tokens
+    where = {"peak": peak.value, **site._asdict(), "tokens": list(tokens), "text": search.tokenizer.text_of(tokens)}
+    return {"prompts": len(search.prompts), **where}
+
+
+def _by_block(peaks: Mapping[Site, float], architecture: Architecture) -> dict[str, float]:
+    parts = architecture.block_name(0).count(".") + 1
+    highest: dict[str, float] = {}
+    for site, peak in peaks.items():
+        block = ".".join(site.module.split(".")[:parts])
+        highest[block] = max(peak, highest.get(block, 0.0))
+    return highest
+
+
+def proof_findings(record: Mapping[str, Any], settings: GateSettings) -> list[Finding]:
+    if record["status"] == PROVED or not settings.require_proof:
+        return []
+    advice = "repair.prove=true rescales it until the proof holds." if record["bound"] is not None else None
+    message = f"validate.require_proof is set, and it is unproved. {record['why']}"
+    return [Finding(check=PROOF, message=message, advice=advice, module=record["module"])]

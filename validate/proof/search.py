@@ -1,0 +1,149 @@
+"""Runs every token as a prompt's first, and every special token in a chat, to find the prompts that come nearest to
+overflowing fp16. It judges nothing: those prompts become probes.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, islice
+
+import torch
+from torch import Tensor
+
+from quantgate.core.device import free_memory
+from quantgate.core.errors import BadInput, DamagedCheckpoint
+from quantgate.core.progress import Advance, Progress
+from quantgate.core.transfers import upload
+from quantgate.kernels import ops
+from quantgate.model.forward import CHUNK_TOKENS, Chunk
+from quantgate.model.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, Site
+from quantgate.model.runner import Runner
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate import limits
+from quantgate.validate.checks.kernel_overflow import KernelOverflow
+from quantgate.validate.checks.ranges import RangeProfile, Ranges, rows_that_may_reach
+from quantgate.validate.probes import USER_TEXT_MARK, Probe
+from quantgate.validate.proof.prover import Bounds
+from quantgate.validate.proof.shortcuts import Shortcuts, without_hot_scores
+from quantgate.validate.run.scores import MIN_ROWS_AT_ONCE
+from quantgate.validate.run.teacher_forcing import Row
+from quantgate.validate.settings import GateSettings
+
+PROBES, ANSWER_TOKENS = 4, 3
+# Of the worst prompts, this many are tried for one that can be typed.
+TYPED_CANDIDATES = 1024
+# Of the hidden states that pass the blocks together. Each further pass reads the model again.
+CPU_PASS_BYTES, GPU_PASS_SHARE = 256 << 20, 1 / 8
+# A recurrent layer holds a state for each sequence, so its batches are this many times smaller.
+RECURRENT_SHRINK = 16
+
+
+def searched_prompts(tokenizer: Tokenizer, vocabulary: int, context: int) -> list[tuple[int, ...]]:
+    tokens = range(min(len(tokenizer.backend), vocabulary))
+    prompts: list[tuple[int, ...]] = [(token,) for token in tokens]
+    prompts += [(*tokenizer.bos, token) for token in tokens if tokenizer.bos]
+    if tokenizer.has_chat_template:
+        before, after = min(_chats(tokenizer), key=lambda parts: sum(map(len, parts)))
+        specials = sorted({*tokenizer.backend.get_added_vocab().values(), *tokenizer.backend.all_special_ids})
+        prompts += [(*before, token, *after)[ANSWER_TOKENS - context :] for token in specials if token in tokens]
+    return prompts
+
+
+def _chats(tokenizer: Tokenizer) -> Iterator[list[list[int]]]:
+    """The tokens before and after a user's text. A system message of ours may replace a template's long one."""
+    request = {"role": "user", "content": USER_TEXT_MARK}
+    rendered = [tokenizer.render_chat([request], True)]
+    with suppress(BadInput):
+        rendered.append(tokenizer.render_chat([{"role": "system", "content": "Help."}, request], True))
+    if USER_TEXT_MARK not in rendered[0]:
+        raise DamagedCheckpoint("The chat template leaves out what the user wrote.")
+    for text in (text for text in rendered if USER_TEXT_MARK in text):
+        yield [tokenizer.encode(part, False) for part in text.split(USER_TEXT_MARK, 1)]
+
+
+class Search:
+    """It watches only the sites that `bounds` does not keep `headroom` times below fp16's limit."""
+
+    def __init__(
+        self, model: StoredModel, tokenizer: Tokenizer, bounds: Bounds, settings: GateSettings, headroom: float
+    ) -> None:
+        self.model, self.tokenizer, architecture = model, tokenizer, model.architecture
+        self.prompts = searched_prompts(tokenizer, architecture.vocabulary, architecture.context)
+        probes = (
+            Probe(name="", kind="short", tokens=tokens, answer_tokens=ANSWER_TOKENS, searched=True)
+            for tokens in self.prompts
+        )
+        self._rows = [Row(probe, position, token) for probe in probes for position, token in enumerate(probe.tokens)]
+        self._notable = limits.FP16_MAX / headroom
+        self.ranges = Ranges(model, self._rows, settings.tp, self._notable)
+        self.kernel_overflow = KernelOverflow(model, self._rows, headroom, only_under=settings)
+        self._cool = {site for site, bound in bounds.peaks.items() if bound <= self._notable}
+        self._hooks = Shortcuts(self._observe, without_hot_scores(architecture, bounds, self._cool))
+        for name, linear in architecture.linears():
+            # Partial sums are worked out from the input.
+            parts = Site(name, PARTIAL_SUM if Site(name, PARTIAL_SUM) in bounds.peaks else OUTPUT)
+            if linear.split == "rowwise" and parts not in self._cool and max(settings.tp) > 1:
+                self._cool.discard(Site(name, linear.input_site.place))
+
+    def run(self, device: torch.device, progress: Progress) -> None:
+        architecture, first_row = self.model.architecture, 0
+        runner = Runner(self.model, torch.float32, device, hooks=self._hooks, tf32=True)
+        with progress.stage(f"Searching {len(self.prompts):,} prompts", architecture.num_layers) as advance:
+            for batches in self._passes(device):
+                self._run_pass(runner, batches, first_row, advance)
+                first_row += sum(batch.numel() for batch in batches)
+
+    def _passes(self, device: torch.device) -> Iterator[list[Tensor]]:
+        architecture = self.model.architecture
+        at_once = CHUNK_TOKENS[device.type] // (1 if architecture.analysis.batching.packed else RECURRENT_SHRINK)
+        batches = [
+            batch
+            for length, alike in groupby(self.prompts, len)
+            for batch in torch.tensor(list(alike)).split(max(1, at_once // length))
+        ]
+        room = CPU_PASS_BYTES if device.type == "cpu" else GPU_PASS_SHARE * free_memory(device)
+        step = max(1, int(room / (4 * architecture.hidden_features * max(1, at_once))))
+        return (batches[start : start + step] for start in range(0, len(batches), step))
+
+    def _run_pass(self, runner: Runner, batches: list[Tensor], first_row: int, advance: Advance) -> None:
+        def finish_block(index: int, chunks: list[Chunk]) -> None:
+            self.ranges.collect()
+            advance(sum(batch.numel() for batch in batches) / len(self._rows))
+
+        head = Site(self.model.architecture.head, OUTPUT)
+        finals = runner.forward_batches(batches, first_row, finish_block)
+        dense_head = None if head in self._cool else self.ranges.dense(head.module, runner.device)
+        for rows, final in finals:
+            if dense_head:
+                self._observe_head(head, final, rows, *dense_head)
+        self.ranges.collect()
+
+    def _observe_head(
+        self, head: Site, final: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None, longest_column: Tensor
+    ) -> None:
+        suspects = rows_that_may_reach(self._notable, final, longest_column, bias)
+        for start in range(0, len(suspects), MIN_ROWS_AT_ONCE):
+            some = suspects[start : start + MIN_ROWS_AT_ONCE]
+            logits = ops.matmul_tf32(final[upload(some, final.device)], weight)
+            self.ranges.add_rows(head, (logits if bias is None else logits + bias).abs().amax(-1), rows[some])
+
+    def _observe(self, site: Site, values: Tensor, rows: Tensor) -> None:
+        if site not in self._cool:
+            self.ranges(site, values, rows)
+        if site.place not in (ROTATED_QUERIES, ROTATED_KEYS):
+            self.kernel_overflow(site, values, rows)
+            self.kernel_overflow.finish_block()
+
+    def profile(self, settings: GateSettings) -> RangeProfile:
+        return self.ranges.profile(self.kernel_overflow.input_peaks(settings))
+
+    def probes(self) -> list[Probe]:
+        """The worst prompt that can be typed, then those at which the hottest sites and kernels peak."""
+        worst = self.ranges.row_peaks.topk(min(TYPED_CANDIDATES, len(self._rows))).indices.tolist()
+        typed = (probe for row in worst if self.tokenizer.text_of((probe := self._rows[row].probe).tokens) is not None)
+        chosen = dict.fromkeys(islice(typed, 1))
+        for peaks in (self.ranges.peaks, self.kernel_overflow.kernel_peaks):
+            hottest = sorted(peaks.values(), key=lambda peak: -peak.value)
+            chosen |= dict.fromkeys(islice(dict.fromkeys(peak.row.probe for peak in hottest), PROBES - 1))
+        return [replace(probe, name=f"searched {number}") for number, probe in enumerate(chosen, 1)]

@@ -1,0 +1,98 @@
+"""A checkpoint's config against its source's, by what transformers makes of each. Only a harmless change passes."""
+
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantgate.model.architecture import Architecture
+from quantgate.model.config import TEXT_CONFIG
+from quantgate.model.rescaling import keeps_epsilon
+from quantgate.model.stored import StoredModel
+from quantgate.report.schema import Finding
+
+CHANGED = "source"
+# These bear only on training, on what a forward returns, on other keys that are compared, or name a tool.
+HARMLESS_KEYS = (
+    "*dropout*", "*pdrop", "*layerdrop", "init*", "*_loss_*", "*jitter*", "pretraining_tp", "output_*", "return_dict",
+    "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "num_logits_to_keep", "pad_token_id",
+    "bos_token_id", "max_window_layers", "use_sliding_window", "gradient_checkpointing", "torchscript", "use_bfloat16",
+    "tf_legacy_loss", "pruned_heads", "finetuning_task", "task_specific_params", "prefix", "tokenizer_class",
+    "tie_encoder_decoder", "add_cross_attention", "cross_attention_hidden_size", "is_decoder", "sep_token_id",
+    "unk_token_id", "decoder_start_token_id", "cache_implementation", "unsloth_*", "transformers.js_config",
+    "is_llama_config", "max_sequence_length", "name_or_path", "_*", "*_version",
+)  # fmt: skip
+# These say how it was saved, or are judged through the tensors, the stop tokens and the loaders.
+JUDGED_ELSEWHERE = (
+    "transformers_version", "dtype", "torch_dtype", "_name_or_path", "_from_model_config", "use_cache",
+    "tie_word_embeddings", "eos_token_id", "architectures", "quantization_config", "auto_map", "transformers_weights",
+)  # fmt: skip
+# A repair changes these. For a type with an entry, the weights show whether that is all that happened.
+REPAIRED_KEYS = (
+    "rms_norm_eps", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim",
+    "moe_intermediate_size", "shared_expert_intermediate_size",
+)  # fmt: skip
+# What holds where these keys are absent, though config classes do not fill it in.
+UNSTATED_DEFAULTS = {"is_causal": True, "partial_rotary_factor": 1.0, "rope_interleaved": False}
+ROPE_DEFAULTS = {"partial_rotary_factor": 1.0, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+
+
+def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    """`type` is the old name of `rope_type`, which transformers fills in from it."""
+    stated = {key: value for key, value in parameters.items() if value != ROPE_DEFAULTS.get(key) and key != "type"}
+    return {key: _rope(value) if isinstance(value, dict) else value for key, value in stated.items()}
+
+
+def _is_implied(config: Any, key: str, value: Any) -> bool:
+    if hasattr(type(config), key):
+        return False
+    if key == "head_dim":
+        return value == config.hidden_size / config.num_attention_heads
+    if key == "layer_types":
+        return not getattr(config, "sliding_window", None) and value == ["full_attention"] * config.num_hidden_layers
+    return value == UNSTATED_DEFAULTS.get(key)
+
+
+def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.to_dict().items():
+        if key in config.sub_configs and hasattr(part := getattr(config, key), "sub_configs"):
+            yield from _settings(part, f"{prefix}{key}.")
+        elif key not in JUDGED_ELSEWHERE and not _is_implied(config, key, value):
+            yield prefix + key, _rope(value) if key == "rope_parameters" and isinstance(value, dict) else value
+
+
+def same_structure(model: StoredModel, source: StoredModel) -> bool:
+    """Whether the tensors can be compared, padding apart."""
+
+    def structure(architecture: Architecture) -> list[Any]:
+        linears = [(name, linear.place.bias) for name, linear in architecture.linears()]
+        head_sizes = [heads.size for heads in architecture.attentions.values()]
+        held = {name: tensor.shape for name, tensor in architecture.held_tensors().items()}
+        return [architecture.config.model_type, linears, head_sizes, held, architecture.outer_linears]
+
+    return structure(model.architecture) == structure(source.architecture)
+
+
+def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> Iterator[Finding]:
+    ours, theirs = (dict(_settings(side)) for side in (config, source_config))
+    for key in sorted(ours.keys() | theirs.keys()):
+        is_repaired = may_be_repaired and key.removeprefix(f"{TEXT_CONFIG}.") in REPAIRED_KEYS
+        if ours.get(key) != theirs.get(key) and not is_repaired:
+            leaf = key.partition("_config.")[2] or key
+            yield Finding(
+                check=CHANGED,
+                severity="warn" if any(fnmatchcase(leaf, pattern) for pattern in HARMLESS_KEYS) else "reject",
+                message=f"config.json: {key:.80} is {ours.get(key)!r:.99}, but {theirs.get(key)!r:.99} in the source.",
+                advice=f"Restore {key:.80} from the source model's config.json.",
+            )
+
+
+def compare_epsilon(model: StoredModel, source: StoredModel, residual_factor: float) -> Iterator[Finding]:
+    """A rescaled residual stream needs the norms' epsilon rescaled by the square, if all norms can follow."""
+    if not model.architecture.family:
+        return
+    found, wanted = (side.architecture.text_config.rms_norm_eps for side in (model, source))
+    wanted *= 1 if keeps_epsilon(model.architecture) else residual_factor**2
+    if not math.isclose(found, wanted, rel_tol=0.05):
+        message = f"config.json: rms_norm_eps is {found:g}, where the source model implies {wanted:.3g}."
+        yield Finding(check=CHANGED, message=message, advice="Restore rms_norm_eps.")

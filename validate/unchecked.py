@@ -1,0 +1,66 @@
+"""What a verdict does not cover."""
+
+from pathlib import Path
+
+from quantgate.engines.versions import ENGINE_TITLES
+from quantgate.model.inventory import UNUSED
+from quantgate.model.skeleton import long_rope_threshold
+from quantgate.report.schema import UNPROVED
+from quantgate.validate.checks.kernel_overflow import reached_kernels
+from quantgate.validate.matrix import Matrix
+from quantgate.validate.probes import longest
+from quantgate.validate.server.launch import launch_command
+from quantgate.validate.settings import SERVING_DTYPES
+
+
+def list_unchecked(matrix: Matrix) -> None:
+    settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
+    # An endpoint does not say what it is; only the command that started a server does.
+    launched = launch_command(settings.serve)[:3] if settings.serve else []
+    for engine in settings.engines:
+        if not any(Path(word).name.partition(".")[0] == engine for word in launched):
+            is_known = engine in architecture.known_engines
+            why = "its load rules were applied" if is_known else "there are no load rules for this model type,"
+            why += (
+                " and its arithmetic emulated; validate.serve runs it"
+                if is_known
+                else " so only validate.serve can tell"
+            )
+            report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
+    for part in (part for part in matrix.model.inventory.parts if part != UNUSED):
+        report.leave_unchecked(part, "only text is run; these tensors were compared with any source's")
+    if not architecture.family:
+        why = "the model type has no entry; docs/families.md says what one adds"
+        report.leave_unchecked("repair, padding, and splitting heads across ranks", why)
+    if not architecture.analysis.takes_padding:
+        report.leave_unchecked("left-padded prompts", "the model takes no mask for them")
+    if not architecture.attentions and architecture.analysis.batching.attention == "eager":
+        report.leave_unchecked("the ranges inside attention", "the model runs its own; what it gives out is checked")
+    schemes = matrix.model.schemes
+    experts = {schemes.get(name) for name, linear in architecture.linears() if linear.expert is not None}
+    if "fp16" in settings.dtypes and any(reached_kernels(scheme, settings) for scheme in experts):
+        report.leave_unchecked("fp16 sums inside the kernels of experts", "only those of plain linears are emulated")
+    if "fp16" in settings.dtypes and schemes and "vllm" in settings.engines and settings.hardware in ("any", "sm90"):
+        report.leave_unchecked("the insides of vLLM's kernels for an H100", "Machete and Humming are not emulated")
+    if "fp16" in settings.dtypes and report.proof and report.proof["status"] == UNPROVED:
+        what = "the probes and those searched" if report.proof["searched"] else "the probes"
+        why = "it is unproved" + ("" if settings.search else ", and validate.search=false")
+        report.leave_unchecked(f"fp16 on prompts other than {what}", why)
+    if not matrix.source:
+        report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
+    if not settings.language:
+        report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
+    for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
+        refused = dtype in matrix.model.architecture.refused_dtypes
+        report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
+    if not matrix.tokenizer.has_chat_template:
+        report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
+    if (length := longest(matrix.probes)) < architecture.context:
+        why = f"the model takes {architecture.context:,}; see validate.lengths"
+        report.leave_unchecked(f"sequences over {length:,} tokens", why)
+    if original := long_rope_threshold(architecture.text_config):
+        why = (
+            f"vLLM takes the long ones for all tokens if it serves over {original:,}, as validate.lengths decides here"
+        )
+        report.leave_unchecked(f"LongRoPE's {'short' if length > original else 'long'} factors", why)
+    report.leave_unchecked("FP8 KV caches and RoPE extension", "the gate runs neither")
