@@ -12,7 +12,7 @@ TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -103,6 +103,9 @@ healthy: install
 
 zoo-repair: install
 	@set -f; $(VENV)/bin/python benchmarks/zoo_repair.py $(ARGS)
+
+proofs: install
+	@set -f; $(VENV)/bin/python benchmarks/proofs.py $(ARGS)
 
 rehearse: install
 	@set -f; $(VENV)/bin/python benchmarks/rehearse.py $(ARGS)
