@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from healthy import SHORT_CALIBRATION
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api
 
 from editing import copy_model, scale_residual
+from healthy import SHORT_CALIBRATION
 from zoo import download, settings_and_names
 
 # The probes leave this model 1.08× headroom, so only the search finds that it overflows.
