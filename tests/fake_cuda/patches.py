@@ -177,9 +177,9 @@ def _patch_analysis():
 
     analyse = analysis._analysis
 
-    def analyse_on_the_host(config_text):
+    def analyse_on_the_host(*arguments):
         with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
-            return analyse(config_text)
+            return analyse(*arguments)
 
     analysis._analysis = analyse_on_the_host
 
