@@ -8,7 +8,7 @@ from zoo import download
 @pytest.mark.slow
 def test_smollm2_with_a_fourfold_residual_fails_in_fp16_alone(tmp_path):
     scale_residual(source := copy_model(download(), tmp_path / "x4"), 4)
-    gate = ("validate.enabled=true", "validate.tp=[1,2]", "validate.lengths=[64]")
+    gate = ("validate.enabled=true", "validate.tp=[1,2]", "validate.lengths=[64]", "validate.search=false")
     result = quantize(source, tmp_path / "run", "method=rtn", *gate)
     assert result.verdict == "rejected" and not (tmp_path / "run/checkpoint").exists()
     assert [cell.passed for cell in result.report.cells] == [cell.dtype == "bf16" for cell in result.report.cells]

@@ -245,6 +245,9 @@ RAW_READS = (Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.tolist)
 
 class Front(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if set(types) - {Tensor, torch.nn.Parameter}:
+            # A subclass's own handler goes first, so that this mode sees what it does.
+            return NotImplemented
         try:
             return self.call(func, args, dict(kwargs or {}))
         finally:
