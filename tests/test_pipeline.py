@@ -128,7 +128,11 @@ def test_the_whole_pipeline_runs_on_the_triton_kernels(tmp_path):
         "validate.language=false",
         "validate.tp=[1,2]",
     ]
-    command = [sys.executable, "-m", "quantgate", *arguments(source, tmp_path / "run", *overrides)]
+    # The interpreter is too slow for answers as long as the least context allows.
+    launcher = (
+        "from quantgate.validate import limits; from quantgate import cli; limits.LEAST_CONTEXT = 16; exit(cli.main())"
+    )
+    command = [sys.executable, "-c", launcher, *arguments(source, tmp_path / "run", *overrides)]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = api.Report.load(tmp_path / "run/report/report.json")
