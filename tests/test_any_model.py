@@ -70,7 +70,7 @@ def test_prefill_forks_and_decoding_match_transformers(current, model_type):
     assert kl(expected, our_logits(folder, tokens, torch.float16)) < 5e-3
 
 
-@pytest.mark.parametrize("model_type", mostly_slow(CURRENT_TYPES, "qwen3_5", "gpt_oss", "deepseek_v3"))
+@pytest.mark.parametrize("model_type", mostly_slow(CURRENT_TYPES, "gpt_oss", "deepseek_v3"))
 def test_a_type_is_quantized_accepted_and_rejected_where_an_overflow_is_planted(current, tmp_path, model_type):
     source, tokens = current(model_type), some_tokens(24)
     gate = ("validate.enabled=true", "validate.tp=[1,2]", *FP16)

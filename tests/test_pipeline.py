@@ -151,12 +151,13 @@ def _connected_ranks(process):
     raise AssertionError("the ranks never connected")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "sent", "code", "says"),
     [
         ("rank", signal.SIGKILL, 3, "killed by signal 9"),
         ("rank", signal.SIGSTOP, 3, "hangs"),
-        pytest.param("parent", signal.SIGKILL, -9, "", marks=pytest.mark.slow),
+        ("parent", signal.SIGKILL, -9, ""),
     ],
 )
 def test_a_dead_or_hung_rank_fails_the_run_and_none_is_left(tmp_path, victim, sent, code, says):

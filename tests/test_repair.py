@@ -205,6 +205,7 @@ def test_quantize_pads_before_solving(tmp_path, method):
     assert result.report.repair["rewrites"][0]["sizes"] == {"intermediate_size": 224}
 
 
+@pytest.mark.slow
 def test_a_rejected_run_is_repaired_without_quantizing_again(trained, tmp_path, monkeypatch):
     scale_residual(hot := copy_model(trained, tmp_path / "hot"), 2**16)
     assert quantize(hot, tmp_path / "run", "validate.enabled=true").verdict == "rejected"

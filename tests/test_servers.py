@@ -91,12 +91,14 @@ def test_a_server_that_does_not_start_gives_no_verdict(trained, tmp_path):
         validate(trained, tmp_path, f"validate.serve={sys.executable} -c 'exit(\"no kernel\")' {{checkpoint}} {{port}}")
 
 
+@pytest.mark.slow
 def test_a_real_endpoint_is_accepted(trained, real_server, tmp_path):
     result = validate(trained, tmp_path, f"validate.endpoint={real_server}")
     assert result.accepted, result.report.rejections
     assert sum(bool(cell.server) for cell in result.report.cells) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "check", "says"),
     [
@@ -120,6 +122,7 @@ def test_a_stack_that_breaks_a_good_checkpoint_is_rejected(trained, real_server,
     assert says in messages(finding for finding in report.rejections if finding.check == check and finding.server)
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_is_gone_or_locked_gives_no_verdict(trained, real_server, tmp_path, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, "s3cret")
     with broken(real_server, lambda request, text: (401, "bad key s3cret")) as url, pytest.raises(BadInput) as caught:
