@@ -171,17 +171,21 @@ def _patch_threads():
     threading.Thread.run = run_watched
 
 
-def _patch_analysis():
-    """Tracing runs on the host, and needs real values even where large tensors are hollow."""
-    from quantgate.model import analysis
-
-    analyse = analysis._analysis
-
-    def analyse_on_the_host(*arguments):
+def _unwatched(function):
+    def run(*arguments):
         with torch.overrides._pop_mode_temporarily(), _disable_current_modes():
-            return analyse(*arguments)
+            return function(*arguments)
 
-    analysis._analysis = analyse_on_the_host
+    return run
+
+
+def _patch_host_work():
+    """These run small models on the host, and need real values even where large tensors are hollow."""
+    from quantgate.model import analysis
+    from quantgate.validate.static.loaders import _StandIn
+
+    analysis._analysis = _unwatched(analysis._analysis)
+    _StandIn.__init__, _StandIn.__call__ = _unwatched(_StandIn.__init__), _unwatched(_StandIn.__call__)
 
 
 def install():
@@ -194,6 +198,6 @@ def install():
     _patch_collectives()
     _patch_cuda()
     _patch_threads()
-    _patch_analysis()
+    _patch_host_work()
     Front().__enter__()
     Rules().__enter__()
