@@ -28,6 +28,15 @@ class TokenStats(NamedTuple):
     kl: Tensor  # The subject's divergence from this model.
     peak: Tensor  # The largest of the head's outputs in magnitude.
 
+    @staticmethod
+    def empty(rows: int, device: torch.device) -> "TokenStats":
+        dtypes = (torch.int64 if field == "choice" else torch.float32 for field in TokenStats._fields)
+        return TokenStats(*(torch.empty(rows, dtype=dtype, device=device) for dtype in dtypes))
+
+    def write(self, start: int, piece: "TokenStats") -> None:
+        for column, values in zip(self, piece, strict=True):
+            column[start : start + len(values)] = values
+
 
 class Scored(NamedTuple):
     probe: Probe
@@ -65,7 +74,7 @@ def score(
         # Without an answer, nothing follows the prompt. That reading lies outside every `within`.
         endings = _read(lead, list(answer or (0,)), views, [cases[number][1] for number in numbers], stop_tokens)
         for number, ending in zip(numbers, endings, strict=True):
-            columns = {name: zip(*prompts[number][name], *ending[name], strict=True) for name in ending}
+            columns = {name: zip(prompts[number][name], ending[name], strict=True) for name in ending}
             readings = {
                 name: TokenStats(*(torch.cat(column).cpu() for column in fields)) for name, fields in columns.items()
             }
@@ -76,14 +85,15 @@ def score(
 
 def _read(
     first: int, following: list[int], references: dict[str, View], subjects: list[View | None], stops: frozenset[int]
-) -> list[dict[str, list[TokenStats]]]:
-    """For each subject, the readings of the rows from `first` on, in pieces."""
-    vocabulary = references[FP32][0].architecture.vocabulary
+) -> list[dict[str, TokenStats]]:
+    """For each subject, the readings of the rows from `first` on."""
+    vocabulary, device = references[FP32][0].architecture.vocabulary, references[FP32][0].device
     known_stops, step = (
         [token for token in stops if 0 <= token < vocabulary],
         max(MIN_ROWS_AT_ONCE, LOGITS_AT_ONCE // vocabulary),
     )
-    parts: list[dict[str, list[TokenStats]]] = [{name: [] for name in (SUBJECT, *references)} for _ in subjects]
+    # Made beforehand: small results that are kept between large logits would fragment the heap.
+    parts = [{name: TokenStats.empty(len(following), device) for name in (SUBJECT, *references)} for _ in subjects]
     for start in range(0, len(following), step):
         tokens = torch.tensor(following[start : start + step])
         rows = slice(first + start, first + start + len(tokens))
@@ -91,9 +101,10 @@ def _read(
         chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
         for part, subject in zip(parts, subjects, strict=True):
             theirs, reading = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
-            part[SUBJECT].append(reading)
+            part[SUBJECT].write(start, reading)
             for name, (logprobs, reading) in known.items():
-                part[name].append(reading._replace(kl=(logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)))
+                kl = (logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)
+                part[name].write(start, reading._replace(kl=kl))
     return parts
 
 
