@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quantgate.kernels import gemm, ops, triton_gemm, triton_packing, triton_rounding
+from quantgate.kernels.minifloats import E2M1, E4M3
 
 # With the shared memory that a block may have, in KiB.
 TARGETS = {
@@ -73,9 +74,20 @@ def cases():
     for bits, name in product((4, 8), ("pack", "unpack")):
         kernel, weights = getattr(triton_packing, f"{name}_kernel"), math.prod(tile.values()) * 32 // bits
         yield Case(f"{name} {bits}-bit", kernel, types, tile | {"BITS": bits}, {}, weights)
+    for floats, dtype in product((E4M3, E2M1), ("fp16", "bf16", "fp32")):
+        yield Case(
+            f"unpack FP{floats.bits} to {dtype}",
+            triton_packing.unpack_floats_kernel,
+            types | {"scales": "*fp32", "groups": "*i32", "out": f"*{dtype}"},
+            triton_packing.float_constants(floats) | triton_packing.FLOAT_TILE,
+            {},
+            math.prod(triton_packing.FLOAT_TILE.values()) * 32 // floats.bits,
+        )
     types |= dict.fromkeys(("targets", "errors", "feedback", "importance", "costs"), "*fp32")
-    constants = {"ROWS": ops.PANEL, "TOP_CODE": 15, "TILE": triton_rounding.TILE}
-    yield Case("column loop", triton_rounding.round_panel_kernel, types, constants, {}, ops.PANEL * constants["TILE"])
+    for name, number in {"": (15, None), " FP8": (255, E4M3), " FP4": (15, E2M1)}.items():
+        constants = {"ROWS": ops.PANEL, "TILE": triton_rounding.TILE} | triton_rounding.number_constants(*number)
+        kernel, weights = triton_rounding.round_panel_kernel, ops.PANEL * triton_rounding.TILE
+        yield Case(f"column loop{name}", kernel, types, constants, {}, weights)
 
 
 def compile_for(case, target):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantgate.kernels import gemm, reference, triton_packing, triton_rounding
 from quantgate.kernels.layout import prepare
+from quantgate.kernels.minifloats import E2M1, E4M3
 
 INPUTS, OUTPUTS, GROUP = 256, 144, 32
 
@@ -44,12 +45,20 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
             x = draw(-2, 3, rows, INPUTS).to(dtype)
             found = gemm.dequant_matmul(x.to(device), operand, tile)
             yield f"{bits}-bit {name} product in {dtype}", found, reference.matmul(x, weight)
-    wanted, feedback = draw(-8, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
-    importance, errors, found_errors = torch.ones(32), wanted.clone(), wanted.to(device, copy=True)
-    found_codes, found_costs = triton_rounding.round_panel(
-        wanted.to(device, copy=True), found_errors, feedback.to(device), importance.to(device), 15
-    )
-    codes, costs = reference.round_panel(wanted, errors, feedback, importance, 15)
-    yield "column loop", found_codes, codes
-    yield "column loop's errors", found_errors, errors
-    yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()
+    for floats, dtype in product((E4M3, E2M1), (torch.float16, torch.bfloat16, torch.float32)):
+        words = reference.pack(floats.encode(draw(-999, 999, INPUTS, OUTPUTS) ** 3 * floats.largest / 1e9), floats.bits)
+        scales = draw(1, 256, INPUTS // GROUP, OUTPUTS) / 256
+        found = triton_packing.unpack_floats(
+            words.to(device), scales.to(device), groups.int().to(device), floats, dtype
+        )
+        yield f"FP{floats.bits} weight in {dtype}", found, reference.unpack_floats(words, scales, groups, floats, dtype)
+    for number, low, top_code in ((None, -8, 15), (E2M1, -72, 15), (E4M3, -72, 255)):
+        wanted, feedback = draw(low, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
+        importance, errors, found_errors = torch.ones(32), wanted.clone(), wanted.to(device, copy=True)
+        found_codes, found_costs = triton_rounding.round_panel(
+            wanted.to(device, copy=True), found_errors, feedback.to(device), importance.to(device), top_code, number
+        )
+        codes, costs = reference.round_panel(wanted, errors, feedback, importance, top_code, number)
+        yield "column loop", found_codes, codes
+        yield "column loop's errors", found_errors, errors
+        yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()

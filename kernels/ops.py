@@ -18,6 +18,7 @@ from torch import Tensor
 
 from quantgate.kernels import reference
 from quantgate.kernels.layout import FIELD_WIDTHS, Operand, check_words
+from quantgate.kernels.minifloats import Minifloat
 
 PANEL = 32
 
@@ -71,6 +72,18 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     from quantgate.kernels import triton_packing
 
     return triton_packing.unpack(words, bits, rows)
+
+
+def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Minifloat, dtype: torch.dtype) -> Tensor:
+    """FP8 or FP4 codes to [K, N]: each one's value times the fp32 `scales[groups[k], n]`, rounded once to `dtype`."""
+    check_words(words, floats.bits, len(groups))
+    if scales.dtype != torch.float32 or scales.shape[1] != words.shape[1]:
+        raise ValueError("the scales are not fp32, or do not belong to these words")
+    if backend(words.device) == "pytorch":
+        return reference.unpack_floats(words, scales, groups, floats, dtype)
+    from quantgate.kernels import triton_packing
+
+    return triton_packing.unpack_floats(words, scales, groups, floats, dtype)
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
@@ -137,18 +150,24 @@ torch.library.register_fake("quantgate::dequant_matmul", _product_like, lib=_LIB
 
 
 def round_panel(
-    targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
+    targets: Tensor,
+    errors: Tensor,
+    feedback: Tensor,
+    importance: Tensor,
+    top_code: int,
+    floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
 
     `targets` and `errors` are contiguous [K, N], and are overwritten. Row by row, the code is the integer from 0 to
     `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.
     Returns the uint8 codes, and for each column the sum of `importance[k]` times what that rounding missed, squared.
+    With `floats`, it is that format's nearest number which is taken off, and its code which is returned.
     """
     if len(targets) > PANEL or not (targets.is_contiguous() and errors.is_contiguous()):
         raise ValueError(f"a panel is at most {PANEL} contiguous rows")
     if backend(targets.device) == "pytorch":
-        return reference.round_panel(targets, errors, feedback, importance, top_code)
+        return reference.round_panel(targets, errors, feedback, importance, top_code, floats)
     from quantgate.kernels import triton_rounding
 
-    return triton_rounding.round_panel(targets, errors, feedback, importance, top_code)
+    return triton_rounding.round_panel(targets, errors, feedback, importance, top_code, floats)

@@ -1,10 +1,13 @@
 """Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
 
 import platform
+from collections.abc import Iterator
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from quantgate.kernels.minifloats import Minifloat
 
 WORD_BITS = 32
 # Weights are widened this many at a time, so that a large layer never exists whole in fp32.
@@ -37,16 +40,26 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     return _fields(words, bits, rows).to(torch.uint8)
 
 
+def _slabs(words: Tensor, bits: int, inputs: int) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of inputs, with their codes."""
+    step = max(1, DEQUANTIZED_AT_ONCE // max(1, words.shape[1] * RUN)) * RUN
+    for start in range(0, inputs, step):
+        slab = words[start * bits // WORD_BITS : (start + step) * bits // WORD_BITS]
+        yield slice(start, start + step), _fields(slab, bits, inputs - start)
+
+
 def dequantize(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     weight = words.new_empty((len(groups), words.shape[1]), dtype=dtype)
-    step = max(1, DEQUANTIZED_AT_ONCE // max(1, words.shape[1] * RUN)) * RUN
-    for start in range(0, len(groups), step):
-        slab_groups = groups[start : start + step]
-        codes = _fields(
-            words[start * bits // WORD_BITS : (start + step) * bits // WORD_BITS], bits, len(slab_groups)
-        ).float()
-        codes -= zeros.index_select(0, slab_groups)
-        weight[start : start + step] = codes.mul_(scales.index_select(0, slab_groups).to(dtype))
+    for rows, codes in _slabs(words, bits, len(groups)):
+        levels = codes.float().sub_(zeros.index_select(0, groups[rows]))
+        weight[rows] = levels.mul_(scales.index_select(0, groups[rows]).to(dtype))
+    return weight
+
+
+def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Minifloat, dtype: torch.dtype) -> Tensor:
+    weight = words.new_empty((len(groups), words.shape[1]), dtype=dtype)
+    for rows, codes in _slabs(words, floats.bits, len(groups)):
+        weight[rows] = floats.decode(codes).mul_(scales.index_select(0, groups[rows]))
     return weight
 
 
@@ -101,12 +114,18 @@ def dequant_matmul(x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | Non
 
 
 def round_panel(
-    targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
+    targets: Tensor,
+    errors: Tensor,
+    feedback: Tensor,
+    importance: Tensor,
+    top_code: int,
+    floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    codes, code = torch.empty_like(targets, dtype=torch.uint8), torch.empty_like(targets[0])
+    codes, level = torch.empty_like(targets, dtype=torch.uint8), torch.empty_like(targets[0])
     for row, (target, error, stored) in enumerate(zip(targets, errors, codes, strict=True)):
         target.addmv_(errors[:row].T, feedback[row, :row])
-        error.sub_(torch.round(target, out=code).clamp_(0, top_code))
-        target.sub_(code).square_()
-        stored.copy_(code)
+        level = floats.round(target) if floats else torch.round(target, out=level).clamp_(0, top_code)
+        stored.copy_(floats.encode(target) if floats else level)
+        error.sub_(level)
+        target.sub_(level).square_()
     return codes, importance @ targets

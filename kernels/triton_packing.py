@@ -1,12 +1,15 @@
-"""Triton kernels that pack codes into 32-bit words and back."""
+"""Triton kernels that pack codes into 32-bit words and back, and unpack FP8 and FP4 weights."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantgate.kernels.minifloats import Minifloat
+
 TILE_WORDS = 16
 TILE_COLUMNS = 128
+FLOAT_TILE = {"TILE_WORDS": 8, "TILE_COLUMNS": TILE_COLUMNS}
 
 
 @triton.jit
@@ -67,3 +70,56 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     codes = words.new_empty((rows, words.shape[1]), dtype=torch.uint8)
     return _launch(unpack_kernel, words, codes, rows, bits)
+
+
+@triton.jit
+def unpack_floats_kernel(
+    words: tl.tensor,
+    scales: tl.tensor,
+    groups: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    columns: int,
+    BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    SMALLEST: tl.constexpr,
+    LARGEST: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Integer arithmetic decodes the codes, so it needs no card with FP8 instructions."""
+    PER_WORD: tl.constexpr = 32 // BITS
+    SIGN: tl.constexpr = 1 << (BITS - 1)
+    word = (tl.program_id(0) * TILE_WORDS + tl.arange(0, TILE_WORDS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    packed = tl.load(words + word * columns + column, mask=(word * PER_WORD < rows) & (column < columns), other=0)
+    for field in tl.static_range(PER_WORD):
+        row = word * PER_WORD + field
+        inside = (row < rows) & (column < columns)
+        code = packed >> (field * BITS)
+        magnitude = code & (SIGN - 1)
+        exponent = tl.maximum((magnitude >> MANTISSA) - 1, 0)
+        size = ((magnitude - (exponent << MANTISSA)) << exponent).to(tl.float32) * SMALLEST
+        size = tl.where(size <= LARGEST, size, float("nan"))
+        group = tl.load(groups + row, mask=row < rows, other=0).to(tl.int64)
+        scale = tl.load(scales + group * columns + column, mask=inside, other=0.0)
+        value = tl.where((code & SIGN) == 0, size, -size) * scale
+        tl.store(out + row * columns + column, value.to(out.dtype.element_ty), mask=inside)
+
+
+def float_constants(floats: Minifloat) -> dict[str, float]:
+    smallest = 2.0 ** (floats.min_exponent - floats.mantissa)
+    return {"BITS": floats.bits, "MANTISSA": floats.mantissa, "SMALLEST": smallest, "LARGEST": floats.largest}
+
+
+def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Minifloat, dtype: torch.dtype) -> Tensor:
+    rows, columns = len(groups), words.shape[1]
+    # The interpreter's bf16 is wrong, so there torch rounds.
+    out = words.new_empty((rows, columns), dtype=torch.float32 if triton.knobs.runtime.interpret else dtype)
+    grid = (triton.cdiv(len(words), FLOAT_TILE["TILE_WORDS"]), triton.cdiv(columns, TILE_COLUMNS))
+    with torch.cuda.device_of(words):
+        tensors = (words.contiguous(), scales.contiguous(), groups.contiguous(), out)
+        unpack_floats_kernel[grid](
+            *tensors, rows, columns, **float_constants(floats), **FLOAT_TILE, enable_fp_fusion=True
+        )
+    return out.to(dtype)

@@ -5,9 +5,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantgate.kernels.minifloats import Minifloat
+
 TILE = 128
 # Adding and subtracting this rounds to the nearest integer, ties to even, on every backend.
 ROUNDER = tl.constexpr(1.5 * 2**23)
+
+
+@triton.jit
+def _round_to_float(
+    target: tl.tensor, SIGN: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr, LARGEST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The value and its code, as `Minifloat` finds them."""
+    size = tl.minimum(tl.abs(target), LARGEST)
+    exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23) - 127, MIN_EXPONENT)
+    shift_bits = (exponent + (150 - MANTISSA)) << 23
+    total = size + shift_bits.to(tl.float32, bitcast=True)
+    size = total - shift_bits.to(tl.float32, bitcast=True)
+    code = ((exponent - MIN_EXPONENT) << MANTISSA) + total.to(tl.int32, bitcast=True) - shift_bits
+    return tl.where(target < 0, -size, size), tl.where(target < 0, code + SIGN, code)
 
 
 @triton.jit
@@ -21,9 +37,12 @@ def round_panel_kernel(
     columns: int,
     ROWS: tl.constexpr,
     TOP_CODE: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    MIN_EXPONENT: tl.constexpr,
+    LARGEST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A thread owns a column, and keeps its earlier errors in registers."""
+    """A thread owns a column, and keeps its earlier errors in registers. Integers have a MANTISSA of 0."""
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside, at = column < columns, column
     cost, earlier = tl.zeros((TILE,), dtype=tl.float32), ()
@@ -31,18 +50,32 @@ def round_panel_kernel(
         target = tl.load(targets + at, mask=inside, other=0.0)
         for other in tl.static_range(row):
             target += tl.load(feedback + (row * ROWS + other)) * earlier[other]
-        code = (tl.minimum(tl.maximum(target, 0.0), TOP_CODE) + ROUNDER) - ROUNDER
-        error = tl.load(errors + at, mask=inside, other=0.0) - code
+        if MANTISSA:
+            level, code = _round_to_float(target, (TOP_CODE + 1) // 2, MANTISSA, MIN_EXPONENT, LARGEST)
+        else:
+            level = (tl.minimum(tl.maximum(target, 0.0), TOP_CODE) + ROUNDER) - ROUNDER
+            code = level
+        error = tl.load(errors + at, mask=inside, other=0.0) - level
         tl.store(errors + at, error, mask=inside)
         tl.store(codes + at, code.to(tl.uint8), mask=inside)
-        cost += tl.load(importance + row) * (target - code) * (target - code)
+        cost += tl.load(importance + row) * (target - level) * (target - level)
         earlier = earlier + (error,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack into a tuple)
         at += columns
     tl.store(costs + column, cost, mask=inside)
 
 
+def number_constants(top_code: int, floats: Minifloat | None) -> dict[str, float]:
+    _, mantissa, min_exponent, largest = floats or (0, 0, 0, 0)
+    return {"TOP_CODE": top_code, "MANTISSA": mantissa, "MIN_EXPONENT": min_exponent, "LARGEST": largest}
+
+
 def round_panel(
-    targets: Tensor, errors: Tensor, feedback: Tensor, importance: Tensor, top_code: int
+    targets: Tensor,
+    errors: Tensor,
+    feedback: Tensor,
+    importance: Tensor,
+    top_code: int,
+    floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows, columns = targets.shape
     codes, costs = torch.empty_like(targets, dtype=torch.uint8), targets.new_empty(columns)
@@ -51,5 +84,5 @@ def round_panel(
     tensors = (targets, errors, feedback.contiguous(), importance.contiguous(), codes, costs)
     with torch.cuda.device_of(targets):
         launch = round_panel_kernel[(triton.cdiv(columns, tile),)]
-        launch(*tensors, columns, ROWS=rows, TOP_CODE=top_code, TILE=tile, enable_fp_fusion=True)
+        launch(*tensors, columns, ROWS=rows, **number_constants(top_code, floats), TILE=tile, enable_fp_fusion=True)
     return codes, costs

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from quantgate.kernels import gemm, known_answers, layout, ops, reference, triton_packing
+from quantgate.kernels.minifloats import E2M1, E4M3
 
 from kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
 
@@ -68,6 +69,53 @@ def test_the_column_loop_matches_float64(rows, top_code):
     assert (targets.clamp(0, top_code) - codes).abs().max() < 0.5001
     torch.testing.assert_close(errors.cpu(), (wanted - codes).float())
     torch.testing.assert_close(costs, importance.double() @ (targets - codes).square(), rtol=1e-3, atol=0)
+
+
+def numbers_of(floats):
+    """By code, in float64. Those of FP8 are torch's own."""
+    if floats is E4M3:
+        return torch.arange(256).byte().view(torch.float8_e4m3fn).double()
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    return torch.cat([sizes, -sizes])
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("floats", [E4M3, E2M1], ids=["fp8", "fp4"])
+@pytest.mark.parametrize("seed", range(2))
+def test_floats_unpack_to_their_numbers_rounded_once(seed, floats, dtype):
+    torch.manual_seed(seed)
+    rows, columns = torch.randint(17, 300, (2,)).tolist()
+    codes, groups = torch.randint(2**floats.bits, (rows, columns)), torch.arange(rows).int() // 16
+    scales = torch.randn(-(-rows // 16), columns).bfloat16().float()
+    parts = (part.to(DEVICE) for part in (words_of(codes.byte(), floats.bits), scales, groups))
+    wanted = (numbers_of(floats)[codes] * scales[groups]).to(dtype)
+    torch.testing.assert_close(ops.unpack_floats(*parts, floats, dtype).cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("floats", [E4M3, E2M1], ids=["fp8", "fp4"])
+def test_floats_round_to_the_nearest_with_ties_to_the_even_code(floats):
+    torch.manual_seed(0)
+    numbers = numbers_of(floats)[: 2 ** (floats.bits - 1)].nan_to_num(torch.inf)
+    sizes = torch.cat([(numbers[1:] + numbers[:-1]).clamp(max=1e4).float() / 2, torch.randn(9999).mul(4).exp()])
+    distances = (sizes[:, None] - numbers).abs()
+    codes = (distances * (1 + 1e-12 * (torch.arange(len(numbers)) % 2).double())).argmin(1)
+    assert torch.equal(floats.encode(sizes).long(), codes)
+    assert torch.equal(floats.encode(-sizes).long(), codes + len(numbers))
+    assert torch.equal(floats.round(-sizes).double(), -numbers[codes])
+
+
+@pytest.mark.parametrize("floats", [E4M3, E2M1], ids=["fp8", "fp4"])
+def test_the_column_loop_on_floats_matches_float64(floats):
+    torch.manual_seed(0)
+    wanted, feedback = torch.randn(16, 300).pow(3) * floats.largest / 8, torch.randn(16, 16) / 8
+    errors, numbers = wanted.to(DEVICE, copy=True), numbers_of(floats)
+    parts = (wanted.to(DEVICE, copy=True), errors, feedback.to(DEVICE), torch.ones(16, device=DEVICE))
+    codes, costs = (part.cpu() for part in ops.round_panel(*parts, 2**floats.bits - 1, floats))
+    levels = numbers[codes.long()]
+    targets = wanted + feedback.double().tril(-1) @ (wanted - levels)
+    assert ((targets - levels).abs() <= (targets[..., None] - numbers.nan_to_num(0)).abs().amin(-1) + 1e-3).all()
+    torch.testing.assert_close(errors.cpu(), (wanted - levels).float())
+    torch.testing.assert_close(costs.double(), (targets - levels).square().sum(0), rtol=1e-3, atol=0)
 
 
 def test_operands_of_the_wrong_size_are_refused():

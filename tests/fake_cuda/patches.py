@@ -52,7 +52,7 @@ class Kernel:
 
 
 def _patch_triton():
-    from quantgate.kernels import gemm, reference, triton_gemm, triton_packing, triton_rounding
+    from quantgate.kernels import gemm, minifloats, reference, triton_gemm, triton_packing, triton_rounding
 
     def dense(words, scales, zeros, dtype, K, GROUP, BITS, **unused):
         zeros = torch.full_like(scales, 1 << (BITS - 1)) if zeros is None else zeros
@@ -65,8 +65,8 @@ def _patch_triton():
         total = x.float() @ dense(words, scales, zeros, x.dtype, **sizes).float()
         (out.zero_()[0] if out.ndim == 3 else out).copy_(total)
 
-    def round_panel(targets, errors, feedback, importance, codes, costs, columns, TOP_CODE, **unused):
-        results = reference.round_panel(targets, errors, feedback, importance, TOP_CODE)
+    def round_panel(targets, errors, feedback, importance, codes, costs, columns, TOP_CODE, MANTISSA, **unused):
+        results = reference.round_panel(targets, errors, feedback, importance, TOP_CODE, floats.get(MANTISSA))
         for out, result in zip((codes, costs), results, strict=True):
             out.copy_(result)
 
@@ -76,6 +76,11 @@ def _patch_triton():
     def unpack(words, out, rows, columns, bits, *tile, **unused):
         out.copy_(reference.unpack(words, bits, rows))
 
+    def unpack_floats(words, scales, groups, out, rows, columns, MANTISSA, **unused):
+        out.copy_(reference.unpack_floats(words, scales, groups, floats[MANTISSA], out.dtype))
+
+    floats = {number.mantissa: number for number in (minifloats.E4M3, minifloats.E2M1)}
+    triton_packing.unpack_floats_kernel = Kernel(unpack_floats)
     for path in gemm.PATHS:
         object.__setattr__(path, "kernel", Kernel(product, lambda x, words, *rest: 2 * x.numel() * words.shape[1]))
     gemm._tuned = lambda path, device: path.kernel
