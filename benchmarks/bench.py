@@ -18,6 +18,7 @@ from zoo import MODEL, download
 
 ROOT = Path(__file__).parents[1]
 CALIBRATION_WINDOWS = 32
+SCHEMES = ("FP8_DYNAMIC", "NVFP4A16", "NVFP4", "W8A8")
 OURS = {
     "rtn": ["method=rtn"],
     "full": [],
@@ -25,6 +26,7 @@ OURS = {
     "self": ["calibration.data=self"],
     "signed": ["signed_scales=true"],
     "awq": ["method=awq", "sym=false"],
+    **{scheme: [f"scheme={scheme}"] for scheme in SCHEMES},
     "cuda-fp32": [],
     "cuda-tf32": [],
 }
@@ -34,6 +36,7 @@ STAND_IN = {"cuda-fp32": {"emulates_tf32": False}, "cuda-tf32": {"emulates_tf32"
 PEERS = {
     "llmcompressor": "llmcompressor",
     "llmcompressor-mse": "llmcompressor",
+    **{f"llmcompressor-{scheme}{solver}": "llmcompressor" for scheme in SCHEMES for solver in ("", "-gptq")},
     "gptqmodel": "gptqmodel",
     "gptqmodel-mse-gptaq": "gptqmodel",
     "auto-round": "auto-round",

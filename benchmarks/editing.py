@@ -92,3 +92,29 @@ def scale_residual(folder, factor):
                 tensor *= factor
         if config["tie_word_embeddings"]:
             tensors["model.norm.weight"] /= factor
+
+
+def write_fp8(folder, strategy, input_peaks=None):
+    """Round a dense folder to the `fp8` format in place, by "block" or "tensor". Returns the weights that are meant.
+
+    With `input_peaks`, by module, activations get static scales.
+    """
+    meant = {}
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            weight, module = tensors[name].float(), name.removesuffix(".weight")
+            size = (128, 128) if strategy == "block" else weight.shape
+            scales = torch.nn.functional.max_pool2d(weight.abs()[None], size, ceil_mode=True)[0].clamp(min=1e-9) / 448
+            spread = torch.kron(scales, torch.ones(size))[: len(weight), : weight.shape[1]]
+            tensors[name] = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+            meant[module] = (tensors[name].float() * spread).T
+            if strategy == "block":
+                tensors[f"{module}.weight_scale_inv"] = scales
+            else:
+                tensors[f"{module}.weight_scale"] = scales.reshape(())
+            if input_peaks:
+                tensors[f"{module}.input_scale"] = torch.tensor(input_peaks[module] / 448)
+    with edit_json(folder) as config:
+        described = {"quant_method": "fp8", "activation_scheme": "static" if input_peaks else "dynamic"}
+        config["quantization_config"] = described | ({"weight_block_size": [128, 128]} if strategy == "block" else {})
+    return meant

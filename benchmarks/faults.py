@@ -5,6 +5,7 @@ transformers. Each plant returns the module that the gate should name, or None.
 """
 
 import math
+from functools import partial
 
 import torch
 from transformers import AutoTokenizer
@@ -12,21 +13,14 @@ from transformers import AutoTokenizer
 from quantgate.validate import probe_text
 
 from editing import edit_json, edit_tensors, scale_residual, write_gptq
-from planting import EMBEDDING, HEAD, NORM, Fault
+from planting import EMBEDDING, HEAD, NORM, listed_in
 
 FP16_MAX = 65_504
 FAULTS = []
+fault = partial(listed_in, FAULTS)
 
 
-def fault(check, says="", **details):
-    def register(plant):
-        FAULTS.append(Fault(plant.__name__.replace("_", " "), plant, check, says, **details))
-        return plant
-
-    return register
-
-
-def _power_of_two_above(value):
+def power_of_two_above(value):
     return 2.0 ** math.ceil(math.log2(value))
 
 
@@ -35,7 +29,7 @@ def _first_too_large(healthy, factor):
     return next(name for name in writers if healthy.peak(name) * factor > FP16_MAX)
 
 
-def _move_across_mlp(bench, down, factor):
+def move_across_mlp(bench, down, factor):
     with edit_tensors(bench.dense) as tensors:
         tensors[down.replace("down_proj", "up_proj") + ".weight"] *= factor
         tensors[f"{down}.weight"] /= factor
@@ -46,14 +40,14 @@ def _move_across_mlp(bench, down, factor):
 
 @fault("overflow", "output", dtypes=("fp16", "bf16"), fails_in=lambda cell: cell.dtype == "fp16", repairable=True)
 def module_output(bench):
-    factor = _power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp))
+    factor = power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp))
     scale_residual(bench.dense, factor)
     return _first_too_large(bench.healthy, factor)
 
 
 @fault("overflow", "The source model overflows there too", needs_source=True, repairable=True)
 def residual_16_times_too_large(bench):
-    scale_residual(bench.dense, _power_of_two_above(16 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp)))
+    scale_residual(bench.dense, power_of_two_above(16 * FP16_MAX / bench.healthy.peak(bench.healthy.hottest_mlp)))
     bench.source = bench.dense
 
 
@@ -61,7 +55,7 @@ def residual_16_times_too_large(bench):
 @fault("overflow", "SiLU·up", dtypes=("fp16", "bf16"), fails_in=lambda cell: cell.dtype == "fp16", repairable=True)
 def gate_times_up(bench):
     down = bench.healthy.hottest_mlp
-    _move_across_mlp(bench, down, _power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(down, 0)))
+    move_across_mlp(bench, down, power_of_two_above(1.2 * FP16_MAX / bench.healthy.peak(down, 0)))
     return down
 
 
@@ -69,7 +63,7 @@ def gate_times_up(bench):
 def unscaled_codes_on_short_prompts(bench):
     """vLLM gives Exllama only the groups that its other kernels refuse, and only in this format."""
     down = bench.healthy.hottest_mlp
-    _move_across_mlp(bench, down, _power_of_two_above(12_000 / bench.healthy.peak(down, 0)))
+    move_across_mlp(bench, down, power_of_two_above(12_000 / bench.healthy.peak(down, 0)))
     bench.quantize(f"group_size={16 if bench.format == 'compressed-tensors' else 32}")
     return down
 
@@ -156,14 +150,14 @@ def partial_sums_that_cancel(bench):
                 rows[channel] = rows[hot]
             weight[:, channel] = 0
             # 7 steps of a power of two, so that both signs round alike.
-            weight[dim, channel] = sign * 7 * _power_of_two_above(1.3 * FP16_MAX / float(inner[hot]) / 7)
+            weight[dim, channel] = sign * 7 * power_of_two_above(1.3 * FP16_MAX / float(inner[hot]) / 7)
     return down
 
 
 # Shapes and group orders that engines cannot split
 
 
-def _pad_to_even_heads(bench, extra_width=0):
+def pad_to_even_heads(bench, extra_width=0):
     with edit_json(bench.dense) as config, edit_tensors(bench.dense) as tensors:
         size, kv_heads = bench.healthy.config.head_dim, config["num_key_value_heads"]
         more_kv = kv_heads % 2
@@ -180,13 +174,13 @@ def _pad_to_even_heads(bench, extra_width=0):
 
 @fault("engine", "no whole number of groups", tp=(1, 2), fails_in=lambda cell: False, repairable=True)
 def groups_that_straddle_ranks(bench):
-    _pad_to_even_heads(bench, extra_width=32)
+    pad_to_even_heads(bench, extra_width=32)
     return "model.layers.0.mlp.down_proj"
 
 
 @fault("engine", "activation order", tp=(2,), fails_in=lambda cell: False)
 def act_order_with_sharding(bench):
-    _pad_to_even_heads(bench)
+    pad_to_even_heads(bench)
     write_gptq(bench.dense, shuffle=True)
     bench.checkpoint = bench.dense
     return "model.layers.0.self_attn.q_proj"
@@ -252,7 +246,7 @@ def wrong_in_bf16_without_a_nan(bench):
     """A large bias on the values, which o_proj takes off again. 8 bits of precision lose what rides on it."""
     bench.add_attention_biases()
     attention = f"{bench.healthy.middle}.self_attn"
-    offset = _power_of_two_above(300 * bench.healthy.peak(f"{attention}.v_proj"))
+    offset = power_of_two_above(300 * bench.healthy.peak(f"{attention}.v_proj"))
     with edit_tensors(bench.dense) as tensors:
         tensors[f"{attention}.v_proj.bias"] += offset
         tensors[f"{attention}.o_proj.bias"] = -offset * tensors[f"{attention}.o_proj.weight"].float().sum(1)

@@ -89,7 +89,7 @@ class Bench:
     def __post_init__(self):
         # A fault in this copy is the source's own, and goes through the quantizer.
         self.dense = copy_model(self.healthy.folder, self.work / "dense")
-        self.checkpoint, self.source = None, self.healthy.folder
+        self.checkpoint, self.source, self.overrides = None, self.healthy.folder, []
 
     def quantize(self, *overrides):
         fixed = ["method=rtn", "validate.enabled=false", "validate.engines=[]", f"format={self.format}"]
@@ -123,14 +123,23 @@ class Fault:
     fails_in: Callable | None = None
     # Whether a rewrite that keeps the function can cure it.
     repairable: bool = False
-    format: str = "gptq"
+    # None where the fault brings its own, so that no other can be chosen.
+    format: str | None = "gptq"
+
+
+def listed_in(faults, check, says="", **details):
+    def register(plant):
+        faults.append(Fault(plant.__name__.replace("_", " "), plant, check, says, **details))
+        return plant
+
+    return register
 
 
 def plant(case, healthy, work, format=None):
     """Return the faulty checkpoint, the overrides to validate it with, and the module at fault."""
-    bench = Bench(healthy, work, format or case.format)
+    bench = Bench(healthy, work, (format or case.format) if case.format else "compressed-tensors")
     module = case.plant(bench)
-    overrides = [f"validate.dtypes=[{','.join(case.dtypes)}]", f"validate.tp={list(case.tp)}"]
+    overrides = [f"validate.dtypes=[{','.join(case.dtypes)}]", f"validate.tp={list(case.tp)}", *bench.overrides]
     overrides += [f"validate.source={bench.source}"] if case.needs_source else []
     return bench.checkpoint or bench.quantize(), overrides, module
 

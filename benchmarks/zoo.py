@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from float_faults import FLOAT_FAULTS
 from huggingface_hub import snapshot_download
 
 from quantgate import api
@@ -28,9 +29,11 @@ def margins(report):
     for key, value in (item for cell in report.cells for item in cell.metrics.items()):
         if value is not None and not key.startswith(("top1", "perplexity_")):
             figures[key] = (min if key.endswith("kept") else max)(value, figures.get(key, value))
+    figures |= {f"saturation_{key}": value for key, value in report.checkpoint.get("saturation_kl", {}).items()}
     if modules := report.modules:
         figures["module_error"] = max(module["error"] / module["predicted"] for module in modules)
         figures["channel_error"] = max(module["worst_channel"] for module in modules)
+        figures["empty_channel"] = max(module["worst_empty_channel"] for module in modules)
         figures["channel_gain"] = max(module["worst_gain"] for module in modules)
         figures["weight_error"] = max(module["worst_weight"] for module in modules)
         figures["gain_error"] = max(abs(module["gain"] - 1) for module in modules)
@@ -49,7 +52,7 @@ def chosen(faults, words):
 
 def main(arguments):
     settings, words = settings_and_names(arguments)
-    healthy, faults, missed = Healthy(download()), chosen(FAULTS, words), 0
+    healthy, faults, missed = Healthy(download()), chosen(FAULTS + FLOAT_FAULTS, words), 0
     for case in faults:
         started = time.monotonic()
         with tempfile.TemporaryDirectory() as work:

@@ -5,6 +5,8 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+from float_faults import FLOAT_FAULTS
+
 from quantgate import api
 
 from faults import FAULTS
@@ -20,9 +22,15 @@ def shorter_gate(case):
 
 
 def main(words):
-    healthy, cases, failures = Healthy(download()), chosen([case for case in FAULTS if case.repairable], words), 0
+    healthy, cases, failures = (
+        Healthy(download()),
+        chosen([case for case in FAULTS + FLOAT_FAULTS if case.repairable], words),
+        0,
+    )
     for turn, (number, case) in product(range(len(FORMATS)), enumerate(cases)):
-        format = FORMATS[(turn + number) % len(FORMATS)]
+        if turn and not case.format:
+            continue
+        format = FORMATS[(turn + number) % len(FORMATS)] if case.format else "its own"
         with tempfile.TemporaryDirectory() as work:
             checkpoint, overrides, _ = plant(case, healthy, Path(work), format)
             report = api.repair(checkpoint, [*overrides, *shorter_gate(case), f"output={work}/repaired"]).report

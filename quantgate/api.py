@@ -59,7 +59,7 @@ def quantize(
         if world.is_main:
             check_push(settings, shown)
         arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
-        for line in idle_gpus_hint(arguments) if world.size == 1 and settings.method != "rtn" else ():
+        for line in idle_gpus_hint(arguments) if world.size == 1 and settings.calibrates else ():
             shown.note(line)
         result = run_quantize(settings, shown, world)
     if not (settings.push.repo and result.accepted):

@@ -66,7 +66,10 @@ class Activations:
         self, runner: Runner, sequences: list[list[int]], settings: QuantizeSettings, folder: Path, world: DistContext
     ) -> None:
         self.runner, self.folder, self.world = runner, folder, world
-        self.follow_source, self.tokens = settings.effort == "full", sum(map(len, sequences))
+        self.follow_source, self.tokens = (
+            settings.effort == "full" and settings.method != "rtn",
+            sum(map(len, sequences)),
+        )
         self.kinds = (OURS, SOURCE) if self.follow_source else (OURS,)
         device, architecture = runner.device, runner.architecture
         self._packed = architecture.analysis.batching.packed

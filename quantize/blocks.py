@@ -1,6 +1,7 @@
 """Quantizes one block, step by step, each step on the output of all that is already quantized."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -18,8 +19,10 @@ from quantgate.quantize.routing import Routing
 from quantgate.quantize.saving import block_tensors
 from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.shared_scales import share_scales
 from quantgate.quantize.smoothing import AwqSmoother
 from quantgate.quantize.solving import solve
+from quantgate.quantize.static_scales import StaticScales
 from quantgate.quantize.sublayers import OpenSublayer, Peaks
 
 # Of the free memory, what may keep the inputs of a sublayer's last linear between its two passes.
@@ -38,10 +41,13 @@ class BlockSolver:
         """Return the block's tensors as they are to be stored, and move the activations past it."""
         block, self._packed = self.runner.block(index), {}
         peaks = Peaks(block)
+        static = StaticScales(block, self.schemes, bool(self.settings.kv_cache))
         for number in range(len(block.layout.sublayers)):
             self._quantize_sublayer(OpenSublayer(block, number, peaks))
             self._note_overflow(peaks)
-        return block_tensors(self.source, block, self._packed, self.schemes)
+        return block_tensors(self.source, block, self._packed, self.schemes) | static.tensors(
+            self.source, self.activations.world
+        )
 
     def _quantize_sublayer(self, opened: OpenSublayer) -> None:
         self._sample, steps = self.activations.sample(), list(self._steps(opened))
@@ -161,13 +167,17 @@ class BlockSolver:
             opened.install(names, weight)
             exact = opened.run(self._sample)
         del weight
+        solution, global_scale = share_scales(solution, scheme, opened.stored_together(names))
         for name, part in opened.outputs(names).items():
             share = solution.outputs(part)
             if not share.scales.half().isfinite().all():
                 raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
-            self._packed[name] = PackedWeight.from_codes(*share, scheme.bits)
+            packed = PackedWeight.from_codes(*share, scheme.bits)
+            if global_scale is not None:
+                packed = replace(packed, scales=share.scales * global_scale, global_scale=global_scale)
+            self._packed[name] = replace(packed, floats=scheme.floats)
             if statistics:
-                opened.linears[name].matrix = share.values().contiguous()
+                opened.linears[name].matrix = share.values(scheme).contiguous()
         if exact is not None:
             self._rank(opened, names, list(names), exact)
 

@@ -8,7 +8,7 @@ import torch
 from quantgate.model.architecture import Architecture
 from quantgate.model.forward import CHUNK_TOKENS
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
-from quantgate.quantize.grid import SCALE_FACTORS, SLAB_WEIGHTS
+from quantgate.quantize.grid import SLAB_WEIGHTS, scale_factors
 from quantgate.quantize.settings import QuantizeSettings
 
 # Of the products in XᵀX, those on or above the diagonal's panels.
@@ -37,10 +37,11 @@ class SolverCost:
     def __init__(self, model: Architecture, tokens: int, settings: QuantizeSettings, device: torch.device) -> None:
         self.model, self.tokens, self.device = model, tokens, device
         self.streams = 2 if settings.effort == "full" else 1
-        is_tried = settings.method == "gptq" and 0 < settings.group_size <= LONGEST_TRIED_GROUP
+        scheme = settings.main_scheme
+        is_tried = settings.method == "gptq" and 0 < scheme.group_size <= LONGEST_TRIED_GROUP
         # Beside the residuals, the inputs of one block's experts are kept.
         self.kinds = self.streams + any(layout.experts for layout in model.layouts)
-        self._tried_rows = settings.group_size * len(SCALE_FACTORS[settings.effort]) if is_tried else 0
+        self._tried_rows = scheme.group_size * len(scale_factors(scheme, settings.effort)) if is_tried else 0
         self._solves = [solve for index in range(model.num_layers) for solve in _block_solves(model, index)]
         self._widest = max(solve.outputs for solve in self._solves)
 

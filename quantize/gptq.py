@@ -9,7 +9,7 @@ from quantgate.checkpoint.packed import consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.transfers import upload
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Grid, Solution, candidate_grids, search_grid
+from quantgate.quantize.grid import Grid, Solution, candidate_grids, levels_of, search_grid
 from quantgate.quantize.hessian import Factor
 
 # In a longer group the luck of single roundings averages out, so trying each scale gains too little.
@@ -45,7 +45,7 @@ def solve_gptq(
             carried = ops.matmul(feedback[:, :start], errors[:start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
         codes[rows], grid = _solve_group(wanted, local, pivots[rows, None].square(), scheme, signed, factors)
-        errors[rows] -= (codes[rows] - grid.zeros) * grid.scales
+        errors[rows] -= levels_of(codes[rows], grid.zeros, scheme) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts) for parts in zip(*grids, strict=True))
     turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)
@@ -63,13 +63,13 @@ def _solve_group(
     else:
         found = search_grid(wanted[None], scheme, lambda error: error * importance, signed)
         grids = Grid(found.scales[0], found.zeros[0])
-    codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme.top_code)
+    codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme)
     best = costs.argmin(0, keepdim=True)
     return codes.gather(1, best.expand(len(codes), 1, -1))[:, 0], Grid(*(part.gather(0, best) for part in grids))
 
 
 def _round_on_each(
-    wanted: Tensor, feedback: Tensor, importance: Tensor, grids: Grid, top_code: int
+    wanted: Tensor, feedback: Tensor, importance: Tensor, grids: Grid, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
     """Codes [inputs, candidates, outputs], and the error that each candidate leaves in each output."""
     scales, zeros = (part.flatten() for part in grids)
@@ -79,6 +79,8 @@ def _round_on_each(
     for start in range(0, len(wanted), ops.PANEL):
         rows = slice(start, start + ops.PANEL)
         targets = errors[rows] + ops.matmul(feedback[rows, :start], errors[:start]) if start else errors[rows].clone()
-        codes[rows], cost = ops.round_panel(targets, errors[rows], feedback[rows, rows], importance[rows, 0], top_code)
+        codes[rows], cost = ops.round_panel(
+            targets, errors[rows], feedback[rows, rows], importance[rows, 0], scheme.top_code, scheme.floats
+        )
         costs += cost
     return codes.view(-1, *grids.scales.shape), (costs * scales.square()).view_as(grids.scales)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.formats import WRITERS
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.model.block import Block
@@ -36,7 +36,7 @@ def block_tensors(
     for module, names in joined.items():
         scheme, old = schemes[f"{prefix}.{names[0]}"], source.places[f"{prefix}.{names[0]}"]
         weight_of_all = PackedWeight.side_by_side([packed[name] for name in names])
-        encoded = CODECS[scheme.format].encode(weight_of_all, scheme, dtype_of(old.weight))
+        encoded = WRITERS[scheme.format].encode(weight_of_all, scheme, dtype_of(old.weight))
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in encoded.items()}
     return tensors
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.formats import WRITERS
+from quantgate.checkpoint.formats.compressed_args import KV_CACHE_ARGUMENTS
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.errors import BadInput, nearest
 from quantgate.engines.exclusions import EXPERT_PROJECTIONS
@@ -15,17 +16,19 @@ from quantgate.quantize.settings import QuantizeSettings
 
 def module_schemes(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Scheme]:
     """The modules to quantize. A later entry beats an earlier one, and skipping beats all."""
-    schemes = {name: settings.scheme for name, _ in architecture.quantizable_linears()}
+    schemes = {name: settings.main_scheme for name, _ in architecture.quantizable_linears()}
     for key in ("bits", "group_size"):
         for pattern, value in settings.modules.entries(key):
             change: dict[str, Any] = {key: value}
             for name in _select(f"modules.{key}", pattern, architecture):
                 schemes[name] = replace(schemes[name], **change)
+    for pattern, scheme in settings.modules.schemes():
+        schemes |= dict.fromkeys(_select("modules.scheme", pattern, architecture), scheme)
     skipped = {name for pattern in settings.modules.skip for name in _select("modules.skip", pattern, architecture)}
     if skipped == schemes.keys():
         raise BadInput("modules.skip leaves nothing to quantize.")
     return {
-        name: replace(scheme, act_order=settings.regroups and scheme.group_size != PER_CHANNEL)
+        name: replace(scheme, act_order=settings.regroups and scheme.in_words and scheme.group_size != PER_CHANNEL)
         for name, scheme in schemes.items()
         if name not in skipped
     }
@@ -58,12 +61,12 @@ def _fused_names(linear: LinearShape, settings: QuantizeSettings) -> list[str]:
 
 
 def quantization_config(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Any]:
-    schemes, codec = module_schemes(settings, architecture), CODECS[settings.scheme.format]
+    schemes, codec = module_schemes(settings, architecture), WRITERS[settings.main_scheme.format]
     # Readers of GPTQ tell an unquantized module by its tensors, so only the recipe's own exceptions are named.
     names_all = settings.format != "gptq"
     exceptions: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
-        if schemes.get(name) != settings.scheme and (names_all or not linear.stays_dense):
+        if schemes.get(name) != settings.main_scheme and (names_all or not linear.stays_dense):
             prefix = name.removesuffix(linear.name)
             exceptions[prefix + linear.place.module] = schemes.get(name)
             exceptions |= dict.fromkeys((prefix + other for other in _fused_names(linear, settings)), schemes.get(name))
@@ -71,4 +74,5 @@ def quantization_config(settings: QuantizeSettings, architecture: Architecture) 
         outer = (name for name in architecture.outer_linears if name != "lm_head")
         exceptions |= dict.fromkeys([*architecture.raw_linears(), *outer])
     spelled = {spelling: scheme for name, scheme in exceptions.items() for spelling in architecture.spellings(name)}
-    return codec.describe(settings.scheme, spelled, architecture.untouched_modules())
+    described = codec.describe(settings.main_scheme, spelled, architecture.untouched_modules())
+    return described | ({"kv_cache_scheme": dict(KV_CACHE_ARGUMENTS)} if settings.kv_cache else {})

@@ -3,28 +3,41 @@
 import re
 from dataclasses import dataclass, field
 
-from quantgate.checkpoint.scheme import FORMATS, PER_CHANNEL, Scheme
+from quantgate.checkpoint.scheme import FORMATS, PER_CHANNEL, Scheme, preset
 from quantgate.core.errors import BadInput, choose, require_between
 
 METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
 BITS = (4, 8)
+SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "W8A8")
+COMPRESSED = "compressed-tensors"
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 FAST_TOKENS_PER_INPUT = 6
 
 
 @dataclass(kw_only=True)
 class ModuleSettings:
-    """Exceptions to the recipe's scheme. The last two hold entries such as `down_proj:8`."""
+    """Exceptions to the recipe's scheme. The last three hold entries such as `down_proj:8` or `experts:NVFP4`."""
 
     skip: list[str] = field(default_factory=list)
     bits: list[str] = field(default_factory=list)
     group_size: list[str] = field(default_factory=list)
+    scheme: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for key, choices in (("bits", BITS), ("group_size", (PER_CHANNEL, *GROUP_SIZES))):
             for _, value in self.entries(key):
                 _require_one_of(f"modules.{key}", value, choices)
+        self.schemes()
+
+    def schemes(self) -> list[tuple[str, Scheme]]:
+        parsed = []
+        for entry in self.scheme:
+            pattern, _, name = entry.rpartition(":")
+            if not pattern.strip():
+                raise BadInput(f"modules.scheme: {entry!r:.80} is not a name and a scheme, such as experts:NVFP4.")
+            parsed.append((pattern, preset(_scheme_name("modules.scheme", name), COMPRESSED)))
+        return parsed
 
     def entries(self, key: str) -> list[tuple[str, int]]:
         parsed = []
@@ -37,13 +50,16 @@ class ModuleSettings:
 
     @property
     def mixed(self) -> bool:
-        return bool(self.bits or self.group_size)
+        return bool(self.bits or self.group_size or self.scheme)
 
 
 @dataclass(kw_only=True)
 class QuantizeSettings:
     method: str = "gptq"
     effort: str = "full"
+    # With a scheme, `bits`, `group_size` and `sym` are its own.
+    scheme: str | None = None
+    kv_cache: str | None = None
     bits: int = 4
     group_size: int = 128
     sym: bool = True
@@ -60,15 +76,33 @@ class QuantizeSettings:
         _require_one_of("bits", self.bits, BITS)
         _require_one_of("group_size", self.group_size, (PER_CHANNEL, *GROUP_SIZES))
         require_between("damp", self.damp, 0, 1)
+        self.scheme = None if self.scheme is None else _scheme_name("scheme", self.scheme)
+        self.kv_cache = None if self.kv_cache is None else choose("kv_cache", self.kv_cache, ("fp8",))
         self.format = choose("format", self.format or self._default_format(), FORMATS)
+        if self._needs_compressed_tensors and self.format != COMPRESSED:
+            raise BadInput(f"format={self.format} holds no scheme and no kv_cache. Nearest: format={COMPRESSED}.")
+        if self.scheme and (self.modules.bits or self.modules.group_size):
+            raise BadInput(f"scheme={self.scheme} has its own bits and groups. Nearest: modules.scheme.")
         if self.format == "awq" and self.bits != 4:
             raise BadInput("format=awq holds only 4 bits. Nearest: format=compressed-tensors, or bits=4.")
-        if self.format == "awq" and self.scheme.act_order:
+        if self.format == "awq" and self.main_scheme.act_order:
             raise BadInput("format=awq cannot hold groups in activation order. Nearest: static_groups=true.")
         if self.format == "awq" and self.modules.mixed:
             raise BadInput("format=awq cannot mix bits or group sizes. Nearest: format=compressed-tensors.")
 
+    @property
+    def _needs_compressed_tensors(self) -> bool:
+        return bool(self.scheme or self.kv_cache or self.modules.scheme)
+
+    @property
+    def calibrates(self) -> bool:
+        """Even plain rounding needs tokens for static scales."""
+        schemes = [self.main_scheme, *(scheme for _, scheme in self.modules.schemes())]
+        return self.method != "rtn" or bool(self.kv_cache) or any(scheme.has_input_scale for scheme in schemes)
+
     def _default_format(self) -> str:
+        if self._needs_compressed_tensors:
+            return COMPRESSED
         if self.method == "awq" and self.bits == 4 and not self.modules.mixed:
             return "awq"
         # transformers reads no exceptions from a GPTQ config.
@@ -83,7 +117,9 @@ class QuantizeSettings:
         return self.method == "gptq" and self.desc_act and not self.static_groups
 
     @property
-    def scheme(self) -> Scheme:
+    def main_scheme(self) -> Scheme:
+        if self.scheme:
+            return preset(self.scheme, COMPRESSED)
         return Scheme(
             format=str(self.format),
             bits=self.bits,
@@ -93,6 +129,10 @@ class QuantizeSettings:
             # The first GPTQ format cannot hold a zero point of 0, so asymmetric weights use the second.
             zero_offset=int(self.format == "gptq" and self.sym),
         )
+
+
+def _scheme_name(key: str, name: str) -> str:
+    return choose(key, name.strip(), tuple(map(str.lower, SCHEMES))).upper()
 
 
 def _require_one_of(key: str, value: int, choices: tuple[int, ...]) -> None:

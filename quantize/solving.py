@@ -13,7 +13,7 @@ from quantgate.core.errors import RunFailed
 from quantgate.kernels import ops
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import SCALE_FACTORS, Solution, round_to_nearest, rounding_error, slabs
+from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error, scale_factors, slabs
 from quantgate.quantize.hessian import factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
 
@@ -38,7 +38,7 @@ def solve(
     # With more ranks than outputs to share, each solves them all.
     share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
     local = weight[:, share]
-    if statistics:
+    if statistics and settings.method != "rtn":
         turns = list(_calibrated(local, share, statistics, scheme, settings, world))
     else:
         turns = [
@@ -85,4 +85,4 @@ def _calibrated(
         if by_awq:
             yield clip_and_round(slab, hessian, scheme, signed), factor.damp
         else:
-            yield solve_gptq(slab, factor, scheme, signed, SCALE_FACTORS[settings.effort]), factor.damp
+            yield solve_gptq(slab, factor, scheme, signed, scale_factors(scheme, settings.effort)), factor.damp

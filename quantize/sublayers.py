@@ -118,6 +118,14 @@ class OpenSublayer:
         for name, part in self.outputs(names).items():
             self.linears[name].matrix = weight[:, part].contiguous()
 
+    def stored_together(self, names: tuple[str, ...]) -> list[slice]:
+        """Of the `joined` outputs, those of each tensor in the files."""
+        runs: dict[str, slice] = {}
+        for name, part in self.outputs(names).items():
+            module = self.shapes[name].place.module
+            runs[module] = slice(runs.get(module, part).start, part.stop)
+        return list(runs.values())
+
     def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
         ends = [0, *accumulate(self.shapes[name].outputs for name in names)]
         return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}

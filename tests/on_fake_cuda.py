@@ -295,3 +295,11 @@ def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_reference_kern
     for stage in ("kernels", "tiny", "wide", "kernel_speed"):
         with pytest.raises(RuntimeError, match="runs the reference kernels"):
             gpu_stages.main(stage, tmp_path, "--small")
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4", "FP8_BLOCK", "W8A8"])
+def test_a_scheme_with_quantized_activations_is_made_and_gated_on_the_card(deep, tmp_path, scheme):
+    keys = (f"scheme={scheme}", "kv_cache=fp8", "validate.engines=[transformers]", "validate.dtypes=[fp16]")
+    report = api.quantize(*job(deep, tmp_path, *GATE, *keys)).report
+    assert report.verdict == "accepted", report.rejections
+    assert report.kernels == "triton" and report.checkpoint["saturation_kl"]["mean"] < 0.01

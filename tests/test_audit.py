@@ -216,10 +216,10 @@ def test_a_failure_of_transformers_is_no_damage(editable, tmp_path, monkeypatch,
         validate(editable, tmp_path / "out")
 
 
-def test_a_packed_embedding_is_unsupported_and_not_damaged(editable, tmp_path):
+def test_a_packed_tied_embedding_is_unsupported_and_not_damaged(editable, tmp_path):
     with edit_tensors(editable) as tensors:
         tensors["model.embed_tokens.qweight"] = tensors.pop(EMBEDDING).int()
-    with pytest.raises(BadInput, match="packed embeddings are not supported"):
+    with pytest.raises(BadInput, match="packed embedding that the head is tied to is not supported"):
         validate(editable, tmp_path / "out")
 
 

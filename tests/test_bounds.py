@@ -16,7 +16,7 @@ from quantgate.validate.proof import inequalities, modules, values
 from quantgate.validate.proof.prover import prove
 from quantgate.validate.settings import GateSettings
 
-from editing import bit_stream, write_gptq
+from editing import bit_stream, write_fp8, write_gptq
 from helpers import make_model, save_random_model
 from tiny_types import save_current_type
 
@@ -162,6 +162,24 @@ def test_no_input_passes_a_bound(tmp_path, model_type, kind, packed):
     shares = nearest_approach(tmp_path, make(tmp_path, model_type, kind, packed=packed))
     assert {key: share for key, share in shares.items() if not share <= 1} == {}
     assert max(shares.values()) > 0.9
+
+
+def round_inputs_up(model):
+    """The worst that any quantizer can do: each input of a linear doubles or vanishes."""
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.forward = lambda x, forward=module.forward: forward(2 * x * (x > -0.5))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["outliers", "mlp", "attention"])
+def test_no_rounding_of_activations_passes_a_bound(tmp_path, kind, monkeypatch):
+    model = round_inputs_up(make(tmp_path, "llama", kind))
+    for module, weight in write_fp8(tmp_path, "tensor").items():
+        model.get_submodule(module).weight.copy_(weight.T)
+    assert max(nearest_approach(tmp_path, model).values()) <= 1
+    monkeypatch.setattr(modules, "QUANTIZED_GROWTH", 1.0)
+    assert max(nearest_approach(tmp_path, model.float()).values()) > 1
 
 
 @pytest.mark.parametrize(

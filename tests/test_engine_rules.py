@@ -31,7 +31,7 @@ CT = "format=compressed-tensors"
 def loads(config, keys, tp=1, hardware="any", edit=dict, more_schemes=()):
     """The first letter of the answer for vLLM, SGLang and transformers."""
     recipe, architecture = load_recipe("smollm2-135m-g32", keys), Architecture(config)
-    schemes = module_schemes(recipe, architecture) | dict.fromkeys(more_schemes, recipe.scheme)
+    schemes = module_schemes(recipe, architecture) | dict.fromkeys(more_schemes, recipe.main_scheme)
     described = Architecture(config | {"quantization_config": edit(quantization_config(recipe, architecture))})
     return "".join(row["loads"][0] for row in engine_table(Load(described, schemes, hardware=hardware), [tp]))
 
@@ -158,7 +158,7 @@ def test_which_kernels_vllm_can_reach(format, group_size, hardware, kernels):
 )
 def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
     architecture = Architecture(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
-    schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
+    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in architecture.linears()}
     found = [
         tp
         for tp in (1, 2, 4, 8)
@@ -169,7 +169,7 @@ def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
 
 def test_fused_linears_must_be_quantized_alike():
     architecture = Architecture(QWEN_72B)
-    schemes = {name: QuantizeSettings().scheme for name, _ in architecture.linears()}
+    schemes = {name: QuantizeSettings().main_scheme for name, _ in architecture.linears()}
     del schemes["model.layers.7.self_attn.v_proj"]
     (objection,) = objections(Load(architecture, schemes), "vllm", 1)
     assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"

@@ -7,7 +7,7 @@ from quantgate.validate import limits
 from quantgate.validate.static import weight_error
 from quantgate.validate.static.weight_error import live_outputs, measure, slabs
 
-SCHEME = QuantizeSettings(group_size=32).scheme
+SCHEME = QuantizeSettings(group_size=32).main_scheme
 INPUTS, OUTPUTS = 96, 50
 
 

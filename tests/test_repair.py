@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from float_faults import FLOAT_FAULTS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api, cli
@@ -28,7 +29,7 @@ from planting import Healthy, plant
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
 RANDOM_WEIGHTS = "validate.language=false"
-REPAIRABLE = [case for case in FAULTS if case.repairable]
+REPAIRABLE = [case for case in FAULTS + FLOAT_FAULTS if case.repairable]
 
 
 def repair(checkpoint, output, *overrides):
@@ -53,7 +54,8 @@ def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path)
     # The plan aims at 4, but a repaired model goes on to write tokens that the plan never saw.
     assert all(rewrite.get("headroom_after", 4) >= 3.5 for rewrite in result.report.repair["rewrites"])
     assert kl(our_logits(checkpoint, some_tokens()), our_logits(result.weights, some_tokens())) < 1e-6
-    assert contents(checkpoint) == before and "LoRA" in messages(result.report.warnings)
+    assert contents(checkpoint) == before
+    assert ("LoRA" in messages(result.report.warnings)) == (case.check != "fused")
 
 
 def test_plain_transformers_writes_text_again_in_fp16(trained, tmp_path):
@@ -189,7 +191,7 @@ def test_padding_keeps_the_function(tmp_path, format, heads, kv_heads):
 def test_the_least_padding_is_chosen(config, group_size, tps, always, expected):
     keys = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     architecture = Architecture(dict(zip(keys, config, strict=True), num_hidden_layers=2))
-    schemes = {name: QuantizeSettings(group_size=group_size).scheme for name, _ in architecture.linears()}
+    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in architecture.linears()}
     assert padded_sizes(architecture, schemes, ["vllm"], tps, always) == expected
 
 

@@ -25,7 +25,7 @@ def layer(inputs=192, outputs=24):
 def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     x, weight = layer()
     hessian, settings = x.T @ x, QuantizeSettings(group_size=group_size, **keys)
-    scheme = settings.scheme
+    scheme = settings.main_scheme
     order = solving_order(hessian.diagonal(), scheme) if settings.desc_act else torch.arange(len(weight))
     solution = solve_gptq(
         weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales, SCALE_FACTORS["full"]
@@ -40,8 +40,8 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
         remaining = remaining - torch.outer(inverse[:, k] / inverse[k, k], remaining[k] - (codes[k] - zero) * scale)
         inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     assert (codes == solution.codes).float().mean() > 0.99
-    plain = round_to_nearest(weight, scheme).values()
-    assert (x @ (solution.values() - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
+    plain = round_to_nearest(weight, scheme).values(scheme)
+    assert (x @ (solution.values(scheme) - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
 
 
 @pytest.mark.parametrize("moved_at_once", [1, 1000, 1 << 24])

@@ -1,4 +1,5 @@
 import pytest
+from float_faults import FLOAT_FAULTS
 
 from quantgate import api
 
@@ -11,7 +12,7 @@ def healthy(trained):
     return Healthy(trained)
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", FAULTS + FLOAT_FAULTS, ids=lambda case: case.name)
 def test_fault_is_rejected_with_its_cause_and_place(case, healthy, tmp_path):
     checkpoint, overrides, module = plant(case, healthy, tmp_path)
     lengths = "validate.lengths=[2176]" if case.name == "only on long prompts" else "validate.lengths=[900]"

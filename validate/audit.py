@@ -24,6 +24,7 @@ from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.config_diff import compare_config, compare_epsilon, same_structure
 from quantgate.validate.static.files import DAMAGE, audit_metadata, audit_tensors
 from quantgate.validate.static.loaders import audit_generation, audit_loading
+from quantgate.validate.static.scales import audit_scales
 from quantgate.validate.static.text import audit_decoding, compare_tokenizers
 from quantgate.validate.static.weights import WeightComparison
 from quantgate.validate.static.zeros import audit_zeros
@@ -56,11 +57,14 @@ def audit(
     require_splittable(architecture, max(settings.tp))
     schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
     report.checkpoint = {"model_type": architecture.config.model_type, "schemes": schemes}
+    report.checkpoint |= {"kv_cache": model.kv_cache} if model.kv_cache else {}
     report.findings += _abridged(audit_tensors(model, settings, device))
     comparable = source[0] if source and same_structure(model, source[0]) else None
     if source:
         may_be_repaired = bool(comparable and architecture.family)
         report.findings += compare_config(architecture.config, source[0].architecture.config, may_be_repaired)
+    if not any(finding.check == DAMAGE for finding in report.findings):
+        report.findings += _abridged(audit_scales(model, settings, device))
     if any(finding.check == DAMAGE for finding in report.findings):
         return None
     tokenizer = Tokenizer(checkpoint.folder)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from quantgate.core.device import default_device, describe, gpu_peak, release_me
 from quantgate.core.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.model.stored import StoredModel, open_source
+from quantgate.model.source import open_source
+from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import CURABLE_CHECKS, WARN_HEADROOM, Report, installed_versions
 from quantgate.validate.audit import audit, build_probes
@@ -30,8 +32,6 @@ from quantgate.validate.server.launch import check_servers
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.files import damage
 from quantgate.validate.unchecked import list_unchecked
-
-MAX_ALIKE = 5
 
 
 class Survey(NamedTuple):
@@ -90,8 +90,9 @@ def run_gate(
         report.leave_unchecked("everything that needs the model to run", "it cannot be run as it is")
     if _file_states(folder) != before:
         raise RunFailed(f"Files in {folder} changed while they were being judged, so there is no verdict.")
-    ran = {(cell.dtype, cell.tp, cell.prompts) for cell in report.cells if not cell.server}
-    complete = all((dtype, tp, kind) in ran for dtype in settings.dtypes for tp in settings.tp for kind in PROMPT_KINDS)
+    ran = {(cell.dtype, cell.tp, cell.prompts, cell.weight_only) for cell in report.cells if not cell.server}
+    modes = [mode.weight_only for mode in matrix.modes] if matrix else [None]
+    complete = ran.issuperset(product(settings.dtypes, settings.tp, PROMPT_KINDS, modes))
     passed = complete and all(cell.passed for cell in report.cells) and not report.rejections
     report.verdict = "accepted" if passed else "rejected"
     report.seconds["gate"] = time.monotonic() - started

@@ -2,22 +2,26 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from math import hypot
 
 import torch
 
 from quantgate.core.device import release_memory
 from quantgate.core.progress import Advance, Progress
+from quantgate.engines.modes import Mode, serving_modes
 from quantgate.model.architecture import DTYPES
 from quantgate.model.residency import cache_bytes
 from quantgate.model.runner import Runner
+from quantgate.model.static_scales import input_quantizer
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate import limits
 from quantgate.validate.checks.cell import Judge
+from quantgate.validate.checks.saturation import Saturation, activation_error
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.cells import CellRunner, RunContext
+from quantgate.validate.run.cells import CellRunner, RunContext, Serving
 from quantgate.validate.run.generate import generate
 from quantgate.validate.run.outcomes import Outcome
 from quantgate.validate.run.references import References, quality_findings
@@ -54,13 +58,17 @@ class Matrix:
     def answered(self) -> list[Probe]:
         return [probe for probe in self.probes if probe.answer_tokens]
 
+    @property
+    def modes(self) -> list[Mode]:
+        return serving_modes(self.model, self.settings.engines, self.settings.cards)
+
     def run(self, name: str, reach: float) -> References:
         """`name` is what a server may call the checkpoint."""
         sessions = list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
         settings, report = self.settings, self.report
         stops = self.tokenizer.stop_tokens
         runner = CellRunner(self.model, self.answered, stops, settings, self.device, self.context, report)
-        outcomes = dict(runner.outcomes())
+        outcomes = dict(runner.outcomes(self.modes))
         answers: dict[str, list[Answer]] = defaultdict(list)
         for of_cell in outcomes.values():
             for probe, outcome in zip(self.answered, of_cell, strict=True):
@@ -69,14 +77,17 @@ class Matrix:
             answers[reply.probe.name].append(self._tokens(reply))
         forced = TeacherForcedBatch(self.probes, answers)
         references = References(self.model, self.source, forced, stops, settings, reach, self.device, self.progress)
-        kl_limit = limits.source_kl(self.predicted_error)
-        judge = Judge(self.model.architecture, self.tokenizer, kl_limit, settings.language, references.source_ranges)
+        judges = {mode: self._judge(mode, references) for mode in self.modes}
+        if quantizes := self.modes[0].quantizes:
+            saturation = Saturation(self.model, references, quantizes, self.device, self.progress)
+            report.findings += saturation.findings(self.tokenizer)
+            report.saturation, report.checkpoint["saturation_kl"] = saturation.table(), saturation.figures()
         with self.progress.stage("Judging", len(self.probes) + len(sessions)) as advance:
             by_cell, in_fp32 = self._score(outcomes, references, advance)
-            for (dtype, tp), of_cell in outcomes.items():
-                self._judge_outcomes(dtype, tp, of_cell, by_cell[dtype, tp], judge)
+            for serving, of_cell in outcomes.items():
+                self._judge_outcomes(serving, of_cell, by_cell[serving], judges[serving.mode])
             for session in sessions:
-                self._judge_session(session, references, judge)
+                self._judge_session(session, references, judges[self.modes[0]])
                 advance(1)
             self._judge_quality(in_fp32)
         if idle := references.ranges.idle_experts:
@@ -91,16 +102,32 @@ class Matrix:
         self._add_reference_answers()
         return references
 
+    def _judge(self, mode: Mode, references: References) -> Judge:
+        rounding = activation_error(self.model, mode.quantizes)
+        return Judge(
+            architecture=self.model.architecture,
+            tokenizer=self.tokenizer,
+            source_kl_limit=limits.source_kl(hypot(self.predicted_error, rounding)),
+            rounding_kl=limits.ROUNDING_KL_PER_SQUARED_ERROR * rounding**2,
+            language=self.settings.language,
+            source_ranges=references.source_ranges,
+        )
+
     def _tokens(self, reply: Reply) -> Answer:
         return as_tokens(reply, self.tokenizer, self.model.architecture.vocabulary)
 
     def _score(
-        self, outcomes: dict[tuple[str, int], list[Outcome]], references: References, advance: Advance
-    ) -> tuple[dict[tuple[str, int], list[Scored]], list[Scored]]:
+        self, outcomes: dict[Serving, list[Outcome]], references: References, advance: Advance
+    ) -> tuple[dict[Serving, list[Scored]], list[Scored]]:
         """By cell, the probes that stayed finite; and every prompt under the checkpoint in fp32."""
-        subjects = {dtype: Runner(self.model, DTYPES[dtype], self.device) for dtype in self.settings.dtypes}
+        # Only their heads are used, and few heads have quantized inputs.
+        has_rounded_head = bool(input_quantizer(self.model, self.model.architecture.head))
+        runner = cache(lambda dtype, quantizes: Runner(self.model, DTYPES[dtype], self.device, quantizes=quantizes))
+        subjects = {
+            cell: runner(cell.dtype, cell.mode.quantizes if has_rounded_head else frozenset()) for cell in outcomes
+        }
         by_probe = {cell: dict(zip(self.answered, of_cell, strict=True)) for cell, of_cell in outcomes.items()}
-        by_cell: dict[tuple[str, int], list[Scored]] = {cell: [] for cell in outcomes}
+        by_cell: dict[Serving, list[Scored]] = {cell: [] for cell in outcomes}
         in_fp32 = []
         for probe in self.probes:
             finite = {
@@ -109,7 +136,7 @@ class Matrix:
                 if probe in of_cell and not of_cell[probe].fault
             }
             cases: list[tuple[Answer, View | None]] = [
-                (tuple(outcome.answer), (subjects[dtype], outcome.trace)) for (dtype, _), outcome in finite.items()
+                (tuple(outcome.answer), (subjects[cell], outcome.trace)) for cell, outcome in finite.items()
             ]
             *scored, plain = references.score(probe, [*cases, ((), None)])
             for cell, result in zip(finite, scored, strict=True):
@@ -121,7 +148,8 @@ class Matrix:
             advance(1)
         return by_cell, in_fp32
 
-    def _judge_outcomes(self, dtype: str, tp: int, outcomes: list[Outcome], finite: list[Scored], judge: Judge) -> None:
+    def _judge_outcomes(self, serving: Serving, outcomes: list[Outcome], finite: list[Scored], judge: Judge) -> None:
+        dtype, tp, mode = serving
         for kind in PROMPT_KINDS:
             cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
             of_kind = [result for result in finite if result.probe.kind == kind]
@@ -131,6 +159,7 @@ class Matrix:
                     dtype=dtype,
                     tp=tp,
                     prompts=kind,
+                    weight_only=mode.weight_only,
                     passed=bool(cases),
                     metrics=summarize(scored) | judge.margins(scored),
                     drift=drift_by_position(scored),
@@ -155,10 +184,9 @@ class Matrix:
             )
 
     def _add_cell(self, cell: Cell, findings: list[Finding], answers: list[tuple[Probe, str, bool]]) -> None:
-        where: dict[str, Any] = {"dtype": cell.dtype, "tp": cell.tp, "prompts": cell.prompts, "server": cell.server}
         failed = {finding.probe for finding in findings if finding.severity == "reject"}
         self.report.cells.append(replace(cell, passed=cell.passed and not failed))
-        self.report.findings += [replace(finding, **where) for finding in findings]
+        self.report.findings += [replace(finding, **cell.place) for finding in findings]
         for probe, answer, finite in answers:
             prompt = self.tokenizer.decode(probe.tokens[-PROMPT_TOKENS_SHOWN:])
             self.report.answers.append(

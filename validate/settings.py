@@ -81,6 +81,10 @@ class GateSettings:
         """The user's, which the gate reads."""
         return [Path(name).expanduser() for name in (self.prompts, self.text) if name]
 
+    @property
+    def cards(self) -> tuple[str, ...]:
+        return HARDWARE[1:] if self.hardware == "any" else (self.hardware,)
+
     def settle_dtypes(self, refused: tuple[str, ...]) -> None:
         """Once the model is known. The default leaves out those that engines refuse the source in."""
         if self.dtypes == [AUTO]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from quantgate.checkpoint.scheme import FP8
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.model.inventory import UNUSED
 from quantgate.model.skeleton import long_rope_threshold
@@ -63,4 +64,10 @@ def list_unchecked(matrix: Matrix) -> None:
             f"vLLM takes the long ones for all tokens if it serves over {original:,}, as validate.lengths decides here"
         )
         report.leave_unchecked(f"LongRoPE's {'short' if length > original else 'long'} factors", why)
-    report.leave_unchecked("FP8 KV caches and RoPE extension", "the gate runs neither")
+    if matrix.model.kv_cache:
+        report.leave_unchecked("RoPE extension, and FP8 queries", "the gate runs neither")
+    else:
+        report.leave_unchecked("FP8 KV caches and RoPE extension", "the gate runs neither")
+    if any(scheme.number == FP8 and scheme.block_outputs != 1 for scheme in schemes.values()):
+        why = "vLLM rounds fused linears to their largest scale, and DeepGEMM blocks to a power of two"
+        report.leave_unchecked("FP8 weights that a server rounds again", why)

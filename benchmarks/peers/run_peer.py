@@ -11,15 +11,20 @@ BITS, GROUP_SIZE = 4, 32
 AUTO_ROUND_STEPS, AUTO_ROUND_BATCH = 50, 2
 
 
-def llmcompressor(source, tokens, output, observer=None):
+def llmcompressor(source, tokens, output, observer=None, scheme=None, solves=True, smooths=False):
     import torch
+    from compressed_tensors.quantization import preset_name_to_scheme
     from datasets import Dataset
     from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import GPTQModifier
+    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
     weights = {"num_bits": BITS, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
-    group = {"targets": ["Linear"], "weights": weights | ({"observer": observer} if observer else {})}
+    group = preset_name_to_scheme(scheme, []).model_dump(exclude_unset=True) if scheme else {"weights": weights}
+    group |= {"targets": ["Linear"], "weights": group["weights"] | ({"observer": observer} if observer else {})}
+    ignore = ["lm_head", "re:.*vision.*", "re:.*connector.*"]
+    rounding = (GPTQModifier if solves else QuantizationModifier)(config_groups={"group_0": group}, ignore=ignore)
     # A CPU multiplies far faster in fp32 than in the model's own bf16.
     has_tower = hasattr(AutoConfig.from_pretrained(source), "vision_config")
     model = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
@@ -29,7 +34,7 @@ def llmcompressor(source, tokens, output, observer=None):
         model=model,
         processor=AutoTokenizer.from_pretrained(source),
         dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]}),
-        recipe=GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head", "re:.*vision.*", "re:.*connector.*"]),
+        recipe=[SmoothQuantModifier(smoothing_strength=0.8), rounding] if smooths else rounding,
         max_seq_length=len(tokens[0]),
         num_calibration_samples=len(tokens),
     )
@@ -73,6 +78,14 @@ def auto_round(source, tokens, output):
 JOBS = {
     "llmcompressor": llmcompressor,
     "llmcompressor-mse": partial(llmcompressor, observer="mse"),
+    **{
+        f"llmcompressor-{scheme}": partial(llmcompressor, scheme=scheme, solves=False)
+        for scheme in ("FP8_DYNAMIC", "NVFP4A16", "NVFP4", "W8A8")
+    },
+    "llmcompressor-FP8_DYNAMIC-gptq": partial(llmcompressor, scheme="FP8_DYNAMIC"),
+    "llmcompressor-NVFP4A16-gptq": partial(llmcompressor, scheme="NVFP4A16", observer="nvfp4_expanded_imatrix"),
+    "llmcompressor-NVFP4-gptq": partial(llmcompressor, scheme="NVFP4", observer="nvfp4_expanded_imatrix"),
+    "llmcompressor-W8A8-gptq": partial(llmcompressor, scheme="W8A8", smooths=True),
     "gptqmodel": gptqmodel,
     "gptqmodel-mse-gptaq": partial(gptqmodel, best=True),
     "auto-round": auto_round,

@@ -56,6 +56,14 @@ def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """ModelOpt's older exports describe their quantization only in a file of its own, which servers read."""
+    config = read_json(folder / CONFIG)
+    if not config.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
+        config["quantization_config"] = read_json(folder / MODELOPT_CONFIG) | {"quant_method": "modelopt"}
+    return config
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Replace the file in one step, so that a kill leaves the old text or the new."""
     partial = path.with_name(f".{path.name}.partial")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantgate.kernels import layout, ops, reference
+from quantgate.kernels.minifloats import Minifloat
 
 
 def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor:
@@ -14,13 +15,19 @@ def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """`weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs."""
+    """`weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs.
+
+    With `floats`, a code stands for that format's number, and the zero points are 0.
+    """
 
     words: Tensor  # int32 [ceil(K * bits / 32), N]
     scales: Tensor  # float [G, N]
     zeros: Tensor  # uint8 [G, N]
     groups: Tensor  # int32 [K]
     bits: int  # Of a field in a word. 3-bit codes sit in 4-bit fields.
+    floats: Minifloat | None = None
+    # NVFP4's, which divides all scales.
+    global_scale: Tensor | None = None  # fp32 [1]
 
     @classmethod
     def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> "PackedWeight":
@@ -29,12 +36,12 @@ class PackedWeight:
 
     @classmethod
     def side_by_side(cls, parts: list["PackedWeight"]) -> "PackedWeight":
-        """Join the outputs of weights whose inputs are grouped alike."""
+        """Join the outputs of weights whose inputs are grouped alike, and that share any global scale."""
         if len(parts) == 1:
             return parts[0]
         fields = zip(*((part.words, part.scales, part.zeros) for part in parts), strict=True)
         words, scales, zeros = (torch.cat(field, dim=1) for field in fields)
-        return cls(words, scales, zeros, parts[0].groups, parts[0].bits)
+        return replace(parts[0], words=words, scales=scales, zeros=zeros)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -44,14 +51,24 @@ class PackedWeight:
     def device(self) -> torch.device:
         return self.words.device
 
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in vars(self).values() if isinstance(field, Tensor))
+
+    def full_scales(self) -> Tensor:
+        """In fp32, with any global scale applied."""
+        return self.scales.float() if self.global_scale is None else self.scales.float() / self.global_scale
+
     def operand(self) -> layout.Operand:
-        """For products. In activation order it is a sorted copy, so keep only one of the two."""
+        """For products by integer codes. In activation order it is a sorted copy, so keep only one of the two."""
         return layout.prepare(self.words, self.scales, self.zeros, self.groups, self.bits)
 
     def codes(self) -> Tensor:
         return ops.unpack(self.words, self.bits, len(self.groups))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.floats:
+            return ops.unpack_floats(self.words, self.full_scales(), self.groups, self.floats, dtype)
         return reference.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
 
     def outputs(self, part: slice | Tensor) -> "PackedWeight":
@@ -70,4 +87,4 @@ class PackedWeight:
         words = self.words[first : -(-stop * self.bits // 32)]
         if spare or stop * self.bits % 32:
             words = ops.pack(ops.unpack(words, self.bits, spare + stop - start)[spare:], self.bits)
-        return PackedWeight(words.clone(), self.scales[used], self.zeros[used], groups.int(), self.bits)
+        return replace(self, words=words.clone(), scales=self.scales[used], zeros=self.zeros[used], groups=groups.int())

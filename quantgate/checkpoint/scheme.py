@@ -1,9 +1,29 @@
 """What a checkpoint's config says about one quantized module."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from quantgate.kernels.minifloats import E2M1, E4M3, Minifloat
+
+# Those that quantgate writes.
 FORMATS = ("gptq", "awq", "compressed-tensors")
-PER_CHANNEL = -1
+PER_CHANNEL = PER_TOKEN = PER_TENSOR = -1
+# The numbers that codes stand for. The last two differ in their scales: E4M3 under a global one, or powers of two.
+INT, FP8, NVFP4, MXFP4 = "int", "fp8", "nvfp4", "mxfp4"
+MINIFLOATS = {FP8: E4M3, NVFP4: E2M1, MXFP4: E2M1}
+BLOCK = 128
+# An FP8 KV cache has one scale for keys and one for values, or two for each head.
+KV_PER_TENSOR, KV_PER_HEAD = "tensor", "attn_head"
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How an engine quantizes a linear's inputs as it runs. Integers are symmetric, and have 8 bits."""
+
+    number: str
+    group_size: int = PER_TOKEN
+    # Whether the files hold a scale. That of NVFP4 is global, and its groups' scales are still found at run time.
+    static: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,10 +36,39 @@ class Scheme:
     act_order: bool = False
     # GPTQ's first format stores each zero point minus one.
     zero_offset: int = 0
+    number: str = INT
+    # How many outputs share a scale: 1, a block's, or PER_TENSOR.
+    block_outputs: int = 1
+    activations: Activations | None = None
 
     def to_json(self) -> dict[str, object]:
         """Reports store `act_order` as `shuffled`."""
-        return {"shuffled" if key == "act_order" else key: value for key, value in vars(self).items()}
+        fields = {"shuffled" if key == "act_order" else key: value for key, value in asdict(self).items()}
+        return fields | {"name": self.name}
+
+    @property
+    def name(self) -> str:
+        """As llm-compressor calls it."""
+        if self.number == INT:
+            return f"W{self.bits}A{8 if self.activations else 16}"
+        if not self.activations:
+            return f"{self.number.upper()}A16"
+        if self.number != FP8 or self.activations.static:
+            return self.number.upper()
+        return "FP8_BLOCK" if self.block_outputs > 1 else "FP8_DYNAMIC"
+
+    @property
+    def floats(self) -> Minifloat | None:
+        return MINIFLOATS.get(self.number)
+
+    @property
+    def in_words(self) -> bool:
+        """Whether it is weight-only and integer, with codes in int32 words. The others store them in bytes."""
+        return self.number == INT and not self.activations
+
+    @property
+    def has_input_scale(self) -> bool:
+        return bool(self.activations and self.activations.static)
 
     def group_length(self, inputs: int) -> int:
         return inputs if self.group_size == PER_CHANNEL else min(self.group_size, inputs)
@@ -27,13 +76,33 @@ class Scheme:
     def group_count(self, inputs: int) -> int:
         return -(-inputs // self.group_length(inputs))
 
+    def block_length(self, outputs: int) -> int:
+        return outputs if self.block_outputs == PER_TENSOR else self.block_outputs
+
     def word_count(self, codes: int) -> int:
         return -(-codes * self.bits // 32)
 
     @property
     def middle_code(self) -> int:
-        return 1 << (self.bits - 1)
+        """That of a zero weight, if it is symmetric."""
+        return 0 if self.floats else 1 << (self.bits - 1)
 
     @property
     def top_code(self) -> int:
         return (1 << self.bits) - 1
+
+
+_FP8: dict[str, Any] = {"number": FP8, "bits": 8, "group_size": PER_CHANNEL}
+_NVFP4: dict[str, Any] = {"number": NVFP4, "bits": 4, "group_size": 16}
+PRESETS: dict[str, dict[str, Any]] = {
+    "FP8": _FP8 | {"block_outputs": PER_TENSOR, "activations": Activations(FP8, static=True)},
+    "FP8_DYNAMIC": _FP8 | {"activations": Activations(FP8)},
+    "FP8_BLOCK": _FP8 | {"group_size": BLOCK, "block_outputs": BLOCK, "activations": Activations(FP8, BLOCK)},
+    "NVFP4": _NVFP4 | {"activations": Activations(NVFP4, 16, static=True)},
+    "NVFP4A16": _NVFP4,
+    "W8A8": {"bits": 8, "group_size": PER_CHANNEL, "activations": Activations(INT)},
+}
+
+
+def preset(name: str, format: str, **changes: Any) -> Scheme:
+    return Scheme(format=format, sym=True, **(PRESETS[name] | changes))

@@ -34,7 +34,7 @@ class MemoryPeak(NamedTuple):
 class Footprint:
     def __init__(self, recipe: Recipe, model: Architecture, packed_bytes: int, device: torch.device) -> None:
         self.recipe, self.model, self.packed_bytes, self.device = recipe, model, packed_bytes, device
-        offered = 0 if recipe.method == "rtn" else recipe.calibration.samples * recipe.calibration.length
+        offered = recipe.calibration.samples * recipe.calibration.length if recipe.calibrates else 0
         self.tokens = min(offered, recipe.token_budget(model.widest_input, model.sparsity) or offered)
         self.solver = SolverCost(model, self.tokens, recipe, device)
         self.stream_bytes = 4 * self.tokens * self.solver.streams * model.hidden_features

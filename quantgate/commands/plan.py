@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from quantgate.checkpoint.files import CONFIG, read_json
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
+from quantgate.checkpoint.tensors import DTYPES
 from quantgate.commands.footprint import RUNTIME_BYTES, Footprint
 from quantgate.commands.preflight import check_recipe
 from quantgate.commands.results import Plan
@@ -22,6 +22,7 @@ from quantgate.engines.rules import Load, engine_table
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import with_text_settings
+from quantgate.model.source import source_architecture
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.stores import DeviceStore, DiskStore
@@ -41,7 +42,7 @@ PROBE_SIZE = {"cuda": 8192, "cpu": 1024}
 @ops.fp32_precision("ieee")
 def run_plan(recipe: Recipe) -> Plan:
     location = locate(recipe.model, recipe.revision)
-    source = Architecture(read_json(location.folder / CONFIG))
+    source = source_architecture(location.folder)
     needs = Needs(recipe, location, source, check_recipe(recipe, source, Tokenizer(location.folder)))
     ram, gpu = needs.footprint.peaks()
     seconds = _device_seconds(needs)
@@ -90,7 +91,7 @@ class Needs:
                 stored.add((name.removesuffix(linear.name) + linear.place.module, linear.place.shape, scheme))
         for _, (outputs, inputs), scheme in stored:
             specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()
-            total += sum(math.prod(spec.shape) * (2 if "F16" in spec.dtypes else 4) for spec in specs)
+            total += sum(math.prod(spec.shape) * DTYPES[spec.dtypes[0]].itemsize for spec in specs)
         return total
 
     @property

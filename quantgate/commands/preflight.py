@@ -7,7 +7,6 @@ from quantgate.engines import rules
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import with_text_settings
 from quantgate.model.sharding import require_splittable
-from quantgate.model.stored import require_unquantized
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.publish.push_checks import engine_objection
 from quantgate.quantize.schemes import module_schemes, quantization_config
@@ -19,12 +18,13 @@ from quantgate.validate.server.launch import check_servers
 
 def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> Sizes:
     """Return the sizes to pad the model to before solving, if the recipe allows repairs and needs any."""
-    require_unquantized(architecture)
-    if recipe.method != "rtn" and recipe.calibration.length > architecture.context:
+    if recipe.calibrates and recipe.calibration.length > architecture.context:
         raise BadInput(
             f"calibration.length={recipe.calibration.length} is more than the model takes. "
             f"Nearest: {architecture.context}."
         )
+    if recipe.kv_cache and not architecture.caches_keys_and_values:
+        raise BadInput(f"kv_cache=fp8 is not supported in {architecture.config.model_type}'s kind of attention.")
     gate = recipe.validate
     gate.settle_dtypes(architecture.refused_dtypes)
     tps = gate.tp if gate.enabled else [1]
@@ -65,6 +65,11 @@ def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> Non
     linears = architecture.distinct_linears
     for linear, scheme in ((linear, schemes[name]) for name, linear in architecture.linears() if name in schemes):
         if scheme.group_size > 0 and linear.inputs % scheme.group_size:
+            if not scheme.in_words:
+                raise BadInput(
+                    f"{scheme.name} takes inputs in groups of {scheme.group_size}, and {linear.name} has "
+                    f"{linear.inputs:,}. Nearest: scheme=FP8_DYNAMIC."
+                )
             fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]
             closest = min(fitting, key=lambda size: abs(size - scheme.group_size), default=-1)
             raise BadInput(

@@ -18,6 +18,7 @@ FINGERPRINTED_KEYS = (
     "method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales", "format",
     "modules",
 )  # fmt: skip
+LATER_KEYS = ("scheme", "kv_cache")
 
 
 def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
@@ -27,11 +28,16 @@ def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samp
     calibration = recipe.calibration
     sequences = samples and (samples.identity or samples.sequences)
     data: object = sequences or [calibration.samples, calibration.length, calibration.seed]
+    settings = asdict(recipe)
+    # Keys that came later count only once they are set, so that they do not disown the weights that users have.
+    solver = {key: settings[key] for key in FINGERPRINTED_KEYS} | {
+        key: settings[key] for key in LATER_KEYS if settings[key]
+    }
+    solver["modules"] = {key: entries for key, entries in solver["modules"].items() if entries or key not in LATER_KEYS}
     inputs = {
         "source": location.commit or hash_files(location.folder, present),
-        # Named one by one, so that a key added later does not disown the weights that users have.
-        "solver": {key: value for key, value in asdict(recipe).items() if key in FINGERPRINTED_KEYS},
-        "calibration": None if recipe.method == "rtn" else data,
+        "solver": solver,
+        "calibration": data if recipe.calibrates else None,
     }
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 

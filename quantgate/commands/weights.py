@@ -34,7 +34,8 @@ from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading
 from quantgate.model.architecture import Architecture
 from quantgate.model.encoding import require_known
-from quantgate.model.stored import StoredModel, open_source
+from quantgate.model.source import open_source, source_architecture
+from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.quantize.log import left_undone
 from quantgate.quantize.loop import quantize_model, require_finite_weights
@@ -53,7 +54,7 @@ class WeightMaker:
     def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
         self.recipe, self.progress, self.world = recipe, progress, world
         self.location = locate(recipe.model, recipe.revision)
-        architecture = Architecture(read_json(self.location.folder / CONFIG))
+        architecture = source_architecture(self.location.folder)
         self.tokenizer = Tokenizer(self.location.folder)
         self.padding = check_recipe(recipe, architecture, self.tokenizer)
         other_source = recipe.validate.source not in (None, recipe.model)
@@ -61,7 +62,7 @@ class WeightMaker:
         recipe.validate.source = self.reference.name
         self.provenance = Provenance(recipe, self.location)
         self.samples = None
-        if recipe.method != "rtn" and recipe.calibration.data != SELF:
+        if recipe.calibrates and recipe.calibration.data != SELF:
             self.samples = load_samples(recipe.calibration, self.tokenizer)
             for tokens in self.samples.sequences:
                 require_known(tokens, architecture.vocabulary, "The calibration data")
@@ -148,7 +149,7 @@ class WeightMaker:
         architecture = source.architecture
         if not state.shards:
             require_finite_weights(source, world.device, progress)
-        if samples is None and recipe.method != "rtn":
+        if samples is None and recipe.calibrates:
             state.sequences = (
                 state.sequences
                 or sample_from_model(

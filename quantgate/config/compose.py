@@ -28,7 +28,7 @@ from quantgate.core.errors import BadInput, first_line, nearest
 from quantgate.publish.settings import PushSettings
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
-NAMED_NUMBERS = ("modules.bits", "modules.group_size")
+NAMED_NUMBERS = ("modules.bits", "modules.group_size", "modules.scheme")
 PATH_LISTS = ("calibration.data_files",)
 Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly)
 

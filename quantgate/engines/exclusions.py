@@ -4,15 +4,19 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
-from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.formats import CODECS, WRITERS, method_of
+from quantgate.checkpoint.formats.auto_round import is_in_quantized_block
 from quantgate.checkpoint.formats.codec import matches
 from quantgate.checkpoint.formats.compressed import is_targeted
+from quantgate.checkpoint.formats.fp8 import ignored_layers
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.errors import one_line
 from quantgate.model.architecture import Architecture
 from quantgate.model.layout import LinearShape
+from quantgate.model.skeleton import is_within
 
 CURE = "name it in quantization_config as the engine does, or use format=compressed-tensors"
 
@@ -40,6 +44,12 @@ class _Module(NamedTuple):
     linear: LinearShape | None = None
 
 
+def method_of_load(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str:
+    """A model that is yet to be quantized has no config to name it."""
+    config = architecture.stored_config.get("quantization_config")
+    return method_of(config) if config else next((scheme.format for scheme in schemes.values()), "")
+
+
 def misreading(
     architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
 ) -> Misreading | None:
@@ -47,12 +57,13 @@ def misreading(
     config = architecture.stored_config.get("quantization_config") or {}
     if not (schemes and config):
         return None
-    method = next(iter(schemes.values())).format
+    method = method_of(config)
     if found := _unread_config(config, method, engine):
         return found
     if engine not in architecture.known_engines:
         return None
     reader = {"transformers": _as_transformers_reads, "vllm": _as_vllm_reads, "sglang": _as_sglang_reads}[engine]
+    reader = reader if method in WRITERS else partial(_as_other_formats_are_read, engine)
     config = _with_served_names(architecture, config) if engine == "vllm" and architecture.wrapper else config
     found_in_blocks = (
         reader(architecture, config, method, module) for module in _modules(architecture, schemes, tower_linears)
@@ -87,19 +98,25 @@ def _at_the_ends(
     architecture: Architecture, config: Mapping[str, Any], schemes: Mapping[str, Scheme], engine: str
 ) -> Misreading | None:
     """The head and the embedding. To a server, neither is a Linear."""
-    method, head = next(iter(schemes.values())).format, _Module(architecture.head, architecture.head in schemes)
+    method, head = method_of(config), _Module(architecture.head, architecture.head in schemes)
     spell = architecture.path_of if engine == "transformers" else architecture.served_name
     if head.is_packed and architecture.tied:
         reason = "the config ties the head to the embedding, so it never loads the packed head"
         return Misreading(head.name, reason, "set tie_word_embeddings to false")
+    if method not in WRITERS:
+        return _unless_agreed(head, spell(head.name), head.is_packed and method != "fp8")
     if method != "compressed-tensors":
         listed = CODECS[method].scheme_of(config, "lm_head", head.is_packed) and engine != "transformers"
         names = str(config.get("modules_in_block_to_quantize") or "lm_head")
         return _unless_agreed(head, spell(head.name), bool(listed) and (engine != "vllm" or "lm_head" in names))
+    if engine == "transformers" and architecture.embedding in schemes:
+        reason = "it reads the embedding's `weight` while it loads, which a packed one lacks"
+        return Misreading(architecture.embedding, reason, "leave the embedding unquantized")
     head_class = "Linear" if engine == "transformers" else None
     found = _unless_agreed(head, spell(head.name), is_targeted(config, spell(head.name), head_class))
     is_embedding_targeted = engine != "sglang" and is_targeted(config, spell(architecture.embedding), "Embedding")
-    return found or _unless_agreed(_Module(architecture.embedding, False), "the embedding", is_embedding_targeted)
+    embedding = _Module(architecture.embedding, architecture.embedding in schemes)
+    return found or _unless_agreed(embedding, "the embedding", is_embedding_targeted)
 
 
 def _modules(
@@ -200,6 +217,25 @@ def _as_sglang_reads(
     if method == "gptq":
         return Misreading(module.name, "it gives all experts the GPTQ config's main scheme", "use compressed-tensors")
     return Misreading(module.name, f"it looks for this module's scheme under {fused}, where the config has another")
+
+
+def _as_other_formats_are_read(
+    engine: str, architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
+) -> Misreading | None:
+    """In those that quantgate only reads, it knows how vLLM reads the lists, for the linears of the blocks."""
+    linear, served = module.linear, architecture.served_name(module.name)
+    if engine != "vllm" or not linear or linear.is_router:
+        return None
+    fused = architecture.served_name(module.prefix + linear.fused) if linear.fused else served
+    if method == "fp8":
+        names = (
+            fused if linear.expert is not None and is_within(name, fused) else name for name in ignored_layers(config)
+        )
+        expects_packed = {served, fused}.isdisjoint(names)
+    else:
+        expects_packed = bool(CODECS[method].scheme_of(config, served, True))
+        expects_packed &= method != "auto-round" or is_in_quantized_block(config, served)
+    return _unless_agreed(module, served, expects_packed)
 
 
 def _unread_exception(module: _Module, where: str) -> Misreading:

@@ -1,20 +1,20 @@
 """Will it load? What each serving engine refuses or misreads, as rules read from its source."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
-from quantgate.engines.exclusions import misreading
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.engines.exclusions import method_of_load, misreading
+from quantgate.engines.float_rules import FLOAT_RULES
+from quantgate.engines.integer_rules import INTEGER_RULES
+from quantgate.engines.shard import SERVERS, Rule, Shard
 from quantgate.engines.versions import ENGINE_TITLES, ENGINE_VERSIONS
 from quantgate.model.architecture import Architecture
 from quantgate.model.layout import LinearShape
 from quantgate.model.sharding import Rank, slice_of
-
-KERNEL_GROUP_SIZES = (PER_CHANNEL, 32, 64, 128)
-SERVERS = ("vllm", "sglang")
 
 
 class Load(NamedTuple):
@@ -27,159 +27,13 @@ class Load(NamedTuple):
     hardware: str = "any"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shard:
-    """One quantized linear, as one rank holds it."""
-
-    scheme: Scheme
-    inputs: int
-    outputs: int
-    # With those that an engine joins it with.
-    fused_outputs: int
-    routed: bool = False
-    # Whether the source keeps it in a stack of experts, and whether servers are known to find it outside that.
-    unstacked: bool = False
-    found_unstacked: bool = False
-    is_conv1d: bool = False
-    # Whether transformers' code for the model touches the `weight` of a linear in its block while it loads.
-    needs_weight: bool = False
-
-    def stored_as(self, *formats: str) -> bool:
-        return self.scheme.format in formats
-
-    @property
-    def grouped(self) -> bool:
-        return self.scheme.group_size != PER_CHANNEL
-
-
-@dataclass(frozen=True)
-class Rule:
-    engines: tuple[str, ...]
-    applies: Callable[[Shard], bool]
-    reason: str  # Formatted with the fields of the shard and its scheme.
-    cure: str
-    # False where the behaviour is inferred rather than read or run. Such a rule only warns.
-    verified: bool = True
-    # Whether padding can satisfy it.
-    about_shape: bool = False
-    # If it holds only where validate.hardware names one of these.
-    hardware: tuple[str, ...] = ()
-
-
-def _straddles(shard: Shard) -> bool:
-    return shard.grouped and shard.inputs % shard.scheme.group_size != 0
-
-
-def _halves_groups(shard: Shard) -> bool:
-    """For GPTQ and AWQ experts, vLLM halves the group down to 32 and repeats the scales."""
-    return shard.routed and not shard.stored_as("compressed-tensors") and shard.inputs % 32 == 0
-
-
-def _has_marlin_tile(shard: Shard) -> bool:
-    return shard.inputs % 128 == 0 or (shard.inputs % 64 == 0 and -(-shard.fused_outputs // 64) % 2 == 0)
-
-
-_STRADDLING = (
-    "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or reads the wrong scales",
-    "use a group_size that divides {inputs:,}, or another validate.tp",
-)
-RULES = (
+COMMON_RULES = (
     Rule(
         ("vllm",),
         lambda s: True,
         "its kernels need a card of capability 7.5",
         "name other validate.hardware",
         hardware=("sm70",),
-    ),
-    Rule(
-        ("sglang",),
-        lambda s: not s.stored_as("awq"),
-        "its kernels for this format need a card of capability 8.0",
-        "name other validate.hardware",
-        hardware=("sm70", "sm75"),
-    ),
-    Rule(
-        SERVERS,
-        lambda s: s.stored_as("gptq") and not s.scheme.sym,
-        "it refuses asymmetric weights in the GPTQ format",
-        "use format=compressed-tensors or sym=true",
-    ),
-    Rule(SERVERS, lambda s: s.stored_as("gptq") and s.scheme.bits < 4, "it refuses {bits}-bit GPTQ", "use bits=4"),
-    Rule(
-        SERVERS,
-        lambda s: s.stored_as("gptq") and s.scheme.group_size not in KERNEL_GROUP_SIZES,
-        "it refuses GPTQ groups of {group_size}",
-        "use a group_size of 32, 64, 128 or -1",
-    ),
-    Rule(
-        SERVERS,
-        lambda s: not s.stored_as("gptq") and s.scheme.group_size not in KERNEL_GROUP_SIZES,
-        "its fast kernels take no groups of {group_size}",
-        "use a group_size of 32, 64, 128 or -1",
-        verified=False,
-    ),
-    Rule(
-        ("vllm",),
-        lambda s: s.scheme.act_order and s.grouped,
-        "it refuses groups in activation order (desc_act with a g_idx)",
-        "use static_groups=true",
-    ),
-    Rule(
-        ("transformers",),
-        lambda s: s.stored_as("compressed-tensors") and s.scheme.act_order,
-        "compressed-tensors 0.21 refuses actorder: group",
-        "use static_groups=true",
-    ),
-    Rule(
-        ("sglang",),
-        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits < 4,
-        "it refuses {bits}-bit compressed-tensors",
-        "use bits=4",
-    ),
-    Rule(
-        ("vllm",),
-        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits < 4,
-        "{bits}-bit compressed-tensors needs the Humming kernel",
-        "use bits=4",
-        verified=False,
-    ),
-    Rule(
-        SERVERS,
-        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits == 8 and not s.scheme.sym,
-        "few of its kernels take asymmetric 8-bit weights",
-        "use sym=true",
-        verified=False,
-    ),
-    Rule(("vllm",), lambda s: _straddles(s) and not _halves_groups(s), *_STRADDLING, about_shape=True),
-    Rule(("sglang",), _straddles, *_STRADDLING, about_shape=True),
-    Rule(
-        SERVERS,
-        lambda s: (not s.stored_as("compressed-tensors") or not s.scheme.sym) and s.outputs * s.scheme.bits % 32 != 0,
-        "a rank's {outputs:,} outputs do not fill whole 32-bit words",
-        "use format=compressed-tensors with sym=true, or another validate.tp",
-        about_shape=True,
-    ),
-    Rule(
-        ("sglang",),
-        lambda s: s.stored_as("gptq") and not s.routed and (s.inputs % 128 != 0 or s.outputs % 64 != 0),
-        "its GPTQ kernel needs multiples of 128 inputs and 64 outputs, and a rank has {inputs:,} and {outputs:,}",
-        "choose another validate.tp",
-        about_shape=True,
-    ),
-    Rule(
-        ("sglang",),
-        lambda s: s.stored_as("compressed-tensors") and not s.routed and not _has_marlin_tile(s),
-        "its compressed-tensors kernel needs a multiple of 128 inputs, or of 64 inputs and 128 outputs, and a rank has "
-        "{inputs:,} and {fused_outputs:,}",
-        "choose another validate.tp",
-        about_shape=True,
-    ),
-    Rule(
-        ("sglang",),
-        lambda s: s.routed and not s.scheme.sym and s.stored_as("compressed-tensors"),
-        "on ROCm, its kernels for compressed-tensors experts take only symmetric weights",
-        "use sym=true or format=awq",
-        hardware=("rocm",),
     ),
     Rule(
         SERVERS,
@@ -196,14 +50,14 @@ RULES = (
     ),
     Rule(
         ("transformers",),
-        lambda s: s.routed and not s.stored_as("compressed-tensors"),
+        lambda s: s.routed and s.stored_as("gptq", "awq"),
         "it holds experts in one tensor, which GPTQ and AWQ layers may not replace",
         "use format=compressed-tensors",
         verified=False,
     ),
     Rule(
         ("transformers",),
-        lambda s: s.needs_weight and s.stored_as("compressed-tensors"),
+        lambda s: s.needs_weight and s.stored_as("compressed-tensors") and (s.scheme.in_words or s.scheme.bits == 4),
         "its code for this model reads a linear's `weight` while it loads, which a packed one lacks",
         "try format=gptq",
     ),
@@ -261,6 +115,7 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
     """Each with the first module that it is a shard of. A block's first expert stands for all."""
     firsts: dict[Shard, str] = {}
     needs_weight: dict[frozenset[str], bool] = {}
+    method = method_of_load(architecture, schemes)
     for index, (prefix, layout) in enumerate(architecture.blocks()):
         stacks = {experts.path: experts for experts in layout.experts}
         linears = [
@@ -278,9 +133,13 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
             unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.parts_when_compressed))
             shard = Shard(
                 scheme=schemes[name],
+                method=method,
                 inputs=sizes[linear.name][0],
                 outputs=sizes[linear.name][1],
                 fused_outputs=joined[linear.fused or linear.name],
+                inputs_adjoin=sizes[linear.name][0] < linear.inputs,
+                outputs_adjoin=sizes[linear.name][1] < linear.outputs
+                or name != architecture.fused_with.get(name, [name])[-1],
                 routed=bool(stack),
                 unstacked=unstacked,
                 found_unstacked=bool(architecture.family and architecture.family.engines_find_unstacked_experts),
@@ -291,8 +150,16 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
     if scheme := schemes.get(head := architecture.head):
         # Servers pad the vocabulary to a multiple of 64, and then split it.
         inputs, outputs = architecture.outer_linears[head][1].shape[1], -(-architecture.vocabulary // 64) * 64 // tp
-        firsts.setdefault(Shard(scheme=scheme, inputs=inputs, outputs=outputs, fused_outputs=outputs), head)
+        firsts.setdefault(
+            Shard(scheme=scheme, method=method, inputs=inputs, outputs=outputs, fused_outputs=outputs), head
+        )
     return firsts
+
+
+def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
+    yield from ((rule, shards) for rule in COMMON_RULES)
+    for rules, in_words in ((INTEGER_RULES, True), (FLOAT_RULES, False)):
+        yield from ((rule, [shard for shard in shards if shard.scheme.in_words == in_words]) for rule in rules)
 
 
 def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
@@ -305,10 +172,14 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         )
         return
     firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
-    for rule in (rule for rule in RULES if engine in rule.engines and hardware in (rule.hardware or [hardware])):
-        if shard := next(filter(rule.applies, firsts), None):
+    for rule, shards in _rules_for(list(firsts)):
+        is_in_force = engine in rule.engines and hardware in (rule.hardware or [hardware])
+        if is_in_force and (shard := next(filter(rule.applies, shards), None)):
             # How an engine splits a type that we have no rules for is a guess.
-            fields, verified = vars(shard) | vars(shard.scheme), rule.verified and (is_known or not rule.about_shape)
+            fields, verified = (
+                vars(shard) | shard.scheme.to_json(),
+                rule.verified and (is_known or not rule.about_shape),
+            )
             yield Objection(
                 engine=engine,
                 tp=tp,

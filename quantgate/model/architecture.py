@@ -104,6 +104,20 @@ class Architecture:
             f"{prefix}.{name}": heads for prefix, layout in self.blocks() for name, heads in layout.attentions.values()
         }
 
+    @property
+    def caches_keys_and_values(self) -> bool:
+        """Whether engines cache what `attend` is given. For DeepSeek's attention they cache a latent in its place."""
+        return bool(self.attentions) and not getattr(self.text_config, "kv_lora_rank", None)
+
+    @cached_property
+    def fused_with(self) -> dict[str, list[str]]:
+        """For each linear that engines join with others, all of those that read its input."""
+        members: dict[tuple[str, str], list[str]] = {}
+        for name, linear in (item for item in self.linears() if item[1].fused):
+            prefix = name.removesuffix(linear.name)
+            members.setdefault((f"{prefix}{linear.fused}", linear.group), []).append(name)
+        return {name: names for names in members.values() for name in names}
+
     @cached_property
     def outer_linears(self) -> dict[str, tuple[str, Place]]:
         """The head and any others outside the blocks. By name, each one's path and place."""

@@ -81,6 +81,16 @@ class Span:
 
 # Gets the attention module, and its queries and keys as [batch, heads, tokens, head_dim].
 OnRotated = Callable[[nn.Module, Tensor, Tensor], None]
+# Gets keys and values, in that shape too, and gives what a KV cache would hold of them.
+OnCached = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def intercept_cache(attention: nn.Module, on_cached: OnCached) -> None:
+    vars(attention)["on_cached"] = on_cached
+
+
+def cache_interceptor(attention: nn.Module) -> OnCached | None:
+    return vars(attention).get("on_cached")
 
 
 @dataclass
@@ -188,6 +198,8 @@ def attend(
     if query.is_cpu:
         # Faster than the CPU's 16-bit kernels, and the fp32 sums that a GPU's kernels make.
         query, key, value = query.float(), key.float(), value.float()
+    if on_cached := cache_interceptor(module):
+        key, value = (part.to(query.dtype) for part in on_cached(key, value))
     if value_size != (size := query.shape[3]):
         # The fused kernels take one size of head.
         query, key, value = (pad(part, (0, max(size, value_size) - part.shape[3])) for part in (query, key, value))

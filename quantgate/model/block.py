@@ -54,8 +54,14 @@ class Block:
 
 
 def load_block(
-    model: StoredModel, index: int, rank: Rank, device: torch.device, make: MakeLinear, load: LoadTensor
+    model: StoredModel,
+    index: int,
+    rank: Rank,
+    device: torch.device,
+    make_named: Callable[..., Linear],
+    load: LoadTensor,
 ) -> Block:
+    """`make_named` is a `MakeLinear` that takes the module's name first."""
     architecture = model.architecture
     prefix, layout, template = (
         architecture.block_name(index),
@@ -66,6 +72,7 @@ def load_block(
     by_path: dict[str, list[Linear]] = {}
     for name, shape in layout.linears.items():
         weight, bias = model.weight(f"{prefix}.{name}", device), model.bias(f"{prefix}.{name}")
+        make = partial(make_named, f"{prefix}.{name}")
         linears[name] = (
             _shard(weight, bias, shape, rank, make) if rank.count > 1 and shape.split else make(weight, bias)
         )

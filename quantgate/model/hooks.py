@@ -68,6 +68,9 @@ class Hooks:
 
     def attach(self, block: Block) -> None:
         tap_block(block, block.layout.taps, self.report)
+        self.follow_routing(block)
+
+    def follow_routing(self, block: Block) -> None:
         for name, experts in block.experts.items():
             self._follow_routing(f"{block.prefix}.{name}", experts)
 

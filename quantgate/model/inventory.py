@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from quantgate.checkpoint.formats import PACKED_SUFFIXES
+from quantgate.checkpoint.formats import CACHE_SUFFIXES, PACKED_SUFFIXES
 from quantgate.checkpoint.tensors import TensorFiles
 from quantgate.model.architecture import Architecture
 from quantgate.model.skeleton import is_within, join, leaf_of, parent_of, stored_tensors_of
@@ -29,18 +29,22 @@ class Inventory:
         self.untouched: dict[str, Untouched] = {}
         names, known = architecture.names, _known_tensors(architecture)
         for name in list(tensors.headers):
-            # A packed module's tensors are named as its weight would be.
-            is_packed = leaf_of(name) in PACKED_SUFFIXES and name not in known
-            weight = f"{parent_of(name)}.weight" if is_packed else name
+            # A packed module's tensors are named as its weight would be, and an attention's as its output's.
+            is_packed = leaf_of(name) in (*PACKED_SUFFIXES, *CACHE_SUFFIXES) and name not in known
+            is_attentions = leaf_of(name) in CACHE_SUFFIXES and not parent_of(name).endswith("_proj")
+            ending = ".o_proj.weight" if is_attentions else ".weight"
+            weight = parent_of(name) + ending if is_packed else name
             if weight in known:
                 continue
             path = names.loaded(weight)
             if (saved := names.saved(path)) in known:
-                respelled = f"{parent_of(saved)}.{leaf_of(name)}" if is_packed else saved
+                respelled = f"{saved.removesuffix(ending)}.{leaf_of(name)}" if is_packed else saved
                 if respelled not in tensors:
                     tensors.rename(name, respelled)
             elif part := self._part(name, path):
-                self.untouched[name] = Untouched(part, f"{parent_of(path)}.{leaf_of(name)}" if is_packed else path)
+                self.untouched[name] = Untouched(
+                    part, f"{path.removesuffix(ending)}.{leaf_of(name)}" if is_packed else path
+                )
 
     def _part(self, name: str, path: str) -> str | None:
         model = self._architecture

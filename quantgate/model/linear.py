@@ -1,5 +1,6 @@
 """Linear layers on dense or packed weights, rounding where serving engines round."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import ops
 from quantgate.kernels.layout import Operand
 
@@ -15,22 +17,32 @@ from quantgate.kernels.layout import Operand
 class Linear(nn.Module):
     """`matrix` is [inputs, outputs], the transpose of torch's `weight`. With `part`, it reads only those inputs."""
 
-    def __init__(self, matrix: Tensor | Operand, bias: Tensor | None, dtype: torch.dtype, tf32: bool = False) -> None:
+    def __init__(
+        self, matrix: Tensor | Operand | PackedWeight, bias: Tensor | None, dtype: torch.dtype, tf32: bool = False
+    ) -> None:
         super().__init__()
         self.matrix, self.bias, self.dtype = matrix, bias, dtype
         self.part: slice | None = None
+        # Set where an engine quantizes the inputs. It then multiplies the codes, and rounds no weight to `dtype`.
+        self.quantize: Callable[[Tensor], Tensor] | None = None
         self._matmul = ops.matmul_tf32 if tf32 else ops.matmul
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, matrix = x.reshape(-1, x.shape[-1]), self.matrix
+        rows = x.reshape(-1, x.shape[-1])
         rows = rows if self.part is None else rows[:, self.part].contiguous()
-        product = ops.dequant_matmul(rows, matrix) if isinstance(matrix, Operand) else self._matmul(rows, matrix)
+        product = self.multiply(self.quantize(rows)).to(x.dtype) if self.quantize else self.multiply(rows)
         return (product if self.bias is None else product + self.bias).reshape(*x.shape[:-1], product.shape[1])
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        matrix = self.matrix
+        if isinstance(matrix, Operand):
+            return ops.dequant_matmul(rows, matrix)
+        return self._matmul(rows, matrix if isinstance(matrix, Tensor) else matrix.dequantize(rows.dtype))
 
     @property
     def weight(self) -> Tensor:
         """Empty. Some models read its dtype or device, and one that reads its values fails the self-check."""
-        device = self.matrix.words.device if isinstance(self.matrix, Operand) else self.matrix.device
+        device = self.matrix.device if isinstance(self.matrix, Tensor) else self.matrix.words.device
         return torch.empty(0, dtype=self.dtype, device=device)
 
     @property

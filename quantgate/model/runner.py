@@ -11,14 +11,16 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.device import release_memory
 from quantgate.core.transfers import upload
 from quantgate.kernels import ops
-from quantgate.model.attention import KvCache, Span
+from quantgate.model.attention import KvCache, Span, intercept_cache
 from quantgate.model.block import Block, load_block, outputs_of
 from quantgate.model.forward import Chunk, Forward
 from quantgate.model.hooks import Hooks
 from quantgate.model.layout import OUTPUT, Site
 from quantgate.model.linear import Linear
+from quantgate.model.quantizers import KV_CACHE
 from quantgate.model.residency import Spill, WeightBudget
 from quantgate.model.sharding import ONLY_RANK, Rank
+from quantgate.model.static_scales import cache_quantizer, input_quantizer
 from quantgate.model.stored import StoredModel
 
 # A head of up to this many weights is kept in fp32 on a CPU, whatever the dtype.
@@ -42,7 +44,8 @@ class Runner:
 
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
     many as fit stay loaded. Only if `editable` are the linears' weights plain tensors. With `tf32`, the blocks'
-    linears run on a GPU's tensor cores.
+    linears run on a GPU's tensor cores. `quantizes` has the numbers of the activations to quantize as the checkpoint
+    says, and `KV_CACHE` for that.
     """
 
     def __init__(
@@ -56,10 +59,11 @@ class Runner:
         hooks: Hooks | None = None,
         editable: bool = False,
         tf32: bool = False,
+        quantizes: frozenset[str] = frozenset(),
     ) -> None:
         self.model, self.architecture = model, model.architecture
         self.dtype, self.device, self.rank, self.hooks = dtype, device, rank, hooks
-        self._editable, self._tf32 = editable, tf32
+        self._editable, self._tf32, self._quantizes = editable, tf32, quantizes
         self._kept: dict[int, Block] = {}
         weights = self.architecture.weight_count + self.architecture.vocabulary * self.architecture.hidden_size
         self.budget = WeightBudget(weights // rank.count, keep_bytes, device)
@@ -81,20 +85,29 @@ class Runner:
             yield
             budget.room += needed
 
-    def _linear(self, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
+    def _linear(self, name: str, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
         widen |= self.budget.widens_all or (self.budget.on_reference_kernels and self.dtype == torch.float32)
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
-        if isinstance(weight, PackedWeight):
-            if not (widen or self._tf32):
-                return Linear(weight.operand(), bias, self.dtype)
-            weight = weight.dequantize(self.dtype)
-        weight = weight.to(self.dtype).to(torch.float32 if widen else self.dtype)
-        return Linear(ops.arrange(weight) if widen and not self._editable else weight, bias, self.dtype, self._tf32)
+        quantizer = input_quantizer(self.model, name) if self._quantizes else None
+        quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
+        if isinstance(weight, PackedWeight) and not (widen or self._tf32):
+            linear = Linear(weight if weight.floats else weight.operand(), bias, self.dtype)
+        else:
+            dtype = torch.float32 if quantizer else self.dtype
+            weight = weight.dequantize(dtype) if isinstance(weight, PackedWeight) else weight.to(dtype)
+            weight = weight.float() if widen else weight
+            linear = Linear(
+                ops.arrange(weight) if widen and not self._editable else weight, bias, self.dtype, self._tf32
+            )
+        linear.quantize = quantizer
+        return linear
 
     def block(self, index: int) -> Block:
         if index in self._kept:
             return self._kept[index]
         block = load_block(self.model, index, self.rank, self.device, self._linear, self._load)
+        if KV_CACHE in self._quantizes and self.model.kv_cache:
+            self._quantize_cache(block)
         if self.hooks:
             self.hooks.attach(block)
         if self.budget.keeps(block.nbytes):
@@ -104,11 +117,17 @@ class Runner:
             release_memory()
         return block
 
+    def _quantize_cache(self, block: Block) -> None:
+        splits_heads = any(linear.by_kv_heads and linear.split for linear in block.layout.linears.values())
+        for path, (name, _) in block.layout.attentions.items():
+            rank = self.rank if splits_heads else ONLY_RANK
+            intercept_cache(block.find(path), cache_quantizer(self.model, f"{block.prefix}.{name}", self.device, rank))
+
     @cached_property
     def shell(self) -> Forward:
         model, analysis = self.model, self.architecture.analysis
         linears = {
-            path: self._linear(model.weight(name, self.device), model.bias(name))
+            path: self._linear(name, model.weight(name, self.device), model.bias(name))
             for name, (path, _) in self.architecture.outer_linears.items()
             if name != self.architecture.head
         }
@@ -164,7 +183,7 @@ class Runner:
             yield
 
     @cached_property
-    def _head(self) -> Linear:
+    def head(self) -> Linear:
         """A rank's share of the vocabulary."""
         weight, bias = self.model.weight(self.architecture.head, self.device), self.model.bias(self.architecture.head)
         if self.rank.count > 1:
@@ -176,7 +195,7 @@ class Runner:
             # The product widens it piece by piece, which is exact and takes half the memory.
             head = Linear(weight, None if bias is None else upload(bias, self.device), self.dtype)
         else:
-            head = self._linear(weight, bias, widen)
+            head = self._linear(self.architecture.head, weight, bias, widen)
         self.budget.charge(head.nbytes)
         return head
 
@@ -185,7 +204,7 @@ class Runner:
         return -(-self.architecture.skeleton.vocabulary // self.rank.count)
 
     def head_output(self, final: Tensor) -> Tensor:
-        raw = self._head(upload(final, self.device).to(self.dtype))
+        raw = self.head(upload(final, self.device).to(self.dtype))
         if self.rank.count == 1:
             return raw
         even = nn.functional.pad(raw, (0, self._head_share - raw.shape[1]))

@@ -2,17 +2,19 @@
 
 from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.files import CONFIG, read_json
-from quantgate.checkpoint.formats import CODECS
-from quantgate.checkpoint.formats.codec import FLOATS, Codec, TensorSpec
+from quantgate.checkpoint.files import read_config
+from quantgate.checkpoint.formats import CODECS, method_of
+from quantgate.checkpoint.formats.byte_codes import CODE_DTYPES, SCALAR
+from quantgate.checkpoint.formats.codec import FLOATS, Codec, TensorSpec, unsupported
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.scheme import KV_PER_HEAD, Scheme
 from quantgate.checkpoint.tensors import DTYPES, TensorFiles, module_of
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.core.transfers import CPU, upload
@@ -32,7 +34,7 @@ class StoredModel:
         self, folder: Path, architecture: Architecture | None = None, tensors: TensorFiles | None = None
     ) -> None:
         self.folder = folder
-        self.architecture = architecture or Architecture(read_json(folder / CONFIG))
+        self.architecture = architecture or Architecture(read_config(folder))
         self.tensors = tensors or TensorFiles(folder)
         self.inventory = Inventory(self.architecture, self.tensors)
         self.quantization = self.architecture.stored_config.get("quantization_config") or {}
@@ -47,18 +49,34 @@ class StoredModel:
 
     @cached_property
     def codec(self) -> Codec:
-        method = self.quantization.get("quant_method")
-        if not isinstance(method, str):
-            raise DamagedCheckpoint("config.json: quantization_config has no quant_method.")
-        if method.lower() not in CODECS:
-            raise BadInput(f"The format {method!r:.40} is not supported. Supported: {', '.join(CODECS)}.")
-        return CODECS[method.lower()]
+        return CODECS[method_of(self.quantization)]
+
+    @cached_property
+    def kv_cache(self) -> str | None:
+        """How an FP8 KV cache is scaled, if the config asks for one."""
+        scaling, model = self.codec.kv_cache(self.quantization) if self.quantization else None, self.architecture
+        if scaling and not model.caches_keys_and_values:
+            raise unsupported(f"An FP8 KV cache in {model.config.model_type:.40}'s kind of attention")
+        return scaling
+
+    def is_packed(self, module: str) -> bool:
+        """By its tensors."""
+        weight = self.tensors.headers.get(f"{module}.weight")
+        if weight and weight.dtype not in DTYPES:
+            raise unsupported(f"A weight in {weight.dtype}")
+        in_bytes = bool(weight and weight.dtype in CODE_DTYPES.values())
+        return in_bytes or any(f"{module}.{codes}" in self.tensors for codes in ("qweight", "weight_packed"))
 
     @cached_property
     def _packed_places(self) -> dict[str, Place]:
         model = self.architecture
         places = {name: linear.place.within(name[: -len(linear.name) - 1]) for name, linear in model.linears()}
-        return places | {name: place for name, (_, place) in model.outer_linears.items()}
+        places |= {name: place for name, (_, place) in model.outer_linears.items()}
+        if self.is_packed(model.embedding):
+            # Stored as a head is.
+            rows, width = model.outer_tensors[f"{model.embedding}.weight"].shape
+            places[model.embedding] = Place.alone(model.embedding, width, rows, has_bias=False)
+        return places
 
     @cached_property
     def _dense_places(self) -> dict[str, Place]:
@@ -75,41 +93,46 @@ class StoredModel:
 
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
-        """The quantized linears."""
+        """The quantized linears, and the embedding if it is packed."""
         if not self.quantization:
             return {}
         for name in self.architecture.raw_linears():
-            if f"{name}.{self.codec.codes_name}" in self.tensors:
+            if self.is_packed(name):
                 raise BadInput(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
-        if f"{self.architecture.embedding}.{self.codec.codes_name}" in self.tensors:
-            raise BadInput(f"{self.architecture.embedding} is quantized, and packed embeddings are not supported.")
+        if self.architecture.tied and self.is_packed(self.architecture.embedding):
+            raise unsupported("A packed embedding that the head is tied to")
         schemes, routers = {}, {name for name, linear in self.architecture.linears() if linear.is_router}
         for name, place in self._packed_places.items():
-            dense = self._dense_places[name]
+            dense = self._dense_places.get(name, place)
+            if dense.expert and dense.weight in self.tensors and self.tensors.headers[dense.weight].dtype not in FLOATS:
+                raise unsupported("A quantized stack of experts")
             # Tools leave routers, stacks of experts and the head alone, whatever their config says of linears.
             is_left = (dense.expert or name in routers) and dense.weight in self.tensors
-            is_left = is_left or (
-                name == self.architecture.head and f"{name}.{self.codec.codes_name}" not in self.tensors
-            )
+            is_left = (is_left or name == self.architecture.head) and not self.is_packed(place.module)
             if not is_left and (scheme := self._scheme_of(place)):
                 schemes[name] = scheme
         return schemes
 
     def _scheme_of(self, place: Place) -> Scheme | None:
         """Tools name a module as the files do, or as transformers or vLLM does. The tensors tell which is meant."""
-        packed = f"{place.module}.{self.codec.codes_name}" in self.tensors
+        packed = self.is_packed(place.module)
+
+        def stated_for(name: str) -> Scheme | None:
+            if place.module == self.architecture.embedding:
+                return self.codec.embedding_scheme(self.quantization, name)
+            return self.codec.scheme_of(self.quantization, name, packed)
 
         def fits(scheme: Scheme | None) -> bool:
             if not (scheme and packed):
                 return not (scheme or packed)
             specs = self.codec.specs(scheme, place.shape[1], place.shape[0])
             headers = {suffix: self.tensors.headers.get(f"{place.module}.{suffix}") for suffix in specs}
-            return all(header is None or header.shape == specs[suffix].shape for suffix, header in headers.items())
+            return all(header is None or specs[suffix].fits(header.shape) for suffix, header in headers.items())
 
-        if fits(stated := self.codec.scheme_of(self.quantization, place.module, packed)):
+        if fits(stated := stated_for(place.module)):
             return stated
         names = self.architecture.spellings(place.module) + ["lm_head"] * (place.module == self.architecture.head)
-        return next(filter(fits, (self.codec.scheme_of(self.quantization, name, packed) for name in names)), stated)
+        return next(filter(fits, map(stated_for, names)), stated)
 
     @cached_property
     def places(self) -> dict[str, Place]:
@@ -126,13 +149,24 @@ class StoredModel:
         }
         for name, place in self.places.items():
             if scheme := self.schemes.get(name):
+                specs.pop(place.weight, None)
                 packed = self.codec.specs(scheme, place.shape[1], place.shape[0])
+                packed |= dict.fromkeys(self.codec.idle_names(scheme), replace(SCALAR, required=False))
                 specs |= {f"{place.module}.{suffix}": spec for suffix, spec in packed.items()}
             else:
                 specs[place.weight] = TensorSpec(place.stored_shape, required=place.weight not in ties)
             if place.bias:
                 specs[place.bias] = TensorSpec(place.shape[:-1], required=place.bias not in ties)
-        return specs
+        return specs | dict(self._cache_specs())
+
+    def _cache_specs(self) -> Iterator[tuple[str, TensorSpec]]:
+        for attention, heads in self.architecture.attentions.items() if self.kv_cache else ():
+            keys, values, others, required = self.codec.cache_names
+            for name in (keys, values, *others):
+                spec = replace(SCALAR, required=required and name not in others)
+                if self.kv_cache == KV_PER_HEAD:
+                    spec = replace(spec, shape=(heads.query if name in others else heads.kv, 1, 1), other_shape=None)
+                yield f"{attention}.{name}", spec
 
     def defects(self) -> Iterator[DamagedCheckpoint]:
         """Where the tensors' headers contradict the config."""
@@ -142,7 +176,7 @@ class StoredModel:
             if header is None:
                 if spec.required:
                     yield DamagedCheckpoint(f"{name} is missing.", module_of(name))
-            elif header.shape != spec.shape:
+            elif not spec.fits(header.shape):
                 message = f"{name} has shape {list(header.shape)}, but the config implies {list(spec.shape)}."
                 yield DamagedCheckpoint(message, module_of(name))
             elif header.dtype not in spec.dtypes:
@@ -156,15 +190,15 @@ class StoredModel:
 
     def _wrong_exclusions(self) -> Iterator[DamagedCheckpoint]:
         for name, place in self._packed_places.items() if self.quantization else ():
-            is_packed, is_dense = (f"{place.module}.{key}" in self.tensors for key in (self.codec.codes_name, "weight"))
-            if is_packed != is_dense and is_packed != (name in self.schemes):
+            is_packed, weight = self.is_packed(place.module), self.tensors.headers.get(f"{place.module}.weight")
+            if is_packed != bool(weight and weight.dtype in FLOATS) and is_packed != (name in self.schemes):
                 stored, listed = ("packed", "exclude") if is_packed else ("unquantized", "do not exclude")
                 message = f"{place.module} is stored {stored}, but the lists in quantization_config {listed} it."
                 yield DamagedCheckpoint(message, place.module)
 
     def _is_empty_bias(self, name: str) -> bool:
         """AutoGPTQ gave every module a bias of zeros, which engines skip."""
-        packed = bool(self.schemes) and f"{module_of(name)}.{self.codec.codes_name}" in self.specs
+        packed = bool(self.schemes) and self.is_packed(module_of(name))
         return name.endswith(".bias") and packed and not self.tensors.load(name).any()
 
     @cached_property
@@ -200,8 +234,17 @@ class StoredModel:
 
     def tensor(self, name: str, part: tuple[int | slice, ...] | slice | Tensor = slice(None)) -> Tensor:
         """As transformers loads it: one that is tied comes from the other."""
+        if name == f"{self.architecture.embedding}.weight" and module_of(name) in self.schemes:
+            assert not isinstance(part, tuple)
+            return self._packed_embedding.outputs(part).dequantize().T
         original = self.architecture.ties.get(name)
         return self.tensors.load(original if original and original in self.tensors else name, part)
+
+    @cached_property
+    def _packed_embedding(self) -> PackedWeight:
+        weight = self.weight(self.architecture.embedding)
+        assert isinstance(weight, PackedWeight)
+        return weight
 
     def weight(self, module: str, device: torch.device = CPU) -> Tensor | PackedWeight:
         """A linear's weight, [inputs, outputs]. It is uploaded as stored, and decoded on the device."""
@@ -228,17 +271,3 @@ class StoredModel:
     def bias(self, module: str) -> Tensor | None:
         place = self.places[module]
         return self.tensor(place.bias, place.bias_part).contiguous() if place.bias else None
-
-
-def open_source(folder: Path) -> StoredModel:
-    """Open a model that must be whole and unquantized."""
-    model = StoredModel(folder)
-    require_unquantized(model.architecture)
-    for defect in model.defects():
-        raise DamagedCheckpoint(f"The source model is damaged: {defect}", defect.module)
-    return model
-
-
-def require_unquantized(architecture: Architecture) -> None:
-    if architecture.stored_config.get("quantization_config"):
-        raise BadInput("The source model is already quantized. Use the unquantized model that it came from.")

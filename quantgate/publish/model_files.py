@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, read_json
+from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE, read_json
 
 # Other tools and our repairs write these beside the weights.
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "quantgate_repairs.json")
@@ -18,7 +18,7 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def model_files(folder: Path, names: list[str]) -> list[str]:
     shards = read_json(folder / INDEX)["weight_map"].values() if INDEX in names else [SINGLE_FILE]
-    known = {CONFIG, INDEX, *shards, *QUANTIZATION_FILES, *_named_code(folder, names)}
+    known = {CONFIG, INDEX, MODELOPT_CONFIG, *shards, *QUANTIZATION_FILES, *_named_code(folder, names)}
 
     def belongs(name: str) -> bool:
         if matches(name, LEGAL_PATTERNS):

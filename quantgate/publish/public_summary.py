@@ -13,6 +13,8 @@ from quantgate.report.summary import tightest_range
 SUMMARY_FILE = "quantgate_summary.json"
 SUMMARY_VERSION = 1
 SOLVER_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales")
+# With a scheme, the other keys of a recipe say nothing of the numbers.
+SCHEME_KEYS = ("method", "effort", "scheme", "damp", "desc_act")
 GATE_KEYS = (
     "dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity", "require_proof",
     "search",
@@ -24,6 +26,7 @@ UNCHECKED = re.compile(
     r"|fp16 on prompts other than the probes( and those searched)?|fp16 sums inside the kernels of experts"
     r"|repair, padding, and splitting heads across ranks|16-bit runs of [\d,]+ experts that no probe chose"
     r"|LongRoPE's (short|long) factors|the insides of vLLM's kernels for an H100"
+    r"|RoPE extension, and FP8 queries|FP8 weights that a server rounds again"
     r"|files on the Hub that were not downloaded|the MTP layers"
     r"|[a-z_.]*(vis(ual|ion)|audio|projector|connector)[a-z_.]*"
 )
@@ -42,13 +45,14 @@ def public_summary(report: Report) -> dict[str, Any]:
     return {
         "version": SUMMARY_VERSION,
         **_only(vars(report), ("verdict", "created", "versions", "device", "kernels", "files")),
-        **_only(report.checkpoint, ("model_type", "schemes")),
+        **_only(report.checkpoint, ("model_type", "schemes", "kv_cache")),
         "source_commit": (report.source or {}).get("commit"),
-        "solver": _only(report.recipe, SOLVER_KEYS),
+        "solver": _only(report.recipe, SCHEME_KEYS if report.recipe.get("scheme") else SOLVER_KEYS),
         "calibration": calibration and _only(calibration, ("samples", "tokens")) | {"self": is_self},
         "gate": _only(report.recipe["validate"], GATE_KEYS),
         "cells": [
-            _only(vars(cell), ("dtype", "tp", "prompts", "passed", "metrics")) | {"served": bool(cell.server)}
+            _only(vars(cell), ("dtype", "tp", "prompts", "weight_only", "passed", "metrics"))
+            | {"served": bool(cell.server)}
             for cell in report.cells
         ],
         "warnings": sorted({finding.check for finding in report.warnings}),

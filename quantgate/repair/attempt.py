@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load, all_objections
+from quantgate.repair.fused_scales import Inexact, equalize_global_scales
 from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.repair.planning import Planner, ProofAim
 from quantgate.repair.rewrites import Rewrite
@@ -56,11 +57,14 @@ class Repairer:
             return None
         assert before.survey
         failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
-        if try_proof and (after := self.towards_proof(before.survey, sizes, failures)):
+        fused = [rewrite for rewrite in rewrites if rewrite.kind == "fused"]
+        if try_proof and (after := self.towards_proof(before.survey, sizes, failures, fused)):
             return after
         return self._attempt(before.survey, rewrites, sizes, failures) if rewrites or sizes else None
 
-    def towards_proof(self, survey: Survey, sizes: Sizes, failures: list[str]) -> Judgement | None:
+    def towards_proof(
+        self, survey: Survey, sizes: Sizes, failures: list[str], more: Sequence[Rewrite] = ()
+    ) -> Judgement | None:
         """The judgement of a copy that is proved, or as near as is safe. None if there is no such copy."""
         model, bounds = survey.profile.model, survey.bounds
         if bounds.proved or bounds.obstacle or not model.architecture.family:
@@ -71,7 +75,7 @@ class Repairer:
         aim = ProofAim(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
         if not (rewrites := Planner(survey.profile, self.gate.min_headroom, aim).plan(self.settings.wanted_headroom)):
             return None
-        after = self._attempt(survey, rewrites, sizes, failures)
+        after = self._attempt(survey, [*rewrites, *more], sizes, failures)
         if faults := [finding for finding in after.report.rejections if finding.check != PROOF]:
             self.drop_copy(faults[0])
             return None
@@ -119,7 +123,7 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
     model = profile.model
     if torch.inf in profile.peaks.values():
         raise NoExactRewrite("the checkpoint is not finite even in fp32")
-    if settings.headroom is not None or any(finding.check != "engine" for finding in rejections):
+    if settings.headroom is not None or any(finding.check not in ("engine", "fused") for finding in rejections):
         if not model.architecture.family:
             raise NoExactRewrite("this model type has no entry that says where factors can move", BF16_ONLY)
         planner = Planner(profile, gate.min_headroom)
@@ -127,6 +131,10 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
         if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
             reason = f"the {sites[0].place} of {sites[0].module} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
+    try:
+        rewrites += equalize_global_scales(model) if any(finding.check == "fused" for finding in rejections) else []
+    except Inexact as error:
+        raise NoExactRewrite(str(error), "Quantize again with one global scale for all that are fused.") from error
     load = Load(model.architecture, model.schemes, model.inventory.tower_linears(), gate.hardware)
     for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
         if objection.decisive and not objection.about_shape:
@@ -147,6 +155,8 @@ def _describe(rewrite: Rewrite, before: RangeProfile, after: RangeProfile | None
         peak = max([profile.peak_of(rewrite.sites), *(float(sums[module].max()) for module in fed)])
         return FP16_MAX / max(peak, 1e-30)
 
+    if not rewrite.sites:
+        return {"kind": rewrite.kind, "description": rewrite.description}
     return {
         "kind": rewrite.kind,
         "description": rewrite.description,
@@ -171,7 +181,7 @@ def repair_warnings(record: dict[str, Any] | None) -> list[Finding]:
         message="The weights are rescaled or padded, so a LoRA adapter made for the old ones no longer means the "
         f"same. {FACTORS_FILE} has the factors.",
     )
-    return [adapters] + [
+    return [adapters] * any(rewrite["kind"] != "fused" for rewrite in record["rewrites"]) + [
         Finding(
             check=REPAIR,
             severity="warn",

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from math import gcd, lcm
+from math import gcd, lcm, log2
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.formats import CODECS
+from quantgate.checkpoint.formats import CODECS, WRITERS, method_of
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
-from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
+from quantgate.checkpoint.scheme import BLOCK, KV_PER_HEAD, PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.engines.rules import Load, objections, source_refusal
+from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import parse_config, with_text_settings
 from quantgate.model.layout import LinearShape
@@ -50,7 +51,7 @@ def padded_sizes(
     shares_tensors = any(linear.place.module != linear.name for linear in linears) or any(
         experts.saved_stacked for layout in architecture.layouts for experts in layout.experts
     )
-    if not architecture.family or shares_tensors or any(scheme.bits == 3 for scheme in schemes.values()):
+    if not architecture.family or shares_tensors or any(scheme.bits not in FIELD_WIDTHS for scheme in schemes.values()):
         return None
     ranks = lcm(*(tp for _, tp in goals))
     widths = {linear.width_key: architecture.size(linear.width_key) for linear in linears if linear.width_key}
@@ -79,11 +80,15 @@ def _head_layouts(architecture: Architecture, schemes: Mapping[str, Scheme], ran
     yield {}
     if not (architecture.family and architecture.family.engines_read_head_dim):
         return
+    config = architecture.stored_config.get("quantization_config")
+    if config and CODECS[method_of(config)].kv_cache(config) == KV_PER_HEAD:
+        return
     heads, kv_heads, size = next(iter(architecture.attentions.values()))
     shared, group = heads // kv_heads, lcm(*(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0))
     # Heads are added inside a GQA group only between whole groups of o_proj's inputs.
     counts = [n for n in range(shared, shared + ranks + 1) if n == shared or gcd(n, shared) * size % group == 0]
-    layouts = product(range(kv_heads, kv_heads + 2 * ranks + 1), counts)
+    has_blocks = any(scheme.block_outputs == BLOCK for scheme in schemes.values())
+    layouts = product(range(kv_heads, kv_heads + max(2, BLOCK * has_blocks // size) * ranks + 1), counts)
     for kv, per_kv_head in sorted(layouts, key=lambda layout: (layout[0] * layout[1], layout[0]))[1:]:
         if kv * per_kv_head % ranks == 0:
             yield {"num_attention_heads": kv * per_kv_head, "num_key_value_heads": kv, "head_dim": size}
@@ -101,9 +106,10 @@ class Padding:
 
     def shape(self, name: str) -> tuple[int, ...]:
         stored = self.model.tensors.headers[name].shape
-        if name in self.specs:
+        if name in self.specs and not self.specs[name].fits(stored):
             return self.specs[name].shape
-        return (self._linears[module_of(name)].outputs,) if name.endswith(".bias") and self.changes(name) else stored
+        is_empty_bias = name not in self.specs and name.endswith(".bias") and self.changes(name)
+        return (self._linears[module_of(name)].outputs,) if is_empty_bias else stored
 
     def changes(self, name: str) -> bool:
         new, old = (linears.get(module_of(name)) for linears in (self._linears, self._old_linears))
@@ -118,7 +124,7 @@ class Padding:
             return tensor.new_tensor([linear.outputs, linear.inputs])
         if tensor.shape == self.shape(name):
             return tensor
-        padded = tensor.new_full(self.shape(name), _filler(scheme, suffix))
+        padded = torch.full(self.shape(name), _filler(scheme, suffix, tensor.dtype), dtype=tensor.dtype)
         axis = next(axis for axis, size in enumerate(tensor.shape) if size != padded.shape[axis])
         old_groups, new_groups = _gqa_groups(self._old_linears[module], linear)
 
@@ -144,15 +150,19 @@ def _gqa_groups(old: LinearShape, new: LinearShape) -> tuple[int, int]:
     return 1, 1
 
 
-def _filler(scheme: Scheme | None, suffix: str) -> Any:
+def _filler(scheme: Scheme | None, suffix: str, dtype: torch.dtype) -> Any:
     """What a stored tensor holds where the weight is zero."""
     if scheme is None or suffix == "bias":
         return 0
+    if not scheme.in_words:
+        # Marlin takes no NVFP4 scale below 2**-6, and MXFP4's are stored as exponents.
+        scale = {torch.float8_e4m3fn: 2.0**-6, torch.uint8: 127 + log2(EMPTY_SCALE)}.get(dtype, EMPTY_SCALE)
+        return scale if "scale" in suffix else 0
     middle = torch.full((32, 32), scheme.middle_code, dtype=torch.uint8)
     nothing = PackedWeight.from_codes(
         middle, torch.full((1, 32), EMPTY_SCALE), middle[:1], torch.zeros(32), scheme.bits
     )
-    return CODECS[scheme.format].encode(nothing, scheme, torch.float32)[suffix].flatten()[0].item()
+    return WRITERS[scheme.format].encode(nothing, scheme, torch.float32)[suffix].flatten()[0].item()
 
 
 class _PaddedFiles(TensorFiles):

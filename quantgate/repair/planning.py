@@ -30,8 +30,8 @@ from quantgate.model.rescaling import (
     stream_roles,
 )
 from quantgate.model.runner import Runner
-from quantgate.model.skeleton import is_within
-from quantgate.repair.rewrites import Rewrite, Scaling, underflow_error
+from quantgate.model.skeleton import is_within, parent_of
+from quantgate.repair.rewrites import Change, Rewrite, Scaling, cache_scale_changes, underflow_error
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.limits import FP16_MAX
 
@@ -206,8 +206,18 @@ class Planner:
             kind="scores",
             description=f"a factor of {1 / float(factor):.0f} moves from {hot} to {cool}",
             scalings=[Scaling(hot, "outputs", factor), Scaling(cool, "outputs", 1 / factor)],
+            changes=self._score_scales(f"{prefix}.{attention}", factor if hot == modules[1] else 1 / factor),
             sites=sites[0] + sites[1],
         )
+
+    def _score_scales(self, attention: str, key_factor: Tensor) -> list[Change]:
+        if not self.model.kv_cache:
+            return []
+        keys, _, queries, _ = self.model.codec.cache_names
+        return [
+            *cache_scale_changes(self.model, attention, [keys], key_factor),
+            *cache_scale_changes(self.model, attention, queries, 1 / key_factor),
+        ]
 
     def _move(
         self,
@@ -222,13 +232,18 @@ class Planner:
         if (factors == 1).all():
             return None
         origin = torch.arange(len(factors)) if origin is None else origin
-        ties, before = [origin, *torch.stack([origin, *self._groupings(consumers)]).unique(dim=0)], None
+        # Values are cached under one scale, which must follow them.
+        is_cached = kind == "inner" and self.model.kv_cache and parent_of(producer) in self.architecture.attentions
+        scheme, channels = self.model.schemes.get(producer), int(origin.max()) + 1
+        blocks = origin // (channels if is_cached else scheme.block_length(channels) if scheme else 1)
+        ties, before = [origin, *torch.stack([blocks, *self._groupings(consumers)]).unique(dim=0)], None
         # Inputs of one group share a scale, and inputs from one output share that. Either can spread a factor.
         while before is None or not torch.equal(before, factors):
             before = factors
             for tie in ties:
                 factors = _least_of_each(factors, tie)[tie]
         produced = _least_of_each(factors, origin)
+        cached = [self.model.codec.cache_names.values] if is_cached else []
         return Rewrite(
             kind=kind,
             description=f"a factor of up to {1 / float(factors.min()):.0f} moves from {int((produced < 1).sum()):,} "
@@ -237,6 +252,7 @@ class Planner:
                 Scaling(producer, "outputs", produced),
                 *(Scaling(name, "inputs", 1 / factors) for name in consumers),
             ],
+            changes=cache_scale_changes(self.model, parent_of(producer), cached, produced.min()),
             sites=sites,
         )
 
@@ -244,7 +260,9 @@ class Planner:
         for module in (module for module in modules if module in self.model.schemes):
             weight = self.model.weight(module)
             assert isinstance(weight, PackedWeight)
-            yield weight.groups.long()
+            # A static scale of the inputs, or a global one, is shared by them all.
+            is_whole = weight.global_scale is not None or self.model.schemes[module].has_input_scale
+            yield weight.groups.long() * (not is_whole)
 
 
 def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:

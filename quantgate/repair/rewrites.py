@@ -1,13 +1,16 @@
 """A rewrite is a set of factors on modules that cancel. This file maps them to stored tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import PER_TENSOR
+from quantgate.kernels.minifloats import E4M3
 from quantgate.model.layout import Site
 from quantgate.model.rescaling import norm_offset
 from quantgate.model.stored import StoredModel
@@ -31,19 +34,6 @@ class Scaling(NamedTuple):
         return {"module": self.module, "side": self.side, "log2_by_channel": by_channel}
 
 
-@dataclass(kw_only=True)
-class Rewrite:
-    kind: str
-    description: str
-    scalings: list[Scaling] = field(default_factory=list)
-    config: dict[str, Any] = field(default_factory=dict)
-    # The sites whose headroom it is for, and the smallest size that it gives a whole activation.
-    sites: list[Site] = field(default_factory=list)
-    quietest: float = 1.0
-    # Whether it gives less headroom than was wanted, to keep values out of fp16's subnormals.
-    settled: bool = False
-
-
 class Change(NamedTuple):
     """Factors that broadcast over a part of one stored tensor."""
 
@@ -53,6 +43,21 @@ class Change(NamedTuple):
     part: tuple[int | slice, ...] | None = None
     # What is multiplied is the stored value plus this.
     offset: float = 0
+
+
+@dataclass(kw_only=True)
+class Rewrite:
+    kind: str
+    description: str
+    scalings: list[Scaling] = field(default_factory=list)
+    # Of tensors that are no module's weight: those that follow an activation's size, or cancel within a module.
+    changes: list[Change] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    # The sites whose headroom it is for, and the smallest size that it gives a whole activation.
+    sites: list[Site] = field(default_factory=list)
+    quietest: float = 1.0
+    # Whether it gives less headroom than was wanted, to keep values out of fp16's subnormals.
+    settled: bool = False
 
 
 def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
@@ -70,15 +75,48 @@ def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
         by_row = (side == "outputs") != place.transposed and not whole
         yield Change(place.weight, factors[:, None] if by_row else factors, place.part if shared else None)
         return
-    if side == "inputs" and not whole:
+    yield from _scale_changes(model, scaling)
+
+
+def _scale_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
+    """The planner gives one factor to all inputs or outputs that share a scale."""
+    module, side, factors = scaling
+    scheme, place = model.schemes[module], model.places[module]
+    names, is_even, shared = model.codec.names(scheme), bool(factors.min() == factors.max()), place.module != module
+    # Of joined linears, the first stands for all in what they have only once.
+    is_first = not place.outputs.start
+    if side == "inputs" and names.input_scale and is_first:
+        yield Change(f"{place.module}.{names.input_scale}", factors.max() ** (1 if names.globals_divide else -1))
+    # Fused linears must keep sharing their global scale, and only their inputs are scaled together.
+    if names.global_scale and is_even and (side == "inputs" or module not in model.architecture.fused_with):
+        if is_first:
+            yield Change(f"{place.module}.{names.global_scale}", factors.max() ** (-1 if names.globals_divide else 1))
+        return
+    name, length = f"{place.module}.{names.scales}", scheme.block_length(place.shape[0])
+    if scheme.block_outputs == PER_TENSOR:
+        yield from [Change(name, factors.max())] if is_first or side == "outputs" else []
+        return
+    rows = slice(place.outputs.start // length, -(-place.outputs.stop // length))
+    part = (*(() if names.scales_by_output else (slice(None),)), rows) if shared else None
+    if is_even:
+        yield Change(name, factors.max(), part)
+        return
+    if side == "inputs":
         weight = model.weight(module)
         assert isinstance(weight, PackedWeight)
-        # The planner gives all inputs of a group one factor.
-        factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)
-    by_output = model.codec.scales_by_output
-    part = (*(() if by_output else (slice(None),)), place.outputs) if shared else None
-    by_row = (side == "outputs") == by_output and not whole
-    yield Change(f"{place.module}.{model.codec.scales_name}", factors[:, None] if by_row else factors, part)
+        factors = torch.ones(len(weight.scales)).index_put_((weight.groups.long(),), factors)[None]
+    else:
+        factors = factors[::length, None]
+    yield Change(name, factors.reshape(model.codec.scale_shape(scheme, *factors.shape)), part)
+
+
+def cache_scale_changes(model: StoredModel, attention: str, suffixes: Iterable[str], factor: Tensor) -> list[Change]:
+    names = (f"{attention}.{suffix}" for suffix in suffixes)
+    return [Change(name, factor) for name in names if name in model.tensors]
+
+
+def all_changes(model: StoredModel, rewrite: Rewrite) -> list[Change]:
+    return [*rewrite.changes, *(change for scaling in rewrite.scalings for change in tensor_changes(model, scaling))]
 
 
 def changed(tensor: Tensor, changes: list[Change]) -> Tensor:
@@ -97,6 +135,11 @@ def changed(tensor: Tensor, changes: list[Change]) -> Tensor:
 
 def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
     """Exact, unless the result leaves the dtype's normal range."""
+    if tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
+        exponents = tensor.view(torch.uint8) + factors.log2().round()
+        return exponents.clamp(0, 254).to(torch.uint8).view(tensor.dtype)
+    if tensor.dtype == torch.float8_e4m3fn:
+        return E4M3.round(tensor.float() * factors).to(tensor.dtype)
     narrow = factors.to(tensor.dtype)
     # fp16 cannot hold every power of two that it can be multiplied by.
     return tensor * narrow if torch.equal(narrow.float(), factors) else (tensor.float() * factors).to(tensor.dtype)
@@ -106,11 +149,11 @@ def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
     """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
     # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
     errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
-    for name, factors, part, offset in (
-        change for scaling in rewrite.scalings for change in tensor_changes(model, scaling)
-    ):
-        if name in model.tensors and not offset:
-            shape = model.tensors.headers[name].shape
+    for name, factors, part, offset in all_changes(model, rewrite):
+        # Engines keep a lone scale in fp32, and E8M0 has all of that range.
+        header = model.tensors.headers.get(name)
+        if header and prod(header.shape) > 1 and header.dtype not in ("U8", "F8_E8M0") and not offset:
+            shape = header.shape
             step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1
             tensor = model.tensors.load(name, part or slice(None, None, step))
             before = tensor.float()

@@ -14,7 +14,7 @@ from quantgate.core.progress import Advance
 from quantgate.model.config import with_text_settings
 from quantgate.model.stored import StoredModel
 from quantgate.repair.padding import Padding, Sizes
-from quantgate.repair.rewrites import Change, Rewrite, changed, tensor_changes
+from quantgate.repair.rewrites import Change, Rewrite, all_changes, changed
 
 FACTORS_FILE = "quantgate_repairs.json"
 FACTORS_VERSION = 1
@@ -25,9 +25,8 @@ def write_repaired(
 ) -> None:
     """`config` is the old one, with any new dtype. `advance` gets 1 for each shard."""
     changes: dict[str, list[Change]] = defaultdict(list)
-    for scaling in (scaling for rewrite in rewrites for scaling in rewrite.scalings):
-        for change in tensor_changes(model, scaling):
-            changes[change.name].append(change)
+    for change in (change for rewrite in rewrites for change in all_changes(model, rewrite)):
+        changes[change.name].append(change)
     settings = {key: value for rewrite in rewrites for key, value in rewrite.config.items()}
     # A wrapper has this key beside its text model's.
     untied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
@@ -55,7 +54,9 @@ def write_repaired(
         advance(1)
     _copy_other_files(model.folder, folder)
     if config != model.architecture.stored_config:
-        write_json(folder / CONFIG, config)
+        # What was read from ModelOpt's own file stays there.
+        moved = model.architecture.stored_config.keys() - read_json(model.folder / CONFIG).keys()
+        write_json(folder / CONFIG, {key: value for key, value in config.items() if key not in moved})
     if growth and (folder / INDEX).exists():
         index = read_json(folder / INDEX)
         index["weight_map"] |= {head: index["weight_map"][keys[embedding]]} if needs_head else {}

@@ -19,7 +19,7 @@ WARN_HEADROOM = 2.0
 # The check that validate.require_proof adds, and the statuses of `Report.proof`.
 PROOF, PROVED, UNPROVED = "proof", "proved", "unproved"
 # Findings that a factor or padding can answer. Any other rejection is about what the weights mean.
-CURABLE_CHECKS = ("overflow", "range", "kernel", "engine", PROOF)
+CURABLE_CHECKS = ("overflow", "range", "kernel", "engine", "fused", PROOF)
 DAMAGED_REPORT = "Move it away, or choose another output."
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
@@ -37,6 +37,7 @@ class Finding:
     tp: int | None = None
     prompts: str | None = None
     server: str | None = None
+    weight_only: str | None = None
     probe: str | None = None
     token: int | None = None  # Its position, from 0.
     emulated: bool | None = None
@@ -50,18 +51,26 @@ class Cell:
     prompts: str
     passed: bool
     server: str | None = None
+    # The numbers whose activations stayed in 16 bits, as on a card without kernels for them, such as "NVFP4".
+    weight_only: str | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     # For each reference: [position, mean KL] along the probes.
     drift: dict[str, list[list[float | None]]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
+        mode = self.weight_only and f"{self.weight_only} weight-only"
         return " ".join(
-            filter(None, (self.dtype, f"TP={self.tp}" if self.tp else "", self.server and f"on {self.server}"))
+            filter(None, (self.dtype, f"TP={self.tp}" if self.tp else "", mode, self.server and f"on {self.server}"))
         )
 
     def produced(self, finding: Finding) -> bool:
-        return all(getattr(finding, key) == getattr(self, key) for key in ("dtype", "tp", "prompts", "server"))
+        return all(getattr(finding, key) == value for key, value in self.place.items())
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields that its findings share."""
+        return {key: getattr(self, key) for key in ("dtype", "tp", "prompts", "server", "weight_only")}
 
 
 @dataclass(kw_only=True)
@@ -89,6 +98,7 @@ class Report:
     quality: dict[str, Any] = field(default_factory=dict)
     engines: list[dict[str, Any]] = field(default_factory=list)
     ranges: list[dict[str, Any]] = field(default_factory=list)
+    saturation: list[dict[str, Any]] = field(default_factory=list)
     modules: list[dict[str, Any]] = field(default_factory=list)
     answers: list[dict[str, Any]] = field(default_factory=list)
 
@@ -124,6 +134,8 @@ class Report:
         content["findings"] = [
             {key: value for key, value in finding.items() if value is not None} for finding in content["findings"]
         ]
+        for cell in (cell for cell in content["cells"] if cell["weight_only"] is None):
+            del cell["weight_only"]
         return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
 
     @classmethod

@@ -5,7 +5,21 @@ from typing import Any, NamedTuple
 from quantgate.report.schema import Finding, Report
 
 # Causes before their symptoms.
-CHECK_ORDER = ("repair", "files", "labels", "source", "weights", "engine", "overflow", "range", "kernel", "proof")
+CHECK_ORDER = (
+    "repair",
+    "files",
+    "labels",
+    "scales",
+    "fused",
+    "source",
+    "weights",
+    "engine",
+    "overflow",
+    "range",
+    "kernel",
+    "saturation",
+    "proof",
+)
 
 
 class Problem(NamedTuple):

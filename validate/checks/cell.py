@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +28,8 @@ class Judge:
     architecture: Architecture
     tokenizer: Tokenizer
     source_kl_limit: float
+    # What rounding the activations and the KV cache may add to the KL from fp32.
+    rounding_kl: float
     language: bool
     source_ranges: Ranges | None
 
@@ -57,7 +60,8 @@ class Judge:
         if not scored:
             return
         yield from self.collapse(scored)
-        yield from self._drift(scored, FP32, limits.ARITHMETIC_KL, limits.ARITHMETIC_WINDOW_KL)
+        window_limit = limits.ARITHMETIC_WINDOW_KL + limits.SOURCE_WINDOW_FACTOR * self.rounding_kl
+        yield from self._drift(scored, FP32, limits.ARITHMETIC_KL + self.rounding_kl, window_limit)
         if SOURCE in scored[0].readings:
             limit = self.source_kl_limit
             yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
@@ -78,14 +82,19 @@ class Judge:
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             figures[f"window_kl_{name}"] = max(_worst_window(_divergences(result, name))[0] for result in scored)
             figures[f"loop_entry_{name}"] = max(
-                (_entry_surprise(*case, name, self.source_kl_limit) for case in ill), default=0.0
+                (_entry_surprise(*case, name, self._allowance(name)) for case in ill), default=0.0
             )
+        if self.rounding_kl:
+            figures["limit_kl_fp32"] = limits.ARITHMETIC_KL + self.rounding_kl
         if SOURCE in scored[0].readings:
             figures["limit_kl_source"] = self.source_kl_limit
             recalls = [_recall_chances(result) for result in scored if result.probe.fact]
             for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
                 figures[key] = min((subject / source for source, subject in pairs if source), default=None)
         return figures
+
+    def _allowance(self, reference: str) -> float:
+        return self.source_kl_limit if reference == SOURCE else self.rounding_kl
 
     def logits(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in scored:
@@ -120,7 +129,7 @@ class Judge:
 
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             for result, symptom in ill:
-                if not _entry_surprise(result, symptom, name, self.source_kl_limit) <= 1:
+                if not _entry_surprise(result, symptom, name, self._allowance(name)) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield finding(result, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
@@ -144,9 +153,7 @@ class Judge:
             yield finding(result, symptom, evidence, REQUANTIZE)
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
-        mean = float(torch.cat([_divergences(result, name) for result in scored]).mean())
-        windows = [_worst_window(_divergences(result, name)) for result in scored]
-        (worst, rows), result = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
+        mean, worst, result, rows = drift(scored, name)
         if mean <= mean_limit and worst <= window_limit:
             return
         subject, reference = (result.traces[model].at(rows) for model in (SUBJECT, name))
@@ -201,18 +208,34 @@ class Judge:
             )
 
 
+class Drift(NamedTuple):
+    """The mean KL from a reference, and that of the worst window with its place."""
+
+    mean: float
+    worst: float
+    result: Scored
+    rows: slice
+
+
+def drift(scored: list[Scored], reference: str) -> Drift:
+    mean = float(torch.cat([_divergences(result, reference) for result in scored]).mean())
+    windows = [_worst_window(_divergences(result, reference)) for result in scored]
+    (worst, rows), result = max(zip(windows, scored, strict=True), key=lambda case: case[0][0])
+    return Drift(mean, worst, result, rows)
+
+
 def _divergences(scored: Scored, reference: str) -> torch.Tensor:
     """A first token's huge activations cancel near the end, so even healthy bf16 can be far off there."""
     kl = scored.readings[reference].kl
     return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
 
 
-def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, source_kl_limit: float) -> float:
+def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, allowed_kl: float) -> float:
     """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
     shortfall = scored.of_answer(scored.readings[reference].shortfall)
     entries = torch.stack([shortfall[entry] for entry in (symptom.loop.entries if symptom.loop else [slice(1)])])
-    # Coarse rounding makes every token less like the source's, in a loop or not.
-    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + (source_kl_limit / 2 if reference == SOURCE else 0)
+    # Coarse rounding makes every token less like the reference's, in a loop or not.
+    per_token = limits.LOOP_ENTRY_NATS_PER_TOKEN + allowed_kl / 2
     return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
 
 

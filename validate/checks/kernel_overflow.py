@@ -15,7 +15,7 @@ from torch import Tensor
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.transfers import upload
-from quantgate.engines.rules import KERNEL_GROUP_SIZES
+from quantgate.engines.integer_rules import KERNEL_GROUP_SIZES
 from quantgate.kernels import ops
 from quantgate.model.layout import ROTATED_KEYS, ROTATED_QUERIES, Site
 from quantgate.model.stored import StoredModel
@@ -123,7 +123,7 @@ KERNELS = (
         sums=exllama_sums,
         bounds=exllama_bounds,
         gain=4 * LARGEST_4_BIT_CODE,
-        suits=lambda scheme: scheme.bits == 4,
+        suits=lambda scheme: scheme.in_words and scheme.bits == 4,
         takes=_exllama_takes,
         max_rows=50,
         way_out="With a group_size of 32, 64 or 128, vLLM takes another kernel.",
@@ -133,7 +133,7 @@ KERNELS = (
         arithmetic="rounds the unscaled sum to fp16 when group_size is -1",
         sums=marlin_sums,
         bounds=marlin_bounds,
-        suits=lambda scheme: scheme.bits == 4 and scheme.group_size == PER_CHANNEL,
+        suits=lambda scheme: scheme.in_words and scheme.bits == 4 and scheme.group_size == PER_CHANNEL,
         takes=_marlin_takes,
         way_out="Quantize again with groups, such as group_size=128.",
     ),
@@ -142,11 +142,11 @@ KERNELS = (
 
 def reached_kernels(scheme: Scheme | None, settings: GateSettings) -> list[Kernel]:
     """Those that may serve a linear in fp16, on the engines and hardware of the settings."""
-    cards = HARDWARE[1:] if settings.hardware == "any" else [settings.hardware]
+    served = list(product(settings.engines, settings.cards))
     return [
         kernel
         for kernel in KERNELS
-        if scheme and kernel.suits(scheme) and any(kernel.takes(scheme, *on) for on in product(settings.engines, cards))
+        if scheme and kernel.suits(scheme) and any(kernel.takes(scheme, *on) for on in served)
     ]
 
 

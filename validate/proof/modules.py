@@ -28,6 +28,8 @@ from quantgate.validate.proof.values import (
 # Of the inputs that a norm is tried on. They are far above any epsilon, and their squares fit fp32.
 TRIAL_SIZES = (2.0**10, 2.0**20)
 NORM_TOLERANCE = 1e-4
+# Zero is on every grid, so rounding to the nearest multiplies a value by at least 0 and at most this.
+QUANTIZED_GROWTH = 2.0
 
 
 def bound_norm(forward: Callable[..., Tensor], x: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -56,17 +58,19 @@ def bound_norm(forward: Callable[..., Tensor], x: Tensor, *more: Any, **options:
 
 
 class BoundedLinear(Linear):
-    def __init__(self, weight: Tensor | PackedWeight, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor | PackedWeight, bias: Tensor | None, rounds_inputs: bool = False) -> None:
         super().__init__(torch.empty(0), bias, torch.float32)
-        self.stored = weight
+        self.stored, self.rounds_inputs = weight, rounds_inputs
         # Among how many ranks its inputs may be split.
         self.ranks = 1
         # Set where the output's bound does not hold for every part of its sum: one that does.
         self.any_part: Tensor | None = None
 
     def dense(self) -> Tensor:
-        """As an engine holds it in fp16."""
+        """As an engine holds it in fp16, or with quantized inputs as it is. Then times the most that those grow."""
         stored = self.stored
+        if isinstance(stored, PackedWeight) and self.rounds_inputs:
+            return stored.dequantize().mul_(QUANTIZED_GROWTH)
         return (stored.dequantize(torch.float16) if isinstance(stored, PackedWeight) else stored.half()).float()
 
     def _columns(self, gains: Tensor, numbers: Tensor) -> Tensor:
@@ -97,17 +101,20 @@ class BoundedLinear(Linear):
             self.any_part = rounded((loose * (1 + error)).cpu() + bias)
             # Biases and roundings need not cancel in the product, as the values' weights do.
             rest = x.magnitude.flatten() - form.values.lengths
-            tight = summed_heads(form.values.matrix(), matrix, form.heads) + on_device(rest) @ matrix.abs()
+            if not self.rounds_inputs:
+                tight = summed_heads(form.values.matrix(), matrix, form.heads) + on_device(rest) @ matrix.abs()
         bound = rounded((tight.minimum(loose) + error * loose).cpu() + bias, 1 + self.ranks)
         return Bounded.of(bound.view(*x.shape[:-1], -1), [x])
 
 
-def bound_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def bound_attention(query: Tensor, key: Tensor, value: Tensor, rounds_cache: bool) -> Tensor:
     """Each head gives an average of values. In and out as `attention.attend`."""
     if not all(isinstance(part, Bounded) for part in (query, key, value)):
         raise Unbounded("attention reads values from elsewhere")
     values = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2)
     assert isinstance(values, Bounded)
+    if rounds_cache:
+        return Bounded.of(rounded(values.magnitude * QUANTIZED_GROWTH, 2), (query, key, value))
     channels: Channels | None = values.channels
     form = channels and Averaged(channels, query.shape[1])
     return Bounded.of(rounded(values.magnitude, 2), (query, key, value), form)

@@ -18,9 +18,11 @@ from quantgate.model.block import Block, load_block
 from quantgate.model.forward import Chunk, Forward
 from quantgate.model.hooks import tap_block
 from quantgate.model.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, ExpertsShape, Site
+from quantgate.model.quantizers import Quantizer
 from quantgate.model.runner import load_tensor
 from quantgate.model.sharding import ONLY_RANK
 from quantgate.model.skeleton import leaf_of, parent_of
+from quantgate.model.static_scales import input_quantizer
 from quantgate.model.stored import StoredModel
 from quantgate.validate.checks.kernel_overflow import Kernel, reached_kernels
 from quantgate.validate.checks.ranges import RangeProfile
@@ -58,9 +60,11 @@ class Bounds:
         return {site: float(bounds.max()) for site, bounds in (self.channels | sums).items()}
 
 
-def _attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Any:
+def _attend(
+    rounds_cache: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
+) -> Any:
     attention.report_rotated(module, query, key)
-    return bound_attention(query, key, value), None
+    return bound_attention(query, key, value, rounds_cache), None
 
 
 def _replace_forward(module: nn.Module, forward: Any) -> None:
@@ -104,7 +108,7 @@ class Prover:
         # One token stands for all only if the code does not look at the length, which packing tests.
         if not (architecture.family or analysis.batching.packed):
             raise Unbounded("its blocks may depend on the length of the prompt")
-        attention.register(BOUNDING_ATTENTION, _attend)
+        attention.register(BOUNDING_ATTENTION, partial(_attend, bool(self.model.kv_cache)))
         names = {path: name for name, (path, _) in architecture.outer_linears.items()}
         linears = {path: self._linear(name) for path, name in names.items() if name != architecture.head}
         batching = analysis.batching._replace(attention=BOUNDING_ATTENTION)
@@ -121,9 +125,20 @@ class Prover:
             self._report(Site(architecture.head, OUTPUT), shell.finish_logits(logits))
 
     def _linear(self, name: str) -> BoundedLinear:
-        linear = BoundedLinear(self.model.weight(name, self.device), self.model.bias(name))
+        linear = self._make(name, self.model.weight(name, self.device), self.model.bias(name))
         self._watch_kernels(name, linear)
         return linear
+
+    def _make(self, name: str, weight: Tensor | PackedWeight, bias: Tensor | None) -> BoundedLinear:
+        return BoundedLinear(weight, bias, bool(input_quantizer(self.model, name)))
+
+    def _require_shared_rounding(self, block: Block) -> None:
+        """The bound on gate times up takes both to read the same vector."""
+        by_group: dict[str, Quantizer | None] = {}
+        for name, shape in block.layout.linears.items():
+            quantizer = input_quantizer(self.model, f"{block.prefix}.{name}")
+            if not shape.is_router and by_group.setdefault(shape.group, quantizer) != quantizer:
+                raise Unbounded("linears that share an input quantize it differently")
 
     def _load(self, path: str, template: Tensor) -> Tensor:
         tensor = load_tensor(self.model, torch.float32, CPU, path, template)
@@ -164,7 +179,8 @@ class Prover:
             self._report(Site(block.attention_name(module), place), values)
 
     def _block(self, index: int) -> Block:
-        block = load_block(self.model, index, ONLY_RANK, self.device, BoundedLinear, self._load)
+        block = load_block(self.model, index, ONLY_RANK, self.device, self._make, self._load)
+        self._require_shared_rounding(block)
         _bound_norms(block.module)
         for name, linear in block.linears.items():
             shape = block.layout.linears[name]

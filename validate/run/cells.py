@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from quantgate.core.device import release_memory
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Advance, Progress
+from quantgate.engines.modes import Mode
 from quantgate.model.architecture import DTYPES
 from quantgate.model.residency import cache_bytes
 from quantgate.model.stored import StoredModel
@@ -31,6 +33,12 @@ class RunContext(NamedTuple):
     cache_gib: float | None
 
 
+class Serving(NamedTuple):
+    dtype: str
+    tp: int
+    mode: Mode
+
+
 @dataclass(frozen=True)
 class CellRunner:
     model: StoredModel
@@ -41,36 +49,36 @@ class CellRunner:
     context: RunContext
     report: Report
 
-    def outcomes(self) -> Iterator[tuple[tuple[str, int], list[Outcome]]]:
+    def outcomes(self, modes: list[Mode]) -> Iterator[tuple[Serving, list[Outcome]]]:
         report, folder = self.report, self.context.cells
         folder.mkdir(exist_ok=True)
         probes = [(probe.tokens, probe.answer_tokens, probe.padding) for probe in self.probes]
         conditions = [report.files, report.versions, report.device, report.kernels, probes]
-        for tp in self.settings.tp:
-            files = {dtype: outcome_file(folder, [*conditions, dtype, tp]) for dtype in self.settings.dtypes}
+        for mode, tp in product(modes, self.settings.tp):
+            how = f"at TP={tp}" + (f", {mode.weight_only} weight-only" if mode.weight_only else "")
+            keys = (tp, *sorted(mode.quantizes))
+            files = {dtype: outcome_file(folder, [*conditions, dtype, *keys]) for dtype in self.settings.dtypes}
             missing = {dtype: path for dtype, path in files.items() if load_outcomes(path) is None}
             for dtype in (dtype for dtype in files if dtype not in missing):
-                self.context.progress.note(f"Resuming: {dtype} at TP={tp} has already run.")
+                self.context.progress.note(f"Resuming: {dtype} {how} has already run.")
             if missing:
-                with self.context.progress.stage(
-                    f"Running {' and '.join(missing)} at TP={tp}", len(missing)
-                ) as advance:
-                    self._run_cells(tp, missing, advance)
+                with self.context.progress.stage(f"Running {' and '.join(missing)} {how}", len(missing)) as advance:
+                    self._run_cells(tp, mode, missing, advance)
                 release_memory()
             for dtype, path in files.items():
                 if (outcomes := load_outcomes(path)) is None:
-                    raise RunFailed(f"The outcome of {dtype} at TP={tp} is no longer in {folder}.")
-                yield (dtype, tp), outcomes
+                    raise RunFailed(f"The outcome of {dtype} {how} is no longer in {folder}.")
+                yield Serving(dtype, tp, mode), outcomes
         for path in sorted(folder.glob(f"*{FALLBACK_SUFFIX}")):
             report.note_fallback(path.stem, path.read_text())
 
-    def _run_cells(self, tp: int, files: dict[str, Path], advance: Advance) -> None:
+    def _run_cells(self, tp: int, mode: Mode, files: dict[str, Path], advance: Advance) -> None:
         stops, room = self.stop_tokens, cache_bytes(self.device, self.context.cache_gib, tp)
         if tp > 1:
-            job = TpJob(self.model.folder, self.probes, stops, files, tp, max(1, torch.get_num_threads() // tp), room)
+            threads = max(1, torch.get_num_threads() // tp)
+            job = TpJob(self.model.folder, self.probes, stops, files, tp, threads, room, mode.quantizes)
             return self.report.note_gpu_peak(run_ranks(job, self.settings.timeout, advance))
         for dtype, path in files.items():
-            save_outcomes(
-                generate(self.model, self.probes, stops, DTYPES[dtype], self.device, room, advance=advance), path
-            )
+            job_of_one = (self.model, self.probes, stops, DTYPES[dtype], self.device, room)
+            save_outcomes(generate(*job_of_one, advance=advance, quantizes=mode.quantizes), path)
         return None

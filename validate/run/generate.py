@@ -35,11 +35,12 @@ def generate(
     keep_bytes: int,
     rank: Rank = ONLY_RANK,
     advance: Callable[[float], None] = lambda amount: None,
+    quantizes: frozenset[str] = frozenset(),
 ) -> list[Outcome]:
     """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life."""
     release_memory()
     watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.architecture.hidden_features, device)
-    runner = Runner(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch))
+    runner = Runner(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch), quantizes=quantizes)
     caches = [KvCache(len(probe.tokens) + probe.answer_tokens, probe.padding) for probe in probes]
     outcomes = [Outcome() for _ in probes]
     steps = max(probe.answer_tokens for probe in probes)

@@ -83,6 +83,16 @@ class References:
     def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
         return self._runs[name].runner, self.forced.pick(self._runs[name].trace, probe, answer)
 
+    def score_run(self, run: Run) -> list[Scored]:
+        """Another pass over the same rows, against the checkpoint in fp32, on the prompts and one answer to each."""
+
+        def scored(probe: Probe) -> Scored:
+            answer = self.forced.longest_answer(probe)
+            cases = [(answer, (run.runner, self.forced.pick(run.trace, probe, answer)))]
+            return score(probe, cases, lambda answer: {FP32: self._view(FP32, probe, answer)}, self.stop_tokens)[0]
+
+        return [scored(probe) for probe in self.forced.probes if not probe.searched]
+
     def kl_from(self, other: "References") -> float:
         """Between two checkpoints in fp32, over the prompts that both were given."""
 

@@ -54,6 +54,9 @@ class TeacherForcedBatch:
         self.spans.append(Span(len(tokens), start, cache))
         return picks
 
+    def longest_answer(self, probe: Probe) -> Answer:
+        return max((answer for name, answer in self._picks if name == probe.name), key=len)
+
     def pick(self, trace: Trace, probe: Probe, answer: Answer) -> Trace:
         """The part of the whole pass's trace that lines up with one outcome's."""
         return trace.at(self._picks[probe.name, answer])
@@ -65,13 +68,18 @@ class Run(NamedTuple):
 
 
 def run_teacher_forced(
-    model: StoredModel, forced: TeacherForcedBatch, device: torch.device, hooks: Hooks, after_block: Advance
+    model: StoredModel,
+    forced: TeacherForcedBatch,
+    device: torch.device,
+    hooks: Hooks,
+    after_block: Advance,
+    quantizes: frozenset[str] = frozenset(),
 ) -> Run:
     """Holds one block at a time, so it suits a source too large to generate with.
 
     `after_block` gets the share of the tokens that have just passed one.
     """
-    runner = Runner(model, torch.float32, device, hooks=hooks)
+    runner = Runner(model, torch.float32, device, hooks=hooks, quantizes=quantizes)
     sketcher = Sketcher(model.architecture.hidden_features, device)
     caches = [span.cache for span in forced.spans if span.cache]
 

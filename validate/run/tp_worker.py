@@ -32,6 +32,7 @@ class TpJob:
     tp: int
     threads: int
     keep_bytes: int
+    quantizes: frozenset[str] = frozenset()
 
 
 class Heartbeat:
@@ -107,7 +108,9 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     beat(0)
     for dtype, path in job.results.items():
         with torch.no_grad():
-            outcomes = generate(model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat)
+            outcomes = generate(
+                model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat, job.quantizes
+            )
         if index == 0:
             save_outcomes(outcomes, path)
     if (peak := gpu_peak(device)) is not None:

@@ -5,12 +5,15 @@ from statistics import median
 
 import torch
 
+from quantgate.checkpoint.files import MODELOPT_CONFIG
+from quantgate.checkpoint.formats.codec import FLOATS
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.model.config import CONFIG_DTYPES
 from quantgate.model.inventory import UNUSED
+from quantgate.model.skeleton import leaf_of
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -19,6 +22,7 @@ from quantgate.validate.settings import GateSettings
 
 DAMAGE = "files"
 MISLABEL = "labels"
+BYTE_FLOATS = ("F8_E4M3", "F8_E8M0")
 
 
 def damage(error: DamagedCheckpoint) -> Finding:
@@ -31,13 +35,13 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
     if defects := list(model.defects()):
         yield from map(damage, defects)
         return
-    if model.quantization and not model.schemes:
-        message = "config.json has a quantization_config, but no module is stored quantized."
-        yield Finding(check=MISLABEL, message=message, advice="Remove quantization_config.")
+    if model.quantization and not (model.schemes or model.kv_cache):
+        message = f"The checkpoint has a quantization_config or {MODELOPT_CONFIG}, but no module is stored quantized."
+        yield Finding(check=MISLABEL, message=message, advice="Remove that.")
     yield from _values(model, settings)
     yield from _tied_head(model)
     offsets = {}
-    for module, scheme in model.schemes.items():
+    for module, scheme in (item for item in model.schemes.items() if item[1].in_words):
         try:
             weight = model.weight(module, device)
         except DamagedCheckpoint as error:
@@ -62,12 +66,13 @@ def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
     untouched = model.inventory.untouched
     for name, header in model.tensors.headers.items():
         is_used = name in model.specs or (name in untouched and untouched[name].part != UNUSED)
-        if is_used and header.dtype in ("F16", "BF16", "F32") and header.stop > header.start:
+        if is_used and header.dtype in (*FLOATS, *BYTE_FLOATS) and header.stop > header.start:
             tensor = model.tensors.load(name)
+            tensor = tensor.bfloat16() if header.dtype in BYTE_FLOATS else tensor
             peak = torch.maximum(tensor.amax(), -tensor.amin())
             if not peak.isfinite():
                 yield damage(DamagedCheckpoint(f"{name} holds NaN or infinity.", module_of(name)))
-            elif peak.half().isinf():
+            elif peak.half().isinf() and not _is_fp32_scale(model, name):
                 yield Finding(
                     check="range",
                     severity="reject" if "fp16" in settings.dtypes else "warn",
@@ -77,10 +82,14 @@ def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
                 )
 
 
+def _is_fp32_scale(model: StoredModel, name: str) -> bool:
+    return model.specs[name].is_fp32_scale if name in model.specs else "scale" in leaf_of(name)
+
+
 def _tied_head(model: StoredModel) -> Iterator[Finding]:
     architecture = model.architecture
     head, embedding = f"{architecture.head}.weight", f"{architecture.embedding}.weight"
-    if architecture.tied and head in model.tensors:
+    if architecture.tied and head in model.tensors and architecture.head not in model.schemes:
         stored = model.tensors.load(head)
         if not torch.equal(stored, model.tensors.load(embedding).to(stored.dtype)):
             message = f"The config ties {head} to the embedding, but they differ. Engines disagree on which counts."

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from quantgate.checkpoint.files import CONFIG, INDEX, MODELOPT_CONFIG, QUANTIZATION_FILES, read_json
+from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import ADAPTER_CONFIG
 from quantgate.core.errors import BadInput, one_line
 from quantgate.core.guard import bounded
@@ -64,12 +65,11 @@ def _transformers_weights(model: StoredModel) -> Iterator[Finding]:
 
 
 def _quantization_files(model: StoredModel) -> Iterator[Finding]:
-    """gptqmodel and AutoAWQ read their own file before config.json."""
-    if not model.quantization and (model.folder / MODELOPT_CONFIG).exists():
-        message = f"By {MODELOPT_CONFIG}, vLLM takes these weights to be quantized, which they are not."
-        yield Finding(check=LOADER, message=message, advice=REMOVE)
-    examples = {scheme: model.places[name].module for name, scheme in model.schemes.items()}.values()
-    for path in (path for name in QUANTIZATION_FILES if (path := model.folder / name).exists()):
+    """gptqmodel, AutoAWQ and servers of ModelOpt's exports may read a file of their own before config.json."""
+    names = (MODELOPT_CONFIG,) if model.schemes and model.codec is CODECS["modelopt"] else QUANTIZATION_FILES
+    linears = (item for item in model.schemes.items() if item[0] != model.architecture.embedding)
+    examples = {scheme: model.places[name].module for name, scheme in linears}.values()
+    for path in (path for name in names if (path := model.folder / name).exists()):
         theirs = read_json(path)
         # gptqmodel has two names for it.
         theirs = {"checkpoint_format": theirs["format"]} | theirs if "format" in theirs else theirs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.scheme import MXFP4, PER_TENSOR, Scheme
 from quantgate.model.block import outputs_of
 from quantgate.validate import limits
 
@@ -78,6 +78,14 @@ def live_outputs(weight: Tensor | PackedWeight) -> Tensor:
 def _steps(target: Tensor, scheme: Scheme) -> Tensor:
     length = scheme.group_length(len(target))
     groups = torch.nn.functional.pad(target, (0, 0, 0, -len(target) % length)).unflatten(0, (-1, length))
+    if floats := scheme.floats:
+        # Floats lie further apart the larger they are. A power of two is at most twice the scale that would just do.
+        scales = groups.abs().amax(1, keepdim=True).clamp(min=TINY) * (
+            (1 + (scheme.number == MXFP4) / 2) / floats.largest
+        )
+        return (floats.spacing(groups / scales) * scales).flatten(0, 1)[: len(target)]
+    if scheme.block_outputs == PER_TENSOR:
+        groups = groups.abs().amax().expand_as(groups)
     span = 2 * groups.abs().amax(1) if scheme.sym else groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)
     return (span / scheme.top_code).repeat_interleave(length, 0)[: len(target)]
 

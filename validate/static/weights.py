@@ -5,7 +5,7 @@ repairs may do without changing the function is undone first: factors folded int
 across the inner channels, a rescaled residual stream, and zero padding.
 """
 
-from math import prod, sqrt
+from math import log2, prod, sqrt
 from typing import Any
 
 import torch
@@ -33,6 +33,9 @@ class WeightComparison(Comparer):
             rows = (side.tensor(f"{architecture.embedding}.weight", some) for side in (model, source))
             ours, theirs = (upload(part, device).float() for part in rows)
             self.residual_factor = float(fit(ours, theirs, dim=1).median())
+            if architecture.embedding in model.schemes and self.residual_factor > 0:
+                # Its rounding blurs the fit, and a repair's factor is a power of two.
+                self.residual_factor = 2.0 ** round(log2(self.residual_factor))
         self._compare_outer()
         for index, _ in zip(model.prefetching(device), source.prefetching(device), strict=True):
             block = BlockComparison(model, source, device, index, self.residual_factor)
@@ -53,7 +56,7 @@ class WeightComparison(Comparer):
         squares = (
             sizes[error.module] * max(0, error.predicted**2 - limits.ROUNDING_ERROR**2)
             for error in self.errors
-            if error.module in self.model.schemes
+            if error.module in self.model.schemes and error.module in sizes
         )
         return sqrt(sum(squares) / sum(sizes.values()))
 
@@ -65,7 +68,10 @@ class WeightComparison(Comparer):
             if name in tables:
                 ours, theirs = (upload(side.tensor(name), self.device) for side in (self.model, self.source))
                 factor = self.residual_factor if parent_of(name) == architecture.embedding else 1.0
-                self._compare_tokens(parent_of(name), ours, theirs, 1.0, factor)
+                if scheme := self.model.schemes.get(parent_of(name)):
+                    self.record(measure(parent_of(name), slabs(ours.T, theirs.T, factor), scheme))
+                else:
+                    self._compare_tokens(parent_of(name), ours, theirs, 1.0, factor)
                 del ours, theirs
             else:
                 self.compare_tensor(name)

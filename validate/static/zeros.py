@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import MXFP4
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -30,8 +31,8 @@ def audit_zeros(model: StoredModel, tokenizer: Tokenizer, device: torch.device) 
     for norm, offset in norms.items():
         if f"{norm}.weight" in model.tensors and not (model.tensor(f"{norm}.weight").float() + offset).any():
             yield _finding(norm, f"The gains of {norm} are all zero.")
-    for name in model.schemes:
-        if not model.tensors.load(f"{model.places[name].module}.{model.codec.scales_name}").any():
+    for name, scheme in (item for item in model.schemes.items() if item[1].number != MXFP4):
+        if not model.tensors.load(f"{model.places[name].module}.{model.codec.names(scheme).scales}").float().any():
             weight = model.weight(name, device)
             assert isinstance(weight, PackedWeight)
             # A weight of zeros, as in a model that was made deeper, leaves one code throughout.

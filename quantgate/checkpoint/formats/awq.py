@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.formats.codec import WORDS, Codec, TensorSpec, checked, setting
+from quantgate.checkpoint.formats.codec import WORDS, TensorSpec, Writer, checked, setting
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.errors import BadInput
@@ -25,9 +25,7 @@ def _unpack_outputs(words: Tensor, outputs: int) -> Tensor:
     return nibbles.unflatten(1, (-1, 8))[..., NIBBLE_OF_COLUMN].flatten(1)[:, :outputs]
 
 
-class Awq(Codec):
-    codes_name = "qweight"
-
+class Awq(Writer):
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
     ) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
+from quantgate.checkpoint.tensors import Header
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.kernels import ops
 
 FLOATS = ("F16", "BF16", "F32")
 WORDS = ("I32",)
 INDICES = ("I32", "I64")
-READABLE_BITS = (2, 3, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,76 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtypes: tuple[str, ...] = FLOATS  # As safetensors names them.
     required: bool = True
+    # One that loaders take too.
+    other_shape: tuple[int, ...] | None = None
+    # Whether engines load it as fp32, whatever they serve in.
+    is_fp32_scale: bool = False
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return shape in (self.shape, self.other_shape)
+
+    def describes(self, header: Header) -> bool:
+        return self.fits(header.shape) and header.dtype in self.dtypes
+
+
+class Names(NamedTuple):
+    """The last parts of the names of a module's tensors."""
+
+    codes: str
+    scales: str
+    global_scale: str | None = None
+    input_scale: str | None = None
+    # Whether those two divide what they scale.
+    globals_divide: bool = False
+    # Whether the scales are [outputs, groups] rather than [groups, outputs].
+    scales_by_output: bool = True
+
+
+class CacheNames(NamedTuple):
+    """Of an FP8 KV cache's scales, within an attention module. One that is not `required` is 1 if it is absent."""
+
+    keys: str = "k_scale"
+    values: str = "v_scale"
+    others: tuple[str, ...] = ("q_scale",)
+    required: bool = True
 
 
 class Codec(ABC):
-    # The tensor whose presence shows that a module is stored packed.
-    codes_name: str
-    # The scales, and whether they are stored [outputs, groups] rather than [groups, outputs].
-    scales_name = "scales"
-    scales_by_output = False
+    cache_names = CacheNames()
 
+    def names(self, scheme: Scheme) -> Names:
+        return Names("qweight", "scales", scales_by_output=False)
+
+    def scale_shape(self, scheme: Scheme, rows: int, groups: int) -> tuple[int, ...]:
+        """As it is stored, for so many outputs or blocks of them, and so many groups."""
+        return (rows, groups) if self.names(scheme).scales_by_output else (groups, rows)
+
+    def idle_names(self, scheme: Scheme) -> tuple[str, ...]:
+        """Scalars that a writer may leave with a module, and that engines ignore."""
+        return ()
+
+    @abstractmethod
+    def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
+        """What `config` says of a module. `packed` decides where the format leaves it to the tensors."""
+
+    def embedding_scheme(self, config: Mapping[str, Any], module: str) -> Scheme | None:
+        """Of an embedding that is stored packed."""
+        raise unsupported("A packed embedding in this format")
+
+    def kv_cache(self, config: Mapping[str, Any]) -> str | None:
+        """How an FP8 KV cache is scaled, if the config asks for one."""
+        return None
+
+    @abstractmethod
+    def specs(self, scheme: Scheme, inputs: int, outputs: int) -> dict[str, TensorSpec]:
+        """The tensors of one module, by the last part of their names."""
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedWeight:
+        """From tensors that fit `specs`."""
+
+
+class Writer(Codec):
     @abstractmethod
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
@@ -45,20 +106,12 @@ class Codec(ABC):
         """
 
     @abstractmethod
-    def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
-        """What `config` says of a module. `packed` decides where the format leaves it to the tensors."""
-
-    @abstractmethod
-    def specs(self, scheme: Scheme, inputs: int, outputs: int) -> dict[str, TensorSpec]:
-        """The tensors of one module, by the last part of their names."""
-
-    @abstractmethod
     def encode(self, weight: PackedWeight, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The tensors to store, in a model whose other tensors have `dtype`."""
+        """The inverse of `decode`, in a model whose other tensors have `dtype`."""
 
-    @abstractmethod
-    def decode(self, tensors: Mapping[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedWeight:
-        """The inverse of `encode`, for tensors that fit `specs`."""
+
+def unsupported(what: str) -> BadInput:
+    return BadInput(f"{what} is not supported. docs/formats.md and docs/number-formats.md list what is.")
 
 
 def setting(config: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
@@ -69,19 +122,19 @@ def setting(config: Mapping[str, Any], key: str, kind: type, default: Any = None
 
 
 def checked(scheme: Scheme) -> Scheme:
-    if scheme.bits not in READABLE_BITS:
-        error = BadInput if 1 <= scheme.bits <= 8 else DamagedCheckpoint
-        raise error(f"The config says {scheme.bits} bits; quantgate reads 2, 3, 4 and 8.")
+    if not 2 <= scheme.bits <= 8:
+        error = BadInput if scheme.bits == 1 else DamagedCheckpoint
+        raise error(f"The config says {scheme.bits} bits; quantgate reads 2 to 8.")
     if scheme.group_size < 1 and scheme.group_size != PER_CHANNEL:
         raise DamagedCheckpoint(f"The config's group size, {scheme.group_size}, is impossible.")
     return scheme
 
 
-def matches(pattern: str, module: str) -> bool:
-    """`re.match`, with a time limit because the pattern comes from a stranger's config."""
+def matches(pattern: str, module: str, anywhere: bool = False) -> bool:
+    """`re.match` or `re.search`, with a time limit because the pattern comes from a stranger's config."""
     try:
         re.compile(pattern)
-        return regex.match(pattern, module, timeout=1) is not None
+        return (regex.search if anywhere else regex.match)(pattern, module, timeout=1) is not None
     except (re.error, regex.error, TimeoutError, OverflowError, RecursionError) as error:
         raise DamagedCheckpoint(f"quantization_config has an unusable pattern: {pattern!r:.80}.") from error
 
@@ -92,7 +145,7 @@ def any_module_within(part: str) -> str:
 
 
 def unpack_stream(words: Tensor, bits: int, rows: int) -> Tensor:
-    """`ops.unpack`, and also 3 bits, where the words are one bit stream and a code may span two."""
+    """`ops.unpack`, and also other widths, where the words are one bit stream and a code may span two."""
     if bits in ops.FIELD_WIDTHS:
         return ops.unpack(words, bits, rows)
     first_bit = torch.arange(rows, device=words.device) * bits

@@ -1,4 +1,4 @@
-"""The pack-quantized layout of compressed-tensors."""
+"""compressed-tensors: which modules its config targets, and its layout of integer codes in words."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,21 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantgate.checkpoint.formats.byte_codes import ByteCodec
 from quantgate.checkpoint.formats.codec import (
     INDICES,
     WORDS,
-    Codec,
+    Names,
     TensorSpec,
+    Writer,
     any_module_within,
-    checked,
     from_stream,
     matches,
     setting,
     unpack_stream,
+    unsupported,
 )
+from quantgate.checkpoint.formats.compressed_args import MIXED, describe_scheme, layout_of, read_kv_cache, read_scheme
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
-from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
-from quantgate.core.errors import BadInput, DamagedCheckpoint
+from quantgate.checkpoint.scheme import NVFP4, Scheme
+from quantgate.core.errors import DamagedCheckpoint
 from quantgate.kernels import ops
 
 
@@ -30,12 +33,16 @@ def _names(targets: list[Any], module: str) -> bool:
     )
 
 
+def _groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    by_name = setting(config, "config_groups", dict, {} if config.get("kv_cache_scheme") else None)
+    return [setting(by_name, name, dict) for name in by_name]
+
+
 def _group_of(config: Mapping[str, Any], module: str, kind: str | None = "Linear") -> Mapping[str, Any] | None:
     """A group that names the module beats one that names its class."""
     if _names(setting(config, "ignore", list, []), module):
         return None
-    by_name = setting(config, "config_groups", dict)
-    groups = [setting(by_name, name, dict) for name in by_name]
+    groups = _groups(config)
     named = [group for group in groups if _names(setting(group, "targets", list), module)]
     return next(iter(named or [group for group in groups if kind in group["targets"]]), None)
 
@@ -45,22 +52,13 @@ def is_targeted(config: Mapping[str, Any], module: str, kind: str | None) -> boo
     return _group_of(config, module, kind) is not None
 
 
-def _weights(scheme: Scheme) -> dict[str, Any]:
-    per_channel = scheme.group_size == PER_CHANNEL
-    return {
-        "num_bits": scheme.bits,
-        "type": "int",
-        "symmetric": scheme.sym,
-        "strategy": "channel" if per_channel else "group",
-        "group_size": None if per_channel else scheme.group_size,
-        "actorder": "group" if scheme.act_order else None,
-    }
-
-
-class CompressedTensors(Codec):
-    codes_name = "weight_packed"
-    scales_name = "weight_scale"
-    scales_by_output = True
+class CompressedTensors(ByteCodec, Writer):
+    def names(self, scheme: Scheme) -> Names:
+        if scheme.number == NVFP4:
+            input_scale = "input_global_scale" if scheme.activations else None
+            return Names("weight_packed", "weight_scale", "weight_global_scale", input_scale, globals_divide=True)
+        codes = "weight_packed" if scheme.in_words or scheme.bits == 4 else "weight"
+        return Names(codes, "weight_scale", input_scale="input_scale" if scheme.has_input_scale else None)
 
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
@@ -69,12 +67,14 @@ class CompressedTensors(Codec):
         for module, exception in exceptions.items():
             if exception:
                 targets.setdefault(exception, []).append(module)
+        is_mixed = len(set(map(layout_of, targets))) > 1
         return {
             "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
+            "format": MIXED if is_mixed else layout_of(scheme),
             "quantization_status": "compressed",
             "config_groups": {
-                f"group_{number}": {"targets": names, "weights": _weights(group_scheme)}
+                f"group_{number}": {"targets": names, **describe_scheme(group_scheme)}
+                | ({"format": layout_of(group_scheme)} if is_mixed or not group_scheme.in_words else {})
                 for number, (group_scheme, names) in enumerate(targets.items())
             },
             "ignore": [
@@ -84,33 +84,27 @@ class CompressedTensors(Codec):
         }
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
+        for key in ("transform_config", "sparsity_config"):
+            if (stated := config.get(key)) and not (isinstance(stated, dict) and stated.get("format") == "dense"):
+                raise unsupported(f"compressed-tensors' {key}")
         group = _group_of(config, module)
-        if group is None:
-            return None
-        weights = setting(group, "weights", dict)
-        strategy = weights.get("strategy") or ("group" if weights.get("group_size") else None)
-        if (
-            (group.get("format") or config.get("format")) != "pack-quantized"
-            or weights.get("type", "int") != "int"
-            or strategy not in ("group", "channel")
-            or any(group.get(key) for key in ("input_activations", "output_activations"))
-            or any(config.get(key) for key in ("kv_cache_scheme", "transform_config"))
-        ):
-            raise BadInput(
-                "Of compressed-tensors, only pack-quantized integer weights are supported, by group or "
-                "channel, without transforms and without quantized activations or KV cache."
-            )
-        return checked(
-            Scheme(
-                format="compressed-tensors",
-                bits=setting(weights, "num_bits", int),
-                group_size=PER_CHANNEL if strategy == "channel" else setting(weights, "group_size", int),
-                sym=setting(weights, "symmetric", bool, True),
-                act_order=weights.get("actorder") in ("group", "dynamic", True),
-            )
-        )
+        return read_scheme(group, config.get("format")) if group else None
+
+    def embedding_scheme(self, config: Mapping[str, Any], module: str) -> Scheme | None:
+        scheme = read_scheme(group, config.get("format")) if (group := _group_of(config, module, "Embedding")) else None
+        if scheme and not scheme.in_words:
+            raise unsupported(f"An embedding in {scheme.name}")
+        return scheme
+
+    def kv_cache(self, config: Mapping[str, Any]) -> str | None:
+        for group in _groups(config):
+            if not group.get("weights"):
+                raise unsupported(f"Quantizing the activations alone of {group.get('targets')!r:.80}")
+        return read_kv_cache(config)
 
     def specs(self, scheme: Scheme, inputs: int, outputs: int) -> dict[str, TensorSpec]:
+        if not scheme.in_words:
+            return super().specs(scheme, inputs, outputs)
         groups = scheme.group_count(inputs)
         specs = {
             "weight_packed": TensorSpec((outputs, scheme.word_count(inputs)), WORDS),
@@ -124,6 +118,8 @@ class CompressedTensors(Codec):
         return specs
 
     def encode(self, weight: PackedWeight, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
+        if not scheme.in_words:
+            return super().encode(weight, scheme, dtype)
         tensors = {
             "weight_packed": weight.words.T,
             "weight_scale": weight.scales.T.to(dtype),
@@ -136,6 +132,8 @@ class CompressedTensors(Codec):
         return tensors
 
     def decode(self, tensors: Mapping[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedWeight:
+        if not scheme.in_words:
+            return super().decode(tensors, scheme, inputs, outputs)
         if (stated := tensors["weight_shape"].tolist()) != [outputs, inputs]:
             raise DamagedCheckpoint(f"its weight_shape is {stated}, but the config implies {[outputs, inputs]}")
         scales = tensors["weight_scale"].T

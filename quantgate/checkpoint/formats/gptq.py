@@ -10,8 +10,8 @@ from torch import Tensor
 from quantgate.checkpoint.formats.codec import (
     INDICES,
     WORDS,
-    Codec,
     TensorSpec,
+    Writer,
     any_module_within,
     checked,
     from_stream,
@@ -27,9 +27,7 @@ from quantgate.kernels import ops
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 
-class Gptq(Codec):
-    codes_name = "qweight"
-
+class Gptq(Writer):
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
     ) -> dict[str, Any]:

@@ -1,0 +1,72 @@
+"""The FP8 and NVFP4 exports of NVIDIA's ModelOpt. They are only read."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantgate.checkpoint.formats.byte_codes import ByteCodec
+from quantgate.checkpoint.formats.codec import CacheNames, Names, setting, unsupported
+from quantgate.checkpoint.scheme import KV_PER_TENSOR, NVFP4, Scheme, preset
+
+PRESET_OF_ALGORITHM = {
+    "FP8": "FP8",
+    "FP8_PER_CHANNEL_PER_TOKEN": "FP8_DYNAMIC",
+    "FP8_PB_WO": "FP8_BLOCK",
+    "NVFP4": "NVFP4",
+    "W4A16_NVFP4": "NVFP4A16",
+}
+
+
+def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """hf_quant_config.json has them one level down."""
+    return setting(config, "quantization", dict, dict(config))
+
+
+def is_excluded(config: Mapping[str, Any], module: str) -> bool:
+    settings = _settings(config)
+    patterns = setting(settings, "ignore", list, []) + setting(settings, "exclude_modules", list, [])
+    return any(pattern in module or fnmatchcase(module, pattern) for pattern in map(str, patterns))
+
+
+class ModelOpt(ByteCodec):
+    cache_names = CacheNames("k_proj.k_scale", "v_proj.v_scale", ("q_proj.q_scale",), required=False)
+
+    def names(self, scheme: Scheme) -> Names:
+        global_scale = "weight_scale_2" if scheme.number == NVFP4 else None
+        return Names("weight", "weight_scale", global_scale, "input_scale" if scheme.has_input_scale else None)
+
+    def scale_shape(self, scheme: Scheme, rows: int, groups: int) -> tuple[int, ...]:
+        if scheme.number == NVFP4:
+            return rows, groups
+        return (rows, 1, groups, 1) if scheme.block_outputs > 1 else (rows,)
+
+    def idle_names(self, scheme: Scheme) -> tuple[str, ...]:
+        return () if scheme.has_input_scale else ("input_scale",)
+
+    def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
+        settings = _settings(config)
+        if is_excluded(config, module):
+            return None
+        if settings.get("quant_algo") == "MIXED_PRECISION":
+            layers = setting(settings, "quantized_layers", dict)
+            # A block's experts are listed under the module that holds them.
+            names = (module.rsplit(".", cuts)[0] for cuts in (0, 2))
+            settings = setting(layers, next((name for name in names if name in layers), ""), dict, {})
+        if settings.get("quant_algo") is None:
+            return None
+        if (algorithm := setting(settings, "quant_algo", str).upper()) not in PRESET_OF_ALGORITHM:
+            raise unsupported(f"ModelOpt's {algorithm!r:.40}")
+        scheme = preset(PRESET_OF_ALGORITHM[algorithm], "modelopt")
+        if scheme.number == NVFP4 and settings.get("group_size") not in (None, scheme.group_size):
+            raise unsupported(f"NVFP4 in groups of {settings['group_size']!r:.40}")
+        return scheme
+
+    def kv_cache(self, config: Mapping[str, Any]) -> str | None:
+        settings = _settings(config)
+        stated = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
+        is_fp8 = stated == "FP8" or (
+            isinstance(stated, dict) and (stated.get("type"), stated.get("num_bits")) == ("float", 8)
+        )
+        if stated and not is_fp8:
+            raise unsupported(f"The KV cache scheme {stated!r:.80}")
+        return KV_PER_TENSOR if stated else None

@@ -1,0 +1,35 @@
+"""What an engine quantizes as it runs. On a card without kernels for a number, servers run it weight-only."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4
+from quantgate.engines.shard import SERVERS
+from quantgate.model.quantizers import KV_CACHE
+from quantgate.model.stored import StoredModel
+
+BLACKWELL = ("sm100", "sm120")
+# Where servers quantize activations. ROCm emulates FP4, and INT8 has no weight-only kernel to fall back to.
+NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm"), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
+
+
+class Mode(NamedTuple):
+    # As `Runner` takes it.
+    quantizes: frozenset[str]
+    # For people: the numbers that are left out of that.
+    weight_only: str | None
+
+
+def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[str]) -> list[Mode]:
+    """The one that quantizes most on these engines and cards, and if it is another, the one that quantizes least."""
+    numbers = frozenset(scheme.activations.number for scheme in model.schemes.values() if scheme.activations)
+    fallbacks = [
+        frozenset(number for number in numbers if engine in SERVERS and card not in NATIVE_ON.get(number, [card]))
+        for engine, card in product(engines or ["transformers"], cards)
+    ]
+    cache = {KV_CACHE} if model.kv_cache else set()
+    return [
+        Mode((numbers - left) | cache, "+".join(sorted(left)).upper() or None)
+        for left in dict.fromkeys((min(fallbacks, key=len), max(fallbacks, key=len)))
+    ]

@@ -1,0 +1,75 @@
+"""Calibrates the scales that an engine quantizes activations and the KV cache with."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantgate.calibrate.statistics import absmax, require_finite
+from quantgate.checkpoint.formats import WRITERS
+from quantgate.checkpoint.scheme import Scheme
+from quantgate.core.distributed import DistContext
+from quantgate.kernels.minifloats import E2M1, E4M3
+from quantgate.model.attention import intercept_cache
+from quantgate.model.block import Block
+from quantgate.model.stored import StoredModel
+from quantgate.quantize.grid import exact_in_16_bits
+from quantgate.quantize.settings import COMPRESSED
+
+# Over the largest value that calibration saw. NVFP4's quiet groups pay for more, and FP8 has range to spare.
+INPUT_HEADROOM, CACHE_HEADROOM = 2.0, 4.0
+# For inputs that were always zero.
+LEAST_PEAK = 1e-3
+
+
+class StaticScales:
+    """Making one starts to watch the block. Linears that engines fuse share a scale, and so do a block's experts."""
+
+    def __init__(self, block: Block, schemes: Mapping[str, Scheme], has_kv_cache: bool) -> None:
+        self._block, self._codec = block, WRITERS[COMPRESSED]
+        self._peaks: dict[str, Tensor] = {}
+        # By the name of each scale, that of the peak which it follows.
+        self._inputs: dict[str, str] = {}
+        self._cache: list[str] = []
+        for name, shape in block.layout.linears.items():
+            if (scheme := schemes.get(f"{block.prefix}.{name}")) and scheme.has_input_scale:
+                key = f"{shape.fused or name}{' output' * shape.writes}"
+                self._inputs[f"{shape.place.module}.{self._codec.names(scheme).input_scale}"] = key
+                block.linears[name].register_forward_pre_hook(partial(self._see_input, key))
+        for path, (name, _) in block.layout.attentions.items() if has_kv_cache else ():
+            keys, values = (f"{name}.{suffix}" for suffix in self._codec.cache_names[:2])
+            self._cache += [keys, values]
+            intercept_cache(block.find(path), partial(self._see_cached, keys, values))
+
+    def _see(self, key: str, values: Tensor) -> None:
+        peak = absmax(values)
+        self._peaks[key] = peak.maximum(self._peaks.get(key, peak))
+
+    def _see_input(self, key: str, linear: nn.Module, args: Any) -> None:
+        self._see(key, args[0])
+
+    def _see_cached(self, key_scale: str, value_scale: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self._see(key_scale, keys)
+        self._see(value_scale, values)
+        return keys, values
+
+    def tensors(self, source: StoredModel, world: DistContext) -> dict[str, Tensor]:
+        if not (self._inputs or self._cache):
+            return {}
+        own = (
+            dict(zip(self._peaks, torch.stack(list(self._peaks.values())).tolist(), strict=True)) if self._peaks else {}
+        )
+        by_rank, prefix = world.exchange(own), self._block.prefix
+
+        def peak(key: str) -> float:
+            for peaks in by_rank:
+                require_finite(peaks.get(key, 0), f"what {prefix}.{key} is calibrated on")
+            return max(LEAST_PEAK, *(peaks.get(key, 0) for peaks in by_rank))
+
+        reach, dtype = E4M3.largest * E2M1.largest, source.tensors.dtype_of(f"{source.architecture.embedding}.weight")
+        scales = {name: torch.tensor([reach / (INPUT_HEADROOM * peak(key))]) for name, key in self._inputs.items()}
+        for name in self._cache:
+            scales[name] = exact_in_16_bits(torch.tensor([CACHE_HEADROOM * peak(name) / E4M3.largest])).to(dtype)
+        return {f"{prefix}.{name}": scale for name, scale in scales.items()}

@@ -1,0 +1,184 @@
+"""The gate and repair on FP8, FP4, W8A8 and FP8 KV caches. The zoo has their faults."""
+
+import pytest
+import torch
+from library_checkpoints import FP8_CACHE, as_modelopt, compress
+from test_float_formats import integers, served_logits
+
+from quantgate import api
+from quantgate.checkpoint.scheme import FP8, NVFP4, Activations
+from quantgate.engines.modes import serving_modes
+from quantgate.engines.rules import Load, engine_table
+from quantgate.model.quantizers import Quantizer
+from quantgate.model.runner import Runner
+from quantgate.model.sharding import Rank
+from quantgate.model.stored import StoredModel
+from quantgate.publish.card import render_card
+from quantgate.publish.public_summary import public_summary
+from quantgate.validate.settings import GateSettings
+
+from editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
+from helpers import FAMILY_SIZES, kl, messages, quantize, save_random_model, some_tokens, their_logits, validate
+
+SHORT = ("validate.lengths=[64]", "validate.dtypes=[fp16]")
+MIXED = {"NVFP4": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}
+
+
+@pytest.mark.parametrize(
+    ("presets", "kv_cache", "tp"),
+    [
+        (MIXED, FP8_CACHE | {"strategy": "attn_head"}, 2),
+        ({"FP8": ["Linear"]}, FP8_CACHE, 1),
+        ({"MXFP4": ["Linear"]}, None, 1),
+        ({"W8A8": ["Linear"]}, None, 1),
+        ({}, FP8_CACHE, 1),
+    ],
+    ids=["mixed", "static", "mxfp4", "int8", "only the cache"],
+)
+def test_the_librarys_checkpoints_are_accepted(trained, tmp_path, presets, kv_cache, tp):
+    folder = compress(trained, tmp_path / "model", presets, kv_cache)
+    report = validate(folder, tmp_path / "out", *SHORT, f"validate.source={trained}", f"validate.tp=[{tp}]").report
+    assert report.verdict == "accepted", report.rejections
+    assert report.proof["status"] == "proved" and not [f for f in report.warnings if f.check == "saturation"]
+    drifts = {cell.weight_only: cell.metrics["kl_fp32"] for cell in report.cells if cell.prompts == "short"}
+    assert drifts[None] > 1e-6 and all(drift < drifts[None] for mode, drift in drifts.items() if mode)
+    card = render_card(public_summary(report), "org/name", "main", None, {})
+    assert all(preset in card for preset in presets) and ("The KV cache is FP8" in card) == bool(kv_cache)
+
+
+def test_a_packed_embedding_is_judged_against_the_source(qwen, tmp_path):
+    folder = compress(qwen, tmp_path / "model", {integers(4): ["Linear", "Embedding"]})
+    keys = (*SHORT, f"validate.source={qwen}", "validate.language=false")
+    report = validate(folder, tmp_path / "out", *keys).report
+    assert report.verdict == "accepted" and [row["loads"] for row in report.engines][::2] == ["yes", "no"]
+    with pytest.raises(AttributeError, match="'Embedding' object has no attribute 'weight'"):
+        their_logits(folder, [5])
+    with edit_tensors(folder) as tensors:
+        tensors["model.embed_tokens.weight_scale"][700] *= 16
+    assert "model.embed_tokens does not match" in messages(validate(folder, tmp_path / "out", *keys).report.rejections)
+
+
+@pytest.mark.parametrize(
+    ("engine", "hardware", "weight_only"),
+    [
+        ("vllm", "any", [None, "FP8+NVFP4"]),
+        ("vllm", "b200", [None]),
+        ("vllm", "h100", ["NVFP4"]),
+        ("vllm", "a100", ["FP8+NVFP4"]),
+        ("transformers", "a100", [None]),
+    ],
+)
+def test_cells_are_weight_only_where_the_card_falls_back(qwen, tmp_path, engine, hardware, weight_only):
+    model, cards = StoredModel(compress(qwen, tmp_path / "model", MIXED)), GateSettings(hardware=hardware).cards
+    assert [mode.weight_only for mode in serving_modes(model, [engine], cards)] == weight_only
+
+
+def test_a_rank_finds_its_dynamic_scale_in_its_own_inputs(qwen, tmp_path):
+    model, name = StoredModel(compress(qwen, tmp_path / "model", {"W8A8": ["Linear"]})), "mlp.down_proj"
+    runner = Runner(model, torch.float32, torch.device("cpu"), rank=Rank(1, 2), quantizes=frozenset(["int"]))
+    x = torch.ones(1, 256).index_fill_(1, torch.tensor(0), 1000)
+    wanted = x[:, 128:] @ model.dense(f"model.layers.0.{name}", x.device)[128:]
+    (linear := runner.block(0).linears[name]).part = slice(128, 256)
+    torch.testing.assert_close(linear.forward(x), wanted)
+
+
+def test_saturating_clips_and_flushes_but_does_not_round():
+    x = torch.tensor([[1000, -0.0009, 0.001, 3.3]])
+    clipped, flushed = Quantizer(Activations(FP8, static=True)).saturate(x)
+    assert torch.equal(clipped, x.clamp(max=448)) and torch.equal(flushed, clipped * torch.tensor([1, 0, 1, 1]))
+    groups = torch.tensor([[3000.0, 0.01, 0.005, 0.004]])
+    assert Quantizer(Activations(NVFP4, 2, True)).saturate(groups).flushed.tolist() == [[2688, groups[0, 1], 0, 0]]
+
+
+def heat(folder, factor=128):
+    """The same function, with a large residual stream, and large values, keys and inputs of the MLP in one block."""
+    scale_residual(folder, factor)
+    up, down = ("v_proj", "k_proj", "up_proj", "post_attention_layernorm"), ("o_proj", "q_proj", "down_proj")
+    with edit_tensors(folder) as tensors:
+        for name in (name for name in tensors if ".layers.1." in name):
+            leaf = name.split(".")[-2]
+            tensors[name] *= factor ** ((leaf in up) - (leaf in down) - (leaf in ("gate_proj", "up_proj")))
+    return folder
+
+
+@pytest.mark.parametrize("scheme", ["static", "modelopt", "NVFP4", "FP8_BLOCK", "MXFP4A16"])
+def test_a_repair_keeps_the_static_scales_in_step(trained, tmp_path, scheme):
+    """It moves only powers of two, so with its activations quantized the model must compute what it did."""
+    hot = heat(copy_model(trained, tmp_path / "hot"), 16)
+    if scheme in ("static", "MXFP4A16"):
+        folder = compress(hot, tmp_path / "model", {"FP8" if scheme == "static" else scheme: ["Linear"]}, None, 512)
+    else:
+        keys = (f"scheme={'NVFP4' if scheme == 'modelopt' else scheme}", "kv_cache=fp8", "validate.engines=[]")
+        folder = quantize(hot, tmp_path / "run", "method=rtn", *keys).weights
+        folder = as_modelopt(folder, "NVFP4", in_own_file=True) if scheme == "modelopt" else folder
+    keys = (*SHORT, "validate.tp=[1]", "validate.engines=[]", "validate.answer_tokens=32", "repair.headroom=1024")
+    result = api.repair(folder, [*keys, f"output={tmp_path / 'out'}"])
+    assert result.accepted, result.report.rejections
+    assert {"residual", "norm", "inner", "scores"} <= {rewrite["kind"] for rewrite in result.report.repair["rewrites"]}
+    assert ("quantization_config" in (result.weights / "config.json").read_text()) == (scheme != "modelopt")
+    before, after = (served_logits(side, some_tokens(), torch.float32) for side in (folder, result.weights))
+    assert kl(before, after) < (2e-4 if scheme == "FP8_BLOCK" else 1e-7)
+
+
+def test_global_scales_that_differ_by_no_power_of_two_are_not_repaired(trained, tmp_path):
+    with edit_tensors(folder := compress(trained, tmp_path / "model", {"NVFP4A16": ["Linear"]})) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight_global_scale"] *= 1.1
+    report = api.repair(folder, [*SHORT, "validate.tp=[1]", f"output={tmp_path / 'out'}"]).report
+    assert {finding.check for finding in report.rejections} == {"fused", "repair"}
+    assert "no power of two" in messages(report.rejections)
+    assert validate(folder, tmp_path / "theirs", *SHORT, "validate.engines=[transformers]").accepted
+
+
+def loads(folder, hardware="any", tp=1):
+    model = StoredModel(folder)
+    table = engine_table(Load(model.architecture, model.schemes, hardware=hardware), [tp])
+    return " ".join(row["loads"] for row in table)
+
+
+@pytest.mark.parametrize(
+    ("preset", "hardware", "tp", "wanted"),
+    [
+        ("FP8_DYNAMIC", "any", 2, "yes doubtful yes"),
+        ("FP8_DYNAMIC", "sm70", 1, "no doubtful yes"),
+        ("FP8_BLOCK", "any", 1, "yes doubtful yes"),
+        ("FP8_BLOCK", "any", 2, "no doubtful yes"),
+        ("W8A8", "sm90", 1, "yes doubtful yes"),
+        ("W8A8", "sm100", 1, "no doubtful yes"),
+        ("MXFP4", "sm75", 1, "no doubtful yes"),
+        ("MXFP4A16", "sm90", 1, "yes doubtful yes"),
+        ("MXFP4A16", "any", 1, "doubtful doubtful yes"),
+        (integers(6), "any", 1, "doubtful no yes"),
+    ],
+    ids=str,
+)
+def test_the_engine_table_goes_by_scheme_and_hardware(tmp_path, preset, hardware, tp, wanted):
+    source = save_random_model(tmp_path / "source", num_key_value_heads=4, num_hidden_layers=1)
+    assert loads(compress(source, tmp_path / "model", {preset: ["Linear"]}), hardware, tp) == wanted
+
+
+@pytest.mark.parametrize("method", ["fp8", "auto-round"])
+def test_a_module_that_the_lists_forget_is_misread_by_vllm(qwen, tmp_path, method):
+    folder, module = copy_model(qwen, tmp_path / "model"), "model.layers.1.mlp.down_proj"
+    meant = write_fp8(folder, "tensor") if method == "fp8" else write_gptq(folder)
+    with edit_tensors(folder) as tensors, edit_json(folder) as config:
+        for name in [name for name in tensors if name.startswith(module)]:
+            del tensors[name]
+        tensors[f"{module}.weight"] = meant[module].T.bfloat16()
+        config["quantization_config"]["quant_method"] = method
+    assert loads(folder).startswith("no")
+    with edit_json(folder) as config:
+        config["quantization_config"] |= {"ignored_layers": [module], "extra_config": {module: {"bits": 16}}}
+    assert loads(folder).startswith("yes")
+
+
+def test_nvfp4_experts_with_fp8_attention_are_accepted_at_tp_2(tmp_path):
+    sizes = FAMILY_SIZES["qwen3_moe"] | {"max_position_embeddings": 48}
+    source = save_random_model(tmp_path / "source", "qwen3_moe", **sizes)
+    keys = ("scheme=FP8_DYNAMIC", "modules.scheme=[experts:NVFP4]", "kv_cache=fp8", "calibration.length=48")
+    gate = ("validate.enabled=true", "validate.language=false", "validate.tp=[2]", "validate.hardware=b200", *SHORT)
+    report = quantize(source, tmp_path / "run", *keys, *gate).report
+    assert report.verdict == "accepted", report.rejections
+    assert {scheme["name"]: scheme["modules"] for scheme in report.checkpoint["schemes"]} == {
+        "FP8_DYNAMIC": 8,
+        "NVFP4": 24,
+    }

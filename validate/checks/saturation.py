@@ -1,0 +1,163 @@
+"""What quantized activations and an FP8 KV cache clip, or flush to zero. No NaN shows either.
+
+A pass in fp32 does both and rounds nothing, so its KL from the plain pass is their doing alone.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import sqrt
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantgate.core.progress import Progress
+from quantgate.core.transfers import download
+from quantgate.model.attention import cache_interceptor, intercept_cache
+from quantgate.model.block import Block
+from quantgate.model.hooks import Hooks
+from quantgate.model.layout import Site
+from quantgate.model.quantizers import KV_CACHE, TINY, CacheQuantizer, Quantizer
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding
+from quantgate.validate import limits
+from quantgate.validate.checks.cell import drift
+from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
+from quantgate.validate.run.references import References
+from quantgate.validate.run.scores import FP32
+from quantgate.validate.run.teacher_forcing import run_teacher_forced
+
+CLIPPED, FLUSHED = "clipped", "flushed to zero"
+ADVICE = {
+    CLIPPED: "Calibrate again, on data like the prompts that it will get, or use a scheme with dynamic scales.",
+    FLUSHED: "Check that the scales were calibrated. If they were, leave this module out, or use scheme=FP8_DYNAMIC.",
+}
+
+
+def activation_error(model: StoredModel, quantizes: frozenset[str]) -> float:
+    """The relative error that is predicted for linears' inputs, as a root mean square over all their weights."""
+    squares = limits.ACTIVATION_ERRORS[KV_CACHE] ** 2 * (KV_CACHE in quantizes)
+    for name, linear in model.architecture.linears():
+        inputs = model.schemes[name].activations if name in model.schemes else None
+        if inputs and inputs.number in quantizes:
+            share = linear.inputs * linear.outputs / model.architecture.weight_count
+            squares += share * limits.ACTIVATION_ERRORS[inputs.number] ** 2
+    return sqrt(squares)
+
+
+class _Saturating(Hooks):
+    """Its observer gets, for each token, the share of a linear's output, or of a key or value, that is lost."""
+
+    def attach(self, block: Block) -> None:
+        self.follow_routing(block)
+        for name, linear in block.linears.items():
+            if isinstance(linear.quantize, Quantizer):
+                module = f"{block.prefix}.{name}"
+                linear.quantize = partial(self._saturate, module, "inputs", linear.quantize, linear.multiply)
+        for path, (name, _) in block.layout.attentions.items():
+            if isinstance(quantizer := cache_interceptor(block.find(path)), CacheQuantizer):
+                intercept_cache(block.find(path), partial(self._cache, f"{block.prefix}.{name}", quantizer))
+
+    def _saturate(
+        self, module: str, what: str, quantizer: Quantizer, read: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Tensor:
+        (clipped, flushed), sizes = quantizer.saturate(x), read(x).norm(dim=-1, keepdim=True).clamp(min=TINY)
+        losses = {FLUSHED: clipped - flushed} | ({CLIPPED: x - clipped} if quantizer.activations.static else {})
+        for how, lost in losses.items():
+            self.report(Site(module, f"{what} {how}"), read(lost).norm(dim=-1, keepdim=True) / sizes, is_linear=True)
+        return flushed
+
+    def _cache(self, module: str, quantizer: CacheQuantizer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        def by_token(heads: Tensor) -> Tensor:
+            return heads.transpose(1, 2).flatten(2)
+
+        return (
+            self._saturate(module, "cached keys", quantizer.keys, by_token, keys),
+            self._saturate(module, "cached values", quantizer.values, by_token, values),
+        )
+
+
+class Saturation:
+    """Making one runs the pass, over the rows of `references`."""
+
+    def __init__(
+        self,
+        model: StoredModel,
+        references: References,
+        quantizes: frozenset[str],
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        self._rows = references.forced.rows
+        # By site: the token that loses most, and how many lose a notable share.
+        self._worst: dict[Site, Peak] = {}
+        self._counts: dict[Site, int] = {}
+        self._seen: list[tuple[Site, Tensor, Tensor]] = []
+        hooks = _Saturating(self._observe, visits_idle_experts=True)
+
+        def finish_block(share: float) -> None:
+            self._collect()
+            advance(share)
+
+        with progress.stage("Clipping and flushing", model.architecture.num_layers) as advance:
+            run = run_teacher_forced(model, references.forced, device, hooks, finish_block, quantizes)
+        if isinstance(quantizer := run.runner.head.quantize, Quantizer):
+            run.runner.head.quantize = lambda x: quantizer.saturate(x).flushed
+        self._drift = drift(references.score_run(run), FP32)
+
+    def _observe(self, site: Site, shares: Tensor, rows: Tensor) -> None:
+        # The runner also reports its own sites, such as the embedding.
+        if site.place.endswith((CLIPPED, FLUSHED)):
+            self._seen.append((site, shares[:, 0], rows))
+
+    def _collect(self) -> None:
+        seen, self._seen = self._seen, []
+        for (site, _, rows), shares in zip(seen, download([shares for _, shares, _ in seen]), strict=True):
+            share, row = shares.nan_to_num(0, 0).max(0)
+            self._counts[site] = self._counts.get(site, 0) + int((shares > limits.SATURATED_SHARE).sum())
+            if share > (self._worst[site].value if site in self._worst else 0.01):
+                self._worst[site] = Peak(float(share), self._rows[int(rows[row])])
+
+    def figures(self) -> dict[str, float]:
+        return {"mean": self._drift.mean, "window": self._drift.worst}
+
+    def table(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **site._asdict(),
+                "share": share,
+                "tokens": self._counts[site],
+                "probe": row.probe.name,
+                "token": row.position,
+            }
+            for site, (share, row) in self._worst.items()
+        ]
+
+    def findings(self, tokenizer: Tokenizer) -> Iterator[Finding]:
+        mean, window = self._drift[:2]
+        is_harmless = mean <= limits.SATURATION_KL and window <= limits.SATURATION_WINDOW_KL
+        effect = (
+            f"All clipping and flushing together cause a KL of {mean:.3g} on average (limit {limits.SATURATION_KL:g}), "
+            f"and {window:.3g} at worst (limit {limits.SATURATION_WINDOW_KL:g})."
+        )
+        # Of the sites that lose about as much as any, the first to run is the likeliest cause.
+        most = max((min(1.0, peak.value) for peak in self._worst.values()), default=0)
+        least = max(most / 2, limits.SATURATED_SHARE if is_harmless else 0)
+        sites = [site for site, peak in self._worst.items() if peak.value >= least]
+        for site in sites[: 1 if is_harmless else MAX_FINDINGS]:
+            share, row = self._worst[site]
+            how = CLIPPED if site.place.endswith(CLIPPED) else FLUSHED
+            yield Finding(
+                check="saturation",
+                severity="warn" if is_harmless else "reject",
+                message=f"The {site.place.removesuffix(how)}of {site.module} are {how}, which changes its result by "
+                f"{share:.0%} at {describe_token(tokenizer, row.probe, row.position, row.token)}. {effect}",
+                advice=None if is_harmless else ADVICE[how],
+                module=site.module,
+                probe=row.probe.name,
+                token=row.position,
+                emulated=True,
+            )
+        if not (sites or is_harmless):
+            yield Finding(check="saturation", message=effect, advice=ADVICE[CLIPPED], emulated=True)
