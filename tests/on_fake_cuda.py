@@ -299,7 +299,7 @@ def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_reference_kern
 
 @pytest.mark.parametrize("scheme", ["NVFP4", "FP8_BLOCK", "W8A8"])
 def test_a_scheme_with_quantized_activations_is_made_and_gated_on_the_card(deep, tmp_path, scheme):
-    keys = (f"scheme={scheme}", "kv_cache=fp8", "validate.engines=[transformers]", "validate.dtypes=[fp16]")
+    keys = (f"scheme={scheme}", "kv_cache=fp8", "validate.engines=[]", "validate.dtypes=[fp16]")
     report = api.quantize(*job(deep, tmp_path, *GATE, *keys)).report
     assert report.verdict == "accepted", report.rejections
     assert report.kernels == "triton" and report.checkpoint["saturation_kl"]["mean"] < 0.01

@@ -9,6 +9,7 @@ from quantgate import api
 from quantgate.checkpoint.scheme import FP8, NVFP4, Activations
 from quantgate.engines.modes import serving_modes
 from quantgate.engines.rules import Load, engine_table
+from quantgate.model.architecture import DTYPES
 from quantgate.model.quantizers import Quantizer
 from quantgate.model.runner import Runner
 from quantgate.model.sharding import Rank
@@ -18,7 +19,17 @@ from quantgate.publish.public_summary import public_summary
 from quantgate.validate.settings import GateSettings
 
 from editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
-from helpers import FAMILY_SIZES, kl, messages, quantize, save_random_model, some_tokens, their_logits, validate
+from helpers import (
+    FAMILY_SIZES,
+    kl,
+    messages,
+    our_logits,
+    quantize,
+    save_random_model,
+    some_tokens,
+    their_logits,
+    validate,
+)
 
 SHORT = ("validate.lengths=[64]", "validate.dtypes=[fp16]")
 MIXED = {"NVFP4": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}
@@ -126,12 +137,12 @@ def test_global_scales_that_differ_by_no_power_of_two_are_not_repaired(trained, 
     report = api.repair(folder, [*SHORT, "validate.tp=[1]", f"output={tmp_path / 'out'}"]).report
     assert {finding.check for finding in report.rejections} == {"fused", "repair"}
     assert "no power of two" in messages(report.rejections)
-    assert validate(folder, tmp_path / "theirs", *SHORT, "validate.engines=[transformers]").accepted
+    assert validate(folder, tmp_path / "theirs", *SHORT, "validate.engines=[]").accepted
 
 
-def loads(folder, hardware="any", tp=1):
+def loads(folder, hardware="any", tp=1, dtype="bf16"):
     model = StoredModel(folder)
-    table = engine_table(Load(model.architecture, model.schemes, hardware=hardware), [tp])
+    table = engine_table(Load(model.architecture, model.schemes, hardware=hardware, dtypes=[dtype]), [tp])
     return " ".join(row["loads"] for row in table)
 
 
@@ -154,6 +165,33 @@ def loads(folder, hardware="any", tp=1):
 def test_the_engine_table_goes_by_scheme_and_hardware(tmp_path, preset, hardware, tp, wanted):
     source = save_random_model(tmp_path / "source", num_key_value_heads=4, num_hidden_layers=1)
     assert loads(compress(source, tmp_path / "model", {preset: ["Linear"]}), hardware, tp) == wanted
+
+
+@pytest.mark.parametrize(
+    ("model_type", "preset", "dtype"),
+    [
+        *(("llama", preset, "fp16") for preset in ("NVFP4A16", "MXFP4A16", "W8A8")),
+        *(("qwen3_moe", scheme, "bf16") for scheme in ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "W8A8")),
+        ("gemma4", "FP8_DYNAMIC", "bf16"),
+    ],
+)
+def test_the_table_says_what_transformers_really_does(current, tmp_path, model_type, preset, dtype):
+    if model_type == "gemma4":
+        source = current(model_type)
+    else:
+        sizes = FAMILY_SIZES[model_type] | ({"moe_intermediate_size": 128} if "moe" in model_type else {})
+        source = save_random_model(tmp_path / "source", model_type, **sizes)
+    if preset == "MXFP4A16":
+        folder = compress(source, tmp_path / "model", {preset: ["Linear"]})
+    else:
+        keys = ("method=rtn", "validate.engines=[]", "calibration.length=24", f"scheme={preset}")
+        more = ("kv_cache=fp8", "modules.skip=[experts]") if model_type == "gemma4" else ()
+        folder = quantize(source, tmp_path / "run", *keys, *more).weights
+    try:
+        works = kl(their_logits(folder, some_tokens(20), DTYPES[dtype]), our_logits(folder, some_tokens(20))) < 0.02
+    except (RuntimeError, AttributeError):
+        works = False
+    assert loads(folder, dtype=dtype).endswith("yes" if works else "no")
 
 
 @pytest.mark.parametrize("method", ["fp8", "auto-round"])

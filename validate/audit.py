@@ -143,7 +143,9 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    load = rules.Load(model.architecture, model.schemes, model.inventory.tower_linears(), settings.hardware)
+    load = rules.Load(
+        model.architecture, model.schemes, model.inventory.tower_linears(), settings.hardware, settings.dtypes
+    )
     report.engines = rules.engine_table(load, settings.tp)
     report.findings += [
         Finding(

@@ -60,7 +60,8 @@ def run_plan(recipe: Recipe) -> Plan:
         seconds=seconds + disk_traffic / DISK_BYTES_PER_SECOND,
         padding=needs.padding,
         engines=engine_table(
-            Load(needs.architecture, needs.schemes, hardware=recipe.validate.hardware), recipe.validate.tp
+            Load(needs.architecture, needs.schemes, hardware=recipe.validate.hardware, dtypes=recipe.validate.dtypes),
+            recipe.validate.tp,
         ),
         shortages=needs.shortages(),
     )

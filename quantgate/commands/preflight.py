@@ -36,7 +36,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
     architecture = Architecture(with_text_settings(architecture.stored_config, sizes) | described)
     _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
-    load = rules.Load(architecture, schemes, hardware=gate.hardware)
+    load = rules.Load(architecture, schemes, hardware=gate.hardware, dtypes=gate.dtypes)
     for engine in gate.engines:
         for objection in rules.all_objections(load, engine, tps):
             if objection.decisive:

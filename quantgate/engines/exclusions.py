@@ -55,6 +55,9 @@ def misreading(
 ) -> Misreading | None:
     """The first module that the engine would build differently from how it is stored."""
     config = architecture.stored_config.get("quantization_config") or {}
+    if engine == "transformers" and config.get("kv_cache_scheme") and len(set(architecture.attentions.values())) > 1:
+        reason = "compressed-tensors cannot set up an FP8 KV cache where blocks differ in their heads"
+        return Misreading(None, reason, "leave out kv_cache")
     if not (schemes and config):
         return None
     method = method_of(config)

@@ -1,6 +1,6 @@
 """The load rules for FP8, FP4 and W8A8."""
 
-from quantgate.checkpoint.scheme import BLOCK, INT, MXFP4
+from quantgate.checkpoint.scheme import BLOCK, INT, MXFP4, NVFP4
 from quantgate.engines.modes import BLACKWELL
 from quantgate.engines.shard import Rule, Shard
 
@@ -35,6 +35,25 @@ FLOAT_RULES = (
         lambda s: s.stored_as("fp8") and s.scheme.block_outputs != BLOCK,
         "it looks for the fp8 format's scalar scales under other names",
         "write compressed-tensors",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.stored_as("compressed-tensors") and s.routed and s.scheme.number == NVFP4,
+        "it leaves out the global scales of NVFP4 experts, and says nothing",
+        "use scheme=FP8_DYNAMIC or integer weights for the experts",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.routed and s.scheme.number == INT,
+        "it cannot read W8A8 experts",
+        "use scheme=FP8_DYNAMIC or integer weights for the experts",
+    ),
+    Rule(
+        ("transformers",),
+        lambda s: s.stored_as("compressed-tensors") and s.scheme.bits == 4 and not s.routed,
+        "it unpacks FP4 only to bf16, and so fails in fp16",
+        "use validate.dtypes=[bf16]",
+        dtype="fp16",
     ),
     Rule(
         ("vllm",),

@@ -1,7 +1,7 @@
 """Will it load? What each serving engine refuses or misreads, as rules read from its source."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ class Load(NamedTuple):
     # The linears of any towers in the files, and whether each is packed.
     towers: Mapping[str, bool] = MappingProxyType({})
     hardware: str = "any"
+    dtypes: Sequence[str] = ()
 
 
 COMMON_RULES = (
@@ -164,7 +165,7 @@ def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
 
 def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
     """Each rule that applies, once, at the first module that it applies to."""
-    architecture, schemes, towers, hardware = load
+    architecture, schemes, towers, hardware, dtypes = load
     if refusal := source_refusal(architecture, engine, tp):
         reason = f"{refusal}, with or without quantization"
         yield Objection(
@@ -173,7 +174,9 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         return
     firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
     for rule, shards in _rules_for(list(firsts)):
-        is_in_force = engine in rule.engines and hardware in (rule.hardware or [hardware])
+        is_in_force = (
+            engine in rule.engines and hardware in (rule.hardware or [hardware]) and rule.dtype in (None, *dtypes)
+        )
         if is_in_force and (shard := next(filter(rule.applies, shards), None)):
             # How an engine splits a type that we have no rules for is a guess.
             fields, verified = (

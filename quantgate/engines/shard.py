@@ -50,3 +50,5 @@ class Rule:
     about_shape: bool = False
     # If it holds only where validate.hardware names one of these.
     hardware: tuple[str, ...] = ()
+    # If it holds only where validate.dtypes names this one.
+    dtype: str | None = None

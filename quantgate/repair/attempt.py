@@ -135,7 +135,7 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
         rewrites += equalize_global_scales(model) if any(finding.check == "fused" for finding in rejections) else []
     except Inexact as error:
         raise NoExactRewrite(str(error), "Quantize again with one global scale for all that are fused.") from error
-    load = Load(model.architecture, model.schemes, model.inventory.tower_linears(), gate.hardware)
+    load = Load(model.architecture, model.schemes, model.inventory.tower_linears(), gate.hardware, gate.dtypes)
     for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
         if objection.decisive and not objection.about_shape:
             raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")

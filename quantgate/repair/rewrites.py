@@ -88,7 +88,7 @@ def _scale_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
     if side == "inputs" and names.input_scale and is_first:
         yield Change(f"{place.module}.{names.input_scale}", factors.max() ** (1 if names.globals_divide else -1))
     # Fused linears must keep sharing their global scale, and only their inputs are scaled together.
-    if names.global_scale and is_even and (side == "inputs" or module not in model.architecture.fused_with):
+    if names.global_scale and is_even and (side == "inputs" or len(model.architecture.fused_with.get(module, ())) < 2):
         if is_first:
             yield Change(f"{place.module}.{names.global_scale}", factors.max() ** (-1 if names.globals_divide else 1))
         return
