@@ -23,6 +23,7 @@ from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, s
 CPU = torch.device("cpu")
 EVERYTHING = frozenset((INT, FP8, NVFP4, MXFP4, KV_CACHE))
 PRESETS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "W8A8")
+ATTENTION_ALONE = {"targets": ["LlamaAttention"], "input_activations": FP8_CACHE}
 SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "W8A8")
 
 
@@ -188,6 +189,7 @@ def test_auto_rounds_exceptions_are_read_by_name_ending_and_pattern(qwen, tmp_pa
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"\[1, 32\]"),
         ({"quant_method": "auto-round", "bits": 4, "data_type": "nv_fp"}, "nv_fp"),
         ({"quant_method": "auto-round", "bits": 8, "packing_format": "auto_round:fp8"}, "auto_round:fp8"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"0": ATTENTION_ALONE}}, "LlamaAttention"),
         ("MXFP8", "8-bit float by group of 32"),
         ("W4A8", "activations in 8-bit int by token"),
     ],

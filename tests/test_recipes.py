@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from hydra import compose, initialize_config_dir
 
@@ -9,6 +12,11 @@ from editing import copy_model, edit_json
 from helpers import quantize
 
 DEFAULT = "smollm2-135m-g32"
+
+
+def test_a_recipe_is_read_without_importing_torch():
+    program = "from quantgate.config.compose import load_recipe; load_recipe('qwen72b-nvfp4'); import sys; "
+    assert subprocess.run([sys.executable, "-c", program + "sys.exit('torch' in sys.modules)"]).returncode == 0
 
 
 def test_the_shipped_recipes_say_what_they_promise():

@@ -1,19 +1,25 @@
-"""What a checkpoint's config says about one quantized module."""
+"""What a checkpoint's config says about one quantized module. Importable without torch, for recipes."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from quantgate.kernels.minifloats import E2M1, E4M3, Minifloat
+if TYPE_CHECKING:
+    from quantgate.kernels.minifloats import Minifloat
 
 # Those that quantgate writes.
 FORMATS = ("gptq", "awq", "compressed-tensors")
 PER_CHANNEL = PER_TOKEN = PER_TENSOR = -1
 # The numbers that codes stand for. The last two differ in their scales: E4M3 under a global one, or powers of two.
 INT, FP8, NVFP4, MXFP4 = "int", "fp8", "nvfp4", "mxfp4"
-MINIFLOATS = {FP8: E4M3, NVFP4: E2M1, MXFP4: E2M1}
 BLOCK = 128
 # An FP8 KV cache has one scale for keys and one for values, or two for each head.
 KV_PER_TENSOR, KV_PER_HEAD = "tensor", "attn_head"
+
+
+def minifloat_of(number: str) -> "Minifloat | None":
+    from quantgate.kernels.minifloats import E2M1, E4M3
+
+    return {FP8: E4M3, NVFP4: E2M1, MXFP4: E2M1}.get(number)
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,8 @@ class Scheme:
         return "FP8_BLOCK" if self.block_outputs > 1 else "FP8_DYNAMIC"
 
     @property
-    def floats(self) -> Minifloat | None:
-        return MINIFLOATS.get(self.number)
+    def floats(self) -> "Minifloat | None":
+        return minifloat_of(self.number)
 
     @property
     def in_words(self) -> bool:

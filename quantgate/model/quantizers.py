@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.scheme import FP8, MINIFLOATS, MXFP4, NVFP4, PER_TOKEN, Activations
+from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4, PER_TOKEN, Activations, minifloat_of
 from quantgate.kernels.minifloats import E4M3, power_of_two_below
 
 # Beside the numbers of activations, what a run may quantize.
@@ -32,7 +32,7 @@ class Quantizer:
 
     @property
     def largest_code(self) -> float:
-        floats = MINIFLOATS.get(self.activations.number)
+        floats = minifloat_of(self.activations.number)
         return floats.largest if floats else LARGEST_INT8
 
     @property
@@ -57,7 +57,7 @@ class Quantizer:
         return scales if group_size == PER_TOKEN else scales.repeat_interleave(size, -1)[..., : x.shape[-1]]
 
     def _levels(self, scaled: Tensor) -> Tensor:
-        floats = MINIFLOATS.get(self.activations.number)
+        floats = minifloat_of(self.activations.number)
         return floats.round(scaled) if floats else scaled.round().clamp_(-LARGEST_INT8 - 1, LARGEST_INT8)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -35,7 +35,10 @@ def _names(targets: list[Any], module: str) -> bool:
 
 def _groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     by_name = setting(config, "config_groups", dict, {} if config.get("kv_cache_scheme") else None)
-    return [setting(by_name, name, dict) for name in by_name]
+    groups = [setting(by_name, name, dict) for name in by_name]
+    for group in (group for group in groups if group.get("input_activations") and not group.get("weights")):
+        raise unsupported(f"Quantizing the activations alone of {group.get('targets')!r:.80}")
+    return groups
 
 
 def _group_of(config: Mapping[str, Any], module: str, kind: str | None = "Linear") -> Mapping[str, Any] | None:
@@ -97,9 +100,6 @@ class CompressedTensors(ByteCodec, Writer):
         return scheme
 
     def kv_cache(self, config: Mapping[str, Any]) -> str | None:
-        for group in _groups(config):
-            if not group.get("weights"):
-                raise unsupported(f"Quantizing the activations alone of {group.get('targets')!r:.80}")
         return read_kv_cache(config)
 
     def specs(self, scheme: Scheme, inputs: int, outputs: int) -> dict[str, TensorSpec]:
