@@ -11,13 +11,20 @@ from quantgate.model.sharding import Rank, head_ranges
 from quantgate.model.stored import StoredModel
 
 
-def global_scale(model: StoredModel, module: str) -> float | None:
+def _global_scale(model: StoredModel, module: str) -> float | None:
     """NVFP4's, as what divides the groups' scales."""
     names = model.codec.names(model.schemes[module]) if module in model.schemes else None
     if not (names and names.global_scale):
         return None
     stored = model.tensors.load(f"{model.places[module].module}.{names.global_scale}").float().item()
     return stored if names.globals_divide else 1 / stored
+
+
+def fused_global_scales(model: StoredModel) -> Iterator[dict[str, float]]:
+    """For each set of NVFP4 linears that engines fuse, the global scale of each member."""
+    for members in dict.fromkeys(map(tuple, model.architecture.fused_with.values())):
+        if scales := {member: scale for member in members if (scale := _global_scale(model, member))}:
+            yield scales
 
 
 def input_scale_name(model: StoredModel, module: str) -> str | None:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from quantgate.model.static_scales import global_scale
+from quantgate.model.static_scales import fused_global_scales
 from quantgate.model.stored import StoredModel
 from quantgate.repair.rewrites import Change, Rewrite, scaled
 
@@ -16,8 +16,7 @@ class Inexact(Exception):
 def equalize_global_scales(model: StoredModel) -> list[Rewrite]:
     """E4M3 takes only a power of two exactly, and the smallest global scale leaves no group's scale too large."""
     rewrites = []
-    for members in dict.fromkeys(map(tuple, model.architecture.fused_with.values())):
-        scales = {member: scale for member in members if (scale := global_scale(model, member))}
+    for scales in fused_global_scales(model):
         for member, scale in scales.items():
             if (ratio := min(scales.values()) / scale) != 1:
                 description = (

@@ -7,10 +7,11 @@ import torch
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import NVFP4, Scheme
 from quantgate.checkpoint.tensors import module_of
-from quantgate.engines.modes import BLACKWELL
+from quantgate.engines.modes import NATIVE_ON
 from quantgate.engines.shard import SERVERS
 from quantgate.kernels.minifloats import E4M3
-from quantgate.model.static_scales import global_scale, static_scale_names
+from quantgate.model.quantizers import LARGEST_INT8
+from quantgate.model.static_scales import fused_global_scales, static_scale_names
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
@@ -36,7 +37,7 @@ def audit_scales(model: StoredModel, settings: GateSettings, device: torch.devic
         weight = model.weight(module, device)
         assert isinstance(weight, PackedWeight)
         yield from _weight(module, weight, scheme)
-        is_native = set(settings.cards) <= {*BLACKWELL, "rocm"} and scheme.activations
+        is_native = set(settings.cards) <= set(NATIVE_ON[NVFP4]) and scheme.activations
         if scheme.number == NVFP4 and is_served and not is_native:
             yield from _zeroed_by_marlin(module, weight)
     yield from _fused(model, is_served)
@@ -63,7 +64,10 @@ def _weight(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
         cause = "as an engine puts in one that it has not loaded" if least < UNLOADED_BELOW else "which kernels misread"
         yield Finding(check=SCALES, message=f"{module} has a scale of {least:g}, {cause}.", advice=AGAIN, module=module)
         return
-    peak, largest_code = float(weight.dequantize().abs_().max()), scheme.floats.largest if scheme.floats else 127
+    peak, largest_code = (
+        float(weight.dequantize().abs_().max()),
+        scheme.floats.largest if scheme.floats else LARGEST_INT8,
+    )
     if not peak <= limits.FP16_MAX:
         yield Finding(
             check=MISLABEL,
@@ -94,9 +98,8 @@ def _zeroed_by_marlin(module: str, weight: PackedWeight) -> Iterator[Finding]:
 
 
 def _fused(model: StoredModel, is_served: bool) -> Iterator[Finding]:
-    for members in dict.fromkeys(map(tuple, model.architecture.fused_with.values())):
-        scales = {member: scale for member in members if (scale := global_scale(model, member))}
-        if scales and (ratio := max(scales.values()) / min(scales.values())) > limits.FUSED_SCALE_RATIO:
+    for scales in fused_global_scales(model):
+        if (ratio := max(scales.values()) / min(scales.values())) > limits.FUSED_SCALE_RATIO:
             least, most = (pick(scales, key=scales.__getitem__) for pick in (min, max))
             yield Finding(
                 check="fused",
