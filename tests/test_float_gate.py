@@ -1,5 +1,7 @@
 """The gate and repair on FP8, FP4, W8A8 and FP8 KV caches. The zoo has their faults."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from library_checkpoints import FP8_CACHE, as_modelopt, compress
@@ -72,7 +74,7 @@ def test_a_packed_embedding_is_judged_against_the_source(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("engine", "hardware", "weight_only"),
     [
-        ("vllm", "any", [None, "FP8+NVFP4"]),
+        ("vllm", "any", [None, "NVFP4", "FP8+NVFP4"]),
         ("vllm", "b200", [None]),
         ("vllm", "h100", ["NVFP4"]),
         ("vllm", "a100", ["FP8+NVFP4"]),
@@ -207,6 +209,22 @@ def test_a_module_that_the_lists_forget_is_misread_by_vllm(qwen, tmp_path, metho
     with edit_json(folder) as config:
         config["quantization_config"] |= {"ignored_layers": [module], "extra_config": {module: {"bits": 16}}}
     assert loads(folder).startswith("yes")
+
+
+def test_a_scale_that_clips_in_an_expert_that_no_probe_chooses_is_rejected(tmp_path):
+    sizes = FAMILY_SIZES["qwen3_moe"] | {"max_position_embeddings": 48}
+    with edit_tensors(source := save_random_model(tmp_path / "source", "qwen3_moe", **sizes)) as tensors:
+        # Every token gets one large channel, which the router holds against the last expert.
+        tensors["model.embed_tokens.weight"][:, 0] = 4
+        tensors["model.layers.0.mlp.gate.weight"][3, 0] = -8
+    write_fp8(source, "tensor", defaultdict(lambda: 16.0))
+    keys = (*SHORT, "validate.language=false", "validate.tp=[1]", "validate.hardware=h100")
+    report, expert = validate(source, tmp_path / "before", *keys).report, "model.layers.0.mlp.experts.3"
+    assert report.verdict == "accepted" and expert in report.checkpoint["idle_experts"], report.rejections
+    with edit_tensors(source) as tensors:
+        tensors[f"{expert}.down_proj.input_scale"] /= 4096
+    (finding,) = validate(source, tmp_path / "after", *keys).report.rejections
+    assert (finding.check, finding.module) == ("saturation", f"{expert}.down_proj")
 
 
 def test_nvfp4_experts_with_fp8_attention_are_accepted_at_tp_2(tmp_path):

@@ -18,6 +18,8 @@ ACTIVATION_ERRORS = {"fp8": 0.027, "int": 0.04, "nvfp4": 0.095, "mxfp4": 0.115, 
 ROUNDING_KL_PER_SQUARED_ERROR = 100.0
 # The KL that clipping and flushing alone may cause, and the share of one token's output that they take unremarked.
 SATURATION_KL, SATURATION_WINDOW_KL, SATURATED_SHARE = 0.15, 1.0, 0.25
+# What an expert with too few tokens to move that KL may lose at its median token.
+RARE_EXPERT_SHARE = 0.5
 # How far apart fused linears' global scales may be, and the share of a weight that Marlin may zero.
 FUSED_SCALE_RATIO, ZEROED_SHARE = 1.01, 0.1
 

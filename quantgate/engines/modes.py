@@ -22,7 +22,7 @@ class Mode(NamedTuple):
 
 
 def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[str]) -> list[Mode]:
-    """The one that quantizes most on these engines and cards, and if it is another, the one that quantizes least."""
+    """Each way in which these engines and cards run it. The first quantizes most."""
     numbers = frozenset(scheme.activations.number for scheme in model.schemes.values() if scheme.activations)
     fallbacks = [
         frozenset(number for number in numbers if engine in SERVERS and card not in NATIVE_ON.get(number, [card]))
@@ -31,5 +31,5 @@ def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[st
     cache = {KV_CACHE} if model.kv_cache else set()
     return [
         Mode((numbers - left) | cache, "+".join(sorted(left)).upper() or None)
-        for left in dict.fromkeys((min(fallbacks, key=len), max(fallbacks, key=len)))
+        for left in sorted(dict.fromkeys(fallbacks), key=len)
     ]

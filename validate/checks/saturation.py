@@ -3,6 +3,7 @@
 A pass in fp32 does both and rounds nothing, so its KL from the plain pass is their doing alone.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import sqrt
@@ -15,7 +16,7 @@ from quantgate.core.progress import Progress
 from quantgate.core.transfers import download
 from quantgate.model.attention import cache_interceptor, intercept_cache
 from quantgate.model.block import Block
-from quantgate.model.hooks import Hooks
+from quantgate.model.hooks import IDLE_EXPERT_TOKENS, Hooks
 from quantgate.model.layout import Site
 from quantgate.model.quantizers import KV_CACHE, TINY, CacheQuantizer, Quantizer
 from quantgate.model.stored import StoredModel
@@ -93,6 +94,9 @@ class Saturation:
         # By site: the token that loses most, and how many lose a notable share.
         self._worst: dict[Site, Peak] = {}
         self._counts: dict[Site, int] = {}
+        # Of the sites in experts with few tokens, those where most tokens lose too much.
+        self._broken: list[Site] = []
+        self._in_experts = {name for name, linear in model.architecture.linears() if linear.expert is not None}
         self._seen: list[tuple[Site, Tensor, Tensor]] = []
         hooks = _Saturating(self._observe, visits_idle_experts=True)
 
@@ -113,11 +117,17 @@ class Saturation:
 
     def _collect(self) -> None:
         seen, self._seen = self._seen, []
+        of_experts: dict[Site, list[Tensor]] = defaultdict(list)
         for (site, _, rows), shares in zip(seen, download([shares for _, shares, _ in seen]), strict=True):
             share, row = shares.nan_to_num(0, 0).max(0)
             self._counts[site] = self._counts.get(site, 0) + int((shares > limits.SATURATED_SHARE).sum())
             if share > (self._worst[site].value if site in self._worst else 0.01):
                 self._worst[site] = Peak(float(share), self._rows[int(rows[row])])
+            if site.module in self._in_experts:
+                of_experts[site].append(shares)
+        for site, parts in of_experts.items():
+            if len(shares := torch.cat(parts)) <= IDLE_EXPERT_TOKENS and shares.median() > limits.RARE_EXPERT_SHARE:
+                self._broken.append(site)
 
     def figures(self) -> dict[str, float]:
         return {"mean": self._drift.mean, "window": self._drift.worst}
@@ -145,6 +155,11 @@ class Saturation:
         most = max((min(1.0, peak.value) for peak in self._worst.values()), default=0)
         least = max(most / 2, limits.SATURATED_SHARE if is_harmless else 0)
         sites = [site for site, peak in self._worst.items() if peak.value >= least]
+        if is_harmless and self._broken:
+            is_harmless, sites = False, self._broken
+            effect = (
+                "Few probes choose this expert, but it loses most of its result on most of the tokens nearest to it."
+            )
         for site in sites[: 1 if is_harmless else MAX_FINDINGS]:
             share, row = self._worst[site]
             how = CLIPPED if site.place.endswith(CLIPPED) else FLUSHED
