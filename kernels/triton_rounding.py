@@ -42,14 +42,16 @@ def round_panel_kernel(
     LARGEST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A thread owns a column, and keeps its earlier errors in registers. Integers have a MANTISSA of 0."""
+    """A thread owns a column, and keeps in registers what its errors add to later rows. Integers have a MANTISSA of 0.
+
+    With the loop over rows unrolled, Triton takes minutes to compile this.
+    """
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside, at = column < columns, column
-    cost, earlier = tl.zeros((TILE,), dtype=tl.float32), ()
-    for row in tl.static_range(ROWS):
-        target = tl.load(targets + at, mask=inside, other=0.0)
-        for other in tl.static_range(row):
-            target += tl.load(feedback + (row * ROWS + other)) * earlier[other]
+    nothing = tl.zeros((TILE,), dtype=tl.float32)
+    cost, pending = nothing, (nothing,) * ROWS
+    for row in range(ROWS):
+        target = tl.load(targets + at, mask=inside, other=0.0) + pending[0]
         if MANTISSA:
             level, code = _round_to_float(target, (TOP_CODE + 1) // 2, MANTISSA, MIN_EXPONENT, LARGEST)
         else:
@@ -59,7 +61,11 @@ def round_panel_kernel(
         tl.store(errors + at, error, mask=inside)
         tl.store(codes + at, code.to(tl.uint8), mask=inside)
         cost += tl.load(importance + row) * (target - level) * (target - level)
-        earlier = earlier + (error,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack into a tuple)
+        later = ()
+        for ahead in tl.static_range(1, ROWS):
+            share = tl.load(feedback + ((row + ahead) * ROWS + row), mask=row + ahead < ROWS, other=0.0)
+            later += (pending[ahead] + share * error,)  # type: ignore[assignment]
+        pending = later + (nothing,)  # noqa: RUF005 (Triton cannot unpack into a tuple)
         at += columns
     tl.store(costs + column, cost, mask=inside)
 
