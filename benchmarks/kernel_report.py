@@ -8,13 +8,14 @@ import re
 import subprocess
 import sys
 import tempfile
-from itertools import cycle, product
+from itertools import product
 from typing import NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quantgate.kernels import gemm, ops, triton_gemm, triton_packing, triton_rounding
+from quantgate.kernels import gemm, layout, ops, triton_gemm, triton_packing, triton_rounding, triton_tiles
 from quantgate.kernels.minifloats import E2M1, E4M3
 
 # With the shared memory that a block may have, in KiB.
@@ -27,7 +28,9 @@ TARGETS = {
 }
 # Qwen2.5-72B's down_proj.
 INPUTS, OUTPUTS = 29_568, 8192
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 TENSOR_CORES = re.compile(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")
+ARITHMETIC = re.compile("fma|mma", re.IGNORECASE)
 ATOMIC = re.compile(r"\b(atom|red)\.(?!async)|_atomic_")
 # In Triton's own IR: a float addition, product of tiles or reduction whose result is 16 bits wide.
 NARROW_SUM = re.compile(r"(arith\.addf|math\.fma) .*: (tensor<\S*x)?b?f16\b|tt\.dot .*-> tensor<\S*xb?f16")
@@ -44,31 +47,32 @@ class Case(NamedTuple):
     needs_tensor_cores: bool = False
 
 
-def cases():
-    # The group size only changes which scales a tile loads, so the variants take turns.
-    groups = cycle((32, 64, 128, INPUTS, 32))
+def cases(has_ptx=True):
+    sizes = dict.fromkeys(("M", "N", "K", "span", "size", "count"), "i32")
     for bits, dtype, has_zeros in product((4, 8), ("fp16", "bf16"), (False, True)):
         variant = f"{bits}-bit {dtype} {'zeros' if has_zeros else 'symmetric'}"
-        types = {"x": f"*{dtype}", "words": "*i32", "scales": "*fp16", "zeros": "*u8", "out": f"*{dtype}", "M": "i32"}
-        shared = {"N": OUTPUTS, "K": INPUTS, "BITS": bits, "BF16_IN_FP32": False} | (
-            {} if has_zeros else {"zeros": None}
-        )
-        for path, tile in ((kind, tile) for kind in gemm.PATHS for tile in kind.tiles):
-            span, group = path.span(INPUTS, OUTPUTS), next(groups)
+        types = sizes | {"x": f"*{dtype}", "words": "*i32", "scales": "*fp16", "zeros": "*u8", "out": f"*{dtype}"}
+        shared = {"BITS": bits, "PTX": has_ptx and gemm.unpacks_in_16_bits(DTYPES[dtype], bits), "BF16_IN_FP32": False}
+        shared |= {} if has_zeros else {"zeros": None}
+        for tile, group in product(gemm.TILES, (32, 128) if bits == 4 else (INPUTS,)):
             yield Case(
-                f"{path.name} {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",
-                path.kernel,
-                types | ({"out": "*fp32"} if span < INPUTS else {}),
-                shared | tile.sizes | {"SPAN": span, "GROUP": group},
+                f"product {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",
+                triton_gemm.gemm_kernel,
+                types | ({"out": "*fp32"} if tile.span(INPUTS, OUTPUTS) < INPUTS else {}),
+                shared | tile.sizes | {"GROUP": group},
                 tile.options,
                 tile.outputs * tile.inputs,
-                needs_tensor_cores=path.max_rows > 1,
+                needs_tensor_cores=True,
             )
         constants, weights = shared | gemm.DEQUANTIZE_TILE | {"GROUP": 32}, math.prod(gemm.DEQUANTIZE_TILE.values())
         yield Case(f"dequantize {variant}", triton_gemm.dequantize_kernel, types, constants, {}, weights)
     for dtype in ("fp16", "bf16"):
-        types, constants = {"parts": "*fp32", "out": f"*{dtype}", "size": "i32"}, {"PARTS": 8, "TILE": gemm.ADDING_TILE}
-        yield Case(f"add parts {dtype}", triton_gemm.add_parts_kernel, types, constants, {}, 0)
+        types, constants = {"parts": "*fp32", "out": f"*{dtype}"}, {"MOST": gemm.MAX_PARTS, "TILE": gemm.ADDING_TILE}
+        yield Case(f"add parts {dtype}", triton_gemm.add_parts_kernel, types | sizes, constants, {}, 0)
+    for bits in (4, 8):
+        types, constants = sizes | {"words": "*i32", "tiled": "*i32"}, {"BITS": bits, "BLOCKS": gemm.TILING_BLOCKS}
+        weights = gemm.TILING_BLOCKS * layout.BLOCK_OUTPUTS * layout.BLOCK_INPUTS
+        yield Case(f"tile {bits}-bit", triton_tiles.tile_kernel, types, constants, {}, weights)
     types = {"codes": "*u8", "words": "*i32", "rows": "i32", "columns": "i32"}
     tile = {"TILE_WORDS": triton_packing.TILE_WORDS, "TILE_COLUMNS": triton_packing.TILE_COLUMNS}
     for bits, name in product((4, 8), ("pack", "unpack")):
@@ -86,15 +90,15 @@ def cases():
     types |= dict.fromkeys(("targets", "errors", "feedback", "importance", "costs"), "*fp32")
     for name, number in {"": (15, None), " FP8": (255, E4M3), " FP4": (15, E2M1)}.items():
         constants = {"ROWS": ops.PANEL, "TILE": triton_rounding.TILE} | triton_rounding.number_constants(*number)
-        kernel, weights = triton_rounding.round_panel_kernel, ops.PANEL * triton_rounding.TILE
+        kernel, weights = triton_rounding.round_panel_kernel, triton_rounding.TILE
         yield Case(f"column loop{name}", kernel, types, constants, {}, weights)
 
 
 def compile_for(case, target):
     names = case.kernel.arg_names
     signature = {name: "constexpr" if name in case.constants else case.types[name] for name in names}
-    # As a launch finds them: tensors are aligned, and sizes other than the rows are multiples of 16.
-    aligned = [index for index, name in enumerate(names) if name not in case.constants and name != "M"]
+    # As a launch finds them: tensors are aligned, and sizes other than counts of rows and parts are multiples of 16.
+    aligned = [index for index, name in enumerate(names) if name not in case.constants and name not in ("M", "count")]
     hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
     source = triton.compiler.ASTSource(case.kernel, signature, case.constants, hints)
     return triton.compile(source, target=target, options=case.options | gemm.OPTIONS)
@@ -126,7 +130,7 @@ def loop_length(listing):
             # NVIDIA's retries of a wait lie after the exit and jump back, but are no loops.
             if (jump := re.search(r"(?:BRA|s_c?branch).*?(\.L\w+)", line)) and jump[1] in labels:
                 body = names[labels[jump[1]] :]
-                loops += [len(body)] if "EXIT" not in body and any("fma" in name.lower() for name in body) else []
+                loops += [len(body)] if "EXIT" not in body and any(map(ARITHMETIC.search, body)) else []
     return max(loops, default=len(names))
 
 
@@ -154,7 +158,7 @@ def main(names):
     if not set(names) <= set(TARGETS):
         sys.exit(f"The targets are {', '.join(TARGETS)}.")
     print(f"{'':60} Registers Spills Shared KiB Per weight")
-    jobs, failures = list(product(names, cases())), 0
+    jobs, failures = [(name, case) for name in names for case in cases(name.startswith("sm_"))], 0
     for name, case in jobs:
         line, faults = inspect(case, name)
         print(line + (f"  FAIL: {', '.join(faults)}" if faults else ""), flush=True)

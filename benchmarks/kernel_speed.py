@@ -72,7 +72,7 @@ def make_weight(inputs, outputs, device, dtype):
     groups = torch.arange(inputs, device=device) // GROUP
     parts = (ops.pack(codes, 4), scales, torch.full_like(scales, 8, dtype=torch.uint8), groups)
     # Held by output, as torch's own linear holds it.
-    return codes, layout.prepare(*parts, 4), reference.dequantize(*parts, 4, dtype).T.contiguous()
+    return codes, ops.tile(layout.prepare(*parts, 4)), reference.dequantize(*parts, 4, dtype).T.contiguous()
 
 
 def gpu_seconds(action, *arguments):

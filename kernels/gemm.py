@@ -1,31 +1,30 @@
-"""Chooses a Triton GEMM by the number of rows, and launches it."""
+"""Chooses the Triton GEMM's tile by the number of rows, and launches it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from quantgate.kernels import reference, triton_gemm
-from quantgate.kernels.layout import Operand
+from quantgate.kernels import reference, triton_gemm, triton_tiles
+from quantgate.kernels.layout import BLOCK_INPUTS, BLOCK_OUTPUTS, Operand
 
-# Each part of a split sum is a whole number of these, so that every tile divides it.
-SPAN_UNIT = 128
-MAX_PARTS = 32
+MAX_PARTS = 16
 ADDING_TILE = 512
-DEQUANTIZE_TILE = {"TILE_N": 512, "TILE_K": 32}
+TILING_BLOCKS = 8
+DEQUANTIZE_TILE = {"TILE_N": 64, "TILE_K": 128}
 OPTIONS = {"enable_fp_fusion": True}
 
 
 class Tile(NamedTuple):
+    max_rows: int
     rows: int
     outputs: int
     inputs: int
     warps: int
     stages: int
+    # K is split until there are this many programs, so that a narrow layer still fills the GPU.
+    programs: int
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -35,78 +34,72 @@ class Tile(NamedTuple):
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
-
-@dataclass(frozen=True, eq=False)
-class KernelVariant:
-    name: str
-    max_rows: int
-    kernel: Any
-    # K is split until outputs × parts reaches this, so that a narrow layer still fills the GPU.
-    breadth: int
-    tiles: tuple[Tile, ...]
-
     def span(self, inputs: int, outputs: int) -> int:
-        """The inputs of one part. It follows from the shape alone, so tuning cannot change the parts."""
-        parts = max(1, min(self.breadth // outputs, MAX_PARTS))
-        return triton.cdiv(inputs, parts * SPAN_UNIT) * SPAN_UNIT
+        """The inputs of one part. It follows from the weight's shape alone, whatever the GPU."""
+        parts = max(1, min(self.programs // triton.cdiv(outputs, self.outputs), MAX_PARTS))
+        return triton.cdiv(inputs, parts * self.inputs) * self.inputs
 
 
 # With more rows than the last takes, the weight is unpacked once for a dense product.
-PATHS = (
-    KernelVariant("GEMV", 1, triton_gemm.gemv_kernel, 1 << 18, (Tile(1, 256, 32, 2, 1), Tile(1, 512, 32, 4, 1))),
-    KernelVariant("split-K", 16, triton_gemm.gemm_kernel, 1 << 16, (Tile(16, 128, 64, 4, 3), Tile(16, 64, 128, 4, 3))),
-    KernelVariant("wide split-K", 64, triton_gemm.gemm_kernel, 1 << 15, (Tile(64, 128, 64, 8, 3),)),
-    KernelVariant("tiled", 256, triton_gemm.gemm_kernel, 0, (Tile(64, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3))),
+TILES = (
+    Tile(16, 16, 128, 128, 4, 4, 528),
+    Tile(64, 64, 128, 128, 4, 3, 264),
+    Tile(1024, 128, 256, 64, 8, 4, 0),
 )
 
 
-@cache
-def _tuned(path: KernelVariant, device: torch.device) -> Any:
-    """Times the path's tiles on first meeting a shape, and keeps the winner in Triton's cache on disk."""
-    configs = [triton.Config(tile.sizes, **tile.options) for tile in path.tiles]
-    return triton.autotune(configs, key=["N", "K", "GROUP", "BITS"], cache_results=True)(path.kernel)
+def tile_words(operand: Operand) -> Tensor:
+    words, outputs = operand.words.contiguous(), operand.shape[1]
+    inputs = len(words) * 32 // operand.bits
+    blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(inputs, BLOCK_INPUTS)
+    tiled = words.new_empty((*blocks, BLOCK_OUTPUTS * BLOCK_INPUTS * operand.bits // 32))
+    with torch.cuda.device_of(words):
+        launch = triton_tiles.tile_kernel[triton.cdiv(blocks[0], TILING_BLOCKS), blocks[1]]
+        launch(words, tiled, outputs, inputs, BITS=operand.bits, BLOCKS=TILING_BLOCKS, **OPTIONS)
+    return tiled
 
 
-def dequant_matmul(x: Tensor, operand: Operand, tile: Tile | None = None) -> Tensor:
-    """`x` is in the order of the operand's rows. A `tile` of the path that it takes overrides the tuning."""
+def unpacks_in_16_bits(dtype: torch.dtype, bits: int) -> bool:
+    """On NVIDIA's cards. bf16's mantissa is too short for 8 bits."""
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and bits < 8)
+
+
+def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
+    """`x` is in the order of the operand's rows."""
     dtype, interpreted = x.dtype, triton.knobs.runtime.interpret
     # The interpreter computes garbage in bf16 without an error, so there bf16 values travel as fp32.
     if bf16_in_fp32 := dtype == torch.bfloat16 and interpreted:
         x = x.float()
     if interpreted:
         operand = operand._replace(scales=operand.scales.to(dtype).to(x.dtype))
-    path = next((path for path in PATHS if len(x) <= path.max_rows), None)
-    shared = {"N": operand.words.shape[1], "K": x.shape[1], "GROUP": operand.group, "BITS": operand.bits}
-    shared |= {"BF16_IN_FP32": bf16_in_fp32, **OPTIONS}
+    weight = (operand.words if operand.is_tiled else tile_words(operand), operand.scales, operand.zeros)
+    shared = {"N": operand.shape[1], "K": x.shape[1], "GROUP": operand.group, "BITS": operand.bits}
+    has_ptx = not interpreted and torch.version.hip is None
+    shared |= {"PTX": has_ptx and unpacks_in_16_bits(dtype, operand.bits), "BF16_IN_FP32": bf16_in_fp32, **OPTIONS}
+    tile = next((tile for tile in TILES if len(x) <= tile.max_rows), None)
     with torch.cuda.device_of(x):
         # Tensor cores do not multiply fp32, and no engine serves 2 bits on them.
-        if path is None or dtype == torch.float32 or operand.bits == 2:
-            return reference.matmul(x, _dequantize(operand, x.dtype, shared)).to(dtype)
-        return _fused(x.contiguous(), operand, path, tile or (path.tiles[0] if interpreted else None), shared).to(dtype)
+        if tile is None or dtype == torch.float32 or operand.bits == 2:
+            return reference.matmul(x, _dequantize(weight, x, shared).T).to(dtype)
+        return _fused(x.contiguous(), weight, tile, shared).to(dtype)
 
 
-def _fused(x: Tensor, operand: Operand, path: KernelVariant, tile: Tile | None, shared: dict[str, Any]) -> Tensor:
-    (rows, inputs), outputs = x.shape, operand.words.shape[1]
-    span = path.span(inputs, outputs)
+def _fused(x: Tensor, weight: tuple[Tensor | None, ...], tile: Tile, shared: dict[str, Any]) -> Tensor:
+    (rows, inputs), outputs = x.shape, shared["N"]
+    span = tile.span(inputs, outputs)
     count, out = triton.cdiv(inputs, span), x.new_empty((rows, outputs))
     parts = out if count == 1 else x.new_empty((count, rows, outputs), dtype=torch.float32)
-
-    def grid(sizes: Mapping[str, int]) -> tuple[int, int]:
-        return triton.cdiv(rows, sizes["TILE_M"]) * triton.cdiv(outputs, sizes["TILE_N"]), count
-
-    kernel, chosen = (path.kernel, tile.sizes | tile.options) if tile else (_tuned(path, x.device), {})
-    kernel[grid](x, operand.words, operand.scales, operand.zeros, parts, rows, SPAN=span, **shared, **chosen)
+    launch = triton_gemm.gemm_kernel[triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs), count]
+    launch(x, *weight, parts, rows, span=span, **shared, **tile.sizes, **tile.options)
     if count > 1:
         adding = triton_gemm.add_parts_kernel[(triton.cdiv(out.numel(), ADDING_TILE),)]
-        adding(parts, out, out.numel(), PARTS=count, TILE=ADDING_TILE, **OPTIONS)
+        adding(parts, out, out.numel(), count, MOST=MAX_PARTS, TILE=ADDING_TILE, **OPTIONS)
     return out
 
 
-def _dequantize(operand: Operand, dtype: torch.dtype, shared: dict[str, Any]) -> Tensor:
+def _dequantize(weight: tuple[Tensor | None, ...], x: Tensor, shared: dict[str, Any]) -> Tensor:
     inputs, outputs = shared["K"], shared["N"]
-    weight = operand.words.new_empty((inputs, outputs), dtype=dtype)
+    dense = x.new_empty((outputs, inputs))
     grid = (triton.cdiv(outputs, DEQUANTIZE_TILE["TILE_N"]), triton.cdiv(inputs, DEQUANTIZE_TILE["TILE_K"]))
-    triton_gemm.dequantize_kernel[grid](
-        operand.words, operand.scales, operand.zeros, weight, **shared, **DEQUANTIZE_TILE
-    )
-    return weight
+    triton_gemm.dequantize_kernel[grid](*weight, dense, **shared, **DEQUANTIZE_TILE)
+    return dense

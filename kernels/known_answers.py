@@ -10,7 +10,7 @@ from quantgate.kernels import gemm, reference, triton_packing, triton_rounding
 from quantgate.kernels.layout import prepare
 from quantgate.kernels.minifloats import E2M1, E4M3
 
-INPUTS, OUTPUTS, GROUP = 256, 144, 32
+INPUTS, OUTPUTS, GROUP = 672, 80, 32
 
 
 def first_mismatch(device: torch.device) -> str | None:
@@ -40,11 +40,10 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
         moved = [part.to(device) for part in (words, scales, zeros.byte(), groups)]
         operand = prepare(moved[0], moved[1], moved[2], moved[3], bits)
         weight = reference.dequantize(words, scales, zeros, groups, bits, dtype)
-        launches = [(path.name, path.max_rows, tile) for path in gemm.PATHS for tile in path.tiles]
-        for name, rows, tile in (*launches, ("dense", gemm.PATHS[-1].max_rows + 1, None)):
+        for rows in (*(min(tile.max_rows, tile.rows) for tile in gemm.TILES), gemm.TILES[-1].max_rows + 1):
             x = draw(-2, 3, rows, INPUTS).to(dtype)
-            found = gemm.dequant_matmul(x.to(device), operand, tile)
-            yield f"{bits}-bit {name} product in {dtype}", found, reference.matmul(x, weight)
+            found = gemm.dequant_matmul(x.to(device), operand)
+            yield f"{bits}-bit product of {rows} rows in {dtype}", found, reference.matmul(x, weight)
     for floats, dtype in product((E4M3, E2M1), (torch.float16, torch.bfloat16, torch.float32)):
         words = reference.pack(floats.encode(draw(-999, 999, INPUTS, OUTPUTS) ** 3 * floats.largest / 1e9), floats.bits)
         scales = draw(1, 256, INPUTS // GROUP, OUTPUTS) / 256

@@ -9,12 +9,14 @@ from quantgate.kernels import reference
 from quantgate.kernels.reference import RUN
 
 FIELD_WIDTHS = (2, 4, 8)
+# Of a block of words in tile order.
+BLOCK_OUTPUTS, BLOCK_INPUTS = 16, 64
 
 
 class Operand(NamedTuple):
     """`weight[k, n] = (code[k, n] - zeros[k // group, n]) * scales[k // group, n]`. K and `group` are whole runs."""
 
-    words: Tensor  # int32 [K * bits / 32, N]
+    words: Tensor  # int32 [K * bits / 32, N], or from `ops.tile` [N / 16, K / 64, a block's words]
     scales: Tensor  # float [G, N]
     zeros: Tensor | None  # uint8 [G, N], or None where each is the middle code.
     # The input that each row is for, or None if they are in order. A row of padding names one past the last.
@@ -25,7 +27,11 @@ class Operand(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.inputs, self.words.shape[1]
+        return self.inputs, self.scales.shape[1]
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.words.ndim == 3
 
     @property
     def nbytes(self) -> int:

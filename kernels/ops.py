@@ -112,10 +112,20 @@ def arrange(weight: Tensor) -> Tensor:
     return reference.arrange(weight)
 
 
+def tile(operand: Operand) -> Operand:
+    """The operand with its words in the order that its device multiplies by. It then cannot move to another."""
+    if operand.is_tiled or backend(operand.words.device) == "pytorch":
+        return operand
+    from quantgate.kernels import gemm
+
+    return operand._replace(words=gemm.tile_words(operand))
+
+
 def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
     """`matmul` by a packed weight. Scales and then weights are rounded to the dtype of `x`, as engines round them.
 
-    Call it once for each shape before capturing a CUDA graph, since the first call checks and tunes.
+    Triton reorders the words at each call, unless `tile` has. Call it once for each shape before capturing a CUDA
+    graph, since the first call checks and compiles.
     """
     if x.shape[1] != operand.inputs:
         raise ValueError(f"the weight takes {operand.inputs} inputs, not {x.shape[1]}")
@@ -125,18 +135,20 @@ def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
 def _dequant_matmul(x: Tensor, *fields: Any) -> Tensor:
     operand = Operand(*fields)
     if not len(x):
-        return _product_like(x, operand.words)
+        return _product_like(x, *operand)
     if operand.order is not None:
         x = (x if len(operand.order) == x.shape[1] else torch.nn.functional.pad(x, (0, 1)))[:, operand.order]
     if backend(x.device) == "pytorch":
+        if operand.is_tiled:
+            raise ValueError(f"{x.device} does not run Triton, so it cannot read words in tile order")
         return reference.dequant_matmul(x, operand.words, operand.scales, operand.zeros, operand.bits, operand.group)
     from quantgate.kernels import gemm
 
     return gemm.dequant_matmul(x, operand)
 
 
-def _product_like(x: Tensor, words: Tensor, *unused: Any) -> Tensor:
-    return x.new_empty((x.shape[0], words.shape[1]))
+def _product_like(x: Tensor, words: Tensor, scales: Tensor, *unused: Any) -> Tensor:
+    return x.new_empty((x.shape[0], scales.shape[1]))
 
 
 # As an operator of torch's, it is one opaque node to torch.compile.

@@ -28,13 +28,22 @@ def test_packing_is_bit_exact(bits, seed):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", [path.max_rows + beyond for path in gemm.PATHS for beyond in (0, 1)])
+@pytest.mark.parametrize("rows", [1, *(tile.max_rows + beyond for tile in gemm.TILES for beyond in (0, 1))])
 @pytest.mark.parametrize("seed", range(1 if DEVICE.type == "cuda" else 3))
 def test_products_match_float64_on_both_sides_of_each_threshold(seed, rows, dtype):
     shape = draw_shape(f"{seed} {rows} {dtype}")
     operand, weight = make_weight(dtype, **shape)
     x = make_rows(dtype, rows, shape["inputs"])
-    assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
+    assert_rounded_once(product := ops.dequant_matmul(x, operand), x, weight)
+    assert torch.equal(ops.dequant_matmul(x, ops.tile(ops.tile(operand))), product)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_the_identity_gives_back_each_weight_exactly(bits, symmetric, dtype):
+    operand, weight = make_weight(dtype, 96, 40, bits, symmetric=symmetric)
+    assert torch.equal(ops.dequant_matmul(torch.eye(96, dtype=dtype, device=DEVICE), operand).cpu().double(), weight)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +56,7 @@ def test_unusual_weights_match_float64(dtype, bits, group):
     assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 17, 65, 257])
+@pytest.mark.parametrize("rows", [1, *(tile.max_rows + 1 for tile in gemm.TILES)])
 def test_sums_are_fp32_and_only_the_result_overflows(rows):
     codes = torch.full((256, 2), 15, dtype=torch.uint8)
     codes[128:, 0] = 1
@@ -150,12 +159,11 @@ def test_every_tile_gives_the_known_answers():
 
 
 @interpreted
-def test_the_tuner_launches_a_path(monkeypatch):
-    path = next(path for path in gemm.PATHS if len(path.tiles) == 1)
-    operand, weight = make_weight(torch.float16, 256, 24)
-    x, fused = make_rows(torch.float16, path.max_rows, 256), gemm._fused
-    monkeypatch.setattr(gemm, "_fused", lambda x, operand, path, tile, shared: fused(x, operand, path, None, shared))
-    assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
+def test_the_reference_kernel_refuses_words_in_tile_order(monkeypatch):
+    operand = ops.tile(make_weight(torch.float16, 64, 16)[0])
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(ValueError, match="tile order"):
+        ops.dequant_matmul(make_rows(torch.float16, 1, 64), operand)
 
 
 @interpreted
@@ -168,7 +176,7 @@ def test_a_gpu_that_cannot_be_trusted_gets_the_reference_kernels(monkeypatch, fa
     if fault == "crash":
         monkeypatch.setattr(triton_packing, "pack", None)
     ops._reason_against_triton.cache_clear()
-    gpu, says = torch.device("cuda", 0), {"zeros": "split-K product", "crash": "TypeError", "volta": "sm_80"}
+    gpu, says = torch.device("cuda", 0), {"zeros": "product of 16 rows", "crash": "TypeError", "volta": "sm_80"}
     assert says[fault] in ops.fallback(gpu)
     monkeypatch.delenv("TRITON_INTERPRET")
     assert ops.backend(gpu) == "pytorch"

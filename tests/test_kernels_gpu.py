@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantgate.kernels import layout, ops
+from quantgate.kernels import gemm, layout, ops
 
 from kernel_cases import DEVICE, assert_rounded_once, make_rows, make_weight
 
@@ -14,7 +14,7 @@ def test_the_gpu_runs_triton():
     assert ops.fallback(DEVICE) is None
 
 
-@pytest.mark.parametrize("rows", [1, 16, 256, 1024])
+@pytest.mark.parametrize("rows", [1, 16, 64, 256, 1024, 4096])
 def test_a_72b_rank_repeats_bit_for_bit_also_in_a_cuda_graph(rows):
     operand, weight = make_weight(torch.bfloat16, 7392, 1024, symmetric=True)
     x = make_rows(torch.bfloat16, rows, 7392)
@@ -28,12 +28,12 @@ def test_a_72b_rank_repeats_bit_for_bit_also_in_a_cuda_graph(rows):
         assert torch.equal(replayed, first)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 257])
+@pytest.mark.parametrize("rows", [1, 2, gemm.TILES[-1].max_rows + 1])
 def test_offsets_pass_32_bits(rows):
     # The fused kernels get over 2**31 words, and the dense path over 2**31 weights.
-    inputs, outputs = (1 << 16) + 128, 1 << (15 if rows > 256 else 18)
-    if torch.cuda.mem_get_info()[0] < 12 << 30:
-        pytest.skip("this takes 12 GiB")
+    inputs, outputs = (1 << 16) + 128, 1 << (15 if rows > gemm.TILES[-1].max_rows else 18)
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("this takes 20 GiB")
     words = torch.zeros(inputs // 8, outputs, dtype=torch.int32, device=DEVICE)
     words[-1] = 3 << 28
     scales = torch.ones(1, outputs, dtype=torch.float16, device=DEVICE)

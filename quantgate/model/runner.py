@@ -91,7 +91,7 @@ class Runner:
         quantizer = input_quantizer(self.model, name) if self._quantizes else None
         quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
         if isinstance(weight, PackedWeight) and not (widen or self._tf32):
-            linear = Linear(weight if weight.floats else weight.operand(), bias, self.dtype)
+            linear = Linear(weight if weight.floats else ops.tile(weight.operand()), bias, self.dtype)
         else:
             dtype = torch.float32 if quantizer else self.dtype
             weight = weight.dequantize(dtype) if isinstance(weight, PackedWeight) else weight.to(dtype)

@@ -52,14 +52,19 @@ class Kernel:
 
 
 def _patch_triton():
-    from quantgate.kernels import gemm, minifloats, reference, triton_gemm, triton_packing, triton_rounding
+    from quantgate.kernels import minifloats, reference, triton_gemm, triton_packing, triton_rounding, triton_tiles
 
-    def dense(words, scales, zeros, dtype, K, GROUP, BITS, **unused):
+    def tile(words, tiled, outputs, inputs, **unused):
+        """Only these stand-ins read the result, so the words keep their order."""
+        tiled.view(-1)[: words.numel()] = words.flatten()
+
+    def dense(tiled, scales, zeros, dtype, N, K, GROUP, BITS, **unused):
+        words = tiled.flatten()[: K * BITS // 32 * N].view(-1, N)
         zeros = torch.full_like(scales, 1 << (BITS - 1)) if zeros is None else zeros
         return reference.dequantize(words, scales, zeros, torch.arange(K) // GROUP, BITS, dtype)
 
     def dequantize(words, scales, zeros, out, **sizes):
-        out.copy_(dense(words, scales, zeros, out.dtype, **sizes))
+        out.copy_(dense(words, scales, zeros, out.dtype, **sizes).T)
 
     def product(x, words, scales, zeros, out, rows, **sizes):
         total = x.float() @ dense(words, scales, zeros, x.dtype, **sizes).float()
@@ -81,10 +86,9 @@ def _patch_triton():
 
     floats = {number.mantissa: number for number in (minifloats.E4M3, minifloats.E2M1)}
     triton_packing.unpack_floats_kernel = Kernel(unpack_floats)
-    for path in gemm.PATHS:
-        object.__setattr__(path, "kernel", Kernel(product, lambda x, words, *rest: 2 * x.numel() * words.shape[1]))
-    gemm._tuned = lambda path, device: path.kernel
-    triton_gemm.add_parts_kernel = Kernel(lambda parts, out, size, **unused: out.copy_(parts.sum(0)))
+    triton_tiles.tile_kernel = Kernel(tile)
+    triton_gemm.gemm_kernel = Kernel(product, lambda x, words, scales, *rest: 2 * x.numel() * scales.shape[1])
+    triton_gemm.add_parts_kernel = Kernel(lambda parts, out, size, count, **unused: out.copy_(parts.sum(0)))
     triton_gemm.dequantize_kernel = Kernel(dequantize)
     triton_packing.pack_kernel, triton_packing.unpack_kernel = Kernel(pack), Kernel(unpack)
     triton_rounding.round_panel_kernel = Kernel(round_panel)
