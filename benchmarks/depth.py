@@ -11,6 +11,8 @@ from synthetic import QWEN_72B, VOCABULARY, measured, save_model
 RECIPE = "qwen72b-g32"
 NARROW = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
 SHORT = ["calibration.samples=16", "calibration.length=256", "validate.lengths=[512]", "validate.answer_tokens=40"]
+# What a run needs, without what it keeps only to save time.
+SHORT += ["cache_gib=0"]
 DEPTHS = (2, 20)
 MEMORY_GROWTH, PLAN_ERROR = 1.2, 0.25
 

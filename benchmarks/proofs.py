@@ -23,7 +23,7 @@ RECIPES = {
     "gptq": (SMALL, SHORT_CALIBRATION),
     "awq": (SMALL, [*SHORT_CALIBRATION, "sym=false", "format=awq"]),
     "compressed-tensors": (SMALL, [*SHORT_CALIBRATION, "format=compressed-tensors"]),
-    "granite": (SMALL, ["model=ibm-granite/granite-4.0-350m", "cache_gib=3"]),
+    "granite": (SMALL, ["model=ibm-granite/granite-4.0-350m"]),
     "granite-moe": ("granite-1b-moe", []),
 }
 

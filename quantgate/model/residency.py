@@ -12,9 +12,7 @@ from torch import Tensor
 from quantgate.core.device import free_memory, ranks_per_device
 from quantgate.kernels import ops
 
-# A CPU reads the rest again from the files' page cache, so that its memory does not follow the model's depth.
-CPU_CACHE_BYTES = 768 << 20
-FREE_SHARE = {"cuda": 0.7, "cpu": 0.6}
+FREE_SHARE = {"cuda": 0.7, "cpu": 0.5}
 
 
 def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) -> int:
@@ -22,8 +20,6 @@ def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) 
     room = FREE_SHARE[device.type] * free_memory(device)
     if wanted_gib is not None:
         room = min(room, wanted_gib * 2**30)
-    elif device.type == "cpu":
-        room = min(room, CPU_CACHE_BYTES)
     return int(room / ranks_per_device(ranks, device))
 
 
