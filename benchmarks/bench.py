@@ -40,6 +40,7 @@ PEERS = {
     "gptqmodel": "gptqmodel",
     "gptqmodel-mse-gptaq": "gptqmodel",
     "auto-round": "auto-round",
+    "auto-round-export": "auto-round",
 }
 HEADINGS = ("Job", "KL", "Perplexity", "Top-1", "KL, code", "KL, chat", "CPU s", "Wall s", "Peak GiB")
 

@@ -55,7 +55,7 @@ def gptqmodel(source, tokens, output, best=False):
     model.save(output)
 
 
-def auto_round(source, tokens, output):
+def auto_round(source, tokens, output, steps=AUTO_ROUND_STEPS, format="auto_gptq", group_size=GROUP_SIZE):
     import torch
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -64,14 +64,14 @@ def auto_round(source, tokens, output):
         AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
         tokenizer=AutoTokenizer.from_pretrained(source),
         scheme="W4A16",
-        group_size=GROUP_SIZE,
+        group_size=group_size,
         dataset=[torch.tensor([row]) for row in tokens],
         nsamples=len(tokens),
         seqlen=len(tokens[0]),
-        iters=AUTO_ROUND_STEPS,
+        iters=steps,
         batch_size=AUTO_ROUND_BATCH,
         amp=False,
-    ).quantize_and_save(f"{output}-export", format="auto_gptq")
+    ).quantize_and_save(f"{output}-export", format=format)
     next(Path(f"{output}-export").rglob("config.json")).parent.rename(output)
 
 
@@ -89,6 +89,8 @@ JOBS = {
     "gptqmodel": gptqmodel,
     "gptqmodel-mse-gptaq": partial(gptqmodel, best=True),
     "auto-round": auto_round,
+    # Its default scheme and files, for the gate to judge.
+    "auto-round-export": partial(auto_round, steps=10, format="auto_round", group_size=None),
 }
 
 if __name__ == "__main__":
