@@ -7,12 +7,14 @@ TORCH := torch==2.13.0
 VENV := .venv
 INTEROP := .venv-interop
 OLDEST := .venv-oldest
+ENGINE := .venv-vllm
+VLLM ?= $(abspath $(ENGINE))/bin/vllm
 PYTEST := $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py)
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -67,6 +69,16 @@ $(INTEROP)/.installed: tests/interop/requirements.txt
 
 test-interop: install $(INTEROP)/.installed
 	INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
+
+$(ENGINE)/.installed: tests/engine/install_vllm.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/python $<
+	@touch $@
+
+# VLLM=PROGRAM takes your own build for CPUs.
+test-engine: install $(if $(filter file,$(origin VLLM)),$(ENGINE)/.installed)
+	@set -f; VLLM="$(VLLM)" $(VENV)/bin/pytest -m engine -rs tests/engine $(ARGS)
 
 # KERNEL_PYTHON=python3 runs these four in an environment of your own; docs/gpu.md says what it needs.
 KERNEL_PYTHON ?= $(VENV)/bin/python

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
-from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
+from quantgate.core.errors import DamagedCheckpoint, Unsupported, first_line
 from quantgate.core.transfers import download
 
 Index = slice | Tensor | tuple[int | slice, ...]
@@ -110,7 +110,7 @@ def read_headers(path: Path) -> dict[str, Header]:
 
 def _map(folder: Path, name: str, header: Header) -> Tensor:
     if header.dtype not in DTYPES:
-        raise BadInput(f"{name} is stored as {header.dtype}, which is not supported.")
+        raise Unsupported(f"{name} is stored as {header.dtype}, which is not supported.")
     if header.start == header.stop:
         return torch.empty(header.shape, dtype=DTYPES[header.dtype])
     lead = header.start % mmap.ALLOCATIONGRANULARITY

@@ -25,8 +25,12 @@ class DamagedCheckpoint(BadInput):
         self.module = module
 
 
-class UnsupportedModel(BadInput):
-    """A model that quantgate cannot run as transformers does. It gets no verdict."""
+class Unsupported(BadInput):
+    """A checkpoint that may be whole, but that quantgate cannot run."""
+
+
+class UnsupportedModel(Unsupported):
+    """A model that quantgate cannot run as transformers does."""
 
     def __init__(self, model_type: str, reason: str) -> None:
         super().__init__(f"The model type {model_type!r:.60} is not supported: {reason}.")

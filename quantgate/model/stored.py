@@ -16,7 +16,7 @@ from quantgate.checkpoint.formats.codec import FLOATS, Codec, TensorSpec, unsupp
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import KV_PER_HEAD, Scheme
 from quantgate.checkpoint.tensors import DTYPES, TensorFiles, module_of
-from quantgate.core.errors import BadInput, DamagedCheckpoint
+from quantgate.core.errors import DamagedCheckpoint, Unsupported
 from quantgate.core.transfers import CPU, upload
 from quantgate.model.architecture import Architecture
 from quantgate.model.inventory import Inventory
@@ -98,7 +98,7 @@ class StoredModel:
             return {}
         for name in self.architecture.raw_linears():
             if self.is_packed(name):
-                raise BadInput(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
+                raise Unsupported(f"{name} is quantized, but the model reads its weight itself, as it does a router's.")
         if self.architecture.tied and self.is_packed(self.architecture.embedding):
             raise unsupported("A packed embedding that the head is tied to")
         schemes, routers = {}, {name for name, linear in self.architecture.linears() if linear.is_router}

@@ -10,7 +10,7 @@ from quantgate.checkpoint.formats.compressed import CompressedTensors
 from quantgate.checkpoint.formats.fp8 import Fp8
 from quantgate.checkpoint.formats.gptq import Gptq
 from quantgate.checkpoint.formats.modelopt import ModelOpt
-from quantgate.core.errors import BadInput, DamagedCheckpoint
+from quantgate.core.errors import DamagedCheckpoint, Unsupported
 
 WRITERS: dict[str, Writer] = {"gptq": Gptq(), "awq": Awq(), "compressed-tensors": CompressedTensors()}
 CODECS: dict[str, Codec] = {**WRITERS, "fp8": Fp8(), "modelopt": ModelOpt(), "auto-round": AutoRound()}
@@ -30,5 +30,5 @@ def method_of(quantization: Mapping[str, Any]) -> str:
     if not isinstance(method, str):
         raise DamagedCheckpoint("config.json: quantization_config has no quant_method.")
     if method.lower() not in CODECS:
-        raise BadInput(f"The format {method!r:.40} is not supported. Supported: {', '.join(CODECS)}.")
+        raise Unsupported(f"The format {method!r:.40} is not supported. Supported: {', '.join(CODECS)}.")
     return method.lower()

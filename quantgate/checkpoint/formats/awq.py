@@ -9,7 +9,7 @@ from torch import Tensor
 from quantgate.checkpoint.formats.codec import WORDS, TensorSpec, Writer, checked, setting
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.core.errors import BadInput
+from quantgate.core.errors import Unsupported
 from quantgate.kernels import ops
 
 COLUMN_IN_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -44,7 +44,7 @@ class Awq(Writer):
         # The defaults are transformers'. The engines' rules know who needs a key.
         bits = setting(config, "w_bit" if "w_bit" in config else "bits", int, 4)
         if version != "gemm" or bits != 4:
-            raise BadInput(f"Only 4-bit AWQ in the gemm layout is supported, not {bits}-bit {version!r:.40}.")
+            raise Unsupported(f"Only 4-bit AWQ in the gemm layout is supported, not {bits}-bit {version!r:.40}.")
         skipped = setting(config, "modules_to_not_convert", list, [])
         if module == "lm_head" and not config.get("lm_head"):
             return None

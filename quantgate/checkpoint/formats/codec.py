@@ -13,7 +13,7 @@ from torch import Tensor
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Header
-from quantgate.core.errors import BadInput, DamagedCheckpoint
+from quantgate.core.errors import BadInput, DamagedCheckpoint, Unsupported
 from quantgate.kernels import ops
 
 FLOATS = ("F16", "BF16", "F32")
@@ -110,8 +110,8 @@ class Writer(Codec):
         """The inverse of `decode`, in a model whose other tensors have `dtype`."""
 
 
-def unsupported(what: str) -> BadInput:
-    return BadInput(f"{what} is not supported. docs/formats.md and docs/number-formats.md list what is.")
+def unsupported(what: str) -> Unsupported:
+    return Unsupported(f"{what} is not supported. docs/formats.md and docs/number-formats.md list what is.")
 
 
 def setting(config: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:

@@ -21,7 +21,7 @@ from quantgate.checkpoint.formats.codec import (
 )
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.core.errors import BadInput
+from quantgate.core.errors import Unsupported
 from quantgate.kernels import ops
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
@@ -52,7 +52,7 @@ class Gptq(Writer):
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
         variant = setting(config, "checkpoint_format", str, config.get("format") or "gptq").lower()
         if variant not in ZERO_OFFSETS:
-            raise BadInput(f"The GPTQ layout {variant!r:.40} is not supported; gptq and gptq_v2 are.")
+            raise Unsupported(f"The GPTQ layout {variant!r:.40} is not supported; gptq and gptq_v2 are.")
         if module == "lm_head" and not config.get("lm_head"):
             return None
         rules = setting(config, "dynamic", dict, {})

@@ -1,0 +1,1 @@
+"""Scores several checkpoints against one source, and says whether they differ."""
