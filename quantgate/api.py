@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantgate.commands.results import Night, Plan, Push, Result
+from quantgate.compare.result import Comparison
 from quantgate.config.compose import load_recipe, load_settings, split_hydra_overrides
-from quantgate.config.schema import Nightly, Repair, Validation
+from quantgate.config.schema import Comparing, Nightly, Repair, Validation
 from quantgate.core.errors import BadInput, QuantgateError, RunFailed, naming_files
 from quantgate.core.progress import Progress
 from quantgate.nightly.history import Record
@@ -21,6 +22,7 @@ from quantgate.report.schema import Cell, Finding, Report
 __all__ = [
     "BadInput",
     "Cell",
+    "Comparison",
     "Finding",
     "Night",
     "Plan",
@@ -30,6 +32,7 @@ __all__ = [
     "Report",
     "Result",
     "RunFailed",
+    "compare",
     "nightly",
     "plan",
     "push",
@@ -90,6 +93,20 @@ def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *,
 
     run, weights, report = run_repair(os.fspath(checkpoint), settings, Progress(visible=progress))
     return Result(report, run.path, weights)
+
+
+@naming_files()
+def compare(
+    checkpoints: Sequence[str | os.PathLike[str]], overrides: Sequence[str] = (), *, progress: bool = False
+) -> Comparison:
+    """Rank checkpoints, run folders or Hub models by their KL from one source, and write the table as a page."""
+    settings = load_settings(Comparing, _as_list(overrides))
+    names = [os.fspath(name) for name in ([checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints)]
+    if not names or len(set(names)) < len(names):
+        raise BadInput("Name each checkpoint to compare once.")
+    from quantgate.commands.compare import run_compare
+
+    return run_compare({name: name for name in names}, settings, Progress(visible=progress))
 
 
 @naming_files()

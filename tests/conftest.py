@@ -1,5 +1,5 @@
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,6 +9,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+from local_tasks import write_task
 
 from quantgate.validate import limits
 
@@ -42,6 +43,12 @@ def qwen(tmp_path_factory):
 def rounded(trained, tmp_path_factory):
     """A healthy checkpoint in the GPTQ format. Tests that edit it take `editable`."""
     return quantize(trained, tmp_path_factory.mktemp("rounded"), "method=rtn").weights
+
+
+@pytest.fixture(scope="session")
+def task_file(tmp_path_factory):
+    """Gives that of a task of the kind "choice" or "writing"."""
+    return cache(partial(write_task, tmp_path_factory.mktemp("tasks")))
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from quantgate.validate.static.scales import audit_scales
 from quantgate.validate.static.text import audit_decoding, compare_tokenizers
 from quantgate.validate.static.weights import WeightComparison
 from quantgate.validate.static.zeros import audit_zeros
-from quantgate.validate.user_probes import user_probes
+from quantgate.validate.user_probes import Dimensions, user_probes
 
 MAX_ALIKE = 5
 
@@ -90,6 +90,7 @@ def audit(
     else:
         report.findings += _abridged(audit_zeros(model, tokenizer, device))
     return Matrix(
+        checkpoint=checkpoint,
         model=model.serving(longest(probes)),
         source=comparable and comparable.serving(longest(probes)),
         predicted_error=predicted_error,
@@ -119,7 +120,7 @@ def build_probes(
     """Ours and the user's, with warnings of what their files hold besides."""
     probes = built_in_probes(tokenizer, model.context, settings)
     probes = [probe for probe in probes if model.analysis.takes_padding or not probe.padding]
-    theirs, warnings = user_probes(tokenizer, model, settings)
+    theirs, warnings = user_probes(tokenizer, Dimensions(model.context, model.vocabulary), settings)
     for probe in probes + theirs:
         if max(probe.tokens) >= model.vocabulary:
             raise DamagedCheckpoint(

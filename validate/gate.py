@@ -28,9 +28,10 @@ from quantgate.validate.proof.search import Search
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.run.references import References
 from quantgate.validate.run.teacher_forcing import TeacherForcedBatch
-from quantgate.validate.server.launch import check_servers
+from quantgate.validate.server.sessions import check_servers
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.files import damage
+from quantgate.validate.tasks.recovery import judge_tasks, load_tasks
 from quantgate.validate.unchecked import list_unchecked
 
 
@@ -68,7 +69,10 @@ def run_gate(
     """
     if settings.max_kl is not None and source_folder is None:
         raise BadInput("validate.max_kl needs validate.source, the model to measure the KL from.")
+    if settings.min_recovery is not None and source_folder is None:
+        raise BadInput("validate.min_recovery needs validate.source, the model whose score is to be kept.")
     check_servers(settings)
+    load_tasks(settings)
     folder = checkpoint.folder
     started, report, device = time.monotonic(), new_report(), default_device()
     reset_gpu_peak(device)
@@ -83,7 +87,9 @@ def run_gate(
             matrix = None
     release_memory()
     report.seconds["audit"] = time.monotonic() - started
-    survey = _run(matrix, checkpoint.name, reach) if matrix else None
+    survey = _run(matrix, reach) if matrix else None
+    if matrix and settings.tasks and not report.rejections:
+        judge_tasks(matrix)
     if matrix:
         list_unchecked(matrix)
     else:
@@ -100,7 +106,7 @@ def run_gate(
     return Judgement(report, survey)
 
 
-def _run(matrix: Matrix, name: str, reach: float) -> Survey:
+def _run(matrix: Matrix, reach: float) -> Survey:
     model, settings, report, started = matrix.model, matrix.settings, matrix.report, time.monotonic()
     bounds, search = prove(model, settings, matrix.device, matrix.progress), None
     report.seconds["proof"] = time.monotonic() - started
@@ -117,7 +123,7 @@ def _run(matrix: Matrix, name: str, reach: float) -> Survey:
     report.findings += proof_findings(report.proof, settings)
     searched = search.profile(settings) if search else None
     del search
-    references = matrix.run(name, reach)
+    references = matrix.run(reach)
     profile = references.profile(settings)
     return Survey(references, profile.raised_by(searched) if searched else profile, bounds)
 

@@ -37,13 +37,15 @@ LOOP_ENTRY_NATS_PER_TOKEN = 1.5
 # The share of a cell's answers that may not be reached.
 DEGENERATE_SHARE = 0.5
 LOOPING_SHARE = 0.9
-# Of the four short chat probes.
+# Of the short chat probes, which are four, or five with tools.
 DEGENERATE_CHATS = 3
 
 # A fact or a stop is lost where the source gives it this probability, and the checkpoint LOST times that.
 # No model guesses the fact, so a modest probability shows recall.
 RECALLED = 0.05
 STOPS = 0.5
+# The same for each token of a tool call.
+CALLS = 0.9
 LOST = 0.02
 
 # A module's weight error, over the error that its bits and group size predict.
@@ -71,7 +73,10 @@ LEAST_CONTEXT, LEAST_LANGUAGE_CONTEXT = 64, 256
 SERVED_TOKEN_NATS = 2.0
 SERVED_STRANGE_TOKENS = 5
 SERVED_STRANGE_SHARE = 0.2
-SERVED_LOGPROB_GAP = 0.3
+# The mean distance of a server's logprobs from fp32's may be this, plus so many times that of the gate's own cells.
+SERVED_GAP, SERVED_GAP_FACTOR = 0.03, 2.0
+# The most that one token counts for in that mean.
+TOKEN_GAP = 1.0
 
 
 def source_kl(predicted_error: float) -> float:

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import hypot
 
 import torch
 
+from quantgate.checkpoint.locate import Location
 from quantgate.core.device import release_memory
 from quantgate.core.progress import Advance, Progress
 from quantgate.engines.modes import Mode, serving_modes
+from quantgate.engines.rules import source_refusal
 from quantgate.model.architecture import DTYPES
 from quantgate.model.residency import cache_bytes
 from quantgate.model.runner import Runner
@@ -27,9 +29,9 @@ from quantgate.validate.run.outcomes import Outcome
 from quantgate.validate.run.references import References, quality_findings
 from quantgate.validate.run.scores import Scored, View, drift_by_position, summarize
 from quantgate.validate.run.teacher_forcing import Answer, TeacherForcedBatch
-from quantgate.validate.server.checks import as_tokens, judge_replies
-from quantgate.validate.server.client import Reply
-from quantgate.validate.server.launch import Session, ask_servers
+from quantgate.validate.server.checks import first_of_each_check, judge_replies
+from quantgate.validate.server.replies import Reply
+from quantgate.validate.server.sessions import Servers, Session
 from quantgate.validate.settings import GateSettings
 
 PROMPT_KINDS = ("short", "long")
@@ -39,6 +41,7 @@ PROMPT_TOKENS_SHOWN = 150
 
 @dataclass(frozen=True, kw_only=True)
 class Matrix:
+    checkpoint: Location
     model: StoredModel
     source: StoredModel | None
     # The relative error of the weights that their schemes predict.
@@ -62,9 +65,12 @@ class Matrix:
     def modes(self) -> list[Mode]:
         return serving_modes(self.model, self.settings.engines, self.settings.cards)
 
-    def run(self, name: str, reach: float) -> References:
-        """`name` is what a server may call the checkpoint."""
-        sessions = list(ask_servers(self.model, name, self.answered, self.settings, self.progress, self.report))
+    @property
+    def servers(self) -> Servers:
+        return Servers(self.checkpoint, self.model.architecture.context, self.settings, self.context, self.report)
+
+    def run(self, reach: float) -> References:
+        sessions = list(self.servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
         settings, report = self.settings, self.report
         stops = self.tokenizer.stop_tokens
         runner = CellRunner(self.model, self.answered, stops, settings, self.device, self.context, report)
@@ -114,7 +120,7 @@ class Matrix:
         )
 
     def _tokens(self, reply: Reply) -> Answer:
-        return as_tokens(reply, self.tokenizer, self.model.architecture.vocabulary)
+        return reply.answer(self.tokenizer, self.model.architecture.vocabulary)
 
     def _score(
         self, outcomes: dict[Serving, list[Outcome]], references: References, advance: Advance
@@ -154,7 +160,9 @@ class Matrix:
             cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
             of_kind = [result for result in finite if result.probe.kind == kind]
             scored = [result for result in of_kind if not result.probe.searched]
-            self._add_cell(
+            add_cell(
+                self.report,
+                self.tokenizer,
                 Cell(
                     dtype=dtype,
                     tp=tp,
@@ -169,38 +177,24 @@ class Matrix:
             )
 
     def _judge_session(self, session: Session, references: References, judge: Judge) -> None:
-        if not any(reply.logprobs for reply in session.replies):
-            self.report.leave_unchecked(f"the logprobs of {session.server}", "it sends none")
         for kind in PROMPT_KINDS:
             replies = [reply for reply in session.replies if reply.probe.kind == kind]
             distinct = {(reply.probe, self._tokens(reply)) for reply in replies}
             scored = {(probe, answer): references.score(probe, [(answer, None)])[0] for probe, answer in distinct}
             references.note_head_peaks(scored.values())
             cases = [(reply, scored[reply.probe, self._tokens(reply)]) for reply in replies]
-            self._add_cell(
-                Cell(dtype=session.dtype, tp=session.tp, prompts=kind, server=session.server, passed=bool(cases)),
-                list(judge_replies(cases, judge)),
-                list(dict.fromkeys((reply.probe, reply.text, True) for reply in replies)),
-            )
-
-    def _add_cell(self, cell: Cell, findings: list[Finding], answers: list[tuple[Probe, str, bool]]) -> None:
-        failed = {finding.probe for finding in findings if finding.severity == "reject"}
-        self.report.cells.append(replace(cell, passed=cell.passed and not failed))
-        self.report.findings += [replace(finding, **cell.place) for finding in findings]
-        for probe, answer, finite in answers:
-            prompt = self.tokenizer.decode(probe.tokens[-PROMPT_TOKENS_SHOWN:])
-            self.report.answers.append(
-                {
-                    "cell": cell.label,
-                    "probe": probe.name,
-                    "from_user": probe.from_user,
-                    "prompt": ("…" if len(probe.tokens) > PROMPT_TOKENS_SHOWN else "") + prompt,
-                    "answer": answer,
-                    "finite": finite,
-                    "failed": probe.name in failed,
-                    "reference": None,
-                }
-            )
+            own_gaps = [
+                cell.metrics.get("logprob_gap") or 0
+                for cell in self.report.cells
+                if cell.passed and not cell.server and cell.prompts == kind and session.dtype in (None, cell.dtype)
+            ]
+            findings, figures = judge_replies(cases, judge, max(own_gaps, default=0))
+            findings = first_of_each_check([*filter(None, [session.ending]), *findings])
+            answers = dict.fromkeys((reply.probe, reply.text, reply.is_finite) for reply in replies)
+            add_cell(self.report, self.tokenizer, session.cell(kind, figures), findings, list(answers))
+            if not (findings or "logprob_gap" in figures):
+                what = f"that {session.server} has these very weights, on {kind} prompts"
+                self.report.leave_unchecked(what, "it sends no logprobs that line up with the probes")
 
     def _judge_quality(self, in_fp32: list[Scored]) -> None:
         """What quantization alone did: the checkpoint in fp32, on the user's text or else on the prompts."""
@@ -228,3 +222,26 @@ class Matrix:
         }
         for entry in failed:
             entry["reference"] = texts.get(entry["probe"])
+
+
+def add_cell(
+    report: Report, tokenizer: Tokenizer, cell: Cell, findings: list[Finding], answers: list[tuple[Probe, str, bool]]
+) -> None:
+    """Each answer comes with whether it stayed finite."""
+    failed = {finding.probe for finding in findings if finding.severity == "reject"}
+    report.cells.append(replace(cell, passed=cell.passed and not failed))
+    report.findings += [replace(finding, **cell.place) for finding in findings]
+    for probe, answer, finite in answers:
+        prompt = tokenizer.decode(probe.tokens[-PROMPT_TOKENS_SHOWN:])
+        report.answers.append(
+            {
+                "cell": cell.label,
+                "probe": probe.name,
+                "from_user": probe.from_user,
+                "prompt": ("…" if len(probe.tokens) > PROMPT_TOKENS_SHOWN else "") + prompt,
+                "answer": answer,
+                "finite": finite,
+                "failed": probe.name in failed,
+                "reference": None,
+            }
+        )

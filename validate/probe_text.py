@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from quantgate.core.documents import Prompt
+from quantgate.core.documents import Messages, Prompt
 
 PROSE = (
     "The town stands where the river leaves the hills and begins to wander across the plain. For most of "
@@ -54,6 +54,7 @@ SHORT: dict[str, Prompt] = {
         {"role": "user", "content": "And of Spain?"},
     ],
 }
+BRIEF_CHATS = ("chat greeting", "chat question", "chat turns")
 # These get the longest answers, to show text that starts well and decays.
 ESSAYS: dict[str, Prompt] = {
     "prose": PROSE,
@@ -62,6 +63,27 @@ ESSAYS: dict[str, Prompt] = {
 # Small models do fall into short phrases when they continue raw text, but not when asked to explain.
 FORBIDDEN_PERIODS = {"prose": 1, "chat essay": 2}
 PADDED = "A short list of things to pack for a walk in the mountains:"
+
+TOOL_NAME, TOOL_RESULT = "get_forecast", "Light rain and 14 degrees"
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": "Gives today's weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "The name of the city."}},
+            "required": ["city"],
+        },
+    },
+}
+# Mistral's templates take only ids of nine letters and digits.
+_CALL = {"id": "call00001", "type": "function", "function": {"name": TOOL_NAME, "arguments": {"city": "Lisbon"}}}
+TOOL_CHAT: Messages = [
+    {"role": "user", "content": "What is the weather in Lisbon today?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "name": TOOL_NAME, "tool_call_id": _CALL["id"], "content": TOOL_RESULT},
+]
 
 _VESSELS = ("ferry", "trawler", "pilot boat", "tanker", "yacht", "barge", "tug", "survey ship", "coaster")
 _CARGOES = ("timber", "salt", "grain", "steel pipes", "frozen fish", "oranges", "cement", "wool", "paper")

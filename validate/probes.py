@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from os.path import commonprefix
 from typing import Any
 
 from quantgate.core.documents import Prompt
@@ -27,10 +28,11 @@ class Probe:
     tokens: tuple[int, ...]
     answer_tokens: int
     padding: int = 0
-    # Positions of the tokens that are plain English, and of those that recall an early fact.
+    # Positions of the tokens that are plain English, that recall an early fact, and that call a tool.
     prose: range = range(0)
     fact: range = range(0)
-    # What a server is sent. None where the probe cannot be put as a request.
+    call: range = range(0)
+    # The probe as text or messages, for a server. None where only its token ids can be sent.
     request: Prompt | None = None
     tools: tuple[Any, ...] = ()
     from_user: bool = False
@@ -85,6 +87,7 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
         if (pad := tokenizer.pad_token) is not None:
             padded = (pad,) * PADDING_TOKENS + _encode(tokenizer, words.PADDED)
             yield Probe(name="padded", kind="short", tokens=padded, answer_tokens=ANSWER_TOKENS, padding=PADDING_TOKENS)
+        yield from _tool_call(tokenizer)
         room = context - _answer_room(ANSWER_TOKENS, context)
         lengths = sorted({min(length, room) for length in settings.lengths})
         yield from (_long_raw(tokenizer, length) for length in lengths)
@@ -92,6 +95,31 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
             yield _long_chat(tokenizer, min(lengths[-1], max(MIN_LONG_CHAT, lengths[-1] // 4)))
     except BadInput as error:
         raise DamagedCheckpoint(str(error)) from error
+
+
+def _tool_call(tokenizer: Tokenizer) -> Iterator[Probe]:
+    """A request, the call and its result, if the chat template takes tools."""
+    try:
+        asking, whole = (tokenizer.render_chat(words.TOOL_CHAT[:count], True, [words.TOOL]) for count in (1, None))
+    except DamagedCheckpoint:
+        raise
+    except BadInput:
+        return
+    if words.TOOL_NAME not in asking:
+        return
+    tokens = tokenizer.encode(whole, False)
+    start = len(tokenizer.encode(commonprefix([asking, whole]), False))  # noqa: RUF071 (these are no paths)
+    end = len(tokenizer.encode(whole.rpartition(words.TOOL_RESULT)[0], False))
+    end = next((position + 1 for position in range(start, end) if tokens[position] in tokenizer.stop_tokens), end)
+    kind = "short" if len(tokens) <= SHORT_LIMIT else "long"
+    yield Probe(
+        name="tool call",
+        kind=kind,
+        tokens=tuple(tokens),
+        answer_tokens=ANSWER_TOKENS,
+        call=range(start, end),
+        chat=True,
+    )
 
 
 def _log(tokenizer: Tokenizer, count: int) -> list[int]:

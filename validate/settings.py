@@ -11,10 +11,16 @@ SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"
 DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 HARDWARE = ("any", "rocm", "sm70", "sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
+# No card, so `any` leaves it out.
+CPU = "cpu"
 HARDWARE_ALIASES = {
     "v100": "sm70", "t4": "sm75", "a100": "sm80", "a10": "sm86", "l4": "sm89", "l40s": "sm89",
     "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300": "rocm",
 }  # fmt: skip
+
+
+def is_task_file(entry: str) -> bool:
+    return entry.lower().endswith((".yaml", ".yml"))
 
 
 @dataclass(kw_only=True)
@@ -34,6 +40,10 @@ class GateSettings:
     text_tokens: int = 8192
     max_kl: float | None = None
     max_perplexity: float | None = None
+    tasks: list[str] = field(default_factory=list)
+    # Documents of each task. None takes them all.
+    task_limit: int | None = None
+    min_recovery: float | None = None
     min_headroom: float = 1.0
     require_proof: bool = False
     search: bool = True
@@ -48,7 +58,7 @@ class GateSettings:
         if self.dtypes != [AUTO]:
             self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in self.dtypes))
         self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_VERSIONS) for name in self.engines))
-        hardware = choose("validate.hardware", self.hardware, (*HARDWARE, *HARDWARE_ALIASES))
+        hardware = choose("validate.hardware", self.hardware, (*HARDWARE, CPU, *HARDWARE_ALIASES))
         self.hardware = HARDWARE_ALIASES.get(hardware, hardware)
         self.tp, self.lengths = sorted(set(self.tp)), sorted(set(self.lengths))
         for key, example in (("dtypes", "[bf16]"), ("tp", "[1]"), ("lengths", "[2176]")):
@@ -75,15 +85,28 @@ class GateSettings:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:
             require_between("validate.max_perplexity", self.max_perplexity, 1, 1e9)
+        self.tasks = list(dict.fromkeys(name if is_task_file(name) else name.strip() for name in self.tasks))
+        if self.task_limit is not None:
+            require_between("validate.task_limit", self.task_limit, 2, 1 << 30)
+        if self.min_recovery is not None:
+            require_between("validate.min_recovery", self.min_recovery, 0, 1)
+            if not self.tasks:
+                raise BadInput("validate.min_recovery needs validate.tasks, such as [gsm8k].")
 
     @property
     def files(self) -> list[Path]:
         """The user's, which the gate reads."""
-        return [Path(name).expanduser() for name in (self.prompts, self.text) if name]
+        return [
+            Path(name).expanduser() for name in (self.prompts, self.text, *filter(is_task_file, self.tasks)) if name
+        ]
 
     @property
     def cards(self) -> tuple[str, ...]:
         return HARDWARE[1:] if self.hardware == "any" else (self.hardware,)
+
+    @property
+    def safest_dtype(self) -> str:
+        return "bf16" if "bf16" in self.dtypes else self.dtypes[0]
 
     def settle_dtypes(self, refused: tuple[str, ...]) -> None:
         """Once the model is known. The default leaves out those that engines refuse the source in."""

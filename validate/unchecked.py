@@ -1,7 +1,5 @@
 """What a verdict does not cover."""
 
-from pathlib import Path
-
 from quantgate.checkpoint.scheme import FP8
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.model.inventory import UNUSED
@@ -10,16 +8,13 @@ from quantgate.report.schema import UNPROVED
 from quantgate.validate.checks.kernel_overflow import reached_kernels
 from quantgate.validate.matrix import Matrix
 from quantgate.validate.probes import longest
-from quantgate.validate.server.launch import launch_command
 from quantgate.validate.settings import SERVING_DTYPES
 
 
 def list_unchecked(matrix: Matrix) -> None:
     settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
-    # An endpoint does not say what it is; only the command that started a server does.
-    launched = launch_command(settings.serve)[:3] if settings.serve else []
     for engine in settings.engines:
-        if not any(Path(word).name.partition(".")[0] == engine for word in launched):
+        if engine not in report.checkpoint.get("run_on", ()):
             is_known = engine in architecture.known_engines
             why = "its load rules were applied" if is_known else "there are no load rules for this model type,"
             why += (
@@ -49,6 +44,8 @@ def list_unchecked(matrix: Matrix) -> None:
         report.leave_unchecked(f"fp16 on prompts other than {what}", why)
     if not matrix.source:
         report.leave_unchecked("fidelity to the source model", "no comparable validate.source was given")
+    if settings.tasks and not report.tasks:
+        report.leave_unchecked("validate.tasks", "they are run only on a checkpoint that has passed all else")
     if not settings.language:
         report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
     for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from quantgate.core.documents import Document
 from quantgate.core.errors import BadInput
 from quantgate.core.records import holds_records, lines_of, read_documents
 from quantgate.core.text import read_text
-from quantgate.model.architecture import Architecture
 from quantgate.model.encoding import Unused, encode_document, is_chat, render, require_known
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -21,15 +21,18 @@ MAX_PROMPT_FILE_BYTES = 16 << 20
 TEXT_WINDOW = 512
 
 
-def user_probes(tokenizer: Tokenizer, model: Architecture, settings: GateSettings) -> tuple[list[Probe], list[Finding]]:
+class Dimensions(NamedTuple):
+    context: int
+    vocabulary: int
+
+
+def user_probes(tokenizer: Tokenizer, model: Dimensions, settings: GateSettings) -> tuple[list[Probe], list[Finding]]:
     probes: list[Probe] = []
     unused = {"prompts": Unused(), "text": Unused()}
     if settings.prompts:
         probes += _prompts(Path(settings.prompts).expanduser(), tokenizer, model, unused["prompts"])
     if settings.text:
-        probes += _text_windows(
-            Path(settings.text).expanduser(), tokenizer, model, settings.text_tokens, unused["text"]
-        )
+        probes += text_windows(Path(settings.text).expanduser(), tokenizer, model, settings.text_tokens, unused["text"])
     return probes, [
         Finding(check="data", severity="warn", message=f"Of validate.{key}, {'; '.join(parts.phrases())}.")
         for key, parts in unused.items()
@@ -37,7 +40,7 @@ def user_probes(tokenizer: Tokenizer, model: Architecture, settings: GateSetting
     ]
 
 
-def _prompts(path: Path, tokenizer: Tokenizer, model: Architecture, unused: Unused) -> Iterator[Probe]:
+def _prompts(path: Path, tokenizer: Tokenizer, model: Dimensions, unused: Unused) -> Iterator[Probe]:
     if holds_records(path):
         records = read_documents(path, max_bytes=MAX_PROMPT_FILE_BYTES)
     else:
@@ -75,7 +78,7 @@ def _forms(request: Document, tokenizer: Tokenizer) -> dict[str, Document]:
     return {"": request}
 
 
-def _probe(name: str, request: Document, tokenizer: Tokenizer, model: Architecture, unused: Unused) -> Probe:
+def _probe(name: str, request: Document, tokenizer: Tokenizer, model: Dimensions, unused: Unused) -> Probe:
     """Its tokens are those that a server would make of it."""
     if request.is_empty:
         raise BadInput("it has only the assistant's messages, and no request.")
@@ -100,15 +103,15 @@ def _probe(name: str, request: Document, tokenizer: Tokenizer, model: Architectu
     )
 
 
-def _text_windows(path: Path, tokenizer: Tokenizer, model: Architecture, count: int, unused: Unused) -> Iterator[Probe]:
+def text_windows(path: Path, tokenizer: Tokenizer, model: Dimensions, count: int, unused: Unused) -> Iterator[Probe]:
     tokens: list[int] = []
     for document in read_documents(path) if holds_records(path) else [Document(read_text(path))]:
         tokens += [] if document.is_empty else encode_document(document, tokenizer, count, unused)[0]
         if len(tokens) >= count:
             break
     if len(tokens) < 2:
-        raise BadInput(f"validate.text: {path} holds no text to score.")
-    require_known(tokens, model.vocabulary, f"validate.text: {path}")
+        raise BadInput(f"{path} holds no text to score.")
+    require_known(tokens, model.vocabulary, str(path))
     start = 0
     for window in tokenizer.windows(tokens[:count], min(TEXT_WINDOW, model.context)):
         name, prose = f"your text from token {start}", range(1, len(window))

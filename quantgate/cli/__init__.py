@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 import traceback
@@ -49,6 +50,13 @@ def _parser() -> argparse.ArgumentParser:
             "output=outputs/fixed repair.headroom=8 repair.pad=true validate.tp=[1,2,4]",
         ),
         (
+            "compare",
+            "rank checkpoints by how near they are to their source",
+            "CHECKPOINT",
+            "two or more checkpoints, run folders or Hub ids",
+            "source=org/name text=held-out.txt tokens=16384",
+        ),
+        (
             "plan",
             "show what a recipe needs and makes, without running it",
             "RECIPE",
@@ -73,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=EXIT_CODES
         )
-        command.add_argument("target", metavar=target, help=meaning)
+        command.add_argument("target", metavar=target, help=meaning, nargs="+" if name == "compare" else None)
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help=f"such as {examples}")
         if name in SWEEPABLE:
             command.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b values")
@@ -96,11 +104,20 @@ def _run(arguments: argparse.Namespace) -> int:
 
     command, target, overrides = arguments.command, arguments.target, arguments.overrides
     if getattr(arguments, "multirun", False):
-        from quantgate.commands.sweep import run_sweep
+        from quantgate.commands.sweep import compare_sweep, run_sweep
         from quantgate.core.progress import Progress
 
-        output.print_sweep(ran := run_sweep(command, target, overrides, Progress(visible=True)))
+        output.print_sweep(ran := run_sweep(command, target, overrides, progress := Progress(visible=True)))
+        if comparison := compare_sweep(ran, overrides, progress):
+            output.print_comparison(comparison)
         return max(outcome.exit_code for _, outcome in ran)
+    if command == "compare":
+        # A sweep names its folders by their keys.
+        keys = [word for word in (*target, *overrides) if re.match(r"[\w.]+=", word) and not Path(word).is_dir()]
+        output.print_comparison(
+            api.compare([word for word in (*target, *overrides) if word not in keys], keys, progress=True)
+        )
+        return DONE
     options = {"torchrun": True} if command == "quantize" else {}
     result = getattr(api, command)(target, overrides, progress=True, **options)
     if isinstance(result, api.Plan):

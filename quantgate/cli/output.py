@@ -1,4 +1,4 @@
-"""The results of `plan`, `push`, `nightly` and sweeps on a terminal."""
+"""The results of `plan`, `push`, `compare`, `nightly` and sweeps on a terminal."""
 
 import io
 import sys
@@ -12,10 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from quantgate.commands.results import Night, Plan, Push
+from quantgate.compare import page
+from quantgate.compare.result import Comparison
 from quantgate.core.text import printable
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.nightly.pages import explanation
-from quantgate.nightly.regression import FIGURES, report_figures
+from quantgate.nightly.regression import columns, report_figures
 from quantgate.report.summary import problems
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def say(label: str, message: str, style: str = "bold") -> None:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(Text(heading), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console().print(table, soft_wrap=False)
@@ -92,15 +94,28 @@ def print_push(push: Push) -> None:
         )
 
 
-def _figures(values: dict[str, float]) -> list[str]:
-    return [figure.show(values.get(key)) for key, figure in FIGURES.items()]
+def print_comparison(comparison: Comparison) -> None:
+    _table(page.HEADINGS, page.rows(comparison))
+    for warning in comparison.warnings:
+        say("warn data:", warning, "yellow")
+    say("Against", f"{comparison.source}, on {comparison.tokens:,} tokens of {comparison.text}. ± is a 95% interval.")
+    say("Result:", page.conclusion(comparison))
+    say("Page:", str(comparison.folder / "comparison.html"))
+
+
+def _figure_table(headings: tuple[str, str], runs: list[tuple[str, str, dict[str, float]]]) -> None:
+    shown = columns(figures for _, _, figures in runs)
+    _table(
+        (*headings, *(printable(figure.title) for figure in shown.values())),
+        (
+            [name, status, *(figure.show(figures.get(key)) for key, figure in shown.items())]
+            for name, status, figures in runs
+        ),
+    )
 
 
 def print_night(night: Night) -> None:
-    _table(
-        ("Entry", "Status", *(figure.title for figure in FIGURES.values())),
-        ([record.name, record.status, *_figures(record.figures)] for record in night.records),
-    )
+    _figure_table(("Entry", "Status"), [(record.name, record.status, record.figures) for record in night.records])
     for record in night.records:
         for line in explanation(record):
             say(f"{record.status.upper()} {record.name}:", line, "red")
@@ -108,14 +123,14 @@ def print_night(night: Night) -> None:
 
 
 def print_sweep(ran: "list[tuple[Job, JobResult]]") -> None:
-    _table(
-        ("Job", "Verdict", *(figure.title for figure in FIGURES.values())),
-        (
-            [job.name, result.report.verdict, *_figures(report_figures(result.report) | result.usage)]
+    _figure_table(
+        ("Job", "Verdict"),
+        [
+            (job.name, result.report.verdict, report_figures(result.report) | result.usage)
             if result.report
-            else [job.name, f"exit {result.exit_code}"]
+            else (job.name, f"exit {result.exit_code}", {})
             for job, result in ran
-        ),
+        ],
     )
     for job, result in ran:
         if result.exit_code:

@@ -23,6 +23,8 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
     if RunFolder(result.folder).is_candidate:
         say("Unchanged:", f"the earlier weights and their report, in {result.folder.parent}")
+    if report.basis:
+        say("Basis:", report.basis, "yellow")
     if report.cells:
         console().print(_grid(report), soft_wrap=False)
     rewrites = (report.repair or {}).get("rewrites", [])
@@ -49,6 +51,9 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
             f"On {quality['text']}:",
             f"KL {quality['kl_source']:.3g} from the source, top-1 {quality['top1_source']:.0%}",
         )
+    for row in report.tasks:
+        source = row["source_score"] is not None and f", the source's {row['source_score']:.3f}"
+        say(f"{row['task']}:", f"{row['metric']} {row['score']:.3f}{source or ''}, on {row['documents']:,} documents")
     say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
     say("Report:", str(result.folder / "report" / "report.html"))
     for step, command in _next_steps(result, arguments):
@@ -73,8 +78,9 @@ def _grid(report: Report) -> Table:
 
 def _entry(cell: Cell, report: Report) -> Text:
     if cell.passed:
-        kl = cell.metrics.get("kl_source")
-        return Text.assemble(("pass", "green"), ("" if kl is None else f"  KL {figure(kl, '.3f')}", "dim"))
+        title, key = ("logprob gap", "logprob_gap") if cell.server else ("KL", "kl_source")
+        value = cell.metrics.get(key)
+        return Text.assemble(("pass", "green"), ("" if value is None else f"  {title} {value:.3f}", "dim"))
     return Text(f"FAIL  {', '.join(report.failed_checks(cell))}", "bold red")
 
 
@@ -97,8 +103,8 @@ def _next_steps(result: Result, arguments: list[str]) -> list[tuple[str, str | N
         return []
     advice = dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice)
     steps: list[tuple[str, str | None]] = [(step, None) for step in list(advice)[:2]]
-    checks = {finding.check for finding in result.report.rejections}
-    if checks <= set(CURABLE_CHECKS) and arguments[0] != "repair":
+    checks = {finding.check for finding in result.report.causes}
+    if checks <= set(CURABLE_CHECKS) and not result.report.basis and arguments[0] != "repair":
         in_recipe = command(["repair.enabled=true"])
         fix = in_recipe if arguments[0] == "quantize" else command([]).replace("validate", "repair", 1)
         steps.append(("to rescale or pad it, without quantizing again:", fix))

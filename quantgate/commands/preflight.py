@@ -13,7 +13,8 @@ from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.validate.audit import audit_inheritance, build_probes
-from quantgate.validate.server.launch import check_servers
+from quantgate.validate.server.sessions import check_servers
+from quantgate.validate.tasks.recovery import load_tasks
 
 
 def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> Sizes:
@@ -51,6 +52,7 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
                 )
     if gate.enabled:
         check_servers(gate)
+        load_tasks(gate)
         # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
         build_probes(tokenizer, architecture, gate)
         for finding in audit_inheritance(tokenizer, architecture, gate):

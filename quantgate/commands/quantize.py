@@ -18,6 +18,7 @@ from quantgate.repair.attempt import Repairer
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.gate import Judgement, run_gate, survey_for_proof
 from quantgate.validate.run.cells import RunContext
+from quantgate.validate.server.sessions import gpu_shortage
 
 
 @torch.no_grad()
@@ -28,6 +29,8 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext = SINGLE
     if not world.is_main:
         maker.assist()
         return Result(Report(), maker.run.path, maker.run.path)
+    for line in gpu_shortage(recipe.validate):
+        progress.note(line)
     with maker.run.locked(recipe.resume):
         maker.run.claim()
         if not recipe.resume:

@@ -1,13 +1,18 @@
 """`--multirun`: one job for each combination of the values given."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
 
+from quantgate.commands.compare import run_compare
 from quantgate.commands.jobs import Job, JobResult, run_jobs
+from quantgate.commands.run_folder import RunFolder
+from quantgate.compare.result import Comparison
 from quantgate.config.compose import split_hydra_overrides, split_override, swept_values
+from quantgate.config.schema import Comparing
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 
@@ -34,3 +39,28 @@ def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Pro
         subfolder += f"-{len(jobs)}" if subfolder in jobs else ""
         jobs[subfolder] = Job(label, (command, "--", target, *chosen.values(), *fixed), folder / subfolder)
     return list(zip(jobs.values(), run_jobs(list(jobs.values()), hydra_overrides, folder, progress), strict=True))
+
+
+def compare_sweep(ran: list[tuple[Job, JobResult]], overrides: Sequence[str], progress: Progress) -> Comparison | None:
+    """Of the jobs that made weights, if they are several. Its failure leaves the sweep's exit code alone."""
+    weights, texts = {}, set()
+    for job, result in ran:
+        # New weights that did not replace accepted ones are their candidate.
+        run = RunFolder(job.folder)
+        if result.report and (folders := run.candidate.weight_folders() or run.weight_folders()):
+            weights[job.name] = str(folders[0])
+            texts.add(tuple(result.report.recipe["validate"][key] for key in ("text", "text_tokens")))
+    if len(weights) < 2:
+        return None
+    settings = Comparing(output=str(ran[0][0].folder.parent))
+    if len(texts) == 1:
+        settings.text, settings.tokens = texts.pop()
+    if split_hydra_overrides(overrides)[0]:
+        # This may be a cluster's login node.
+        progress.note(f"To rank them, run: {shlex.join(['quantgate', 'compare', *weights.values()])}")
+        return None
+    try:
+        return run_compare(weights, settings, progress)
+    except BadInput as error:
+        progress.note(f"The jobs are not compared. {error}")
+        return None

@@ -9,7 +9,7 @@ from quantgate.checkpoint.files import hash_files
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Repair, Validation
-from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.errors import BadInput, RunFailed, Unsupported
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.repair.attempt import Repairer, repair_warnings
@@ -17,6 +17,8 @@ from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import Report
 from quantgate.validate.gate import Judgement, run_gate
 from quantgate.validate.run.cells import RunContext
+from quantgate.validate.server.alone import is_unsupported, judge_server_alone
+from quantgate.validate.server.sessions import gpu_shortage
 
 
 class GateRun:
@@ -30,6 +32,9 @@ class GateRun:
         for given in self.inputs:
             if self.run.report_file.is_relative_to(given.folder):
                 raise BadInput(f"The output lies in {given.name}, which must not change. Choose another output.")
+        self.context = RunContext(progress, self.run.cells, settings.cache_gib)
+        for line in gpu_shortage(settings.validate):
+            progress.note(line)
 
     def judge(self, folder: Path | None = None) -> Judgement:
         """Judge the input, or a `folder` made from it."""
@@ -38,13 +43,24 @@ class GateRun:
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
-        context = RunContext(self.progress, self.run.cells, self.settings.cache_gib)
-        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, context, reach)
-        report = judgement.report
-        report.recipe = asdict(self.settings)
-        report.checkpoint |= location.describe()
-        report.source = source.describe() if source else None
+        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, self.context, reach)
+        self._describe(judgement.report)
         return judgement
+
+    def judge_or_ask_server(self) -> Report:
+        gate = self.settings.validate
+        try:
+            return self.judge().report
+        except Unsupported as reason:
+            if not ((gate.serve or gate.endpoint) and is_unsupported(self.location.folder)):
+                raise
+            return self._describe(judge_server_alone(self.location, gate, self.context, str(reason)))
+
+    def _describe(self, report: Report) -> Report:
+        report.recipe = asdict(self.settings)
+        report.checkpoint |= self.location.describe()
+        report.source = self.source.describe() if self.source else None
+        return report
 
 
 def _default_name(location: Location, suffix: str) -> str:
@@ -66,7 +82,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
     with job.run.locked(settings.resume):
         job.run.claim()
         job.run.drop_report()
-        report = job.judge().report
+        report = job.judge_or_ask_server()
         job.run.write_report(report)
     return job.run, job.location.folder, report
 

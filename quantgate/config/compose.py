@@ -22,15 +22,15 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from quantgate.config.schema import Nightly, Recipe, Repair, Validation
+from quantgate.config.schema import Comparing, Nightly, Recipe, Repair, Validation
 from quantgate.config.yaml_files import read_yaml
 from quantgate.core.errors import BadInput, first_line, nearest
 from quantgate.publish.settings import PushSettings
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
 NAMED_NUMBERS = ("modules.bits", "modules.group_size", "modules.scheme")
-PATH_LISTS = ("calibration.data_files",)
-Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly)
+PATH_LISTS = ("calibration.data_files", "validate.tasks")
+Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly, Comparing)
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:

@@ -71,3 +71,15 @@ class Nightly:
     # Compare with nothing tonight, so that an intended change becomes the baseline.
     rebaseline: bool = False
     tolerance: Tolerances = field(default_factory=Tolerances)
+
+
+@dataclass(kw_only=True)
+class Comparing:
+    source: str | None = None
+    text: str | None = None
+    # Of that text.
+    tokens: int = 8192
+    output: str = "outputs/comparison"
+
+    def __post_init__(self) -> None:
+        require_between("tokens", self.tokens, 2, 1 << 20)

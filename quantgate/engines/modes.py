@@ -11,7 +11,7 @@ from quantgate.model.stored import StoredModel
 
 BLACKWELL = ("sm100", "sm120")
 # Where servers quantize activations. ROCm emulates FP4, and INT8 has no weight-only kernel to fall back to.
-NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm"), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
+NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", "cpu"), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
 
 
 class Mode(NamedTuple):

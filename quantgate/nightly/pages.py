@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 
 from quantgate.core.text import printable
 from quantgate.nightly.history import Record
-from quantgate.nightly.regression import FIGURES
+from quantgate.nightly.regression import Figure, columns
 
 # How every release has begun each page.
 SIGNATURES = {
@@ -48,13 +48,14 @@ def render_markdown(suite: str, records: list[Record]) -> str:
     def text(words: str) -> str:
         return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(words).split()))
 
-    rows = [["Entry", "Status", *(figure.title for figure in FIGURES.values())], ["---"] * (2 + len(FIGURES))]
+    figures = columns(record.figures for record in records)
+    rows = [["Entry", "Status", *(text(figure.title) for figure in figures.values())], ["---"] * (2 + len(figures))]
     for record in records:
         rows.append(
             [
                 text(record.name),
                 record.status,
-                *(column.show(record.figures.get(key)) for key, column in FIGURES.items()),
+                *(column.show(record.figures.get(key)) for key, column in figures.items()),
             ]
         )
     lines = [f"# {text(suite)}, {records[0].night}", "", *(f"| {' | '.join(row)} |" for row in rows)]
@@ -63,7 +64,7 @@ def render_markdown(suite: str, records: list[Record]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _trend(records: list[Record], key: str) -> list[dict[str, Any]]:
+def _trend(records: list[Record], key: str, figure: Figure) -> list[dict[str, Any]]:
     """Points on an axis from zero, so that noise looks like noise."""
     top = max((night.figures.get(key, 0) for night in records), default=0) or 1
     return [
@@ -71,7 +72,7 @@ def _trend(records: list[Record], key: str) -> list[dict[str, Any]]:
             "x": round(MARGIN + (WIDTH - 2 * MARGIN) * turn / max(1, len(records) - 1), 1),
             "y": round(HEIGHT - MARGIN - (HEIGHT - 2 * MARGIN) * night.figures[key] / top, 1),
             "status": night.status,
-            "hint": f"{night.night}: {FIGURES[key].show(night.figures[key])}",
+            "hint": f"{night.night}: {figure.show(night.figures[key])}",
         }
         for turn, night in enumerate(records)
         if key in night.figures
@@ -84,8 +85,8 @@ def render_trends(suite: str, records: list[Record], history: list[Record]) -> s
     for record in records:
         nights = [night for night in history if night.name == record.name][-NIGHTS_SHOWN:]
         trends = {
-            f"{figure.title} {figure.show(record.figures.get(key))}": _trend(nights, key)
-            for key, figure in FIGURES.items()
+            f"{figure.title} {figure.show(record.figures.get(key))}": _trend(nights, key, figure)
+            for key, figure in columns(night.figures for night in nights).items()
         }
         entries.append({"record": record, "lines": explanation(record), "nights": nights, "trends": trends})
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

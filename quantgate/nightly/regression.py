@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from quantgate.publish.settings import Tolerances
@@ -30,12 +30,27 @@ FIGURES = {
     "memory": Figure("Memory", "{:.2f} GiB", 1, 0.25),
     "gpu_memory": Figure("GPU memory", "{:.2f} GiB", 1, 0.25),
 }
+# Only runs with a server or with tasks have these. A task's key goes on with a space, its name and its metric.
+FURTHER_FIGURES = {"server_gap": Figure("Server's gap", "{:.3g}", 1, 0.005), "task": Figure("", "{:.3f}", -1, 0)}
+
+
+def columns(runs: Iterable[Mapping[str, float]]) -> dict[str, Figure]:
+    """Those that every table has, and the further ones that these runs have."""
+    found = dict(FIGURES)
+    for key in (key for figures in runs for key in figures):
+        kind, _, title = key.partition(" ")
+        if figure := FURTHER_FIGURES.get(kind):
+            found[key] = figure._replace(title=title or figure.title)
+    return found
 
 
 def report_figures(report: Report) -> dict[str, float]:
     found = {"headroom": (tightest_range(report) or {}).get("headroom"), "kl": report.quality.get("kl_source")}
     if peak := max(report.peak_gpu_bytes or 0, (report.quantization or {}).get("peak_gpu_bytes") or 0):
         found["gpu_memory"] = peak / 2**30
+    gaps = (cell.metrics.get("logprob_gap") for cell in report.cells if cell.server)
+    found["server_gap"] = max((gap for gap in gaps if gap is not None), default=None)
+    found |= {f"task {row['task']} {row['metric']}": row["score"] for row in report.tasks}
     return {key: value for key, value in found.items() if value is not None}
 
 
@@ -52,9 +67,9 @@ def report_versions(report: Report) -> dict[str, str]:
 
 
 def regressions(found: Mapping[str, float], baseline: Mapping[str, float], tolerances: Tolerances) -> Iterator[str]:
-    for key, figure in FIGURES.items():
+    for key, figure in columns([baseline]).items():
         if key in baseline:
-            allowed = max(getattr(tolerances, key) * baseline[key], figure.slack)
+            allowed = max(getattr(tolerances, key.partition(" ")[0]) * baseline[key], figure.slack)
             if key not in found or not figure.worse * (found[key] - baseline[key]) <= allowed:
                 yield f"{figure.title} went from {figure.show(baseline[key])} to {figure.show(found.get(key))}."
 

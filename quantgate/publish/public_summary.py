@@ -17,7 +17,7 @@ SOLVER_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_ac
 SCHEME_KEYS = ("method", "effort", "scheme", "damp", "desc_act")
 GATE_KEYS = (
     "dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity", "require_proof",
-    "search",
+    "search", "min_recovery",
 )  # fmt: skip
 # What the gate leaves unchecked, in the wordings that hold nothing of the user's.
 UNCHECKED = re.compile(
@@ -61,6 +61,11 @@ def public_summary(report: Report) -> dict[str, Any]:
         "proof": _only(report.proof, ("status", "bound", "module", "why")),
         "quality": _only(report.quality, ("tokens", "kl_source", "top1_source", "perplexity", "perplexity_source"))
         | {"held_out": bool(report.recipe["validate"].get("text"))},
+        "tasks": [
+            _only(row, ("documents", "score", "source_score", "recovery"))
+            | {key: re.sub(r"[^\w.,-]+", " ", row[key]) for key in ("task", "metric")}
+            for row in report.tasks
+        ],
         "repairs": [
             _only(rewrite, ("description", "headroom_before", "headroom_after"))
             for rewrite in (report.repair or {}).get("rewrites", [])

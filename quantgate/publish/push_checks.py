@@ -29,6 +29,8 @@ def source_objection(repo: str, sources: list[str]) -> str | None:
 def objection(report: Report, weights: Path) -> str | None:
     if report.verdict != "accepted":
         return f"the report says {report.verdict}, and only accepted weights are published"
+    if report.basis:
+        return "the verdict rests on a server's answers alone, and quantgate has not run the weights"
     if report.rejections or not report.cells or not all(cell.passed for cell in report.cells):
         return "the report says accepted, but its own findings and cells do not"
     if not report.recipe.get("validate", {}).get("language"):

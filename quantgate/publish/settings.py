@@ -39,7 +39,9 @@ class Tolerances:
     time: float = 0.75
     memory: float = 0.25
     gpu_memory: float = 0.25
+    server_gap: float = 1.0
+    task: float = 0.05
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            require_between(f"tolerance.{key}", value, 0, 1 if key == "headroom" else 1000)
+            require_between(f"tolerance.{key}", value, 0, 1 if key in ("headroom", "task") else 1000)

@@ -115,7 +115,7 @@ class Repairer:
 
 
 def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
-    rejections = [finding for finding in before.report.rejections if finding.check != PROOF]
+    rejections = [finding for finding in before.report.causes if finding.check != PROOF]
     if incurable := sorted({finding.check for finding in rejections if finding.check not in CURABLE_CHECKS}):
         raise NoExactRewrite(f"scaling and padding do not cure what the checks {', '.join(incurable)} found")
     assert before.survey

@@ -77,6 +77,8 @@ class Cell:
 class Report:
     schema: int = SCHEMA
     verdict: Verdict = "unvalidated"
+    # What the verdict rests on, if that is less than the whole gate.
+    basis: str | None = None
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     checkpoint: dict[str, Any] = field(default_factory=dict)
     source: dict[str, Any] | None = None
@@ -96,6 +98,7 @@ class Report:
     # None if the checkpoint could not be run, and in reports from before there was a proof.
     proof: dict[str, Any] | None = None
     quality: dict[str, Any] = field(default_factory=dict)
+    tasks: list[dict[str, Any]] = field(default_factory=list)
     engines: list[dict[str, Any]] = field(default_factory=list)
     ranges: list[dict[str, Any]] = field(default_factory=list)
     saturation: list[dict[str, Any]] = field(default_factory=list)
@@ -105,6 +108,11 @@ class Report:
     @property
     def rejections(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "reject"]
+
+    @property
+    def causes(self) -> list[Finding]:
+        """The rejections that a repair must answer. What a server does with a faulty checkpoint follows from them."""
+        return [finding for finding in self.rejections if not finding.server] or self.rejections
 
     @property
     def warnings(self) -> list[Finding]:
@@ -136,7 +144,7 @@ class Report:
         ]
         for cell in (cell for cell in content["cells"] if cell["weight_only"] is None):
             del cell["weight_only"]
-        return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
+        return json.dumps(strict_json(content), indent=1, allow_nan=False) + "\n"
 
     @classmethod
     def load(cls, path: Path) -> "Report":
@@ -157,12 +165,12 @@ class Report:
         return from_json(cls, content)
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

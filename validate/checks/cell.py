@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -12,15 +11,14 @@ from quantgate.model.layout import PARTIAL_SUM, Site
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
-from quantgate.validate.checks.collapse import Symptom, diagnose, widespread
+from quantgate.validate.checks.collapse import REQUANTIZE, Symptom, collapse_by_itself, collapse_finding, symptom_of
 from quantgate.validate.checks.ranges import Ranges, describe_token
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.observers import parting_block
 from quantgate.validate.run.outcomes import Outcome
-from quantgate.validate.run.scores import FP32, SOURCE, SUBJECT, Scored, perplexity
+from quantgate.validate.run.scores import FP32, SOURCE, SUBJECT, Scored, logprob_gap, perplexity
 
 REFERENCE_NAMES = {FP32: "the same checkpoint in fp32", SOURCE: "the source model"}
-REQUANTIZE = "Check the source model, then quantize again, with more bits or a smaller group_size."
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ class Judge:
             yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
             yield from self._recall(scored)
             yield from self._stopping(scored)
+            yield from self._tool_call(scored)
         if self.language:
             yield from self._perplexity(scored)
 
@@ -74,10 +73,13 @@ class Judge:
         """The figures that the limits apply to, whether they pass or not."""
         if not scored:
             return {}
-        ill = [(result, symptom) for result in scored if (symptom := self.symptom(result.answer))]
+        ill = [(result, symptom) for result in scored if (symptom := symptom_of(result.answer, self.tokenizer))]
         figures: dict[str, float | None] = {
             "looping_share": len(ill) / len(scored),
             "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
+            "logprob_gap": logprob_gap(
+                (result.of_answer(result.readings[SUBJECT].logprob), result) for result in scored
+            ),
         }
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
             figures[f"window_kl_{name}"] = max(_worst_window(_divergences(result, name))[0] for result in scored)
@@ -89,7 +91,8 @@ class Judge:
         if SOURCE in scored[0].readings:
             figures["limit_kl_source"] = self.source_kl_limit
             recalls = [_recall_chances(result) for result in scored if result.probe.fact]
-            for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)])):
+            calls = [_call_chances(result)[:2] for result in scored if result.probe.call]
+            for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)]), ("call_kept", calls)):
                 figures[key] = min((subject / source for source, subject in pairs if source), default=None)
         return figures
 
@@ -107,50 +110,17 @@ class Judge:
                 yield Finding(check="overflow", message=message, module=head, probe=result.probe.name, token=position)
                 return
 
-    def symptom(self, answer: tuple[int, ...]) -> Symptom | None:
-        said = list(takewhile(lambda token: token not in self.tokenizer.stop_tokens, answer))
-        pieces = [self.tokenizer.decode([token], special_tokens=False) for token in said]
-        return diagnose(said, pieces, stopped=len(said) < len(answer))
-
     def collapse(self, scored: list[Scored]) -> Iterator[Finding]:
-        symptoms = [self.symptom(result.answer) for result in scored]
-        ill = [(result, symptom) for result, symptom in zip(scored, symptoms, strict=True) if symptom]
-
-        def finding(result: Scored, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
-            offset = symptom.loop.start if symptom.loop else 0
-            return Finding(
-                check="collapse",
-                message=f"The answer to {result.probe.name!r} collapses from its token {offset}: "
-                f"{symptom.description}. {evidence}",
-                advice=advice,
-                probe=result.probe.name,
-                token=len(result.probe.tokens) + offset,
-            )
-
+        symptoms = [(result, symptom_of(result.answer, self.tokenizer)) for result in scored]
         for name in [name for name in (FP32, SOURCE) if name in scored[0].readings]:
-            for result, symptom in ill:
-                if not _entry_surprise(result, symptom, name, self._allowance(name)) <= 1:
+            for result, symptom in symptoms:
+                if symptom and not _entry_surprise(result, symptom, name, self._allowance(name)) <= 1:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
-                    yield finding(result, symptom, evidence, REQUANTIZE if name == SOURCE else None)
+                    yield collapse_finding(result.probe, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
-        if not self.language:
-            return
-        # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
-        counted = [
-            (result, symptom)
-            for result, symptom in zip(scored, symptoms, strict=True)
-            if not result.probe.from_user and (not result.probe.chat or self.tokenizer.ends_turns)
-        ]
-        ill = [(result, symptom) for result, symptom in counted if symptom]
-        decayed = [case for case in ill if case[1].loop and case[1].loop.period <= case[0].probe.forbidden_period]
-        chats = [symptom for result, symptom in counted if result.probe.chat]
-        chats_fail = sum(bool(symptom and symptom.degenerate) for symptom in chats) >= limits.DEGENERATE_CHATS
-        if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
-            result, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
-            evidence = f"{len(ill)} of {len(counted)} answers collapse."
-            if SOURCE in result.readings:
-                evidence += " The source model would go there too."
-            yield finding(result, symptom, evidence, REQUANTIZE)
+        if self.language:
+            remark = " The source model would go there too." * (SOURCE in scored[0].readings)
+            yield from collapse_by_itself([(result.probe, found) for result, found in symptoms], self.tokenizer, remark)
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
         mean, worst, result, rows = drift(scored, name)
@@ -195,6 +165,20 @@ class Judge:
                     result.probe.name for result in scored if result.readings[SOURCE].stop.max() >= limits.STOPS
                 ),
             )
+
+    def _tool_call(self, scored: list[Scored]) -> Iterator[Finding]:
+        for result in (result for result in scored if result.probe.call):
+            source, subject, position = _call_chances(result)
+            if _lost(source, subject):
+                token = self.tokenizer.decode([result.probe.tokens[position]])
+                yield Finding(
+                    check="tools",
+                    message=f"A tool call goes wrong at {token!r}: the source model writes that with probability "
+                    f"{source:.2f}, the checkpoint with {subject:.2g}.",
+                    advice="Quantize again with chats that have tool calls as calibration data.",
+                    probe=result.probe.name,
+                    token=position,
+                )
 
     def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
         measured, limit = (perplexity(scored, SUBJECT), self.architecture.vocabulary**limits.PERPLEXITY_EXPONENT)
@@ -251,6 +235,15 @@ def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
     source, subject = (torch.cat([result.readings[name].stop for result in scored]) for name in (SOURCE, SUBJECT))
     ends = source >= limits.STOPS
     return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
+
+
+def _call_chances(scored: Scored) -> tuple[float, float, int]:
+    """Of the call's tokens that the source is sure of, the subject's least likely one, with its position."""
+    source, subject = (scored.readings[name].logprob.exp() for name in (SOURCE, SUBJECT))
+    if not (sure := scored.within(scored.probe.call) & (source >= limits.CALLS)).any():
+        return 0.0, 0.0, 0
+    row = subject.where(sure, torch.inf).argmin()
+    return float(source[row]), float(subject[row]), int(scored.positions[row])
 
 
 def _lost(source: float, subject: float) -> bool:

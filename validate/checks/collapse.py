@@ -1,9 +1,15 @@
 """Finds answers that have stopped being text."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding
 from quantgate.validate import limits
+from quantgate.validate.probes import Probe
+
+REQUANTIZE = "Check the source model, then quantize again, with more bits or a smaller group_size."
 
 
 class Loop(NamedTuple):
@@ -63,3 +69,36 @@ def widespread(symptoms: Sequence[Symptom | None]) -> bool:
     if degenerate >= max(2, limits.DEGENERATE_SHARE * len(symptoms)):
         return True
     return len(found) >= max(4, limits.LOOPING_SHARE * len(symptoms))
+
+
+def symptom_of(answer: Sequence[int], tokenizer: Tokenizer) -> Symptom | None:
+    said = list(takewhile(lambda token: token not in tokenizer.stop_tokens, answer))
+    pieces = [tokenizer.decode([token], special_tokens=False) for token in said]
+    return diagnose(said, pieces, stopped=len(said) < len(answer))
+
+
+def collapse_finding(probe: Probe, symptom: Symptom, evidence: str, advice: str | None) -> Finding:
+    offset = symptom.loop.start if symptom.loop else 0
+    return Finding(
+        check="collapse",
+        message=f"The answer to {probe.name!r} collapses from its token {offset}: {symptom.description}. {evidence}",
+        advice=advice,
+        probe=probe.name,
+        token=len(probe.tokens) + offset,
+    )
+
+
+def collapse_by_itself(
+    symptoms: Sequence[tuple[Probe, Symptom | None]], tokenizer: Tokenizer, remark: str = ""
+) -> Iterator[Finding]:
+    """By the limits that need no reference."""
+    # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
+    counted = [case for case in symptoms if not case[0].from_user and (not case[0].chat or tokenizer.ends_turns)]
+    ill = [(probe, symptom) for probe, symptom in counted if symptom]
+    decayed = [
+        (probe, symptom) for probe, symptom in ill if symptom.loop and symptom.loop.period <= probe.forbidden_period
+    ]
+    chats_fail = sum(probe.chat and symptom.degenerate for probe, symptom in ill) >= limits.DEGENERATE_CHATS
+    if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
+        probe, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
+        yield collapse_finding(probe, symptom, f"{len(ill)} of {len(counted)} answers collapse.{remark}", REQUANTIZE)

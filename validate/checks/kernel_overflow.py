@@ -24,7 +24,7 @@ from quantgate.report.schema import WARN_HEADROOM, Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
 from quantgate.validate.run.teacher_forcing import Row
-from quantgate.validate.settings import HARDWARE, GateSettings
+from quantgate.validate.settings import CPU, GateSettings
 
 LARGEST_4_BIT_CODE = 15
 VALUES_AT_ONCE = 1 << 24
@@ -108,12 +108,13 @@ def _exllama_takes(scheme: Scheme, engine: str, hardware: str) -> bool:
     """It gets the groups that the kernels before it refuse. vLLM allows such groups only in compressed-tensors."""
     others_take = (*KERNEL_GROUP_SIZES, *((16, 256) if hardware == "rocm" else ()))
     is_left = scheme.sym and scheme.format == "compressed-tensors" and scheme.group_size not in others_take
-    return engine == "vllm" and hardware not in ("sm70", "sm90") and is_left
+    return engine == "vllm" and hardware not in ("sm70", "sm90", CPU) and is_left
 
 
 def _marlin_takes(scheme: Scheme, engine: str, hardware: str) -> bool:
     """On an H100, vLLM prefers Machete and Humming."""
-    return hardware not in {"vllm": ("rocm", "sm70", "sm90"), "sglang": ("rocm", "sm70", "sm75")}.get(engine, HARDWARE)
+    lacking = {"vllm": ("rocm", "sm70", "sm90"), "sglang": ("rocm", "sm70", "sm75")}
+    return engine in lacking and hardware not in (*lacking[engine], CPU)
 
 
 KERNELS = (

@@ -32,6 +32,10 @@ class RunContext(NamedTuple):
     cells: Path
     cache_gib: float | None
 
+    @property
+    def server_logs(self) -> Path:
+        return self.cells.with_name("servers")
+
 
 class Serving(NamedTuple):
     dtype: str

@@ -36,8 +36,12 @@ def generate(
     rank: Rank = ONLY_RANK,
     advance: Callable[[float], None] = lambda amount: None,
     quantizes: frozenset[str] = frozenset(),
+    is_finished: Callable[[int, list[int]], bool] = lambda number, answer: False,
 ) -> list[Outcome]:
-    """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life."""
+    """Answer all probes in one batch. `advance` gets shares that add up to 1, and 0 as a sign of life.
+
+    `is_finished` can end an answer early. It gets the probe's number.
+    """
     release_memory()
     watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.architecture.hidden_features, device)
     runner = Runner(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch), quantizes=quantizes)
@@ -70,6 +74,7 @@ def generate(
         run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.architecture.num_layers)
         for step in range(1, steps):
             live = [number for number in live if _goes_on(probes[number], outcomes[number], stop_tokens)]
+            live = [number for number in live if not is_finished(number, outcomes[number].answer)]
             if live:
                 spans = [Span(1, len(probes[number].tokens) + step - 1, caches[number]) for number in live]
                 run_step(spans, [outcomes[number].answer[-1] for number in live], [[0]] * len(live), 0)

@@ -1,12 +1,13 @@
 """Compares predictions token by token, a few rows of logits at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantgate.model.runner import Runner
+from quantgate.validate import limits
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.observers import Trace
 from quantgate.validate.run.teacher_forcing import Answer
@@ -122,6 +123,12 @@ def perplexity(scored: list[Scored], model: str) -> float | None:
     """On the plain English among the probes."""
     logprobs = [result.readings[model].logprob[result.within(result.probe.prose)] for result in scored]
     return float((-torch.cat(logprobs).double().mean()).exp()) if sum(map(len, logprobs)) else None
+
+
+def logprob_gap(cases: Iterable[tuple[Tensor, Scored]]) -> float | None:
+    """The mean distance of these logprobs of the answers' tokens from those of the checkpoint in fp32."""
+    gaps = [(logprobs - scored.of_answer(scored.readings[FP32].logprob)).abs() for logprobs, scored in cases]
+    return float(torch.cat(gaps).clamp(max=limits.TOKEN_GAP).mean()) if sum(map(len, gaps)) else None
 
 
 def summarize(scored: list[Scored]) -> dict[str, float | None]:

@@ -1,56 +1,92 @@
-"""Judges a server's replies. They come as text, so they are tokenized again and shown to the references."""
+"""Judges a server's replies, by what the checkpoint in fp32 makes of the same tokens."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
-from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.cell import Judge
-from quantgate.validate.run.scores import FP32, Scored
-from quantgate.validate.run.teacher_forcing import Answer
-from quantgate.validate.server.client import MODES, Reply
+from quantgate.validate.run.scores import FP32, Scored, logprob_gap
+from quantgate.validate.server.client import MODES
+from quantgate.validate.server.replies import Reply
 
-ADVICE = "If the gate's own cells pass, look at the server: its version, kernels and flags."
-
-
-def as_tokens(reply: Reply, tokenizer: Tokenizer, vocabulary: int) -> Answer:
-    """Tokenized after the prompt's last words, since a tokenizer may treat the start of a text apart."""
-    lead = tokenizer.decode(reply.probe.tokens[-2:])
-    before, together = tokenizer.encode(lead, False), tokenizer.encode(lead + reply.text, False)
-    tokens = together[len(before) :] if together[: len(before)] == before else tokenizer.encode(reply.text, False)
-    stop = sorted(tokenizer.stop_tokens)[:1] if reply.finish_reason == "stop" else []
-    return tuple(token for token in tokens + stop if token < vocabulary)[: reply.probe.answer_tokens]
+ADVICE = "If the gate's own cells pass, look at the server: the files that it has loaded, its version and its flags."
+Case = tuple[Reply, Scored]
 
 
-def judge_replies(cases: list[tuple[Reply, Scored]], judge: Judge) -> Iterator[Finding]:
-    """One finding for each kind of fault, from the first mode that shows it."""
-    found: dict[str, Finding] = {}
+def judge_replies(cases: list[Case], judge: Judge, own_gap: float) -> tuple[list[Finding], dict[str, float | None]]:
+    """The findings and the figures of a cell. `own_gap` is the `logprob_gap` of the gate's cells that are like it."""
+    limit = limits.SERVED_GAP + limits.SERVED_GAP_FACTOR * own_gap
+    findings, gaps = [], []
     for mode in MODES:
         in_mode = [(reply, scored) for reply, scored in cases if reply.mode == mode]
-        answered = [scored for reply, scored in in_mode if not reply.error and scored.answer]
-        faults = [fault for reply, scored in in_mode for fault in _faults(reply, scored)]
-        for finding in [*faults, *(judge.collapse(answered) if answered else ())]:
-            found.setdefault(finding.check, replace(finding, message=f"Asked {mode}: {finding.message}", advice=ADVICE))
-    yield from found.values()
+        found = [fault for reply, _ in in_mode for fault in reply_faults(reply)]
+        answered = [(reply, scored) for reply, scored in in_mode if is_judged(reply)]
+        found += [fault for case in answered for fault in _token_faults(*case)]
+        if written := [scored for _, scored in answered if scored.answer]:
+            found += judge.collapse(written)
+        gap = logprob_gap(
+            (torch.tensor(reply.logprobs), scored)
+            for reply, scored in answered
+            if len(reply.logprobs) == len(scored.answer) and not reply.has_other_prompt
+        )
+        gaps += [] if gap is None else [gap]
+        if gap is not None and not gap <= limit:
+            message = (
+                f"The logprobs are {gap:.3f} from those of the checkpoint in fp32 on average (limit {limit:.3f}), "
+                "so the server runs other weights or wrong kernels."
+            )
+            found.append(Finding(check="drift", message=message))
+        findings += [asked(mode, finding) for finding in found]
+    figures: dict[str, float | None] = {"logprob_gap": max(gaps), "limit_logprob_gap": limit} if gaps else {}
+    if agreed := [
+        scored.of_answer(scored.readings[FP32].shortfall) == 0 for reply, scored in cases if is_judged(reply)
+    ]:
+        figures["top1_fp32"] = float(torch.cat(agreed).float().mean())
+    return first_of_each_check(findings), figures
 
 
-def _faults(reply: Reply, scored: Scored) -> Iterator[Finding]:
-    name, reading = reply.probe.name, scored.readings[FP32]
-    if reply.error:
-        yield Finding(check="server", message=f"The server fails on {name!r}: {reply.error}", probe=name)
-        return
-    # vLLM writes -9999 for minus infinity. The token that greedy decoding chose is never that unlikely.
-    if any(value is None or not math.isfinite(value) or value <= -9999 for value in reply.logprobs):
+def is_judged(reply: Reply) -> bool:
+    """A prompt that the search found need not be language, so its answer only has to be finite."""
+    return reply.is_finite and not (reply.error or reply.probe.searched)
+
+
+def asked(mode: str, finding: Finding) -> Finding:
+    return replace(finding, message=f"Asked {mode}: {finding.message}", advice=ADVICE)
+
+
+def first_of_each_check(findings: Iterable[Finding]) -> list[Finding]:
+    firsts: dict[str, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.check, finding)
+    return list(firsts.values())
+
+
+def reply_faults(reply: Reply) -> Iterator[Finding]:
+    """Those that need no reference."""
+    name = reply.probe.name
+    if not reply.is_finite:
         yield Finding(check="overflow", message=f"The logprobs for {name!r} are not finite.", probe=name)
+    elif reply.error:
+        yield Finding(check="server", message=f"The server fails on {name!r}: {reply.error}", probe=name)
+    elif reply.prompt_ids and reply.has_other_prompt:
+        message = f"The server makes other tokens of {name!r} than the checkpoint's chat template and tokenizer do."
+        yield Finding(check="template", severity="warn", message=message, probe=name)
+
+
+def invisible_answer(reply: Reply, tokens: int) -> Iterator[Finding]:
+    if reply.finish_reason == "length" and tokens < reply.probe.answer_tokens / 4:
+        message = f"The answer to {reply.probe.name!r} uses up {reply.probe.answer_tokens} tokens on next to no text."
+        yield Finding(check="collapse", message=message, probe=reply.probe.name)
+
+
+def _token_faults(reply: Reply, scored: Scored) -> Iterator[Finding]:
+    yield from invisible_answer(reply, len(scored.answer))
+    if reply.prompt_ids and reply.has_other_prompt:
         return
-    if reply.finish_reason == "length" and len(scored.answer) < reply.probe.answer_tokens / 4:
-        message = f"The answer to {name!r} uses up {reply.probe.answer_tokens} tokens on next to no text."
-        yield Finding(check="collapse", message=message, probe=name)
-        return
+    name, reading = reply.probe.name, scored.readings[FP32]
     shortfall = scored.of_answer(reading.shortfall)
     strange = ~(shortfall <= limits.SERVED_TOKEN_NATS)
     if reply.finish_reason == "stop" and len(strange):
@@ -64,8 +100,3 @@ def _faults(reply: Reply, scored: Scored) -> Iterator[Finding]:
             probe=name,
             token=len(reply.probe.tokens) + int(strange.int().argmax()),
         )
-    elif len(reply.logprobs) == len(scored.answer) >= limits.LOOP_TOKENS:
-        gap = float((torch.tensor(reply.logprobs) - scored.of_answer(reading.logprob)).abs().median())
-        if not gap <= limits.SERVED_LOGPROB_GAP:
-            message = f"The logprobs for {name!r} are typically {gap:.2f} from those of the checkpoint in fp32."
-            yield Finding(check="drift", message=message, probe=name)

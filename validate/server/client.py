@@ -2,35 +2,34 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from functools import cached_property
 from http.client import HTTPException
 from typing import Any
 from urllib import request
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
+from uuid import uuid4
 
 from quantgate.core.errors import BadInput, RunFailed, first_line
 from quantgate.validate.probes import Probe
+from quantgate.validate.server.replies import MALFORMED, Reply, read_reply, refuses_nan
 
 MODES = ("alone", "concurrently", "streamed")
 KEY_VARIABLE = "QUANTGATE_ENDPOINT_KEY"
 MAX_REPLY_BYTES = 32 << 20
 MAX_CONCURRENT = 16
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-MALFORMED = (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError)
+COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
+# What a server may take beyond a plain request, from the most to the least.
+TOKEN_IDS, LOGPROBS, PLAIN = DIALECTS = ("token ids", "logprobs", "plain")
+# Any vocabulary has these.
+SOME_TOKENS = [10, 11, 12]
 
 
-@dataclass
-class Reply:
-    probe: Probe
-    mode: str
-    text: str = ""
-    finish_reason: str | None = None
-    # Of each token written. JSON has no NaN, so servers send None in its place.
-    logprobs: list[float | None] = field(default_factory=list)
-    error: str | None = None
+class NoAnswer(RunFailed):
+    pass
 
 
 class _NoRedirect(request.HTTPRedirectHandler):
@@ -43,11 +42,13 @@ class _NoRedirect(request.HTTPRedirectHandler):
 class Endpoint:
     def __init__(self, url: str, timeout: float, model: str | None = None) -> None:
         self.root, self.timeout, self.model = url.rstrip("/").removesuffix("/v1"), timeout, model
+        # Who the list of models says owns them. vLLM and SGLang give their own names.
+        self.owners: set[str] = set()
         proxies = request.ProxyHandler({} if urlsplit(url).hostname in LOOPBACK else None)
         self._opener = request.build_opener(_NoRedirect, proxies)
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key, self._salt = os.environ.get(KEY_VARIABLE, "").strip(), uuid4().hex
 
-    def _call(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
+    def call(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         call = request.Request(self.root + path, json.dumps(body).encode() if body else None, headers)
         try:
@@ -58,89 +59,93 @@ class Endpoint:
             with response:
                 status, text = response.status, response.read(MAX_REPLY_BYTES).decode(errors="replace")
         except (OSError, HTTPException) as error:
-            raise RunFailed(f"The server at {self.root} does not answer: {first_line(error)}.") from error
+            raise NoAnswer(f"The server at {self.root} does not answer: {first_line(error)}.") from error
         if status in (401, 403):
             raise BadInput(f"The server at {self.root} answered {status}. Put its API key in {KEY_VARIABLE}.")
         return status, text.replace(self._key, "<key>") if self._key and status != 200 else text
 
     def is_up(self) -> bool:
         try:
-            return self._call("/v1/models")[0] == 200
-        except RunFailed:
+            return self.call("/v1/models")[0] == 200
+        except NoAnswer:
             return False
 
     def version(self) -> str | None:
-        """vLLM and SGLang each tell theirs on a route of their own."""
-        for path in ("/version", "/get_server_info"):
+        """vLLM tells it on the first route, and SGLang on one of the others."""
+        for path in ("/version", "/server_info", "/get_server_info"):
             try:
-                return str(json.loads(self._call(path)[1])["version"])[:40]
+                return str(json.loads(self.call(path)[1])["version"])[:40]
             except MALFORMED:
                 continue
         return None
 
     def choose_model(self, names: list[str]) -> None:
         """Take the first of the checkpoint's `names` that the server lists, or else the only model it has."""
-        status, text = self._call("/v1/models")
+        status, text = self.call("/v1/models")
         try:
-            listed = [str(entry["id"]) for entry in json.loads(text)["data"]]
+            owners = {str(entry["id"]): str(entry.get("owned_by")) for entry in json.loads(text)["data"]}
         except MALFORMED as error:
             raise BadInput(f"{self.root}/v1/models answered {status}, with no list of models.") from error
-        known = [name for name in names if name in listed] or (listed if len(listed) == 1 else [])
-        self.model = self.model or (known or names)[0]
+        known = [name for name in names if name in owners] or (list(owners) if len(owners) == 1 else [])
+        self.model, self.owners = self.model or (known or names)[0], set(owners.values())
 
-    def ask_all(self, probes: list[Probe], advance: Callable[[float], None]) -> list[Reply]:
-        """`advance` gets shares that add up to 1."""
-        replies = []
+    def body(self, path: str, dialect: str, prompt: Any, tokens: int, mode: str = MODES[0]) -> dict[str, Any]:
+        """Greedy, whatever the checkpoint's own defaults: a temperature adds faults, and a penalty hides loops."""
+        body = {"model": self.model, "messages" if path == CHATS else "prompt": prompt, "max_tokens": tokens}
+        body |= {"temperature": 0, "stream": mode == "streamed"}
+        if dialect != PLAIN:
+            body["logprobs"] = True if path == CHATS else 1
+        if dialect == TOKEN_IDS:
+            # With a salt for each mode, none takes its prefill from the cache that another has filled.
+            body |= {"return_token_ids": True, "repetition_penalty": 1.0, "cache_salt": f"{self._salt} {mode}"}
+        return body
+
+    def _takes(self, path: str, dialect: str) -> bool:
+        sends_ids = (path, dialect) == (COMPLETIONS, TOKEN_IDS)
+        prompt = [{"role": "user", "content": "Hi"}] if path == CHATS else SOME_TOKENS if sends_ids else "Hi"
+        status, text = self.call(path, self.body(path, dialect, prompt, 1))
+        if status != 200 or not sends_ids:
+            return status == 200 or refuses_nan(text)
+        try:
+            return json.loads(text)["usage"]["prompt_tokens"] == len(SOME_TOKENS)
+        except MALFORMED:
+            return False
+
+    def _dialect(self, path: str) -> str:
+        return next((dialect for dialect in DIALECTS[:-1] if self._takes(path, dialect)), PLAIN)
+
+    @cached_property
+    def completion_dialect(self) -> str:
+        return self._dialect(COMPLETIONS)
+
+    @cached_property
+    def chat_dialect(self) -> str:
+        return self._dialect(CHATS)
+
+    def askable(self, probes: Sequence[Probe]) -> list[Probe]:
+        takes_ids = self.completion_dialect == TOKEN_IDS
+        return [probe for probe in probes if not probe.padding and (takes_ids or probe.request is not None)]
+
+    def ask_all(self, probes: Sequence[Probe]) -> Iterator[Reply]:
+        """Each probe in each mode."""
         for mode in MODES:
             with ThreadPoolExecutor(MAX_CONCURRENT if mode == "concurrently" else 1) as pool:
-                for reply in pool.map(self._ask, probes, [mode] * len(probes)):
-                    replies.append(reply)
-                    advance(1 / len(probes) / len(MODES))
-        return replies
+                yield from pool.map(self._ask, probes, [mode] * len(probes))
 
     def _ask(self, probe: Probe, mode: str) -> Reply:
-        chat = not isinstance(probe.request, str)
-        path = "/v1/chat/completions" if chat else "/v1/completions"
-        # Greedy, whatever the checkpoint's own default: what a high temperature does is not its fault.
-        body: dict[str, Any] = {"model": self.model, "messages" if chat else "prompt": probe.request}
-        body |= {"tools": list(probe.tools)} if probe.tools else {}
-        body |= {"max_tokens": probe.answer_tokens, "temperature": 0, "stream": mode == "streamed"}
-        status, text = self._call(path, body | {"logprobs": True if chat else 1})
-        # vLLM answers 400 when it cannot put a NaN logprob into JSON. That is a fault, not a missing feature.
-        not_finite = "out of range float" in text.lower()
-        if status in (400, 422, 501) and not not_finite:
-            status, text = self._call(path, body)
-        if status != 200 and status < 500 and not not_finite:
+        takes_ids = self.completion_dialect == TOKEN_IDS
+        # The short chats try the server's template. A long one may not become the same tokens again.
+        if isinstance(probe.request, list) and not (takes_ids and probe.kind == "long"):
+            path, body = CHATS, self.body(CHATS, self.chat_dialect, probe.request, probe.answer_tokens, mode)
+            # Without this choice, vLLM needs a parser for the calls.
+            body |= {"tools": list(probe.tools), "tool_choice": "none"} if probe.tools else {}
+        else:
+            prompt = list(probe.tokens) if takes_ids else probe.request
+            path, body = COMPLETIONS, self.body(COMPLETIONS, self.completion_dialect, prompt, probe.answer_tokens, mode)
+        status, text = self.call(path, body)
+        if status != 200 and status < 500 and not refuses_nan(text):
             raise (RunFailed if status == 429 else BadInput)(
                 f"The server refuses the probe {probe.name!r} with {status}: {text.strip():.300} "
                 "validate.endpoint_model names its model, and validate.lengths sets the longest prompt."
             )
-        reply = Reply(probe, mode)
-        if status != 200:
-            reply.error = f"it answers {status}: {text:.200}"
-            return reply
-        try:
-            _read(reply, _events(text) if mode == "streamed" else [json.loads(text)])
-        except MALFORMED:
-            reply.error = f"its answer is malformed: {text[-200:]!r}"
-        if reply.finish_reason not in ("stop", "length") and not reply.error:
-            reply.error = f"its answer breaks off, with finish_reason {reply.finish_reason!r:.40}"
-        return reply
-
-
-def _events(stream: str) -> list[Any]:
-    payloads = [line.removeprefix("data:").strip() for line in stream.split("\n") if line.startswith("data:")]
-    return [json.loads(payload) for payload in payloads if payload != "[DONE]"]
-
-
-def _read(reply: Reply, events: list[Any]) -> None:
-    for choice in (choice for event in events for choice in event["choices"][:1]):
-        message = choice.get("message") or choice.get("delta") or {}
-        # A server may split off the model's reasoning, which came first.
-        reply.text += message.get("reasoning") or message.get("reasoning_content") or ""
-        reply.text += choice.get("text") or message.get("content") or ""
-        reply.finish_reason = choice.get("finish_reason") or reply.finish_reason
-        logprobs = choice.get("logprobs") or {}
-        values = logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content") or []]
-        reply.logprobs += [None if value is None else float(value) for value in values]
-    reply.text = reply.text.encode(errors="replace").decode()
+        return read_reply(Reply(probe, mode), status, text)

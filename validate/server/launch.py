@@ -1,51 +1,42 @@
-"""Gets the replies of `validate.endpoint`, and of a server that `validate.serve` starts for each dtype and TP."""
+"""Starts and stops the server of `validate.serve`, and tells an engine's refusal from a fault of the machine."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput, RunFailed, quoted
-from quantgate.core.progress import Progress
-from quantgate.engines.rules import source_refusal
-from quantgate.model.config import CONFIG_DTYPES
-from quantgate.model.stored import StoredModel
-from quantgate.report.schema import Report
-from quantgate.validate.probes import Probe
-from quantgate.validate.server.client import Endpoint, Reply
-from quantgate.validate.settings import GateSettings
+from quantgate.validate.server.client import Endpoint, NoAnswer
 
 PRESETS = {
     "vllm": "vllm serve {checkpoint} --dtype {dtype} --tensor-parallel-size {tp} --max-model-len {length} "
     "--generation-config vllm --host 127.0.0.1 --port {port}"
 }
 SECONDS_TO_STOP = 15
+LOG_BYTES_READ = 1 << 20
+USAGE_ERROR = 2
+# Last words that say nothing of the checkpoint.
+MACHINE_FAULT = re.compile(
+    r"out of memory|MemoryError|(free|available|enough) (KV cache )?memory|cannot allocate memory|no space left"
+    r"|address already in use|ModuleNotFoundError|ImportError|failed to infer device|available GPUs",
+    re.IGNORECASE,
+)
+RAISED = re.compile(r"\b\w*(?:Error|Exception): .*")
 
 
-class Session(NamedTuple):
-    """What one server said. An endpoint does not tell its dtype and TP."""
-
-    server: str
-    dtype: str | None
-    tp: int | None
-    replies: list[Reply]
-
-
-class DidNotStart(RunFailed):
-    pass
+class EngineEnded(RunFailed):
+    """The engine refused the checkpoint, or died on a request."""
 
 
 def launch_command(serve: str) -> list[str]:
@@ -63,69 +54,8 @@ def launch_command(serve: str) -> list[str]:
     return [program, *words[1:]]
 
 
-def check_servers(settings: GateSettings) -> None:
-    """Fail before the long part of a run."""
-    if settings.serve:
-        launch_command(settings.serve)
-    if settings.endpoint:
-        Endpoint(settings.endpoint, settings.timeout).choose_model([""])
-
-
-def ask_servers(
-    model: StoredModel, name: str, probes: list[Probe], settings: GateSettings, progress: Progress, report: Report
-) -> Iterator[Session]:
-    probes = [probe for probe in probes if probe.request is not None]
-
-    def ask(
-        endpoint: Endpoint, title: str, version: str | None = None, dtype: str | None = None, tp: int | None = None
-    ) -> Session:
-        endpoint.choose_model([name, str(model.folder)])
-        server = f"{title} {endpoint.version() or version or '(version unknown)'}"
-        with progress.stage(f"Asking {title}" + (f" in {dtype} at TP={tp}" if dtype else ""), 1) as advance:
-            return Session(server, dtype, tp, endpoint.ask_all(probes, advance))
-
-    if settings.endpoint:
-        yield ask(Endpoint(settings.endpoint, settings.timeout, settings.endpoint_model), settings.endpoint)
-    if not settings.serve:
-        return
-    command = launch_command(settings.serve)
-    title = Path(command[0]).name
-    length = min(model.architecture.context, 64 + max(len(probe.tokens) + probe.answer_tokens for probe in probes))
-    for tp in settings.tp:
-        for dtype in settings.dtypes:
-            fields = {"checkpoint": model.folder, "dtype": CONFIG_DTYPES[dtype], "tp": tp, "length": length}
-            # A command that cannot be told the dtype or TP must not be credited with them.
-            told = {key: any(f"{{{key}}}" in word for word in command) for key in ("dtype", "tp")}
-            if (not told["dtype"] and dtype != settings.dtypes[0]) or (not told["tp"] and tp != settings.tp[0]):
-                report.leave_unchecked(f"{title} in {dtype} at TP={tp}", "validate.serve has no {dtype} or no {tp}")
-                continue
-            try:
-                with launched(command, fields, settings.serve_timeout) as url:
-                    endpoint = Endpoint(url, settings.timeout, settings.endpoint_model)
-                    session = ask(
-                        endpoint,
-                        title,
-                        _installed_version(Path(command[0])),
-                        dtype if told["dtype"] else None,
-                        tp if told["tp"] else None,
-                    )
-            except DidNotStart:
-                refusal = source_refusal(model.architecture, "vllm", tp)
-                if not (refusal and told["tp"] and tp != settings.tp[0]):
-                    raise
-                report.leave_unchecked(f"{title} in {dtype} at TP={tp}", f"it did not start, since {refusal}")
-            else:
-                yield session
-
-
-def _installed_version(program: Path) -> str | None:
-    """For a server that does not tell its version, but is a package in our own environment."""
-    found = metadata.distributions(name=program.name) if program.parent == Path(sys.executable).parent else ()
-    return next((package.version for package in found), None)
-
-
 @contextmanager
-def launched(command: list[str], fields: dict[str, object], timeout: float) -> Iterator[str]:
+def launched(command: list[str], fields: dict[str, object], timeout: float, log: Path) -> Iterator[str]:
     """Yield the URL of the server once it answers, and leave no process of it behind."""
     release_memory()
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -133,24 +63,39 @@ def launched(command: list[str], fields: dict[str, object], timeout: float) -> I
     # The checkpoint's path goes in last, so that braces in it stay as they are.
     for key, value in reversed((fields | {"port": port}).items()):
         command = [word.replace(f"{{{key}}}", str(value)) for word in command]
-    endpoint = Endpoint(f"http://127.0.0.1:{port}", timeout=5)
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+    endpoint, environment = Endpoint(f"http://127.0.0.1:{port}", timeout=5), {"VLLM_NO_USAGE_STATS": "1"} | os.environ
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + timeout
+        while not endpoint.is_up():
+            if process.poll() is not None:
+                raise _ending(process.returncode, "before it answered", log)
+            if time.monotonic() > deadline:
+                raise RunFailed(f"The server outlasted validate.serve_timeout before it answered. Its log is {log}.")
+            time.sleep(0.25)
         try:
-            deadline = time.monotonic() + timeout
-            while not endpoint.is_up():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    ended = process.returncode is not None
-                    cause = f"ended with code {process.returncode}" if ended else "outlasted validate.serve_timeout"
-                    log.seek(max(0, log.seek(0, os.SEEK_END) - 1500))
-                    last_words = log.read().decode(errors="replace").strip()
-                    raise DidNotStart(
-                        f"`{shlex.join(command)}` {cause} before it answered. Its output:{quoted(last_words)}"
-                    )
-                time.sleep(0.25)
             yield endpoint.root
-        finally:
-            _stop(process)
+        except NoAnswer as silence:
+            with suppress(subprocess.TimeoutExpired):
+                raise _ending(process.wait(SECONDS_TO_STOP), "on a request", log) from silence
+            raise RunFailed(f"{silence} Its log is {log}.") from silence
+    finally:
+        _stop(process)
+
+
+def _ending(code: int, when: str, log: Path) -> RunFailed:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES_READ))
+        lines = file.read().decode(errors="replace").strip().splitlines() or ["nothing"]
+    # Libraries warn of errors that they get over. Of the others, the first is the cause.
+    errors = [found[0] for line in lines if "WARNING" not in line and (found := RAISED.search(line))] or lines[-1:]
+    ended = f"The server ended with code {code} {when}"
+    if code in (USAGE_ERROR, -signal.SIGKILL) or MACHINE_FAULT.search("\n".join(errors)):
+        return RunFailed(f"{ended}, which is not the checkpoint's doing. From {log}:{quoted(errors[0][:600])}")
+    return EngineEnded(f"{ended}: {errors[0].removesuffix('.'):.400}. Its log is {log}.")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

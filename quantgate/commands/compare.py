@@ -1,0 +1,118 @@
+"""The `compare` command."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from quantgate.checkpoint.files import CONFIG, write_atomically
+from quantgate.checkpoint.locate import Location, locate
+from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
+from quantgate.compare.page import SIGNATURES, render_page
+from quantgate.compare.result import Comparison
+from quantgate.compare.scoring import Scorer, built_in_windows, differences
+from quantgate.config.schema import Comparing
+from quantgate.core.device import default_device
+from quantgate.core.errors import BadInput
+from quantgate.core.progress import Progress
+from quantgate.core.stored_files import require_ours
+from quantgate.kernels import ops
+from quantgate.model.encoding import Unused, require_known
+from quantgate.model.source import open_source
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate.probes import Probe
+from quantgate.validate.user_probes import Dimensions, text_windows
+
+
+@torch.no_grad()
+@ops.fp32_precision("ieee")
+def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: Progress) -> Comparison:
+    """`checkpoints` has the folder or Hub id for each name to show."""
+    locations = {name: _locate_weights(given) for name, given in checkpoints.items()}
+    origin = locate(settings.source) if settings.source else _common_source(list(locations.values()))
+    folder = Path(settings.output).expanduser().resolve()
+    for location in (origin, *locations.values()):
+        if folder.is_relative_to(location.folder):
+            raise BadInput(f"The output lies in {location.name}, which must not change. Choose another output.")
+    for name, signature in SIGNATURES.items():
+        require_ours(folder / name, signature)
+    origin.fetch_weights()
+    with _naming("source"):
+        source, tokenizer = open_source(origin.folder), Tokenizer(origin.folder)
+    models = {}
+    for name, location in locations.items():
+        with _naming(name):
+            models[name] = _open(location, source, tokenizer)
+    context = min(model.architecture.context for model in (source, *models.values()))
+    windows = _windows(tokenizer, Dimensions(context, source.architecture.vocabulary), settings, unused := Unused())
+    folder.mkdir(parents=True, exist_ok=True)
+    scorer = Scorer(source, windows, default_device(), progress)
+    ranked = sorted((scorer.measure(name, model) for name, model in models.items()), key=lambda one: one.standing.kl)
+    comparison = Comparison(
+        source=origin.name,
+        text=settings.text or "the built-in prose, code and chat",
+        tokens=int(scorer.counts.sum()),
+        windows=len(windows),
+        source_perplexity=scorer.source_perplexity,
+        standings=[measured.standing for measured in ranked],
+        differences=list(differences(ranked, scorer.counts)),
+        warnings=[f"Of the text, {phrase}." for phrase in unused.phrases()],
+        folder=folder,
+    )
+    for name, text in zip(SIGNATURES, (comparison.to_json(), render_page(comparison)), strict=True):
+        write_atomically(folder / name, text)
+    return comparison
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{name}: {error}") from error
+
+
+def _locate_weights(given: str) -> Location:
+    """A run folder stands for its weights."""
+    weights = [] if (Path(given).expanduser() / CONFIG).exists() else RunFolder(Path(given)).weight_folders()
+    return locate(str(weights[0]) if weights else given)
+
+
+def _common_source(locations: list[Location]) -> Location:
+    """The one that the reports of our own runs name."""
+    runs = [RunFolder(given.folder.parent) for given in locations if given.folder.name in FOLDER_BY_VERDICT.values()]
+    named = [report.source for run in runs if (report := run.last_report()) and report.source]
+    if len({source["folder"] for source in named}) != 1:
+        cause = "They were made from different models." if named else "No report beside them names one."
+        raise BadInput(f"Add source=<a Hub id or a folder>, the model to compare the checkpoints with. {cause}")
+    source = named[0]
+    return locate(source["name"], source["commit"]) if source["commit"] else locate(source["folder"])
+
+
+def _open(location: Location, source: StoredModel, tokenizer: Tokenizer) -> StoredModel:
+    location.fetch_weights()
+    model = StoredModel(location.folder)
+    for defect in model.defects():
+        raise defect
+    has_tokens = tokenizer.backend.get_vocab().items() <= Tokenizer(location.folder).backend.get_vocab().items()
+    if not has_tokens or model.architecture.vocabulary != source.architecture.vocabulary:
+        raise BadInput("its vocabulary is not the source's, so their predictions cannot be compared.")
+    return model
+
+
+def _windows(
+    tokenizer: Tokenizer, model: Dimensions, settings: Comparing, unused: Unused
+) -> Mapping[Probe, str | None]:
+    if not settings.text:
+        built_in = built_in_windows(tokenizer, model.context)
+        require_known([token for window in built_in for token in window.tokens], model.vocabulary, "The built-in text")
+        return built_in
+    windows = list(text_windows(Path(settings.text).expanduser(), tokenizer, model, settings.tokens, unused))
+    if len(windows) < 2:
+        raise BadInput(
+            f"{settings.text} gives one window, of {len(windows[0].tokens):,} tokens, and an interval needs two. "
+            "Give more text, or more tokens."
+        )
+    return dict.fromkeys(windows)

@@ -1,0 +1,155 @@
+"""The engine table and the verdicts against a real vLLM on a CPU. docs/servers.md says what this covers."""
+
+import pytest
+import torch
+
+from quantgate import api
+from quantgate.validate.server.launch import launch_command, launched
+
+from editing import copy_model, scale_residual, write_fp8, write_gptq
+from helpers import FAMILY_SIZES, QUICK_GATE, messages, quantize, save_random_model, validate
+from tiny_types import save_current_type
+
+pytestmark = pytest.mark.engine
+avx512 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's kernels for 4 bits on a CPU need AVX-512"
+)
+ON_VLLM = ("validate.serve=vllm", "validate.hardware=cpu", "validate.search=false")
+IN_BF16 = (*ON_VLLM, "validate.dtypes=[bf16]")
+COMPRESSED = "format=compressed-tensors"
+RANDOM = "validate.language=false"
+# Made without the engines' rules, so that what they refuse can be tried too.
+UNRULED = ("method=rtn", "validate.engines=[]")
+
+SERVED = {
+    "gptq": [],
+    "gptq, signed scales": ["signed_scales=true", "method=gptq"],
+    "gptq by channel": ["group_size=-1"],
+    "awq": ["format=awq", "sym=false"],
+    "compressed": [COMPRESSED],
+    "compressed, asymmetric": [COMPRESSED, "sym=false", "group_size=64"],
+    "gptq with exceptions": ["modules.skip=[down_proj]", "modules.group_size=[o_proj:64]"],
+    "awq with exceptions": ["format=awq", "sym=false", "modules.skip=[q_proj,k_proj,v_proj]"],
+    "compressed with exceptions": [COMPRESSED, "modules.skip=[o_proj]", "modules.group_size=[gate_proj:64,up_proj:64]"],
+    "FP8": ["scheme=FP8_DYNAMIC"],
+    "FP8 with its cache": ["scheme=FP8_DYNAMIC", "kv_cache=fp8"],
+    "W8A8": ["scheme=W8A8"],
+}
+REFUSED = {
+    "8 bits": ["bits=8"],
+    "NVFP4": ["scheme=NVFP4"],
+    "NVFP4A16": ["scheme=NVFP4A16"],
+    "FP8 in blocks": ["scheme=FP8_BLOCK"],
+    "q_proj alone unquantized": ["modules.skip=[q_proj]"],
+}
+REFUSED_GPTQ = {"asymmetric": {"sym": False}, "3 bits": {"bits": 3}, "activation order": {"shuffle": True}}
+FAMILIES = ("qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "granitemoe")
+NEW_TYPES = ("qwen3_5", "mistral3", "glm4_moe", "deepseek_v3", "nemotron_h", "qwen3_next")
+
+
+def loads(report, tp=1):
+    return next(row["loads"] for row in report.engines if (row["engine"], row["tp"]) == ("vllm", tp))
+
+
+def served(report):
+    return {(cell.dtype, cell.tp, cell.prompts): cell.passed for cell in report.cells if cell.server}
+
+
+def assert_serves_as_the_gate_computes(report):
+    assert report.verdict == "accepted", messages(report.rejections)
+    assert {loads(report, cell.tp) for cell in report.cells} <= {"yes", "unknown"}
+    gaps = [cell.metrics["logprob_gap"] for cell in report.cells if cell.server]
+    assert gaps and not any("not run on" in entry["what"] for entry in report.unchecked)
+    print(f"loads: {loads(report)}, logprob gap {max(gaps):.4f}")
+
+
+def assert_table_foretells(report):
+    """Where the table refuses, so must vLLM."""
+    if loads(report) != "no":
+        return assert_serves_as_the_gate_computes(report)
+    assert not any(served(report).values()), report.engines[0]
+    print(f"{report.engines[0]['reasons']}\n{messages(finding for finding in report.rejections if finding.server)}")
+    return None
+
+
+@avx512
+@pytest.mark.parametrize("name", SERVED)
+def test_it_serves_what_the_table_says(trained, tmp_path, name):
+    weights = quantize(trained, tmp_path / "made", *UNRULED, *SERVED[name]).weights
+    assert_serves_as_the_gate_computes(validate(weights, tmp_path / "run", *IN_BF16).report)
+
+
+@avx512
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_refuses_what_the_table_says(trained, tmp_path, name):
+    weights = quantize(trained, tmp_path / "made", *UNRULED, *REFUSED[name]).weights
+    report = validate(weights, tmp_path / "run", *IN_BF16).report
+    assert loads(report) in ("no", "doubtful") and not any(served(report).values())
+    (log,) = (tmp_path / "run/report/servers").iterdir()
+    assert str(log) in messages(report.rejections) and "Error" in log.read_text()
+
+
+@avx512
+@pytest.mark.parametrize("name", REFUSED_GPTQ)
+def test_other_tools_gptq(trained, tmp_path, name):
+    write_gptq(folder := copy_model(trained, tmp_path / "made"), **REFUSED_GPTQ[name])
+    assert_table_foretells(validate(folder, tmp_path / "run", *IN_BF16).report)
+
+
+@avx512
+def test_the_fp8_format(trained, tmp_path):
+    write_fp8(folder := copy_model(trained, tmp_path / "made"), "tensor")
+    assert_table_foretells(validate(folder, tmp_path / "run", *IN_BF16).report)
+
+
+@avx512
+@pytest.mark.parametrize("model_type", FAMILIES + NEW_TYPES)
+def test_families(tmp_path, model_type):
+    if model_type in FAMILIES:
+        source = save_random_model(
+            tmp_path / "source", model_type, max_position_embeddings=256, **FAMILY_SIZES[model_type]
+        )
+    else:
+        source = save_current_type(tmp_path / "source", model_type, max_position_embeddings=256)
+    weights = quantize(source, tmp_path / "made", *UNRULED, COMPRESSED).weights
+    assert_table_foretells(validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report)
+
+
+@avx512
+@pytest.mark.parametrize(
+    "keys", [["format=gptq"], ["format=awq", "sym=false", "modules.skip=[experts]"]], ids=["gptq", "skipped"]
+)
+def test_experts(tmp_path, keys):
+    source = save_random_model(tmp_path / "source", "mixtral", max_position_embeddings=256, **FAMILY_SIZES["mixtral"])
+    weights = quantize(source, tmp_path / "made", *UNRULED, *keys).weights
+    assert_table_foretells(validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report)
+
+
+def test_overflow_before_and_after_repair(trained, tmp_path):
+    scale_residual(hot := copy_model(trained, tmp_path / "hot"), 2**17)
+    before = validate(hot, tmp_path / "before", *ON_VLLM).report
+    own = {(cell.dtype, cell.tp, cell.prompts): cell.passed for cell in before.cells if not cell.server}
+    assert served(before) == own == {key: key[0] == "bf16" for key in own}
+    assert {finding.check for finding in before.rejections if finding.server} == {"overflow"}
+    keys = [f"output={tmp_path}/after", *QUICK_GATE, *ON_VLLM, "validate.dtypes=[fp16]"]
+    assert_serves_as_the_gate_computes(after := api.repair(hot, keys).report)
+    assert after.repair["rewrites"]
+
+
+@avx512
+def test_two_ranks(rounded, tmp_path):
+    report = validate(rounded, tmp_path, *ON_VLLM, "validate.dtypes=[fp16]", "validate.tp=[2]").report
+    assert_serves_as_the_gate_computes(report)
+
+
+def test_an_endpoint_is_judged_by_its_weights_and_scores_tasks(trained, rounded, task_file, tmp_path):
+    fields = {"checkpoint": trained, "dtype": "bfloat16", "tp": 1, "length": 2304}
+    tasks = [f"validate.tasks=[{task_file('choice')},{task_file('writing')}]", "validate.dtypes=[bf16]"]
+    with launched(launch_command("vllm"), fields, 600, tmp_path / "log") as url:
+        right = validate(trained, tmp_path / "right", f"validate.endpoint={url}", *tasks).report
+        wrong = validate(rounded, tmp_path / "wrong", f"validate.endpoint={url}", "validate.dtypes=[bf16]").report
+    assert right.verdict == "accepted", messages(right.rejections)
+    streamed = validate(trained, tmp_path / "streamed", *tasks).report
+    assert [row["score"] for row in right.tasks] == [row["score"] for row in streamed.tasks]
+    assert {row["run_by"] for row in right.tasks} == {"server"}
+    assert "other weights" in messages(wrong.rejections)

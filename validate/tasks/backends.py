@@ -1,0 +1,155 @@
+"""What a task asks of a model, answered by our streamed model or by a server."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from quantgate.core.errors import RunFailed
+from quantgate.core.progress import Advance
+from quantgate.model.attention import Span
+from quantgate.model.runner import Runner
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate.probes import Probe
+from quantgate.validate.run.generate import generate
+from quantgate.validate.server.client import COMPLETIONS, MAX_CONCURRENT, TOKEN_IDS, Endpoint
+from quantgate.validate.server.replies import MALFORMED
+
+# Each batch reads the whole model once for each token that it writes, unless the weights stay loaded.
+BATCH_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 15}
+
+
+class Continuation(NamedTuple):
+    tokens: tuple[int, ...]
+    # How many of them, at the end, are scored.
+    scored: int
+
+
+class Question(NamedTuple):
+    tokens: tuple[int, ...]
+    answer_tokens: int
+    stop_texts: tuple[str, ...]
+
+
+class Backend(Protocol):
+    """`advance` gets 1 for each request that is done."""
+
+    def likelihoods(self, requests: Sequence[Continuation], advance: Advance) -> list[tuple[float, bool]]:
+        """Of each, the logprob, and whether greedy decoding writes it."""
+
+    def answers(self, requests: Sequence[Question], advance: Advance) -> list[str]:
+        """Greedy. They may go on past a stop text."""
+
+
+def _batches(sizes: Sequence[int], device: torch.device) -> Iterator[slice]:
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if total and total + size > BATCH_TOKENS[device.type]:
+            yield slice(first, index)
+            first, total = index, 0
+        total += size
+    if sizes:
+        yield slice(first, len(sizes))
+
+
+@dataclass(frozen=True)
+class Streamed:
+    model: StoredModel
+    tokenizer: Tokenizer
+    dtype: torch.dtype
+    device: torch.device
+    keep_bytes: int
+    quantizes: frozenset[str] = frozenset()
+
+    def likelihoods(self, requests: Sequence[Continuation], advance: Advance) -> list[tuple[float, bool]]:
+        runner = Runner(self.model, self.dtype, self.device, keep_bytes=self.keep_bytes, quantizes=self.quantizes)
+        # Choices of one token share their pass.
+        by_input: dict[tuple[int, ...], list[Continuation]] = {}
+        for request in requests:
+            by_input.setdefault(request.tokens[:-1], []).append(request)
+        inputs, found = list(by_input), {}
+        for batch in (inputs[part] for part in _batches(list(map(len, inputs)), self.device)):
+            final = runner.forward([Span(len(fed)) for fed in batch], [token for fed in batch for token in fed])
+            for fed, end in zip(batch, accumulate(map(len, batch)), strict=True):
+                for request in by_input[fed]:
+                    logprobs = runner.logits(final[end - request.scored : end]).float().log_softmax(-1)
+                    wanted = torch.tensor(request.tokens[-request.scored :], device=logprobs.device)
+                    total = logprobs.gather(1, wanted[:, None]).sum().nan_to_num(-torch.inf)
+                    found[request] = float(total), bool((logprobs.argmax(-1) == wanted).all())
+                    advance(1)
+        return [found[request] for request in requests]
+
+    def answers(self, requests: Sequence[Question], advance: Advance) -> list[str]:
+        sizes = [len(request.tokens) + request.answer_tokens for request in requests]
+        return [text for part in _batches(sizes, self.device) for text in self._answer_batch(requests[part], advance)]
+
+    def _answer_batch(self, requests: Sequence[Question], advance: Advance) -> list[str]:
+        def text(answer: list[int]) -> str:
+            said = takewhile(lambda token: token not in self.tokenizer.stop_tokens, answer)
+            return self.tokenizer.decode(list(said), special_tokens=False)
+
+        def is_finished(number: int, answer: list[int]) -> bool:
+            written = text(answer)
+            return any(stop in written for stop in requests[number].stop_texts)
+
+        probes = [Probe(name="task", kind="long", tokens=tokens, answer_tokens=count) for tokens, count, _ in requests]
+        outcomes = generate(
+            self.model,
+            probes,
+            self.tokenizer.stop_tokens,
+            self.dtype,
+            self.device,
+            self.keep_bytes,
+            advance=lambda share: advance(share * len(probes)),
+            quantizes=self.quantizes,
+            is_finished=is_finished,
+        )
+        return [text(outcome.answer) for outcome in outcomes]
+
+
+@dataclass(frozen=True)
+class Served:
+    """The server must take token ids."""
+
+    endpoint: Endpoint
+
+    def _complete(self, tokens: Sequence[int], count: int, **options: Any) -> Any:
+        body = self.endpoint.body(COMPLETIONS, TOKEN_IDS, list(tokens), count) | options
+        status, text = self.endpoint.call(COMPLETIONS, body)
+        if status != 200:
+            raise RunFailed(f"The server answers {status} to a task's request: {text.strip():.300}")
+        return json.loads(text)["choices"][0]
+
+    def _likelihood(self, request: Continuation) -> tuple[float, bool]:
+        echoed, end = self._complete(request.tokens, 1, echo=True)["logprobs"], len(request.tokens)
+        if len(echoed["token_logprobs"]) < end:
+            raise ValueError("it does not echo the prompt's logprobs")
+        logprobs, best = (echoed[key][end - request.scored : end] for key in ("token_logprobs", "top_logprobs"))
+        return sum(logprobs), all(value >= max(top.values()) for value, top in zip(logprobs, best, strict=True))
+
+    def _answer(self, request: Question) -> str:
+        # OpenAI's API takes four.
+        stops = list(request.stop_texts[:4])
+        return str(self._complete(request.tokens, request.answer_tokens, stop=stops, logprobs=None)["text"])
+
+    def _each(self, ask: Any, requests: Sequence[Any], advance: Advance) -> list[Any]:
+        found = []
+        with ThreadPoolExecutor(MAX_CONCURRENT) as pool:
+            try:
+                for result in pool.map(ask, requests):
+                    found.append(result)
+                    advance(1)
+            except MALFORMED as error:
+                raise RunFailed(f"The server's answer to a task's request is malformed: {error!s:.200}.") from error
+        return found
+
+    def likelihoods(self, requests: Sequence[Continuation], advance: Advance) -> list[tuple[float, bool]]:
+        return self._each(self._likelihood, requests, advance)
+
+    def answers(self, requests: Sequence[Question], advance: Advance) -> list[str]:
+        return self._each(self._answer, requests, advance)

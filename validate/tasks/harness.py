@@ -1,0 +1,126 @@
+"""Loads tasks with lm-evaluation-harness, and scores a backend on each of their documents."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lm_eval.api.metrics import mean
+from lm_eval.api.model import TemplateLM
+from lm_eval.evaluator import evaluate
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+
+from quantgate.core.errors import BadInput, nearest, one_line
+from quantgate.core.progress import Progress
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate.settings import is_task_file
+from quantgate.validate.tasks.backends import Backend, Continuation, Question
+
+# The harness's own defaults.
+FEWSHOT_SEED, ANSWER_TOKENS = 1234, 256
+
+
+class Task:
+    """One entry of `validate.tasks`. The documents of a group's tasks are pooled."""
+
+    def __init__(self, entry: str) -> None:
+        self._loaded = _load(entry)
+        leaves, groups = self._loaded["tasks"], self._loaded["groups"]
+        self.name: str = str(next(iter(groups or leaves), entry)) if is_task_file(entry) else entry
+        # Only a mean over documents has a sampling error that can be paired, and a share that can be kept.
+        self._metrics = {
+            name: {
+                metric
+                for metric, aggregate in leaf.aggregation().items()
+                if aggregate is mean and leaf.higher_is_better().get(metric)
+            }
+            for name, leaf in leaves.items()
+        }
+        if not any(self._metrics.values()):
+            raise BadInput(f"validate.tasks: {entry} has no metric that is a mean in which higher is better.")
+        for leaf in leaves.values():
+            if getattr(leaf, "UNSAFE_CODE", False):
+                raise BadInput(f"validate.tasks: {entry} runs code that the model writes, which quantgate never does.")
+            if not len(leaf.eval_docs):
+                raise BadInput(f"validate.tasks: {entry} has no documents.")
+            leaf.set_config("num_fewshot", leaf.get_config("num_fewshot") or 0)
+
+    def scores(self, model: "HarnessModel", limit: int | None) -> dict[str, list[float]]:
+        """By metric, the score of each document. Every model gets the same prompts."""
+        for leaf in self._loaded["tasks"].values():
+            leaf.set_fewshot_seed(FEWSHOT_SEED)
+        results = evaluate(model, self._loaded, limit, bootstrap_iters=0, log_samples=True)
+        scores: dict[str, list[float]] = {}
+        for name, samples in sorted(results["samples"].items()):
+            for sample in samples:
+                for metric in sorted(self._metrics[name].intersection(sample["metrics"])):
+                    label = metric if sample["filter"] == "none" else f"{metric},{sample['filter']}"
+                    scores.setdefault(label, []).append(float(sample[metric]))
+        return scores
+
+
+@cache
+def _manager(with_built_in_tasks: bool) -> TaskManager:
+    """Indexing the built-in tasks takes seconds."""
+    return TaskManager(include_defaults=with_built_in_tasks)
+
+
+def _load(entry: str) -> Any:
+    is_file, path = is_task_file(entry), Path(entry).expanduser()
+    if is_file and not path.is_file():
+        raise BadInput(f"validate.tasks: there is no file {entry}.")
+    if not is_file and entry not in (known := _manager(True).all_tasks):
+        raise BadInput(f"validate.tasks: there is no task {entry:.100}. Nearest: {nearest(entry, known)}.")
+    try:
+        return _manager(not is_file).load(str(path) if is_file else entry)
+    except Exception as error:  # A task is a program, and its data may come from the network.
+        raise BadInput(f"validate.tasks: {entry} cannot be loaded: {one_line(error)}") from error
+
+
+class HarnessModel(TemplateLM):
+    """Prompts are raw text, cut at their start to fit `length` tokens, as the harness's own models cut them."""
+
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, length: int, progress: Progress, label: str) -> None:
+        super().__init__()
+        self._backend, self._tokenizer, self._length = backend, tokenizer, length
+        self._progress, self._label = progress, label
+
+    @property
+    def eot_token_id(self) -> int:
+        return min(self._tokenizer.bos or self._tokenizer.stop_tokens, default=0)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        return self._tokenizer.encode(string, special_tokens=add_special_tokens is not False)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        return super().loglikelihood(requests, disable_tqdm=True)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], disable_tqdm: bool) -> list[tuple[float, bool]]:
+        # One position is left for the token that a server must write.
+        room = self._length - 1
+        continuations = [
+            Continuation(tuple(context + ending)[-room:], max(1, min(len(ending), room - 1)))
+            for _, context, ending in requests
+        ]
+        with self._progress.stage(self._label, len(requests)) as advance:
+            return self._backend.likelihoods(continuations, advance)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        raise BadInput("validate.tasks takes no task that measures perplexity. validate.text does that.")
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        questions = []
+        for prompt, options in (request.args for request in requests):
+            options = normalize_gen_kwargs(options, ANSWER_TOKENS)
+            count = min(options["max_gen_toks"], self._length // 2)
+            tokens = self.tok_encode(prompt) or [self.eot_token_id]
+            questions.append(
+                Question(tuple(tokens[count - self._length :]), count, tuple(filter(None, options["until"])))
+            )
+        with self._progress.stage(self._label, len(requests)) as advance:
+            answers = self._backend.answers(questions, advance)
+        return [
+            min((answer.partition(stop)[0] for stop in question.stop_texts), key=len, default=answer)
+            for answer, question in zip(answers, questions, strict=True)
+        ]

@@ -1,0 +1,136 @@
+"""Scores the checkpoint and its source on `validate.tasks`, and judges the share of the score that is kept."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from math import inf, sqrt
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from quantgate.core.device import release_memory
+from quantgate.core.errors import BadInput
+from quantgate.core.progress import Progress
+from quantgate.core.sampling_error import t_quantile
+from quantgate.model.architecture import DTYPES
+from quantgate.model.residency import cache_bytes
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Finding
+from quantgate.validate.matrix import Matrix
+from quantgate.validate.server.client import TOKEN_IDS
+from quantgate.validate.server.launch import EngineEnded
+from quantgate.validate.server.sessions import Servers
+from quantgate.validate.settings import GateSettings
+from quantgate.validate.tasks.backends import Backend, Served, Streamed
+
+if TYPE_CHECKING:
+    from quantgate.validate.tasks.harness import Task
+
+TASK_CONTEXT = 4096
+# The chance that a checkpoint which keeps just enough is rejected, over all metrics together.
+FALSE_ALARM = 0.05
+ADVICE = "More bits, a smaller group_size, or calibration data like the task's lose less."
+# By task and metric, the score of each document.
+Scores = dict[tuple[str, str], list[float]]
+
+
+def load_tasks(settings: GateSettings) -> "list[Task]":
+    if not settings.tasks:
+        return []
+    if not find_spec("lm_eval"):
+        raise BadInput("validate.tasks needs lm-evaluation-harness. `pip install lm-eval` adds it.")
+    from quantgate.validate.tasks.harness import Task
+
+    return [Task(entry) for entry in settings.tasks]
+
+
+def _score(
+    backend: Backend, tokenizer: Tokenizer, length: int, settings: GateSettings, progress: Progress, who: str
+) -> Scores:
+    from quantgate.validate.tasks.harness import HarnessModel
+
+    found: Scores = {}
+    for task in load_tasks(settings):
+        model = HarnessModel(backend, tokenizer, length, progress, f"{task.name}, {who}")
+        found |= {(task.name, metric): scores for metric, scores in task.scores(model, settings.task_limit).items()}
+        release_memory()
+    return found
+
+
+def score_on_server(servers: Servers, tokenizer: Tokenizer) -> Scores:
+    """It also fills the report's table. If the server dies, that is a rejection, and there are no scores."""
+    length = min(servers.context_length, TASK_CONTEXT)
+    try:
+        with servers.first(length) as endpoint:
+            if endpoint.completion_dialect != TOKEN_IDS:
+                raise BadInput(
+                    "validate.tasks needs a server that takes token ids. Without a server, quantgate runs them."
+                )
+            scores = _score(Served(endpoint), tokenizer, length, servers.settings, servers.context.progress, "server")
+    except EngineEnded as error:
+        servers.report.findings.append(Finding(check="server", message=str(error)))
+        return {}
+    servers.report.tasks = _table(scores, "server")
+    return scores
+
+
+def judge_tasks(matrix: Matrix) -> None:
+    settings, report, device = matrix.settings, matrix.report, matrix.device
+    length = min(matrix.model.architecture.context, TASK_CONTEXT)
+
+    def streamed(is_source: bool) -> Scores:
+        model = matrix.source if is_source and matrix.source else matrix.model
+        dtype = torch.bfloat16 if is_source else DTYPES[settings.safest_dtype]
+        quantizes = frozenset() if is_source else matrix.modes[0].quantizes
+        room = cache_bytes(device, matrix.context.cache_gib)
+        backend = Streamed(model, matrix.tokenizer, dtype, device, room, quantizes)
+        return _score(
+            backend, matrix.tokenizer, length, settings, matrix.progress, "source" if is_source else "checkpoint"
+        )
+
+    if settings.endpoint or settings.serve:
+        scores = score_on_server(matrix.servers, matrix.tokenizer)
+    else:
+        report.tasks = _table(scores := streamed(is_source=False), "quantgate")
+    if not (scores and matrix.source):
+        if scores and settings.min_recovery is not None:
+            raise BadInput("validate.min_recovery needs a validate.source of the checkpoint's own shape.")
+        return
+    source_scores = streamed(is_source=True)
+    for row, key in zip(report.tasks, scores, strict=True):
+        row["source_score"] = fmean(source_scores[key])
+        row["recovery"] = row["score"] / row["source_score"] if row["source_score"] > 0 else None
+    if settings.min_recovery is not None:
+        report.findings += recovery_findings(scores, source_scores, settings.min_recovery)
+
+
+def _standard_error(values: list[float]) -> float:
+    return stdev(values) / sqrt(len(values)) if len(values) > 1 else inf
+
+
+def _table(scores: Scores, run_by: str) -> list[dict[str, Any]]:
+    return [
+        {"task": task, "metric": metric, "documents": len(values), "score": fmean(values)}
+        | {"standard_error": _standard_error(values), "source_score": None, "recovery": None, "run_by": run_by}
+        for (task, metric), values in scores.items()
+    ]
+
+
+def recovery_findings(scores: Scores, source_scores: Scores, share: float) -> Iterator[Finding]:
+    """Both models answered the same documents, so the error is that of each document's difference."""
+    for (task, metric), values in scores.items():
+        theirs = source_scores[task, metric]
+        surpluses = [ours - share * source for ours, source in zip(values, theirs, strict=True)]
+        if (surplus := fmean(surpluses)) >= 0:
+            continue
+        allowed = t_quantile(1 - FALSE_ALARM / len(scores), max(1, len(values) - 1)) * _standard_error(surpluses)
+        is_chance = surplus + allowed >= 0
+        yield Finding(
+            check="recovery",
+            severity="warn" if is_chance else "reject",
+            message=f"On {task}, {metric} is {fmean(values):.3f} and the source's {fmean(theirs):.3f}, so less than "
+            f"validate.min_recovery={share:g} of it is kept. "
+            + ("That is within" if is_chance else "That is beyond")
+            + f" the sampling error of {len(values):,} documents.",
+            advice="More documents would tell; see validate.task_limit." if is_chance else ADVICE,
+        )
