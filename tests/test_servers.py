@@ -26,7 +26,7 @@ def server_processes():
 @pytest.fixture(scope="module")
 def real_server(trained):
     program = [str(Path(sys.executable).with_name("transformers")), *SERVE.split()[1:]]
-    with launched(program, {"checkpoint": trained, "dtype": "float32"}, 300) as url:
+    with launched(program, {"checkpoint": trained, "dtype": "float32"}, 300, trained.with_name("server.log")) as url:
         yield url
 
 
@@ -37,12 +37,12 @@ def broken(real_url, damage):
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(*real._call(self.path))
+            self.reply(*real.call(self.path))
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if body not in answers:
-                answers[body] = real._call(self.path, json.loads(body))
+                answers[body] = real.call(self.path, json.loads(body))
             status, text = answers[body]
             self.reply(*(damage(json.loads(body), text) or (status, text)) if status == 200 else (status, text))
 
@@ -86,11 +86,6 @@ def test_validate_serve_starts_and_stops_a_real_server(trained, tmp_path):
     assert not server_processes()
 
 
-def test_a_server_that_does_not_start_gives_no_verdict(trained, tmp_path):
-    with pytest.raises(RunFailed, match=r"(?s)ended with code 1.*no kernel"):
-        validate(trained, tmp_path, f"validate.serve={sys.executable} -c 'exit(\"no kernel\")' {{checkpoint}} {{port}}")
-
-
 @pytest.mark.slow
 def test_a_real_endpoint_is_accepted(trained, real_server, tmp_path):
     result = validate(trained, tmp_path, f"validate.endpoint={real_server}")
@@ -106,7 +101,7 @@ def test_a_real_endpoint_is_accepted(trained, real_server, tmp_path):
         (rewritten(text="", message=None, finish_reason="length"), "collapse", "next to no text"),
         (rewritten(text=" zygote of barge mill yeast an on snow tug wool"), "drift", "would not write"),
         (rewritten(logprobs={"token_logprobs": [-0.1, None]}), "overflow", "not finite"),
-        (lambda request, text: (400, "Out of range float values are not JSON compliant"), "server", "answers 400"),
+        (lambda request, text: (400, "Out of range float values are not JSON compliant"), "overflow", "not finite"),
         (
             lambda request, text: (200, text[: text.index("\n\n")]) if request["stream"] else None,
             "server",

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantgate.core.errors import BadInput, choose, require_between
-from quantgate.engines.versions import ENGINE_VERSIONS
+from quantgate.engines.versions import CPU, ENGINE_VERSIONS
 
 SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"
 DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 HARDWARE = ("any", "rocm", "sm70", "sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
-# No card, so `any` leaves it out.
-CPU = "cpu"
 HARDWARE_ALIASES = {
     "v100": "sm70", "t4": "sm75", "a100": "sm80", "a10": "sm86", "l4": "sm89", "l40s": "sm89",
     "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300": "rocm",

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4
 from quantgate.engines.shard import SERVERS
+from quantgate.engines.versions import CPU
 from quantgate.model.quantizers import KV_CACHE
 from quantgate.model.stored import StoredModel
 
 BLACKWELL = ("sm100", "sm120")
 # Where servers quantize activations. ROCm emulates FP4, and INT8 has no weight-only kernel to fall back to.
-NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", "cpu"), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
+NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", CPU), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
 
 
 class Mode(NamedTuple):

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from quantgate.checkpoint.scheme import Scheme
+from quantgate.engines.cpu_rules import CPU_RULES
 from quantgate.engines.exclusions import method_of_load, misreading
 from quantgate.engines.float_rules import FLOAT_RULES
 from quantgate.engines.integer_rules import INTEGER_RULES
@@ -158,7 +159,7 @@ def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) 
 
 
 def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
-    yield from ((rule, shards) for rule in COMMON_RULES)
+    yield from ((rule, shards) for rule in (*COMMON_RULES, *CPU_RULES))
     for rules, in_words in ((INTEGER_RULES, True), (FLOAT_RULES, False)):
         yield from ((rule, [shard for shard in shards if shard.scheme.in_words == in_words]) for rule in rules)
 

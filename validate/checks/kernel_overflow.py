@@ -16,6 +16,7 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.transfers import upload
 from quantgate.engines.integer_rules import KERNEL_GROUP_SIZES
+from quantgate.engines.versions import CPU
 from quantgate.kernels import ops
 from quantgate.model.layout import ROTATED_KEYS, ROTATED_QUERIES, Site
 from quantgate.model.stored import StoredModel
@@ -24,7 +25,7 @@ from quantgate.report.schema import WARN_HEADROOM, Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
 from quantgate.validate.run.teacher_forcing import Row
-from quantgate.validate.settings import CPU, GateSettings
+from quantgate.validate.settings import GateSettings
 
 LARGEST_4_BIT_CODE = 15
 VALUES_AT_ONCE = 1 << 24

@@ -13,7 +13,7 @@ import torch
 
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import BadInput
-from quantgate.engines.versions import ENGINE_VERSIONS
+from quantgate.engines.versions import CPU, ENGINE_VERSIONS
 from quantgate.model.config import CONFIG_DTYPES
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate.probes import Probe, longest
@@ -21,7 +21,7 @@ from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server.client import MODES, Endpoint
 from quantgate.validate.server.launch import EngineEnded, launch_command, launched
 from quantgate.validate.server.replies import Reply
-from quantgate.validate.settings import CPU, GateSettings
+from quantgate.validate.settings import GateSettings
 
 # A server's template may add to a prompt.
 SPARE_TOKENS = 64

@@ -1,0 +1,143 @@
+"""Servers that tell token ids, engines that end, and servers judged alone. All listen on loopback."""
+
+import json
+import shlex
+import sys
+from functools import partial
+
+import ids_server
+import pytest
+import torch
+from ids_server import answer, serving
+
+from quantgate import api
+from quantgate.nightly.regression import regressions, report_figures
+from quantgate.publish.settings import Tolerances
+from quantgate.validate.server.sessions import check_servers, gpu_shortage
+from quantgate.validate.settings import GateSettings
+
+from editing import copy_model, edit_json, scale_residual
+from helpers import QUICK_GATE, messages, validate
+
+BF16 = "validate.dtypes=[bf16]"
+DIES_ON_A_REQUEST = """
+import http.server, os, sys
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200), self.end_headers(), self.wfile.write(b'{"data": [{"id": "m"}]}')
+    def do_POST(self):
+        print("RuntimeError: illegal access", flush=True), os._exit(1)
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
+"""
+
+
+def program(code):
+    return f"validate.serve={shlex.join([sys.executable, '-c', code])} {{checkpoint}} {{port}}"
+
+
+def unchecked(report):
+    return " ".join(entry["what"] for entry in report.unchecked)
+
+
+def test_a_server_is_known_by_its_weights(trained, rounded, tmp_path):
+    requests = []
+    with serving(lambda request: requests.append(request) or answer(trained, "bfloat16", request)) as endpoint:
+        right, wrong = (validate(folder, tmp_path, endpoint, BF16).report for folder in (trained, rounded))
+    assert right.verdict == "accepted", messages(right.rejections)
+    assert "not run on vLLM" not in unchecked(right)
+    assert all(cell.passed for cell in wrong.cells if not cell.server) and "other weights" in messages(wrong.rejections)
+    assert {request["repetition_penalty"] for request in requests} == {1}
+    assert len({request["cache_salt"] for request in requests}) == 6
+    (worse,) = regressions(*({"server_gap": report_figures(one)["server_gap"]} for one in (wrong, right)), Tolerances())
+    assert "Server's gap went from" in worse
+
+
+def test_a_streamed_error_is_quoted_and_another_template_only_warns(trained, tmp_path):
+    def respond(request):
+        if request["stream"] and "messages" not in request:
+            return 200, 'data: {"error": {"message": "the engine is dead"}}\n\n'
+        if "messages" in request:
+            request["messages"].insert(0, {"role": "system", "content": "Be kind."})
+        return answer(trained, "bfloat16", request)
+
+    with serving(respond) as endpoint:
+        report = validate(trained, tmp_path, endpoint, BF16).report
+    assert {finding.check for finding in report.rejections} == {"server"}
+    assert "the engine is dead" in messages(report.rejections) and "makes other tokens" in messages(report.warnings)
+
+
+@pytest.mark.parametrize(
+    ("code", "says"),
+    [
+        ("raise ValueError('no kernel')", "before it answered: ValueError: no kernel"),
+        (DIES_ON_A_REQUEST, "on a request"),
+    ],
+    ids=["refuses", "dies"],
+)
+def test_an_engine_that_ends_is_a_rejection_with_its_log(trained, tmp_path, code, says):
+    report = validate(trained, tmp_path, program(code), BF16).report
+    (log,) = (tmp_path / "report/servers").iterdir()
+    assert [cell.passed for cell in report.cells] == [True, True, False, False]
+    assert (
+        says in messages(report.rejections) and str(log) in messages(report.rejections) and "Error" in log.read_text()
+    )
+
+
+@pytest.mark.parametrize("code", ["raise RuntimeError('CUDA out of memory')", "import no_such_engine", "exit(2)"])
+def test_a_fault_of_the_machine_gives_no_verdict(trained, tmp_path, code):
+    with pytest.raises(api.RunFailed, match="not the checkpoint's doing"):
+        validate(trained, tmp_path, program(code), BF16)
+
+
+def test_too_few_gpus_are_known_beforehand(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    settings = partial(GateSettings, serve=f"{sys.executable} {{checkpoint}} {{port}} {{tp}}")
+    check_servers(settings())
+    assert ["TP=2" in line for line in gpu_shortage(settings())] == [True] and not gpu_shortage(
+        settings(hardware="cpu")
+    )
+    with pytest.raises(api.BadInput, match="needs 2 GPUs"):
+        check_servers(settings(tp=[2, 4]))
+
+
+@pytest.mark.slow
+def test_a_servers_nan_does_not_stop_a_repair(trained, tmp_path):
+    scale_residual(hot := copy_model(trained, tmp_path / "hot"), 2**17)
+    serve = f"validate.serve={sys.executable} {ids_server.__file__} {{checkpoint}} {{port}} {{dtype}}"
+    result = api.repair(hot, [f"output={tmp_path}/run", *QUICK_GATE, "validate.dtypes=[fp16]", serve])
+    assert result.accepted and sum(bool(cell.server) for cell in result.report.cells) == 2
+    assert any("logprobs" in message for message in result.report.repair["rejected_before"])
+    assert not list((tmp_path / "run/report/servers").iterdir())
+
+
+@pytest.fixture
+def foreign(trained, tmp_path):
+    with edit_json(folder := copy_model(trained, tmp_path / "foreign")) as config:
+        config["quantization_config"] = {"quant_method": "exl3"}
+    return folder
+
+
+def test_a_server_alone_gives_a_verdict_that_clears_no_push(trained, foreign, tmp_path):
+    with pytest.raises(api.BadInput, match="exl3"):
+        validate(foreign, tmp_path / "run")
+    with serving(partial(answer, trained, "bfloat16")) as endpoint:
+        result = validate(foreign, tmp_path / "run", endpoint)
+        with pytest.raises(api.BadInput, match=r"not against validate\.require_proof"):
+            validate(foreign, tmp_path / "other", endpoint, "validate.require_proof=true")
+    assert result.accepted and "exl3" in result.report.basis and all(cell.server for cell in result.report.cells)
+    assert "Only the server" in (result.folder / "report/report.html").read_text()
+    assert "server's answers alone" in api.push(result.folder, ["repo=org/name", "dry_run=true"]).refusal
+
+
+@pytest.mark.parametrize("check", ["overflow", "collapse", "stopping"])
+def test_a_server_alone_is_rejected(trained, foreign, tmp_path, check):
+    def respond(request):
+        count = request["max_tokens"]
+        tokens = [40] * count if check == "collapse" else [300 + step * step % 701 for step in range(count)]
+        choice = {"text": "", "token_ids": tokens, "finish_reason": "length"}
+        text = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 3}})
+        return ids_server.NAN_REFUSAL if check == "overflow" else (200, f"data: {text}" if request["stream"] else text)
+
+    with serving(respond) as endpoint:
+        report = validate(foreign, tmp_path / "run", endpoint).report
+    assert report.verdict == "rejected" and check in {finding.check for finding in report.rejections}

@@ -1,0 +1,109 @@
+"""Task scores through lm-evaluation-harness, and the probe for tools."""
+
+import random
+
+import lm_eval
+import pytest
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+from quantgate import api
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.nightly.regression import regressions, report_figures
+from quantgate.publish.settings import Tolerances
+from quantgate.validate.probes import built_in_probes
+from quantgate.validate.settings import GateSettings
+from quantgate.validate.tasks.backends import Streamed
+from quantgate.validate.tasks.recovery import recovery_findings
+
+from editing import copy_model, edit_json, edit_tensors
+from helpers import messages, validate
+
+BF16 = "validate.dtypes=[bf16]"
+
+
+def test_scores_are_those_of_the_harness_itself_and_reach_the_card(trained, rounded, task_file, tmp_path):
+    files = [str(task_file(kind)) for kind in ("choice", "writing")]
+    keys = [f"validate.tasks=[{','.join(files)}]", f"validate.source={trained}", "validate.min_recovery=0.8"]
+    result = validate(rounded, tmp_path, BF16, *keys)
+    assert result.accepted, messages(result.report.rejections)
+    theirs = lm_eval.simple_evaluate(
+        HFLM(str(trained), dtype="bfloat16", device="cpu", batch_size=8),
+        tasks=files,
+        task_manager=TaskManager(include_defaults=False),
+        bootstrap_iters=0,
+    )["results"]
+    wanted = [theirs["next_word_choice"]["acc,none"], theirs["next_word_writing"]["exact_match,first"]]
+    assert [row["source_score"] for row in result.report.tasks] == pytest.approx(wanted) and 0.3 < min(wanted) < 0.9
+    api.push(tmp_path, ["repo=org/name", "dry_run=true"])
+    card = (tmp_path / "report/README.md").read_text()
+    assert "| `next_word_choice` | `acc` | 40 |" in card and files[0] not in card
+    assert "next_word_writing" in (tmp_path / "report/report.html").read_text()
+    night = report_figures(result.report)
+    worse = night | {"task next_word_choice acc": 0.1}
+    assert ["next_word_choice acc went" in line for line in regressions(worse, night, Tolerances())] == [True]
+
+
+def test_recovery_allows_for_sampling_error():
+    def rejections(kept, documents):
+        """Of 200 seeded runs, in which the checkpoint keeps the share `kept` of the score."""
+        draw, count = random.Random(0).random, 0
+        for _ in range(200):
+            source = [float(draw() < 0.6) for _ in range(documents)]
+            ours = [float(draw() < (kept - 0.02 if right else 0.03)) for right in source]
+            found = recovery_findings({("task", "acc"): ours}, {("task", "acc"): source}, 0.9)
+            count += any(finding.severity == "reject" for finding in found)
+        return count
+
+    assert rejections(0.9, 200) <= 16 and rejections(0.75, 500) >= 196
+
+
+def test_a_checkpoint_that_loses_the_task_is_rejected(trained, task_file, tmp_path, monkeypatch):
+    real, copy = Streamed.answers, copy_model(trained, tmp_path / "copy")
+    monkeypatch.setattr(
+        Streamed, "answers", lambda self, *asked: [text * (self.model.folder != copy) for text in real(self, *asked)]
+    )
+    keys = [f"validate.tasks=[{task_file('writing')}]", "validate.min_recovery=0.9", "validate.task_limit=20"]
+    report = validate(copy, tmp_path / "run", BF16, f"validate.source={trained}", *keys).report
+    assert [finding.check for finding in report.rejections] == ["recovery"] and report.verdict == "rejected"
+    assert report.tasks[0]["documents"] == 20
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        (["validate.min_recovery=0.9"], "needs validate.tasks"),
+        (["validate.tasks=[a.yaml]", "validate.min_recovery=0.9"], "needs validate.source"),
+        (["validate.tasks=[a.yaml]"], "no file a.yaml"),
+        pytest.param(["validate.tasks=[gsm8kk]"], "Nearest: gsm8k", marks=pytest.mark.slow),
+    ],
+)
+def test_mistakes_are_refused_before_the_gate(trained, tmp_path, keys, says):
+    with pytest.raises(api.BadInput, match=says):
+        validate(trained, tmp_path, *keys)
+
+
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools[0].function.name }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}Warm air rises, and it carries water from the sea. "
+    "{{ call.function.arguments.city }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
+    def calls(folder):
+        return [probe for probe in built_in_probes(Tokenizer(folder), 2048, GateSettings()) if probe.call]
+
+    source = copy_model(trained, tmp_path / "source")
+    (source / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    (probe,), tokenizer = calls(source), Tokenizer(source)
+    called = tokenizer.decode([probe.tokens[position] for position in probe.call])
+    assert called.startswith("Warm") and called.endswith("Lisbon<|im_end|>") and not calls(trained)
+    assert validate(source, tmp_path / "run", BF16, f"validate.source={source}").accepted
+    with edit_json(broken := copy_model(source, tmp_path / "broken")) as config, edit_tensors(broken) as tensors:
+        head = tensors["model.embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"]
+        head[tokenizer.encode(" carries", False)[-1]] *= -1
+    report = validate(broken, tmp_path / "run", BF16, f"validate.source={source}").report
+    assert "tool call goes wrong" in messages(finding for finding in report.rejections if finding.check == "tools")
