@@ -14,7 +14,7 @@ TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -77,8 +77,13 @@ $(ENGINE)/.installed: tests/engine/install_vllm.py
 	@touch $@
 
 # VLLM=PROGRAM takes your own build for CPUs.
-test-engine: install $(if $(filter file,$(origin VLLM)),$(ENGINE)/.installed)
+test-engine bench-servers: install $(if $(filter file,$(origin VLLM)),$(ENGINE)/.installed)
+
+test-engine:
 	@set -f; VLLM="$(VLLM)" $(VENV)/bin/pytest -m engine -rs tests/engine $(ARGS)
+
+bench-servers:
+	@PATH="$(dir $(VLLM)):$$PATH" $(VENV)/bin/python benchmarks/servers.py $(ARGS)
 
 # KERNEL_PYTHON=python3 runs these four in an environment of your own; docs/gpu.md says what it needs.
 KERNEL_PYTHON ?= $(VENV)/bin/python

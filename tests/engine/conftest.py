@@ -6,17 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-
-# What vLLM needs to stay on this machine, in little memory and without a compiler.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "TORCH_COMPILE_DISABLE": "1",
-    "HF_HUB_OFFLINE": "1",
-}
+from servers import ENVIRONMENT
 
 
 @pytest.fixture(scope="session", autouse=True)

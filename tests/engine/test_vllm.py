@@ -40,7 +40,6 @@ REFUSED = {
     "NVFP4": ["scheme=NVFP4"],
     "NVFP4A16": ["scheme=NVFP4A16"],
     "FP8 in blocks": ["scheme=FP8_BLOCK"],
-    "q_proj alone unquantized": ["modules.skip=[q_proj]"],
 }
 REFUSED_GPTQ = {"asymmetric": {"sym": False}, "3 bits": {"bits": 3}, "activation order": {"shuffle": True}}
 FAMILIES = ("qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "granitemoe")

@@ -32,7 +32,8 @@ MACHINE_FAULT = re.compile(
     r"|address already in use|ModuleNotFoundError|ImportError|failed to infer device|available GPUs",
     re.IGNORECASE,
 )
-RAISED = re.compile(r"\b\w*(?:Error|Exception): .*")
+# pydantic gives its reason on a line of its own.
+RAISED = re.compile(r"\b\w*(?<!Validation)(?:Error|Exception): .*|Value error, [^[]*")
 
 
 class EngineEnded(RunFailed):
@@ -95,7 +96,7 @@ def _ending(code: int, when: str, log: Path) -> RunFailed:
     ended = f"The server ended with code {code} {when}"
     if code in (USAGE_ERROR, -signal.SIGKILL) or MACHINE_FAULT.search("\n".join(errors)):
         return RunFailed(f"{ended}, which is not the checkpoint's doing. From {log}:{quoted(errors[0][:600])}")
-    return EngineEnded(f"{ended}: {errors[0].removesuffix('.'):.400}. Its log is {log}.")
+    return EngineEnded(f"{ended}: {errors[0].rstrip('. '):.400}. Its log is {log}.")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

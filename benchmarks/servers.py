@@ -1,0 +1,67 @@
+"""Serves SmolLM2-135M and its quantized copies on a real vLLM, and judges each against right and wrong weights."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from quantgate import api
+from quantgate.validate.server.launch import launch_command, launched
+
+from zoo import download
+
+# What vLLM needs to stay on this machine, in little memory and without a compiler.
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+
+GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false"]
+DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def judge(served, dtype, checkpoints):
+    """Yield, for each of the checkpoints, whether the verdict on the server is right."""
+    with tempfile.TemporaryDirectory() as work:
+        fields = {"checkpoint": served, "dtype": DTYPES[dtype], "tp": 1, "length": 2304}
+        with launched(launch_command("vllm"), fields, 600, Path(work, "log")) as url:
+            for checkpoint in checkpoints:
+                keys = [*GATE, f"validate.dtypes=[{dtype}]", f"validate.endpoint={url}", f"output={work}/run"]
+                report = api.validate(checkpoint, keys).report
+                print(f"{served} in {dtype}, against {checkpoint}: {report.verdict}")
+                for cell in report.cells:
+                    figures = (
+                        f"{key}={value:.4f}" for key, value in cell.metrics.items() if "gap" in key or "top1" in key
+                    )
+                    print(
+                        f"  {cell.prompts}, {'server' if cell.server else 'gate'}:",
+                        *figures,
+                        *report.failed_checks(cell),
+                        flush=True,
+                    )
+                yield (report.verdict == "accepted") == (checkpoint == served)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=Path, help="a quantized copy of that model")
+    parser.add_argument("second", type=Path, help="another")
+    arguments, source = parser.parse_args(), download()
+    os.environ |= ENVIRONMENT | os.environ
+    rights = [
+        *judge(source, "fp16", [source]),
+        *judge(source, "bf16", [source]),
+        *judge(arguments.first, "bf16", [arguments.first, source, arguments.second]),
+    ]
+    print(f"{sum(rights)} of {len(rights)} verdicts are right")
+    return int(not all(rights))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
