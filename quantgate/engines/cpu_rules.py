@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from quantgate.checkpoint.scheme import BLOCK, MXFP4, NVFP4
+from quantgate.checkpoint.scheme import BLOCK, FP8, MXFP4, NVFP4
 from quantgate.engines.shard import Rule
 from quantgate.engines.versions import CPU
 
@@ -33,6 +33,18 @@ CPU_RULES = (
         lambda s: s.scheme.block_outputs == BLOCK,
         "on a CPU it runs FP8 in blocks only with AMX",
         "use scheme=FP8_DYNAMIC",
+        verified=False,
+    ),
+    _vllm(
+        lambda s: s.scheme.number == FP8 and s.scheme.block_outputs not in (1, BLOCK),
+        "on a CPU it may fail to join FP8 weights that have one scale each",
+        "use scheme=FP8_DYNAMIC",
+        verified=False,
+    ),
+    _vllm(
+        lambda s: s.routed,
+        "on an x86 CPU it may run quantized experts only with AMX",
+        "use modules.skip=[experts]",
         verified=False,
     ),
 )

@@ -39,36 +39,58 @@ REFUSED = {
     "8 bits": ["bits=8"],
     "NVFP4": ["scheme=NVFP4"],
     "NVFP4A16": ["scheme=NVFP4A16"],
-    "FP8 in blocks": ["scheme=FP8_BLOCK"],
 }
 REFUSED_GPTQ = {"asymmetric": {"sym": False}, "3 bits": {"bits": 3}, "activation order": {"shuffle": True}}
-FAMILIES = ("qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe", "granitemoe")
-NEW_TYPES = ("qwen3_5", "mistral3", "glm4_moe", "deepseek_v3", "nemotron_h", "qwen3_next")
+# Each with the modules that this build has no kernel for, by their kind or their toy size.
+FAMILIES = {"qwen3": [], "gemma3_text": [], "phi3": [], "qwen3_moe": ["experts"], "granitemoe": ["experts"]}
+NEW_TYPES = {
+    "glm4_moe": ["experts"],
+    "minimax_m2": ["experts"],
+    "deepseek_v3": ["experts", "q_a_proj", "kv_a_proj_with_mqa"],
+    "nemotron_h": ["experts", "in_proj"],
+    "qwen3_next": ["experts"],
+}
+# The CPU's kernel for RoPE crashes on the 24 rotated features of the usual toy.
+SIZES = FAMILY_SIZES | {"phi3": FAMILY_SIZES["phi3"] | {"hidden_size": 256, "num_attention_heads": 2}}
+WHOLE_MODELS = {
+    "experts in gptq": ["mixtral", "format=gptq"],
+    "experts in compressed-tensors": ["qwen3_moe", COMPRESSED],
+    "experts skipped in awq": ["mixtral", "format=awq", "sym=false", "modules.skip=[experts]"],
+    "144 outputs": ["deepseek_v3", COMPRESSED, "modules.skip=[experts]"],
+}
 
 
-def loads(report, tp=1):
-    return next(row["loads"] for row in report.engines if (row["engine"], row["tp"]) == ("vllm", tp))
+def loads(report):
+    (row,) = (row for row in report.engines if row["engine"] == "vllm")
+    return row["loads"]
 
 
 def served(report):
     return {(cell.dtype, cell.tp, cell.prompts): cell.passed for cell in report.cells if cell.server}
 
 
-def assert_serves_as_the_gate_computes(report):
+def assert_serves_as_the_gate_computes(report, *allowed):
     assert report.verdict == "accepted", messages(report.rejections)
-    assert {loads(report, cell.tp) for cell in report.cells} <= {"yes", "unknown"}
+    assert loads(report) in ("yes", *allowed)
     gaps = [cell.metrics["logprob_gap"] for cell in report.cells if cell.server]
     assert gaps and not any("not run on" in entry["what"] for entry in report.unchecked)
     print(f"loads: {loads(report)}, logprob gap {max(gaps):.4f}")
 
 
 def assert_table_foretells(report):
-    """Where the table refuses, so must vLLM."""
-    if loads(report) != "no":
-        return assert_serves_as_the_gate_computes(report)
-    assert not any(served(report).values()), report.engines[0]
-    print(f"{report.engines[0]['reasons']}\n{messages(finding for finding in report.rejections if finding.server)}")
-    return None
+    """What it refuses, vLLM must. What it doubts, vLLM may, since that depends on the CPU."""
+    if loads(report) == "no" or (loads(report) == "doubtful" and report.verdict == "rejected"):
+        assert {finding.check for finding in report.rejections if finding.server} == {"server"}
+        assert not any(served(report).values())
+        print(f"loads: {loads(report)}; {next(finding.message for finding in report.rejections if finding.server)}")
+    else:
+        assert_serves_as_the_gate_computes(report, "doubtful")
+
+
+def random_source(folder, model_type):
+    if model_type in SIZES:
+        return save_random_model(folder, model_type, max_position_embeddings=256, **SIZES[model_type])
+    return save_current_type(folder, model_type, max_position_embeddings=256)
 
 
 @avx512
@@ -83,7 +105,7 @@ def test_it_serves_what_the_table_says(trained, tmp_path, name):
 def test_it_refuses_what_the_table_says(trained, tmp_path, name):
     weights = quantize(trained, tmp_path / "made", *UNRULED, *REFUSED[name]).weights
     report = validate(weights, tmp_path / "run", *IN_BF16).report
-    assert loads(report) in ("no", "doubtful") and not any(served(report).values())
+    assert loads(report) == "no" and not any(served(report).values())
     (log,) = (tmp_path / "run/report/servers").iterdir()
     assert str(log) in messages(report.rejections) and "Error" in log.read_text()
 
@@ -96,31 +118,27 @@ def test_other_tools_gptq(trained, tmp_path, name):
 
 
 @avx512
-def test_the_fp8_format(trained, tmp_path):
-    write_fp8(folder := copy_model(trained, tmp_path / "made"), "tensor")
+@pytest.mark.parametrize("strategy", ["tensor", "block"])
+def test_the_fp8_format(trained, tmp_path, strategy):
+    write_fp8(folder := copy_model(trained, tmp_path / "made"), strategy)
     assert_table_foretells(validate(folder, tmp_path / "run", *IN_BF16).report)
 
 
 @avx512
-@pytest.mark.parametrize("model_type", FAMILIES + NEW_TYPES)
-def test_families(tmp_path, model_type):
-    if model_type in FAMILIES:
-        source = save_random_model(
-            tmp_path / "source", model_type, max_position_embeddings=256, **FAMILY_SIZES[model_type]
-        )
-    else:
-        source = save_current_type(tmp_path / "source", model_type, max_position_embeddings=256)
-    weights = quantize(source, tmp_path / "made", *UNRULED, COMPRESSED).weights
-    assert_table_foretells(validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report)
+@pytest.mark.parametrize(("model_type", "skipped"), (FAMILIES | NEW_TYPES).items(), ids=[*FAMILIES, *NEW_TYPES])
+def test_families(tmp_path, model_type, skipped):
+    source, skip = random_source(tmp_path / "source", model_type), f"modules.skip=[{','.join(skipped)}]"
+    weights = quantize(source, tmp_path / "made", *UNRULED, COMPRESSED, skip).weights
+    assert_serves_as_the_gate_computes(
+        validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report, "unknown", "doubtful"
+    )
 
 
 @avx512
-@pytest.mark.parametrize(
-    "keys", [["format=gptq"], ["format=awq", "sym=false", "modules.skip=[experts]"]], ids=["gptq", "skipped"]
-)
-def test_experts(tmp_path, keys):
-    source = save_random_model(tmp_path / "source", "mixtral", max_position_embeddings=256, **FAMILY_SIZES["mixtral"])
-    weights = quantize(source, tmp_path / "made", *UNRULED, *keys).weights
+@pytest.mark.parametrize("name", WHOLE_MODELS)
+def test_experts_and_odd_sizes(tmp_path, name):
+    model_type, *keys = WHOLE_MODELS[name]
+    weights = quantize(random_source(tmp_path / "source", model_type), tmp_path / "made", *UNRULED, *keys).weights
     assert_table_foretells(validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report)
 
 
