@@ -6,9 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from quantgate import api
+from quantgate.model.stored import StoredModel
 from quantgate.validate.server.launch import launch_command, launched
 
+from editing import copy_model, edit_tensors
 from zoo import download
 
 # What vLLM needs to stay on this machine, in little memory and without a compiler.
@@ -26,8 +30,19 @@ GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false"]
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
+def widened(checkpoint, source, folder):
+    """The checkpoint's weights, unpacked to bf16 in a copy of the source."""
+    stored = StoredModel(checkpoint)
+    with edit_tensors(copy_model(source, folder)) as tensors:
+        for name in tensors:
+            module = name.removesuffix(".weight")
+            weight = stored.dense(module, torch.device("cpu")).T if module in stored.schemes else stored.tensor(name)
+            tensors[name] = weight.bfloat16()
+    return folder
+
+
 def judge(served, dtype, checkpoints):
-    """Yield, for each of the checkpoints, whether the verdict on the server is right."""
+    """Yield, for each of the checkpoints, whether the verdict on the server is right. The first is the served one."""
     with tempfile.TemporaryDirectory() as work:
         fields = {"checkpoint": served, "dtype": DTYPES[dtype], "tp": 1, "length": 2304}
         with launched(launch_command("vllm"), fields, 600, Path(work, "log")) as url:
@@ -45,20 +60,23 @@ def judge(served, dtype, checkpoints):
                         *report.failed_checks(cell),
                         flush=True,
                     )
-                yield (report.verdict == "accepted") == (checkpoint == served)
+                yield (report.verdict == "accepted") == (checkpoint == checkpoints[0])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=Path, help="a quantized copy of that model")
     parser.add_argument("second", type=Path, help="another")
+    parser.add_argument("--widen", action="store_true", help="serve the first in bf16, as a CPU without AVX-512 must")
     arguments, source = parser.parse_args(), download()
     os.environ |= ENVIRONMENT | os.environ
-    rights = [
-        *judge(source, "fp16", [source]),
-        *judge(source, "bf16", [source]),
-        *judge(arguments.first, "bf16", [arguments.first, source, arguments.second]),
-    ]
+    with tempfile.TemporaryDirectory() as work:
+        served = widened(arguments.first, source, Path(work, "widened")) if arguments.widen else arguments.first
+        rights = [
+            *judge(source, "fp16", [source]),
+            *judge(source, "bf16", [source]),
+            *judge(served, "bf16", [arguments.first, source, arguments.second]),
+        ]
     print(f"{sum(rights)} of {len(rights)} verdicts are right")
     return int(not all(rights))
 
