@@ -26,7 +26,7 @@ ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
 }
 
-GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false"]
+GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false", "validate.timeout=600"]
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 

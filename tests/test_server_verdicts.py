@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import time
 from functools import partial
 
 import ids_server
@@ -13,6 +14,8 @@ from ids_server import answer, serving
 from quantgate import api
 from quantgate.nightly.regression import regressions, report_figures
 from quantgate.publish.settings import Tolerances
+from quantgate.validate.probes import Probe
+from quantgate.validate.server.client import MODES, Endpoint
 from quantgate.validate.server.sessions import check_servers, gpu_shortage
 from quantgate.validate.settings import GateSettings
 
@@ -50,6 +53,22 @@ def test_a_server_is_known_by_its_weights(trained, rounded, tmp_path):
     assert len({request["cache_salt"] for request in requests}) == 6
     (worse,) = regressions(*({"server_gap": report_figures(one)["server_gap"]} for one in (wrong, right)), Tolerances())
     assert "Server's gap went from" in worse
+
+
+def test_a_slow_server_has_time_for_each_request_in_its_queue(trained):
+    def respond(request):
+        time.sleep(0.2)
+        return answer(trained, "float32", request)
+
+    probes = [Probe(name=f"probe {index}", kind="short", tokens=(10, 11, 12), answer_tokens=1) for index in range(12)]
+    with serving(respond) as key:
+        url = key.partition("=")[2]
+        # Loads the model.
+        assert len(list(Endpoint(url, timeout=60).ask_all(probes[:1]))) == len(MODES)
+        replies = list(Endpoint(url, timeout=2).ask_all(probes))
+        with pytest.raises(api.RunFailed, match=r"within validate\.timeout"):
+            list(Endpoint(url, timeout=0.05).ask_all(probes))
+    assert len(replies) == len(MODES) * len(probes) and not any(reply.error for reply in replies)
 
 
 def test_a_streamed_error_is_quoted_and_another_template_only_warns(trained, tmp_path):

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from http.client import HTTPException
 from typing import Any
 from urllib import request
@@ -48,16 +48,19 @@ class Endpoint:
         self._opener = request.build_opener(_NoRedirect, proxies)
         self._key, self._salt = os.environ.get(KEY_VARIABLE, "").strip(), uuid4().hex
 
-    def call(self, path: str, body: dict[str, Any] | None = None) -> tuple[int, str]:
+    def call(self, path: str, body: dict[str, Any] | None = None, in_flight: int = 1) -> tuple[int, str]:
+        """A slow server may answer the requests in flight one after another, so each adds to the time allowed."""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         call = request.Request(self.root + path, json.dumps(body).encode() if body else None, headers)
         try:
             try:
-                response = self._opener.open(call, timeout=self.timeout)
+                response = self._opener.open(call, timeout=self.timeout * in_flight)
             except HTTPError as refusal:
                 response = refusal
             with response:
                 status, text = response.status, response.read(MAX_REPLY_BYTES).decode(errors="replace")
+        except TimeoutError as error:
+            raise NoAnswer(f"The server at {self.root} does not answer within validate.timeout.") from error
         except (OSError, HTTPException) as error:
             raise NoAnswer(f"The server at {self.root} does not answer: {first_line(error)}.") from error
         if status in (401, 403):
@@ -129,10 +132,11 @@ class Endpoint:
     def ask_all(self, probes: Sequence[Probe]) -> Iterator[Reply]:
         """Each probe in each mode."""
         for mode in MODES:
-            with ThreadPoolExecutor(MAX_CONCURRENT if mode == "concurrently" else 1) as pool:
-                yield from pool.map(self._ask, probes, [mode] * len(probes))
+            in_flight = MAX_CONCURRENT if mode == "concurrently" else 1
+            with ThreadPoolExecutor(in_flight) as pool:
+                yield from pool.map(partial(self._ask, mode=mode, in_flight=in_flight), probes)
 
-    def _ask(self, probe: Probe, mode: str) -> Reply:
+    def _ask(self, probe: Probe, mode: str, in_flight: int) -> Reply:
         takes_ids = self.completion_dialect == TOKEN_IDS
         # The short chats try the server's template. A long one may not become the same tokens again.
         if isinstance(probe.request, list) and not (takes_ids and probe.kind == "long"):
@@ -142,7 +146,7 @@ class Endpoint:
         else:
             prompt = list(probe.tokens) if takes_ids else probe.request
             path, body = COMPLETIONS, self.body(COMPLETIONS, self.completion_dialect, prompt, probe.answer_tokens, mode)
-        status, text = self.call(path, body)
+        status, text = self.call(path, body, in_flight)
         if status != 200 and status < 500 and not refuses_nan(text):
             raise (RunFailed if status == 429 else BadInput)(
                 f"The server refuses the probe {probe.name!r} with {status}: {text.strip():.300} "
