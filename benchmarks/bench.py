@@ -27,6 +27,7 @@ OURS = {
     "signed": ["signed_scales=true"],
     "awq": ["method=awq", "sym=false"],
     **{scheme: [f"scheme={scheme}"] for scheme in SCHEMES},
+    "W8A8-awq": ["scheme=W8A8", "method=awq"],
     "cuda-fp32": [],
     "cuda-tf32": [],
 }
