@@ -16,6 +16,8 @@ from quantgate.model.quantizers import KV_CACHE, Quantizer
 from quantgate.model.runner import Runner
 from quantgate.model.source import open_source
 from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.validate import probe_text
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
 from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, their_logits, validate
@@ -109,6 +111,23 @@ def test_the_kv_cache_is_quantized_as_in_transformers(trained, tmp_path, strateg
     folder = compress(trained, tmp_path / "model", {integers(8): ["Linear"]}, FP8_CACHE | {"strategy": strategy})
     theirs = their_logits(folder, tokens := some_tokens())
     assert kl(theirs, served_logits(folder, tokens, torch.float32)) < kl(theirs, our_logits(folder, tokens)) / 100
+
+
+def test_max_kl_counts_the_activations_that_an_engine_quantizes(trained, tmp_path):
+    folder = quantize(trained, tmp_path / "run", "validate.engines=[]", "scheme=NVFP4", "method=rtn").weights
+    (text := tmp_path / "text.txt").write_text(probe_text.CLOSING_PROSE[::-1])
+    wanted = their_logits(trained, tokens := Tokenizer(trained).encode(text.read_text()))
+    weight_only, served = (
+        kl(wanted, our_logits(folder, tokens)),
+        kl(wanted, their_logits(folder, tokens, torch.bfloat16)),
+    )
+    keys = [f"validate.source={trained}", f"validate.text={text}", f"validate.max_kl={(weight_only + served) / 2}"]
+    keys += ["validate.engines=[vllm]", "validate.dtypes=[bf16]"]
+    report = validate(folder, tmp_path / "native", *keys, "validate.hardware=sm100").report
+    assert [finding.check for finding in report.rejections] == ["quality"]
+    assert report.quality["kl_source"] == pytest.approx(served, rel=0.15)
+    report = validate(folder, tmp_path / "fallback", *keys, "validate.hardware=sm90").report
+    assert report.verdict == "accepted" and report.quality["kl_source"] == pytest.approx(weight_only, rel=1e-3)
 
 
 def test_static_fp8_activations_are_quantized_as_in_transformers(trained, tmp_path):

@@ -21,12 +21,13 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate import limits
 from quantgate.validate.checks.cell import Judge
+from quantgate.validate.checks.quality import quality_figures, quality_findings, quality_probes, score_as_served
 from quantgate.validate.checks.saturation import Saturation, activation_error
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.cells import CellRunner, RunContext, Serving
 from quantgate.validate.run.generate import generate
 from quantgate.validate.run.outcomes import Outcome
-from quantgate.validate.run.references import References, quality_findings
+from quantgate.validate.run.references import References
 from quantgate.validate.run.scores import Scored, View, drift_by_position, summarize
 from quantgate.validate.run.teacher_forcing import Answer, TeacherForcedBatch
 from quantgate.validate.server.checks import first_of_each_check, judge_replies
@@ -95,7 +96,7 @@ class Matrix:
             for session in sessions:
                 self._judge_session(session, references, judges[self.modes[0]])
                 advance(1)
-            self._judge_quality(in_fp32)
+        self._judge_quality(in_fp32, references)
         if idle := references.ranges.idle_experts:
             report.checkpoint["idle_experts"] = idle
             why = "their files were checked, and their ranges on the tokens that came nearest to choosing them"
@@ -196,14 +197,14 @@ class Matrix:
                 what = f"that {session.server} has these very weights, on {kind} prompts"
                 self.report.leave_unchecked(what, "it sends no logprobs that line up with the probes")
 
-    def _judge_quality(self, in_fp32: list[Scored]) -> None:
-        """What quantization alone did: the checkpoint in fp32, on the user's text or else on the prompts."""
-        in_fp32 = [result for result in in_fp32 if not result.probe.searched]
-        scored = [result for result in in_fp32 if result.probe.kind == "text"] or in_fp32
-        text = "your text" if self.settings.text else "the probes"
-        quality = {key: value for key, value in summarize(scored).items() if not key.endswith("_fp32")}
-        self.report.quality = {"text": text, "tokens": sum(len(result.positions) for result in scored), **quality}
-        self.report.findings += quality_findings(quality, text, self.settings)
+    def _judge_quality(self, in_fp32: list[Scored], references: References) -> None:
+        probes = quality_probes(self.probes)
+        if quantizes := self.modes[0].quantizes:
+            scored = score_as_served(self.model, probes, references, quantizes, self.device, self.progress)
+        else:
+            scored = [result for result in in_fp32 if result.probe in probes]
+        self.report.quality = quality_figures(scored, self.settings)
+        self.report.findings += quality_findings(self.report.quality, self.settings)
 
     def _add_reference_answers(self) -> None:
         """Beside the answers that failed, put what a reference says to the same prompt."""

@@ -1,6 +1,6 @@
 """The two references, and what they make of any answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -9,8 +9,7 @@ from quantgate.model.hooks import Hooks
 from quantgate.model.layout import OUTPUT, Site
 from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
-from quantgate.report.schema import WARN_HEADROOM, Finding
-from quantgate.validate import limits
+from quantgate.report.schema import WARN_HEADROOM
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
 from quantgate.validate.probes import Probe
@@ -106,19 +105,3 @@ class References:
         """Free the heads. They are read again if need be."""
         for name, (runner, trace) in self._runs.items():
             self._runs[name] = Run(Runner(runner.model, runner.dtype, runner.device), trace)
-
-
-def quality_findings(quality: dict[str, float | None], text: str, settings: GateSettings) -> Iterator[Finding]:
-    advice = "More bits, a smaller group_size, or method=gptq with effort=full lose less."
-    for key, name, limit in (
-        ("kl_source", "KL", settings.max_kl),
-        ("perplexity", "perplexity", settings.max_perplexity),
-    ):
-        measured = quality.get(key)
-        if limit is not None and not (measured is not None and measured <= limit):
-            figure = "could not be measured" if measured is None else f"is {measured:.4g}"
-            message = f"On {text}, the {name} {figure}; validate.max_{name.lower()} is {limit:g}."
-            yield Finding(check="quality", message=message, advice=advice)
-    if settings.max_kl is None and (kl := quality.get("kl_source")) is not None and not kl <= limits.WARN_SOURCE_KL:
-        message = f"On {text}, the KL from the source model is {kl:.3g}, which is a noticeable loss."
-        yield Finding(check="quality", severity="warn", message=message, advice=advice)
