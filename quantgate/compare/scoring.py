@@ -62,7 +62,7 @@ class Scorer:
         self._forced = TeacherForcedBatch(list(windows), {})
         self.counts = torch.tensor([len(window.tokens) for window in windows], dtype=torch.float64)
         with progress.stage("Source model", source.architecture.num_layers) as advance:
-            self._source = run_teacher_forced(source, self._forced, device, Hooks(lambda *seen: None), advance)
+            self._source = run_teacher_forced(source, self._forced, device, hooks=None, after_block=advance)
         self.source_perplexity = inf
 
     def _view(self, run: Run, window: Probe) -> View:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from quantgate.core.progress import Progress
-from quantgate.model.hooks import Hooks
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
@@ -32,7 +31,7 @@ def score_as_served(
     """A pass of its own, because the fp32 reference rounds no activation and no KV cache."""
     forced = TeacherForcedBatch(probes, {})
     with progress.stage("Quality with quantized activations", model.architecture.num_layers) as advance:
-        runner, trace = run_teacher_forced(model, forced, device, Hooks(lambda *seen: None), advance, quantizes)
+        runner, trace = run_teacher_forced(model, forced, device, hooks=None, after_block=advance, quantizes=quantizes)
     return [references.score(probe, [((), (runner, forced.pick(trace, probe, ())))])[0] for probe in probes]
 
 

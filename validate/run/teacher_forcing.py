@@ -71,7 +71,7 @@ def run_teacher_forced(
     model: StoredModel,
     forced: TeacherForcedBatch,
     device: torch.device,
-    hooks: Hooks,
+    hooks: Hooks | None,
     after_block: Advance,
     quantizes: frozenset[str] = frozenset(),
 ) -> Run:
