@@ -1,5 +1,6 @@
 """What solvers know about a linear's inputs. Every sum is fp32, and on a GPU every product is TF32."""
 
+from collections.abc import Sequence
 from math import isfinite
 from typing import Literal
 
@@ -17,49 +18,57 @@ SINK_WEIGHT = 0.25
 
 
 class InputStatistics:
-    """XᵀX, and with an `aim` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's."""
+    """XᵀX, and with an `aim` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's.
+
+    The sums of several `modules` of one shape are kept as a stack, [modules, inputs, ...].
+    """
 
     def __init__(
         self,
-        module: str,
+        modules: Sequence[str],
         inputs: int,
         device: torch.device,
         aim: Literal["inputs", "outputs"] | None = None,
         outputs: int = 0,
     ) -> None:
-        self.module, self.aim, self.tokens = module, aim, 0
-        self._upper = torch.zeros(inputs, inputs, device=device)
-        self._cross = torch.zeros(inputs, inputs if aim == "inputs" else outputs, device=device) if aim else None
+        self.modules, self.aim, self.tokens = modules, aim, [0] * len(modules)
+        rows = (len(modules), inputs)
+        self._upper = torch.zeros(*rows, inputs, device=device)
+        self._cross = torch.zeros(*rows, inputs if aim == "inputs" else outputs, device=device) if aim else None
         self._panel = max(GRAM_PANEL, -(-inputs // MAX_GRAM_PANELS))
 
-    def add(self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None) -> None:
+    def add(
+        self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None, member: int = 0
+    ) -> None:
         """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
-        self.tokens += len(x)
+        self.tokens[member] += len(x)
         weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
         for start in range(0, x.shape[1], self._panel):
             stop = start + self._panel
-            self._upper[start:stop, start:] += ops.matmul_tf32(weighted[start:stop], x[:, start:])
+            self._upper[member, start:stop, start:].add_(ops.matmul_tf32(weighted[start:stop], x[:, start:]))
         if self._cross is not None and shortfall is not None:
-            self._cross += ops.matmul_tf32(weighted, shortfall)
+            self._cross[member].add_(ops.matmul_tf32(weighted, shortfall))
 
     def finish(self, world: DistContext = SINGLE_PROCESS) -> tuple[Tensor, Tensor | None]:
         """Hand over both sums, of all ranks. No copy is made, since a 72B model's Hessian takes 3.3 GiB."""
-        hessian, cross, self.tokens = self._upper, self._cross, sum(world.exchange(self.tokens))
+        hessian, cross = self._upper, self._cross
+        self.tokens = list(map(sum, zip(*world.exchange(self.tokens), strict=True)))
         del self._upper, self._cross
         for total in (total for total in (hessian, cross) if total is not None):
-            require_finite(float(absmax(world.sum_(total))), f"the second moment of the input of {self.module}")
-        for start in range(0, len(hessian), self._panel):
+            for module, peak in zip(self.modules, absmax(world.sum_(total), (1, 2)).tolist(), strict=True):
+                require_finite(peak, f"the second moment of the input of {module}")
+        for start in range(0, hessian.shape[1], self._panel):
             stop = start + self._panel
-            corner = hessian[start:stop, start:stop]
-            corner.copy_(corner.triu() + corner.triu(1).T)
-            hessian[stop:, start:stop] = hessian[start:stop, stop:].T.clone()
+            corner = hessian[:, start:stop, start:stop]
+            corner.copy_(corner.triu() + corner.triu(1).mT)
+            hessian[:, stop:, start:stop] = hessian[:, start:stop, stop:].mT.clone()
         return hessian, cross
 
 
-def absmax(values: Tensor) -> Tensor:
+def absmax(values: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
     """The largest magnitude, without a copy of the values. A NaN stays a NaN."""
-    return torch.maximum(values.amax(), -values.amin())
+    return torch.maximum(values.amax(dims), -values.amin(dims))
 
 
 def require_finite(peak: float, what: str) -> None:

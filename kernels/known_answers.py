@@ -52,12 +52,12 @@ def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
         )
         yield f"FP{floats.bits} weight in {dtype}", found, reference.unpack_floats(words, scales, groups, floats, dtype)
     for number, low, top_code in ((None, -8, 15), (E2M1, -72, 15), (E4M3, -72, 255)):
-        wanted, feedback = draw(low, 72, 32, OUTPUTS) / 4, draw(-2, 3, 32, 32) / 32
-        importance, errors, found_errors = torch.ones(32), wanted.clone(), wanted.to(device, copy=True)
+        wanted, feedback = draw(low, 72, 2, 32, OUTPUTS) / 4, draw(-2, 3, 2, 32, 32) / 32
+        importance, errors, found_errors = draw(1, 4, 2, 32) / 2, wanted.clone(), wanted.to(device, copy=True)
         found_codes, found_costs = triton_rounding.round_panel(
             wanted.to(device, copy=True), found_errors, feedback.to(device), importance.to(device), top_code, number
         )
         codes, costs = reference.round_panel(wanted, errors, feedback, importance, top_code, number)
         yield "column loop", found_codes, codes
         yield "column loop's errors", found_errors, errors
-        yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(OUTPUTS).bool()
+        yield "column loop's costs", torch.isclose(found_costs.cpu(), costs, rtol=1e-4), torch.ones(2, OUTPUTS).bool()

@@ -175,8 +175,9 @@ def round_panel(
     `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.
     Returns the uint8 codes, and for each column the sum of `importance[k]` times what that rounding missed, squared.
     With `floats`, it is that format's nearest number which is taken off, and its code which is returned.
+    With a first axis more on all tensors, it does this for each member of that stack.
     """
-    if len(targets) > PANEL or not (targets.is_contiguous() and errors.is_contiguous()):
+    if targets.shape[-2] > PANEL or not (targets.is_contiguous() and errors.is_contiguous()):
         raise ValueError(f"a panel is at most {PANEL} contiguous rows")
     if backend(targets.device) == "pytorch":
         return reference.round_panel(targets, errors, feedback, importance, top_code, floats)

@@ -121,6 +121,10 @@ def round_panel(
     top_code: int,
     floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if targets.ndim == 3:
+        members = zip(targets, errors, feedback, importance, strict=True)
+        all_codes, all_costs = zip(*(round_panel(*member, top_code, floats) for member in members), strict=True)
+        return torch.stack(all_codes), torch.stack(all_costs)
     codes, level = torch.empty_like(targets, dtype=torch.uint8), torch.empty_like(targets[0])
     for row, (target, error, stored) in enumerate(zip(targets, errors, codes, strict=True)):
         target.addmv_(errors[:row].T, feedback[row, :row])

@@ -47,7 +47,9 @@ def round_panel_kernel(
     With the loop over rows unrolled, Triton takes minutes to compile this.
     """
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside, at = column < columns, column
+    member = tl.program_id(1).to(tl.int64)
+    inside, at = column < columns, member * ROWS * columns + column
+    feedback, importance = feedback + member * (ROWS * ROWS), importance + member * ROWS
     nothing = tl.zeros((TILE,), dtype=tl.float32)
     cost, pending = nothing, (nothing,) * ROWS
     for row in range(ROWS):
@@ -67,7 +69,7 @@ def round_panel_kernel(
             later += (pending[ahead] + share * error,)  # type: ignore[assignment]
         pending = later + (nothing,)  # noqa: RUF005 (Triton cannot unpack into a tuple)
         at += columns
-    tl.store(costs + column, cost, mask=inside)
+    tl.store(costs + member * columns + column, cost, mask=inside)
 
 
 def number_constants(top_code: int, floats: Minifloat | None) -> dict[str, float]:
@@ -83,12 +85,12 @@ def round_panel(
     top_code: int,
     floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    rows, columns = targets.shape
-    codes, costs = torch.empty_like(targets, dtype=torch.uint8), targets.new_empty(columns)
+    *stack, rows, columns = targets.shape
+    codes, costs = torch.empty_like(targets, dtype=torch.uint8), targets.new_empty((*stack, columns))
     # The interpreter runs programs one by one, at a cost that hardly depends on their width.
     tile = min(triton.next_power_of_2(columns), 1 << 14) if triton.knobs.runtime.interpret else TILE
     tensors = (targets, errors, feedback.contiguous(), importance.contiguous(), codes, costs)
     with torch.cuda.device_of(targets):
-        launch = round_panel_kernel[(triton.cdiv(columns, tile),)]
+        launch = round_panel_kernel[(triton.cdiv(columns, tile), *stack)]
         launch(*tensors, columns, ROWS=rows, **number_constants(top_code, floats), TILE=tile, enable_fp_fusion=True)
     return codes, costs

@@ -43,9 +43,8 @@ def search_factors(
 
 def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:
     """Choose each group's range for the least error in that group's share of the output."""
-    length = scheme.group_length(len(weight))
-    blocks = torch.stack(
-        [hessian[start : start + length, start : start + length] for start in range(0, len(weight), length)]
-    )
+    by_group = (-1, scheme.group_length(weight.shape[-2]))
+    blocks = hessian.unflatten(-1, by_group).unflatten(-3, by_group).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+    blocks = blocks.contiguous()
     grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error, signed)
     return round_to_grid(weight, grid, scheme)

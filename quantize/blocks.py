@@ -14,6 +14,7 @@ from quantgate.core.errors import BadInput
 from quantgate.core.transfers import upload
 from quantgate.model.layout import ExpertsShape
 from quantgate.quantize.activations import OURS, SOURCE, Activations, Pass
+from quantgate.quantize.grid import Solution
 from quantgate.quantize.log import SolverLog
 from quantgate.quantize.routing import Routing
 from quantgate.quantize.saving import block_tensors
@@ -21,7 +22,8 @@ from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.shared_scales import share_scales
 from quantgate.quantize.smoothing import AwqSmoother
-from quantgate.quantize.solving import solve
+from quantgate.quantize.solving import Solved, solve
+from quantgate.quantize.stacks import stack_size
 from quantgate.quantize.static_scales import StaticScales
 from quantgate.quantize.sublayers import OpenSublayer, Peaks
 
@@ -86,7 +88,7 @@ class BlockSolver:
     def _quantize_first(self, opened: OpenSublayer, names: tuple[str, ...]) -> None:
         """The source passes the whole sublayer now, while the weights are still its own."""
         follows, first = self.activations.follow_source, names[0] if names else None
-        statistics = self._statistics(opened, first, "inputs" if follows else None) if first else None
+        statistics = self._statistics(opened, [first], "inputs" if follows else None) if first else None
         for batch, passes in self.activations.each(*self.activations.kinds) if first or follows else ():
             with opened.watching(first) as in_source:
                 source_after = opened.run(passes[1]) if follows else None
@@ -102,7 +104,7 @@ class BlockSolver:
             self._quantize(opened, names, statistics)
 
     def _quantize_inner(self, opened: OpenSublayer, names: tuple[str, ...]) -> None:
-        if statistics := self._statistics(opened, names[0], None):
+        if statistics := self._statistics(opened, [names[0]], None):
             for _, tokens in self.activations.passes():
                 statistics.add(opened.inputs(names[0], tokens))
         self._quantize(opened, names, statistics)
@@ -111,7 +113,7 @@ class BlockSolver:
         """Aim at the source's residual stream, so as to make up for earlier errors. Return the inputs that are kept."""
         # No linear can aim at the stream through a norm.
         factor = opened.sublayer.residual_factor if self.activations.follow_source else None
-        statistics = self._statistics(opened, name, "outputs" if factor else None)
+        statistics = self._statistics(opened, [name], "outputs" if factor else None)
         kept, room = {}, KEPT_SHARE * free_memory(self.device)
         for batch, passes in self.activations.each(*((OURS, SOURCE) if factor else (OURS,))):
             assert statistics
@@ -131,55 +133,74 @@ class BlockSolver:
         """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
         routing = Routing(opened, stack, self.activations) if self.activations.tokens else None
         exact = opened.run(self._sample) if self._sample else None
-        for number, (*in_projs, down) in enumerate(stack.linears):
-            if routing and self.settings.method == "awq":
+        if routing and self.settings.method == "awq":
+            for *_, down in stack.linears:
                 AwqSmoother(opened, self.activations, self.schemes).smooth_expert(down, routing)
-            for names, inputs in ((tuple(in_projs), Routing.inputs), ((down,), Routing.inners)):
-                statistics = self._statistics(opened, names[0], None)
+        for part, inputs in ((slice(-1), Routing.inputs), (slice(-1, None), Routing.inners)):
+            each = [tuple(names[part]) for names in stack.linears]
+            shape = opened.shapes[each[0][0]]
+            size = stack_size(shape.inputs, shape.outputs * len(each[0]), self.device)
+            for first in range(0, len(each), size):
+                members = each[first : first + size]
+                statistics = self._statistics(opened, [names[0] for names in members], None)
                 if routing and statistics:
-                    for x in inputs(routing, number):
-                        opened.peaks.see(opened.shapes[names[0]].input_site.within(opened.prefix), x)
-                        statistics.add(x)
-                self._quantize(opened, names, statistics, ranked=False)
+                    for number, x in inputs(routing, range(first, first + len(members))):
+                        opened.peaks.see(opened.shapes[each[number][0]].input_site.within(opened.prefix), x)
+                        statistics.add(x, member=number - first)
+                self._pack(opened, members, self._solve(opened, members, statistics).solution)
         self.log.starved_experts |= routing.starved if routing else {}
         if exact is not None:
             self._rank(opened, (stack.name,), [name for names in stack.linears for name in names], exact)
 
     def _statistics(
-        self, opened: OpenSublayer, name: str, aim: Literal["inputs", "outputs"] | None
+        self, opened: OpenSublayer, names: list[str], aim: Literal["inputs", "outputs"] | None
     ) -> InputStatistics | None:
-        module, shape = f"{opened.prefix}.{name}", opened.shapes[name]
+        modules, shape = [f"{opened.prefix}.{name}" for name in names], opened.shapes[names[0]]
         return (
-            InputStatistics(module, shape.inputs, self.device, aim, shape.outputs) if self.activations.tokens else None
+            InputStatistics(modules, shape.inputs, self.device, aim, shape.outputs) if self.activations.tokens else None
         )
 
-    def _quantize(
-        self, opened: OpenSublayer, names: tuple[str, ...], statistics: InputStatistics | None, ranked: bool = True
-    ) -> None:
-        """Pack each linear's share of one solve, and run on the rounded weights from here on."""
-        scheme = self.schemes[module := f"{opened.prefix}.{names[0]}"]
-        opened.peaks.finite()
-        weight, solution, damp = solve(opened.joined(names), statistics, scheme, self.settings, self.activations.world)
-        if damp != self.settings.damp:
-            self.log.raised_damping[module] = damp
+    def _quantize(self, opened: OpenSublayer, names: tuple[str, ...], statistics: InputStatistics | None) -> None:
+        weight, solution, _ = self._solve(opened, [names], statistics)
         exact = None
-        if self._sample and ranked:
-            opened.install(names, weight)
+        if self._sample:
+            opened.install(names, weight[0])
             exact = opened.run(self._sample)
         del weight
-        solution, global_scale = share_scales(solution, scheme, opened.stored_together(names))
-        for name, part in opened.outputs(names).items():
-            share = solution.outputs(part)
-            if not share.scales.half().isfinite().all():
-                raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
-            packed = PackedWeight.from_codes(*share, scheme.bits)
-            if global_scale is not None:
-                packed = replace(packed, scales=share.scales * global_scale, global_scale=global_scale)
-            self._packed[name] = replace(packed, floats=scheme.floats)
-            if statistics:
-                opened.linears[name].matrix = share.values(scheme).contiguous()
+        self._pack(opened, [names], solution)
         if exact is not None:
             self._rank(opened, names, list(names), exact)
+
+    def _solve(
+        self, opened: OpenSublayer, members: list[tuple[str, ...]], statistics: InputStatistics | None
+    ) -> Solved:
+        """Each member of the stack names linears that share an input."""
+        modules = [f"{opened.prefix}.{names[0]}" for names in members]
+        opened.peaks.finite()
+        solved = solve(
+            opened.stacked(members), statistics, self.schemes[modules[0]], self.settings, self.activations.world
+        )
+        dampings = zip(modules, solved.damps, strict=True)
+        self.log.raised_damping |= {module: damp for module, damp in dampings if damp != self.settings.damp}
+        if not (fits := solved.solution.scales.half().isfinite().all(1)).all():
+            member, output = (~fits).nonzero()[0].tolist()
+            name = next(name for name, part in opened.outputs(members[member]).items() if output < part.stop)
+            raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
+        return solved
+
+    def _pack(self, opened: OpenSublayer, members: list[tuple[str, ...]], solutions: Solution) -> None:
+        """Pack each linear's share of a solve, and run on the rounded weights from here on."""
+        scheme = self.schemes[f"{opened.prefix}.{members[0][0]}"]
+        for names, solution in zip(members, solutions.members(), strict=True):
+            solution, global_scale = share_scales(solution, scheme, opened.stored_together(names))
+            for name, part in opened.outputs(names).items():
+                share = solution.outputs(part)
+                packed = PackedWeight.from_codes(*share, scheme.bits)
+                if global_scale is not None:
+                    packed = replace(packed, scales=share.scales * global_scale, global_scale=global_scale)
+                self._packed[name] = replace(packed, floats=scheme.floats)
+                if self.activations.tokens:
+                    opened.linears[name].matrix = share.values(scheme).contiguous()
 
     def _rank(self, opened: OpenSublayer, names: tuple[str, ...], linears: list[str], exact: Tensor) -> None:
         """Log what the rounding adds to the residual stream, beside each token's own power."""

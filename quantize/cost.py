@@ -10,6 +10,7 @@ from quantgate.model.forward import CHUNK_TOKENS
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
 from quantgate.quantize.grid import SLAB_WEIGHTS, scale_factors
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.stacks import stack_size
 
 # Of the products in XᵀX, those on or above the diagonal's panels.
 GRAM_SHARE = 0.55
@@ -23,14 +24,17 @@ class Solve(NamedTuple):
     # Of all tokens, those that it sees.
     share: float
     is_writer: bool
+    # How many like it could be solved together.
+    peers: int
 
 
 def _block_solves(model: Architecture, index: int) -> list[Solve]:
-    outputs: Counter[tuple[str, bool, int, float]] = Counter()
+    outputs: Counter[tuple[str, bool, int, float, int]] = Counter()
+    experts = max((stack.form.count for stack in model.layouts[index].experts), default=1)
     for linear in (linear for linear in model.layouts[index].linears.values() if not linear.stays_dense):
-        share = 1 if linear.expert is None else 1 / model.sparsity
-        outputs[linear.group, linear.writes, linear.inputs, share] += linear.outputs
-    return [Solve(inputs, count, share, is_writer) for (_, is_writer, inputs, share), count in outputs.items()]
+        share, peers = (1, 1) if linear.expert is None else (1 / model.sparsity, experts)
+        outputs[linear.group, linear.writes, linear.inputs, share, peers] += linear.outputs
+    return [Solve(inputs, count, share, writes, peers) for (_, writes, inputs, share, peers), count in outputs.items()]
 
 
 class SolverCost:
@@ -51,12 +55,15 @@ class SolverCost:
 
     @property
     def peak_bytes(self) -> int:
-        """A block in fp32; a solve's weight, two Hessians and the aim; copies of a slab and its trials; a chunk."""
+        """A block in fp32; a stack's weights, two Hessians and the aim; copies of a slab and its trials; a chunk."""
         solving = max(
-            (2 * inputs**2 + self.streams * inputs * outputs if self.tokens else 0)
-            + inputs * outputs
-            + 4 * (inputs + self._tried_rows) * min(outputs, SLAB_WEIGHTS // inputs)
-            for inputs, outputs, *_ in self._solves
+            min(peers, stack_size(inputs, outputs, self.device))
+            * (
+                (2 * inputs**2 + self.streams * inputs * outputs if self.tokens else 0)
+                + inputs * outputs
+                + 4 * (inputs + self._tried_rows) * min(outputs, SLAB_WEIGHTS // inputs)
+            )
+            for inputs, outputs, *_, peers in self._solves
         )
         return 4 * (self.model.weight_count // self.model.num_layers + solving) + self.chunk_bytes(self.tokens)
 
@@ -68,7 +75,7 @@ class SolverCost:
     def calibration_flops(self, kept_share: float) -> float:
         """In passes and statistics. A writer's inputs are worked out twice, but for the share that is kept."""
         follows, total = self.streams - 1, 0.0
-        for inputs, outputs, share, is_writer in self._solves:
+        for inputs, outputs, share, is_writer, _ in self._solves:
             passes = self.streams + (0 if is_writer else 1 - kept_share)
             cross = follows * inputs * (outputs if is_writer else inputs)
             total += share * (passes * inputs * outputs + GRAM_SHARE * inputs**2 + cross)

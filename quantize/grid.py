@@ -1,4 +1,4 @@
-"""Each group's scale and zero point, and rounding to them. Weights are [inputs, outputs] throughout."""
+"""Each group's scale and zero point, and rounding to them. Weights are [..., inputs, outputs] throughout."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -24,7 +24,7 @@ SLAB_WEIGHTS = 1 << 27
 
 
 class Grid(NamedTuple):
-    scales: Tensor  # [groups, 1, outputs]
+    scales: Tensor  # [..., groups, 1, outputs]
     zeros: Tensor
 
     def codes(self, groups: Tensor, scheme: Scheme) -> Tensor:
@@ -51,10 +51,15 @@ def scale_factors(scheme: Scheme, effort: str) -> tuple[float, ...]:
 
 
 class Solution(NamedTuple):
+    """Of one weight, or with a first axis more of a stack of them."""
+
     codes: Tensor  # uint8 [inputs, outputs]
     scales: Tensor  # [groups, outputs]
     zeros: Tensor  # [groups, outputs]
     groups: Tensor  # [inputs]
+
+    def members(self) -> list["Solution"]:
+        return list(map(Solution, *self))
 
     def values(self, scheme: Scheme) -> Tensor:
         return levels_of(self.codes, self.zeros[self.groups], scheme).mul_(self.scales[self.groups])
@@ -75,13 +80,13 @@ def exact_in_16_bits(scales: Tensor) -> Tensor:
 
 def slabs(weight: Tensor) -> list[slice]:
     """Runs of outputs."""
-    step = max(1, SLAB_WEIGHTS // len(weight))
-    return [slice(start, start + step) for start in range(0, weight.shape[1], step)]
+    step = max(1, SLAB_WEIGHTS // weight.shape[-2])
+    return [slice(start, start + step) for start in range(0, weight.shape[-1], step)]
 
 
 def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
-    """[inputs, ...] to [groups, group size, ...]."""
-    return weight.unflatten(0, (-1, scheme.group_length(len(weight))))
+    """To [..., groups, group size, outputs]."""
+    return weight.unflatten(-2, (-1, scheme.group_length(weight.shape[-2])))
 
 
 def _float_scales(wanted: Tensor, scheme: Scheme) -> Tensor:
@@ -109,7 +114,7 @@ def _grid(low: Tensor, high: Tensor, scheme: Scheme, factor: Tensor | float, sig
 
 
 def _extent(groups: Tensor) -> tuple[Tensor, Tensor]:
-    return groups.amin(1, keepdim=True).clamp(max=0), groups.amax(1, keepdim=True).clamp(min=0)
+    return groups.amin(-2, keepdim=True).clamp(max=0), groups.amax(-2, keepdim=True).clamp(min=0)
 
 
 def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
@@ -117,15 +122,14 @@ def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
 
 
 def candidate_grids(group: Tensor, scheme: Scheme, signed: bool, factors: Tensor) -> Grid:
-    """For one group, [group size, outputs], the grids at each factor, as [factors, outputs]."""
-    low, high = _extent(group[None])
-    return _grid(low[0], high[0], scheme, factors[:, None], signed)
+    """For one group, [..., group size, outputs], the grids at each factor, as [..., factors, outputs]."""
+    return _grid(*_extent(group), scheme, factors[:, None], signed)
 
 
 def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
     """The norm of the error that plain rounding leaves in each output's weights."""
     groups = in_groups(weight, scheme)
-    return covering_grid(groups, scheme).error(groups, scheme).flatten(0, 1).norm(dim=0)
+    return covering_grid(groups, scheme).error(groups, scheme).flatten(-3, -2).norm(dim=-2, keepdim=True)
 
 
 def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor], signed: bool) -> Grid:
@@ -135,7 +139,7 @@ def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor
     for factor in scale_factors(scheme, "full"):
         grid = _grid(low, high, scheme, factor, signed)
         error = grid.error(groups, scheme)
-        cost = weigh(error).mul_(error).sum(1, keepdim=True)
+        cost = weigh(error).mul_(error).sum(-2, keepdim=True)
         better = cost < least
         best = Grid(grid.scales.where(better, best.scales), grid.zeros.where(better, best.zeros))
         least = cost.where(better, least)
@@ -143,9 +147,9 @@ def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor
 
 
 def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Solution:
-    codes = grid.codes(in_groups(weight, scheme), scheme).flatten(0, 1).to(torch.uint8)
-    groups = consecutive_groups(len(weight), scheme.group_length(len(weight)), weight.device)
-    return Solution(codes, grid.scales[:, 0], grid.zeros[:, 0], groups)
+    codes = grid.codes(in_groups(weight, scheme), scheme).flatten(-3, -2).to(torch.uint8)
+    groups = consecutive_groups(weight.shape[-2], scheme.group_length(weight.shape[-2]), weight.device)
+    return Solution(codes, grid.scales[..., 0, :], grid.zeros[..., 0, :], groups.expand(weight.shape[:-1]))
 
 
 def round_to_nearest(weight: Tensor, scheme: Scheme, signed: bool = False) -> Solution:

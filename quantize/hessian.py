@@ -1,11 +1,14 @@
 """One damped factorization of the Hessian, which serves both the refit and GPTQ's column loop."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from quantgate.core.errors import RunFailed
+from quantgate.core.transfers import upload
+from quantgate.quantize.stacks import rows_of
 
 MAX_DAMP = 10.0
 SMALLEST_RETRY_DAMP = 1e-3
@@ -17,50 +20,55 @@ MOVED_AT_ONCE = 1 << 24
 
 
 class Factor(NamedTuple):
-    """`root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
+    """For each member of a stack, `root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
 
     root: Tensor  # Upper triangular.
     order: Tensor
-    unit: float
-    damp: float
+    unit: Tensor  # [members, 1, 1]
+    damps: list[float]
 
 
-def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkage: float = 0) -> Factor:
-    """Add `damp` times the mean diagonal, and more for as long as the factorization fails.
+def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkages: list[float], modules: Sequence[str]) -> Factor:
+    """Add `damp` times the mean diagonal, and more to a member for as long as its factorization fails.
 
-    `shrinkage` enlarges each input's own entry, so that chance correlations between inputs count less.
+    A shrinkage enlarges each input's own entry, so that chance correlations between inputs count less.
     """
-    unit = float(hessian.diagonal().double().mean()) or 1.0
+    unit = hessian.diagonal(dim1=1, dim2=2).double().mean(1).float()[:, None, None]
+    unit, damps = unit.where(unit > 0, 1.0), [damp] * len(hessian)
     # The Cholesky factor of the reversed matrix, reversed, is the inverse of GPTQ's factor of H⁻¹.
-    backwards = order.flip(0)
-    while damp <= MAX_DAMP:
+    backwards = order.flip(1)
+    while max(damps) <= MAX_DAMP:
         # Symmetric, so its transpose is the same matrix in the order that LAPACK can overwrite.
-        lower = _reordered(hessian, backwards).div_(unit).T
-        lower.diagonal().mul_(1 + shrinkage).add_(damp)
-        _, failed = torch.linalg.cholesky_ex(lower, out=(lower, order.new_empty((), dtype=torch.int32)))
-        if not failed and lower.diagonal().square().min() > SMALLEST_PIVOT:
-            _reverse_(lower.T.view(-1))
-            return Factor(lower, order, unit, damp)
-        del lower
-        damp = max(10 * damp, SMALLEST_RETRY_DAMP)
-    raise RunFailed(f"its Hessian cannot be factorized, even with a damping of {MAX_DAMP}")
+        lower = _reordered(hessian, backwards).div_(unit).mT
+        shrinkage, added = upload(torch.tensor([shrinkages, damps], dtype=torch.float32), hessian.device)[..., None]
+        pivots = lower.diagonal(dim1=1, dim2=2).mul_(1 + shrinkage).add_(added)
+        _, failures = torch.linalg.cholesky_ex(lower, out=(lower, order.new_empty(len(order), dtype=torch.int32)))
+        succeeded = ((failures == 0) & (pivots.square().amin(1) > SMALLEST_PIVOT)).tolist()
+        if all(succeeded):
+            _reverse_(lower.mT.view(len(lower), -1))
+            return Factor(lower, order, unit, damps)
+        del lower, pivots
+        damps = [old if ok else max(10 * old, SMALLEST_RETRY_DAMP) for old, ok in zip(damps, succeeded, strict=True)]
+    module = modules[damps.index(max(damps))]
+    raise RunFailed(f"{module}: its Hessian cannot be factorized, even with a damping of {MAX_DAMP}.")
 
 
-def _reordered(matrix: Tensor, order: Tensor) -> Tensor:
+def _reordered(matrices: Tensor, order: Tensor) -> Tensor:
     """Indexed on both axes at once, CUDA would spell out both indices, in four times the matrix's memory."""
-    result, step = matrix.new_empty(matrix.shape), max(1, MOVED_AT_ONCE // len(order))
-    for rows, part in zip(order.split(step), result.split(step), strict=True):
-        torch.gather(matrix[rows], 1, order.expand_as(part), out=part)
+    result, step = matrices.new_empty(matrices.shape), max(1, MOVED_AT_ONCE // order.numel())
+    for rows, part in zip(order.split(step, 1), result.split(step, 1), strict=True):
+        torch.gather(rows_of(matrices, rows), 2, order[:, None].expand_as(part), out=part)
     return result
 
 
 def _reverse_(values: Tensor) -> None:
-    half = len(values) // 2
-    for start in range(0, half, MOVED_AT_ONCE):
-        stop = min(start + MOVED_AT_ONCE, half)
-        front, back = values[start:stop], values[len(values) - stop : len(values) - start]
-        held = front.flip(0)
-        front.copy_(back.flip(0))
+    """Each row."""
+    length, step = values.shape[1], max(1, MOVED_AT_ONCE // len(values))
+    for start in range(0, length // 2, step):
+        stop = min(start + step, length // 2)
+        front, back = values[:, start:stop], values[:, length - stop : length - start]
+        held = front.flip(1)
+        front.copy_(back.flip(1))
         back.copy_(held)
 
 
@@ -70,6 +78,7 @@ def refit(weight: Tensor, factor: Factor, cross: Tensor, reach: Tensor) -> Tenso
     `cross` is Xᵀ·(the source model's output − X·weight), where X is the quantized model's input.
     No output's weights move further than its `reach`.
     """
-    half = torch.linalg.solve_triangular(factor.root, cross[factor.order] / factor.unit, upper=True)
-    step = torch.linalg.solve_triangular(factor.root.T, half, upper=False)
-    return weight.index_add(0, factor.order, step * (reach / step.norm(dim=0).clamp(min=1e-30)).clamp(max=REFIT_STEP))
+    half = torch.linalg.solve_triangular(factor.root, rows_of(cross, factor.order).div_(factor.unit), upper=True)
+    step = torch.linalg.solve_triangular(factor.root.mT, half, upper=False)
+    step *= (reach / step.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(max=REFIT_STEP)
+    return rows_of(step, factor.order.argsort()).add_(weight)

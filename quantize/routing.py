@@ -9,6 +9,7 @@ from quantgate.core.transfers import download
 from quantgate.model.experts import nearest_tokens, routes
 from quantgate.model.layout import ExpertsShape
 from quantgate.quantize.activations import EXPERT_INPUTS, Activations
+from quantgate.quantize.stacks import STACK_VALUES
 from quantgate.quantize.sublayers import OpenSublayer
 
 
@@ -21,7 +22,8 @@ class Routing:
         for batch, tokens in activations.passes():
             x, choices, weights = opened.arguments(stack.linears[0][0], tokens)
             activations.write(batch, EXPERT_INPUTS, x)
-            self._tokens.append(download([route.tokens for route in routes(choices, weights, count)]))
+            choices, weights = download([choices, weights])
+            self._tokens.append([route.tokens for route in routes(choices, weights, count)])
         chosen = torch.tensor([sum(len(tokens[number]) for tokens in self._tokens) for number in range(count)])
         # With fewer tokens than inputs, a Hessian knows nothing of some directions.
         wanted = min(activations.tokens, max(stack.form.up.inputs, stack.form.down.inputs))
@@ -36,11 +38,19 @@ class Routing:
                     nearest = nearest_tokens(chances, number, -(-wanted * rows // activations.tokens))
                     routed[number] = torch.cat([routed[number], nearest]).unique()
 
-    def inputs(self, number: int) -> Iterator[Tensor]:
-        for batch, routed in zip(self._activations.batches, self._tokens, strict=True):
-            if len(routed[number]):
-                yield self._activations.rows(batch, EXPERT_INPUTS, routed[number])
+    def inputs(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
+        """Experts' numbers with some of their inputs. Batches are joined, since one gives an expert few tokens."""
+        waiting: list[tuple[Tensor, ...]] = []
+        batches, values = self._activations.batches, 0
+        for batch, routed in zip(batches, self._tokens, strict=True):
+            tokens = [routed[number] for number in numbers]
+            rows = self._activations.rows(batch, EXPERT_INPUTS, torch.cat(tokens))
+            waiting.append(rows.split(list(map(len, tokens))))
+            if (values := values + rows.numel()) >= STACK_VALUES[rows.device.type] or batch is batches[-1]:
+                joined = zip(numbers, map(torch.cat, zip(*waiting, strict=True)), strict=True)
+                yield from ((number, x) for number, x in joined if len(x))
+                waiting, values = [], 0
 
-    def inners(self, number: int) -> Iterator[Tensor]:
-        """The inputs of an expert's last linear."""
-        return map(self._experts.experts[number].inner, self.inputs(number))
+    def inners(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
+        """The same for the experts' last linears."""
+        return ((number, self._experts.experts[number].inner(x)) for number, x in self.inputs(numbers))

@@ -35,7 +35,7 @@ class AwqSmoother:
         number = self.opened.shapes[down].expert
         assert number is not None
         for fold in (fold for fold in self._folds() if fold.balance_layers == (down,)):
-            self._apply(fold, ((x, None) for x in routing.inners(number)))
+            self._apply(fold, ((x, None) for _, x in routing.inners(range(number, number + 1))))
 
     def _folds(self) -> Iterator[Fold]:
         return (fold for fold in self.opened.block.layout.folds if fold.balance_layers[0] in self.opened.shapes)
@@ -74,14 +74,14 @@ class AwqSmoother:
     def _search(self, names: tuple[str, ...], batches: Iterable[WeightedInput], layout: tuple[int, ...]) -> Tensor:
         """Inputs along the middle axis of `layout` get one factor."""
         module, weight, world = f"{self.opened.prefix}.{names[0]}", self.opened.joined(names), self.activations.world
-        statistics, magnitude = InputStatistics(module, len(weight), weight.device), weight.new_zeros(len(weight))
+        statistics, magnitude = InputStatistics([module], len(weight), weight.device), weight.new_zeros(len(weight))
         for x, weights in batches:
             statistics.add(x, token_weights=weights)
             magnitude += x.abs().sum(0) if weights is None else weights[:, 0] @ x.abs()
         self.opened.peaks.finite()
         by_channel = world.sum_(magnitude).view(layout)
         shared = by_channel.mean(1, keepdim=True).expand_as(by_channel).flatten()
-        return search_factors(weight, statistics.finish(world)[0], shared, self.schemes[module], world)
+        return search_factors(weight, statistics.finish(world)[0][0], shared, self.schemes[module], world)
 
 
 def _divide_norm(weight: Tensor, offset: float, factors: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""One solve. A linear's outputs do not depend on each other, so ranks share them, and take them slab by slab."""
+"""One solve, of a stack. A linear's outputs do not depend on each other, so ranks share them, slab by slab."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,13 +9,12 @@ from torch import Tensor
 from quantgate.calibrate.statistics import InputStatistics
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.distributed import DistContext
-from quantgate.core.errors import RunFailed
-from quantgate.kernels import ops
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.gptq import solve_gptq, solving_order
 from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error, scale_factors, slabs
 from quantgate.quantize.hessian import factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.stacks import products
 
 # In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
 REFIT_REACH = 3.0
@@ -24,31 +23,29 @@ SHRINKAGE = 2.5
 
 
 class Solved(NamedTuple):
-    # The weights that were rounded, what became of them, and the damping that it took.
+    # The weights that were rounded, what became of them, and the damping that each took.
     weight: Tensor
     solution: Solution
-    damp: float
+    damps: list[float]
 
 
 def solve(
     weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, world: DistContext
 ) -> Solved:
     """Overwrites `weight`, and uses up `statistics`."""
-    outputs = weight.shape[1]
+    outputs, damps = weight.shape[2], [settings.damp] * len(weight)
     # With more ranks than outputs to share, each solves them all.
     share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
-    local = weight[:, share]
+    local = weight[..., share]
     if statistics and settings.method != "rtn":
         turns = list(_calibrated(local, share, statistics, scheme, settings, world))
     else:
-        turns = [
-            (round_to_nearest(local[:, part], scheme, settings.signed_scales), settings.damp) for part in slabs(local)
-        ]
-    solutions, damp = [solution for solution, _ in turns], turns[0][1]
-    fields = [local, *(torch.cat(parts, dim=1) for parts in list(zip(*solutions, strict=True))[:3])]
+        turns = [(round_to_nearest(local[..., part], scheme, settings.signed_scales), None) for part in slabs(local)]
+    solutions, damps = [solution for solution, _ in turns], turns[0][1] or damps
+    fields = [local, *(torch.cat(parts, dim=2) for parts in list(zip(*solutions, strict=True))[:3])]
     if outputs >= world.size**2:
         fields = [world.join_columns(field, outputs) for field in fields]
-    return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damp)
+    return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damps)
 
 
 def _calibrated(
@@ -58,31 +55,31 @@ def _calibrated(
     scheme: Scheme,
     settings: QuantizeSettings,
     world: DistContext,
-) -> Iterator[tuple[Solution, float]]:
+) -> Iterator[tuple[Solution, list[float] | None]]:
+    """Each slab's solution, with the dampings if there was a factorization."""
     hessian, cross = statistics.finish(world)
     signed, by_awq = settings.signed_scales, settings.method == "awq"
     if by_awq and cross is None:
-        yield from ((clip_and_round(weight[:, part], hessian, scheme, signed), settings.damp) for part in slabs(weight))
+        yield from ((clip_and_round(weight[..., part], hessian, scheme, signed), None) for part in slabs(weight))
         return
     if cross is not None and statistics.aim == "inputs":
-        cross = ops.matmul(cross, weight)
+        cross = products(cross, weight)
     elif cross is not None:
         # Less what the weights already deliver.
-        cross = cross[:, share].sub_(ops.matmul(hessian, weight))
-    order = torch.arange(len(weight), device=weight.device)
+        cross = cross[..., share].sub_(products(hessian, weight))
+    members, inputs, _ = weight.shape
+    order = torch.arange(inputs, device=weight.device).expand(members, -1)
     if settings.desc_act:
-        order = solving_order(hessian.diagonal(), scheme)
-    try:
-        factor = factorize(hessian, settings.damp, order, SHRINKAGE * len(weight) / statistics.tokens)
-    except RunFailed as error:
-        raise RunFailed(f"{statistics.module}: {error}.") from error
+        order = solving_order(hessian.diagonal(dim1=1, dim2=2), scheme)
+    shrinkages = [SHRINKAGE * inputs / tokens for tokens in statistics.tokens]
+    factor = factorize(hessian, settings.damp, order, shrinkages, statistics.modules)
     if not by_awq:
         hessian = hessian.new_empty(0)
     for part in slabs(weight):
-        slab = weight[:, part]
+        slab = weight[..., part]
         if cross is not None:
-            slab.copy_(refit(slab, factor, cross[:, part], REFIT_REACH * rounding_error(slab, scheme)))
+            slab.copy_(refit(slab, factor, cross[..., part], REFIT_REACH * rounding_error(slab, scheme)))
         if by_awq:
-            yield clip_and_round(slab, hessian, scheme, signed), factor.damp
+            yield clip_and_round(slab, hessian, scheme, signed), factor.damps
         else:
-            yield solve_gptq(slab, factor, scheme, signed, scale_factors(scheme, settings.effort)), factor.damp
+            yield solve_gptq(slab, factor, scheme, signed, scale_factors(scheme, settings.effort)), factor.damps

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from quantgate.calibrate.statistics import absmax, require_finite, token_power
+from quantgate.calibrate.statistics import require_finite, token_power
 from quantgate.model.block import Block
 from quantgate.model.hooks import tap_block
 from quantgate.model.layout import RESIDUAL_SUM, ExpertsShape, Site, Tap
@@ -20,7 +20,9 @@ class Peaks:
     """The largest magnitude at the sites of a block that overflow first. No pass waits for them."""
 
     def __init__(self, block: Block) -> None:
-        self._peaks: dict[Site, Tensor] = {}
+        self._peaks: dict[Site, float] = {}
+        # The least and the greatest value of each sighting since the last reading.
+        self._unread: list[tuple[Site, tuple[Tensor, Tensor]]] = []
 
         def is_watched(tap: Tap) -> bool:
             if linear := block.layout.linears.get(tap.module):
@@ -30,16 +32,17 @@ class Peaks:
         tap_block(block, filter(is_watched, block.layout.taps), self.see)
 
     def see(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
-        peak = absmax(values)
-        self._peaks[site] = peak.maximum(self._peaks[site]) if site in self._peaks else peak
+        self._unread.append((site, values.aminmax()))
 
     def finite(self) -> dict[Site, float]:
         """In order of execution. Raises at the first that is not finite."""
-        values = torch.stack(list(self._peaks.values())).tolist() if self._peaks else []
-        peaks = dict(zip(self._peaks, values, strict=True))
-        for site, peak in peaks.items():
+        unread, self._unread = self._unread, []
+        ends = [end for _, pair in unread for end in pair]
+        peaks = torch.stack(ends).view(-1, 2).abs().amax(1).tolist() if ends else []
+        for (site, _), peak in zip(unread, peaks, strict=True):
             require_finite(peak, f"the {site.place} of {site.module}")
-        return peaks
+            self._peaks[site] = max(peak, self._peaks.get(site, 0))
+        return self._peaks
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -112,6 +115,11 @@ class OpenSublayer:
     def joined(self, names: tuple[str, ...]) -> Tensor:
         """A copy of the named linears' weights, side by side."""
         return torch.cat([self.linears[name].dense() for name in names], dim=1)
+
+    def stacked(self, members: list[tuple[str, ...]]) -> Tensor:
+        """Each member's `joined` weights, as a stack."""
+        weights = self.joined(tuple(name for names in members for name in names))
+        return weights.unflatten(1, (len(members), -1)).transpose(0, 1).contiguous()
 
     def install(self, names: tuple[str, ...], weight: Tensor) -> None:
         """The inverse of `joined`: run on `weight` from here on."""

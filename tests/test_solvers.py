@@ -7,9 +7,10 @@ from quantgate.quantize.gptq import solve_gptq, solving_order
 from quantgate.quantize.grid import SCALE_FACTORS, exact_in_16_bits, round_to_nearest
 from quantgate.quantize.hessian import REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.stacks import STACK_VALUES
 
 from editing import copy_model, edit_tensors, load_tensors
-from helpers import kl, messages, our_logits, quantize, some_tokens, their_logits
+from helpers import FAMILY_SIZES, kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits
 
 
 def layer(inputs=192, outputs=24):
@@ -26,10 +27,12 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     x, weight = layer()
     hessian, settings = x.T @ x, QuantizeSettings(group_size=group_size, **keys)
     scheme = settings.main_scheme
-    order = solving_order(hessian.diagonal(), scheme) if settings.desc_act else torch.arange(len(weight))
-    solution = solve_gptq(
-        weight, factorize(hessian, 0.01, order), scheme, settings.signed_scales, SCALE_FACTORS["full"]
-    )
+    # It is the second member of a stack, after one with other inputs, weights and order.
+    hessians, weights = torch.stack([3 * hessian.flip(0, 1), hessian]), torch.stack([weight.flip(1) / 2, weight])
+    orders = torch.arange(len(weight)).expand(2, -1)
+    orders = solving_order(hessians.diagonal(dim1=1, dim2=2), scheme) if settings.desc_act else orders
+    factor, order = factorize(hessians, 0.01, orders, [1, 0], "ab"), orders[1]
+    solution = solve_gptq(weights, factor, scheme, settings.signed_scales, SCALE_FACTORS["full"]).members()[1]
     assert (solution.scales < 0).any() == settings.signed_scales
     assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.act_order
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(weight)))
@@ -48,22 +51,45 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
 def test_the_factor_multiplies_out_to_the_reordered_hessian(monkeypatch, moved_at_once):
     monkeypatch.setattr("quantgate.quantize.hessian.MOVED_AT_ONCE", moved_at_once)
     x, _ = layer(inputs=61)
-    hessian, order = x.T @ x, torch.randperm(61)
-    factor = factorize(hessian, 0.01, order)
-    expected = hessian.double()[order][:, order] / factor.unit + 0.01 * torch.eye(61)
-    assert torch.equal(factor.root, factor.root.triu())
-    torch.testing.assert_close(factor.root.double() @ factor.root.double().T, expected, atol=1e-5, rtol=1e-5)
+    hessians, orders = torch.stack([x.T @ x, x[:9].T @ x[:9]]), torch.rand(2, 61).argsort()
+    factor = factorize(hessians, 0, orders, [0, 0], "ab")
+    # Only the singular one is damped.
+    assert factor.damps == [0, 1e-3] and torch.equal(factor.root, factor.root.triu())
+    for hessian, order, root, damp in zip(hessians.double(), orders, factor.root.double(), factor.damps, strict=True):
+        expected = hessian[order][:, order] / hessian.diagonal().mean() + damp * torch.eye(61)
+        torch.testing.assert_close(root @ root.T, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_a_hessian_that_no_damping_helps_is_named():
+    hessians = torch.stack([torch.eye(2), torch.tensor([[1.0, 99], [99, 1]])])
+    with pytest.raises(RunFailed, match=r"^second: its Hessian cannot be factorized"):
+        factorize(hessians, 0.01, torch.arange(2).expand(2, -1), [0, 0], ["first", "second"])
 
 
 def test_refit_steps_toward_the_least_squares_weights():
     x, weight = layer()
     target = x @ weight + torch.randn(1000, 24)
     best = torch.linalg.lstsq(x.double(), target.double()).solution.float()
-    factor, cross = factorize(x.T @ x, 0.0, torch.randperm(192)), x.T @ (target - x @ weight)
-    moved = refit(weight, factor, cross, torch.full((24,), torch.inf))
+    factor = factorize((x.T @ x)[None], 0.0, torch.randperm(192)[None], [0], "a")
+    cross = (x.T @ (target - x @ weight))[None]
+    (moved,) = refit(weight[None], factor, cross, torch.full((24,), torch.inf))
     assert (moved - weight.lerp(best, REFIT_STEP)).norm() < 0.02 * (best - weight).norm()
-    bounded = refit(weight, factor, cross, torch.full((24,), 0.01))
+    (bounded,) = refit(weight[None], factor, cross, torch.full((24,), 0.01))
     torch.testing.assert_close((bounded - weight).norm(dim=0), torch.full((24,), 0.01))
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "static_groups=false", "group_size=64", "method=awq", "method=rtn", "scheme=NVFP4A16"]
+)
+def test_experts_solved_together_get_the_weights_that_each_gets_alone(tmp_path, monkeypatch, keys):
+    source = save_random_model(tmp_path / "source", "qwen3_moe", **FAMILY_SIZES["qwen3_moe"], num_hidden_layers=1)
+    keys = [*keys.split(), "format=compressed-tensors", "validate.engines=[]"]
+    together = load_tensors(quantize(source, tmp_path / "together", *keys).weights)
+    monkeypatch.setitem(STACK_VALUES, "cpu", 1)
+    alone = load_tensors(quantize(source, tmp_path / "alone", *keys).weights)
+    packed = [name for name in alone if "experts" in name and name.endswith("weight_packed")]
+    # Sums in another order tip a few roundings.
+    assert len(packed) == 12 and min((together[name] == alone[name]).float().mean() for name in packed) > 0.9
 
 
 def test_a_quiet_module_stays_recognisable_to_the_gate(qwen, tmp_path):
@@ -75,12 +101,12 @@ def test_a_quiet_module_stays_recognisable_to_the_gate(qwen, tmp_path):
 
 def test_statistics_match_float64_sums():
     x, _ = layer(inputs=50)
-    statistics, weights = InputStatistics("module", 50, x.device), torch.rand(1000, 1)
+    statistics, weights = InputStatistics(["idle", "module"], 50, x.device), torch.rand(1000, 1)
     for part, part_weights in zip(x.split(300), weights.split(300), strict=True):
-        statistics.add(part, token_weights=part_weights)
-    torch.testing.assert_close(
-        statistics.finish()[0].double(), (x * weights).double().T @ x.double(), rtol=1e-4, atol=1e-2
-    )
+        statistics.add(part, token_weights=part_weights, member=1)
+    idle, hessian = statistics.finish()[0]
+    assert statistics.tokens == [0, 1000] and not idle.any()
+    torch.testing.assert_close(hessian.double(), (x * weights).double().T @ x.double(), rtol=1e-4, atol=1e-2)
 
 
 def test_scales_are_positive_and_exact_in_both_dtypes():

@@ -54,10 +54,10 @@ class DistContext:
         """From each rank's `share` of `count` columns."""
         if self.size == 1:
             return local
-        even = torch.nn.functional.pad(local, (0, -(-count // self.size) - local.shape[1]))
+        even = torch.nn.functional.pad(local, (0, -(-count // self.size) - local.shape[-1]))
         even = even.to(collective_device(self.device)).contiguous()
         dist.all_gather(parts := [torch.empty_like(even) for _ in range(self.size)], even)
-        return torch.cat(parts, dim=1)[:, :count].to(local.device)
+        return torch.cat(parts, dim=-1)[..., :count].to(local.device)
 
     def exchange(self, local: Value) -> list[Value]:
         """Each rank's value, the leader's first. No rank goes on before all have come here."""
