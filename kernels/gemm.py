@@ -72,7 +72,8 @@ def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
         x = x.float()
     if interpreted:
         operand = operand._replace(scales=operand.scales.to(dtype).to(x.dtype))
-    weight = (operand.words if operand.is_tiled else tile_words(operand), operand.scales, operand.zeros)
+    words = operand.words if operand.is_tiled else tile_words(operand)
+    weight = tuple(None if field is None else field.contiguous() for field in (words, operand.scales, operand.zeros))
     shared = {"N": operand.shape[1], "K": x.shape[1], "GROUP": operand.group, "BITS": operand.bits}
     has_ptx = not interpreted and torch.version.hip is None
     shared |= {"PTX": has_ptx and unpacks_in_16_bits(dtype, operand.bits), "BF16_IN_FP32": bf16_in_fp32, **OPTIONS}

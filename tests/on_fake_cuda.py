@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import lru_cache
 
 import gpu_stages
 import pytest
@@ -116,7 +117,8 @@ def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tm
     block, activations = many.block(QUANTIZING, 1), 4 * 32 * LENGTH * WIDTH
     # Positions and token weights go up too.
     assert 0 <= block["uploaded"] - block_bytes(deep) < activations / 10
-    assert 0 <= block["downloaded"] - block_bytes(result.weights) < 1024
+    # Each batch's peaks come down too.
+    assert 0 <= block["downloaded"] - block_bytes(result.weights) < activations / 500
     assert block["syncs"] == few["syncs"] <= 45 and block["launches"] <= 16 * 470 + 2600
     assert block["written"] == block_bytes(result.weights)
     assert block["pageable up"] < activations / 10 and not card.sites["converted on the host"]
@@ -124,6 +126,18 @@ def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tm
     tokens, plain = some_tokens(LENGTH), quantize(deep, tmp_path / "plain", "method=rtn").weights
     exact = their_logits(deep, tokens)
     assert kl(exact, our_logits(result.weights, tokens)) < kl(exact, our_logits(plain, tokens))
+
+
+def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path, monkeypatch):
+    monkeypatch.setitem(forward.CHUNK_TOKENS, "cuda", 4096)
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts_per_tok": 2, "num_hidden_layers": 1}
+    counts = []
+    for experts in (8, 128):
+        source = save_random_model(tmp_path / f"source{experts}", "qwen3_moe", num_experts=experts, **sizes)
+        keys = ["calibration.samples=64", "format=compressed-tensors", "validate.engines=[]"]
+        counts.append(counted_run(*job(source, tmp_path / f"run{experts}", *keys))[1].stages[QUANTIZING])
+    few, many = counts
+    assert many["launches"] <= 4 * few["launches"] and many["syncs"] == few["syncs"]
 
 
 def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_bytes(deep, tmp_path, monkeypatch):
@@ -168,7 +182,7 @@ def test_only_calibration_uses_tf32_whatever_the_caller_has_set(tmp_path):
     assert [stage for stage, counts in counted.stages.items() if counts["flops tf32"]] == [QUANTIZING]
     assert set(card.sites["flops tf32"]) == {"model/linear.py", "calibrate/statistics.py"}
     assert not card.sites["flops fp32"]["calibrate/statistics.py"]
-    assert card.sites["flops fp32"]["quantize/solving.py"] and counted.stages["Source model"]["flops fp32"]
+    assert card.sites["flops fp32"]["quantize/stacks.py"] and counted.stages["Source model"]["flops fp32"]
 
 
 @pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (2, "nccl")])
@@ -221,10 +235,26 @@ def test_a_decoder_holds_no_more_than_it_is_charged(qwen, tmp_path, format, tp):
         folder = qwen if format == "dense" else api.quantize(*job(qwen, tmp_path, *overrides)).weights
     before, budget = card.live, 1 << 30
     runner = Runner(StoredModel(folder), torch.float16, GPU, rank=Rank(tp - 1, tp), keep_bytes=budget)
+    inputs = lru_cache(lambda width: torch.ones(1, width, dtype=torch.float16, device=GPU))
     for index in range(2):
         for linear in runner.block(index).linears.values():
-            linear.forward(torch.ones(1, linear.matrix.shape[0], dtype=torch.float16, device=GPU))
+            linear.forward(inputs(linear.matrix.shape[0]))
+    inputs.cache_clear()
     assert 0.99 <= (card.live - before) / (budget - runner.budget.room) <= 1.01
+
+
+@pytest.mark.parametrize(
+    ("keys", "products"), [("sym=false", 4), ("static_groups=false", 7), ("modules.bits=[mlp:8]", 4)]
+)
+def test_decoding_fuses_the_linears_that_share_an_input(qwen, tmp_path, monkeypatch, keys, products):
+    folder = api.quantize(*job(qwen, tmp_path, keys, "validate.engines=[]", "calibration.samples=1")).weights
+    runner = Runner(StoredModel(folder), torch.float16, GPU, keep_bytes=1 << 30)
+    calls, cache, tokens = spy(monkeypatch, ops, "dequant_matmul"), KvCache(90), some_tokens(90)
+    finals = [runner.forward([Span(80, 0, cache)], tokens[:80])]
+    assert len(calls) == 2 * 7
+    finals += [runner.forward([Span(5, start, cache)], tokens[start : start + 5]) for start in (80, 85)]
+    assert len(calls) == 2 * (7 + 2 * products)
+    assert kl(our_logits(folder, tokens)[80:], runner.logits(torch.cat(finals[1:])).cpu()) < 1e-4
 
 
 def test_an_overflow_is_rejected_and_repaired(tmp_path):

@@ -13,6 +13,9 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import ops
 from quantgate.kernels.layout import Operand
 
+# Up to this many rows, linears that are fused share one product.
+FUSED_ROWS = 64
+
 
 class Linear(nn.Module):
     """`matrix` is [inputs, outputs], the transpose of torch's `weight`. With `part`, it reads only those inputs."""
@@ -25,12 +28,17 @@ class Linear(nn.Module):
         self.part: slice | None = None
         # Set where an engine quantizes the inputs. It then multiplies the codes, and rounds no weight to `dtype`.
         self.quantize: Callable[[Tensor], Tensor] | None = None
+        # Gives this linear's part of a product that it shares with others.
+        self.fused: Callable[[Tensor], Tensor] | None = None
         self._matmul = ops.matmul_tf32 if tf32 else ops.matmul
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         rows = rows if self.part is None else rows[:, self.part].contiguous()
-        product = self.multiply(self.quantize(rows)).to(x.dtype) if self.quantize else self.multiply(rows)
+        if self.quantize:
+            product = self.multiply(self.quantize(rows)).to(x.dtype)
+        else:
+            product = self.fused(x) if self.fused and len(rows) <= FUSED_ROWS else self.multiply(rows)
         return (product if self.bias is None else product + self.bias).reshape(*x.shape[:-1], product.shape[1])
 
     def multiply(self, rows: Tensor) -> Tensor:

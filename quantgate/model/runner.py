@@ -14,6 +14,7 @@ from quantgate.kernels import ops
 from quantgate.model.attention import KvCache, Span, intercept_cache
 from quantgate.model.block import Block, load_block, outputs_of
 from quantgate.model.forward import Chunk, Forward
+from quantgate.model.fused import fuse_linears
 from quantgate.model.hooks import Hooks
 from quantgate.model.layout import OUTPUT, Site
 from quantgate.model.linear import Linear
@@ -112,6 +113,7 @@ class Runner:
             self.hooks.attach(block)
         if self.budget.keeps(block.nbytes):
             self._kept[index] = block
+            fuse_linears(block)
         if self.budget.widens_all:
             # Widening leaves holes between the kept weights, up to half as large as they are.
             release_memory()

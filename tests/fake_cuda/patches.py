@@ -53,13 +53,15 @@ class Kernel:
 
 def _patch_triton():
     from quantgate.kernels import minifloats, reference, triton_gemm, triton_packing, triton_rounding, triton_tiles
+    from quantgate.kernels.layout import BLOCK_OUTPUTS
 
     def tile(words, tiled, outputs, inputs, **unused):
-        """Only these stand-ins read the result, so the words keep their order."""
-        tiled.view(-1)[: words.numel()] = words.flatten()
+        """Only these stand-ins read the result, so within a run of outputs the words keep their order."""
+        by_output = torch.nn.functional.pad(words.T, (0, tiled[0].numel() // BLOCK_OUTPUTS - len(words)))
+        tiled.view(len(tiled) * BLOCK_OUTPUTS, -1)[:outputs] = by_output
 
     def dense(tiled, scales, zeros, dtype, N, K, GROUP, BITS, **unused):
-        words = tiled.flatten()[: K * BITS // 32 * N].view(-1, N)
+        words = tiled.view(len(tiled) * BLOCK_OUTPUTS, -1)[:N, : K * BITS // 32].T
         zeros = torch.full_like(scales, 1 << (BITS - 1)) if zeros is None else zeros
         return reference.dequantize(words, scales, zeros, torch.arange(K) // GROUP, BITS, dtype)
 
