@@ -89,9 +89,10 @@ def test_a_streamed_error_is_quoted_and_another_template_only_warns(trained, tmp
     ("code", "says"),
     [
         ("raise ValueError('no kernel')", "before it answered: ValueError: no kernel"),
+        ("print('AssertionError', flush=True); raise RuntimeError('see above')", "answered: AssertionError."),
         (DIES_ON_A_REQUEST, "on a request"),
     ],
-    ids=["refuses", "dies"],
+    ids=["refuses", "asserts", "dies"],
 )
 def test_an_engine_that_ends_is_a_rejection_with_its_log(trained, tmp_path, code, says):
     report = validate(trained, tmp_path, program(code), BF16).report

@@ -6,6 +6,7 @@ import lm_eval
 import pytest
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from local_tasks import write_task
 
 from quantgate import api
 from quantgate.model.tokenizer import Tokenizer
@@ -56,6 +57,22 @@ def test_recovery_allows_for_sampling_error():
         return count
 
     assert rejections(0.9, 200) <= 16 and rejections(0.75, 500) >= 196
+
+
+def test_a_task_that_the_source_fails_too_is_said_to_test_nothing():
+    (finding,) = recovery_findings(*[{("task", "acc"): [0.0] * 9}] * 2, 0.9)
+    assert finding.severity == "warn" and "tests nothing" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "says"),
+    [("choice.yaml", "doc_to_text:", "description:", "in doc_to_text"), ("words.jsonl", "}", ",}", "JSON parse error")],
+)
+def test_a_broken_task_is_refused_with_its_cause(trained, tmp_path, name, old, new, says):
+    task = write_task(tmp_path, "choice")
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+    with pytest.raises(api.BadInput, match=says):
+        validate(trained, tmp_path / "run", f"validate.tasks=[{task}]")
 
 
 def test_a_checkpoint_that_loses_the_task_is_rejected(trained, task_file, tmp_path, monkeypatch):

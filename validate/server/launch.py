@@ -32,8 +32,8 @@ MACHINE_FAULT = re.compile(
     r"|address already in use|ModuleNotFoundError|ImportError|failed to infer device|available GPUs",
     re.IGNORECASE,
 )
-# pydantic gives its reason on a line of its own.
-RAISED = re.compile(r"\b\w*(?<!Validation)(?:Error|Exception): .*|Value error, [^[]*")
+# A bare assert has no message, and pydantic gives its reason on a line of its own.
+RAISED = re.compile(r"\b\w*(?<!Validation)(?:Error|Exception): .*|\bAssertionError$|Value error, [^[]*")
 
 
 class EngineEnded(RunFailed):

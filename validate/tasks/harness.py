@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 from lm_eval.api.metrics import mean
@@ -75,7 +76,14 @@ def _load(entry: str) -> Any:
     try:
         return _manager(not is_file).load(str(path) if is_file else entry)
     except Exception as error:  # A task is a program, and its data may come from the network.
-        raise BadInput(f"validate.tasks: {entry} cannot be loaded: {one_line(error)}") from error
+        raise BadInput(f"validate.tasks: {entry} cannot be loaded: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    """`datasets` wraps its errors. The harness raises some without a message, in a method named after the key."""
+    while error.__cause__:
+        error = error.__cause__
+    return one_line(error) if str(error) else f"{one_line(error)} in {extract_tb(error.__traceback__)[-1].name}"
 
 
 class HarnessModel(TemplateLM):

@@ -119,7 +119,11 @@ def _table(scores: Scores, run_by: str) -> list[dict[str, Any]]:
 def recovery_findings(scores: Scores, source_scores: Scores, share: float) -> Iterator[Finding]:
     """Both models answered the same documents, so the error is that of each document's difference."""
     for (task, metric), values in scores.items():
-        theirs = source_scores[task, metric]
+        if not any(theirs := source_scores[task, metric]):
+            message = f"On {task}, the source's {metric} is 0, so validate.min_recovery tests nothing there."
+            advice = 'Check the task\'s labels: in multiple choice, "1" in quotes is no index.'
+            yield Finding(check="recovery", severity="warn", message=message, advice=advice)
+            continue
         surpluses = [ours - share * source for ours, source in zip(values, theirs, strict=True)]
         if (surplus := fmean(surpluses)) >= 0:
             continue
