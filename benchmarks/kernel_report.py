@@ -26,6 +26,8 @@ TARGETS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 227),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
+# In a 4-bit product's loop. With more, an H100 would be held up by instructions and not by its memory.
+MAX_PER_WEIGHT = {"sm_90": 4}
 # Qwen2.5-72B's down_proj.
 INPUTS, OUTPUTS = 29_568, 8192
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -47,14 +49,17 @@ class Case(NamedTuple):
     needs_tensor_cores: bool = False
 
 
-def cases(has_ptx=True):
+def cases(name):
+    target = TARGETS[name][0]
+    has_ptx = target.backend == "cuda"
     sizes = dict.fromkeys(("M", "N", "K", "span", "size", "count"), "i32")
     for bits, dtype, has_zeros in product((4, 8), ("fp16", "bf16"), (False, True)):
         variant = f"{bits}-bit {dtype} {'zeros' if has_zeros else 'symmetric'}"
         types = sizes | {"x": f"*{dtype}", "words": "*i32", "scales": "*fp16", "zeros": "*u8", "out": f"*{dtype}"}
         shared = {"BITS": bits, "PTX": has_ptx and gemm.unpacks_in_16_bits(DTYPES[dtype], bits), "BF16_IN_FP32": False}
         shared |= {} if has_zeros else {"zeros": None}
-        for tile, group in product(gemm.TILES, (32, 128) if bits == 4 else (INPUTS,)):
+        tiles = gemm.OWN_TILES.get(target.arch // 10, gemm.TILES) if shared["PTX"] else gemm.TILES
+        for tile, group in product(tiles, (32, 128) if bits == 4 else (INPUTS,)):
             yield Case(
                 f"product {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",
                 triton_gemm.gemm_kernel,
@@ -141,9 +146,14 @@ def inspect(case, name):
     registers, spills, listing = machine_code(compiled)
     assembly, shared = compiled.asm.get("ptx", listing), compiled.metadata.shared / 1024
     threads = compiled.metadata.num_warps * target.warp_size
-    cost = f"{loop_length(listing) * threads / case.weights:.1f}" if case.weights else "–"
+    per_weight = loop_length(listing) * threads / case.weights if case.weights else 0
+    cost, is_4_bit_product = (
+        f"{per_weight:.2f}" if per_weight else "–",
+        case.needs_tensor_cores and case.constants.get("BITS") == 4,
+    )
     faults = {
         "spills": spills,
+        "too many instructions": is_4_bit_product and per_weight > MAX_PER_WEIGHT.get(name, math.inf),
         "too much shared memory": shared > shared_limit,
         "a 16-bit sum": NARROW_SUM.search(compiled.asm["ttir"]),
         "an atomic": ATOMIC.search(assembly),
@@ -158,7 +168,7 @@ def main(names):
     if not set(names) <= set(TARGETS):
         sys.exit(f"The targets are {', '.join(TARGETS)}.")
     print(f"{'':60} Registers Spills Shared KiB Per weight")
-    jobs, failures = [(name, case) for name in names for case in cases(name.startswith("sm_"))], 0
+    jobs, failures = [(name, case) for name in names for case in cases(name)], 0
     for name, case in jobs:
         line, faults = inspect(case, name)
         print(line + (f"  FAIL: {', '.join(faults)}" if faults else ""), flush=True)

@@ -40,12 +40,15 @@ class Tile(NamedTuple):
         return triton.cdiv(inputs, parts * self.inputs) * self.inputs
 
 
-# With more rows than the last takes, the weight is unpacked once for a dense product.
+# These fit every target. With more rows than the last takes, the weight is unpacked once for a dense product.
 TILES = (
     Tile(16, 16, 128, 128, 4, 4, 528),
-    Tile(64, 64, 128, 128, 4, 3, 264),
-    Tile(1024, 128, 256, 64, 8, 4, 0),
+    Tile(64, 64, 128, 64, 4, 3, 264),
+    Tile(1024, 128, 128, 64, 8, 3, 0),
 )
+# By major compute capability, for weights that are unpacked in 16 bits. These tensor cores read activations from
+# shared memory, which leaves registers for larger tiles.
+OWN_TILES = dict.fromkeys((9, 10), (TILES[0], Tile(64, 64, 128, 128, 4, 3, 264), Tile(1024, 128, 256, 128, 8, 3, 0)))
 
 
 def tile_words(operand: Operand) -> Tensor:
@@ -77,7 +80,8 @@ def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
     shared = {"N": operand.shape[1], "K": x.shape[1], "GROUP": operand.group, "BITS": operand.bits}
     has_ptx = not interpreted and torch.version.hip is None
     shared |= {"PTX": has_ptx and unpacks_in_16_bits(dtype, operand.bits), "BF16_IN_FP32": bf16_in_fp32, **OPTIONS}
-    tile = next((tile for tile in TILES if len(x) <= tile.max_rows), None)
+    tiles = OWN_TILES.get(torch.cuda.get_device_capability(x.device)[0], TILES) if shared["PTX"] else TILES
+    tile = next((tile for tile in tiles if len(x) <= tile.max_rows), None)
     with torch.cuda.device_of(x):
         # Tensor cores do not multiply fp32, and no engine serves 2 bits on them.
         if tile is None or dtype == torch.float32 or operand.bits == 2:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import triton
 import triton.language as tl
@@ -9,14 +11,14 @@ from kernel_report import Case, cases, inspect
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "target"), [("column", "sm_90"), ("product", "sm_80"), ("dequantize", "gfx942")])
 def test_shipped_kernels_compile_cleanly(kind, target):
-    assert inspect(next(case for case in cases(target != "gfx942") if case.name.startswith(kind)), target)[1] == []
+    assert inspect(next(case for case in cases(target) if case.name.startswith(kind)), target)[1] == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["fp16 symmetric g32", "bf16 zeros g128"])
-def test_hopper_unpacks_in_the_tensor_cores_layout(variant):
+@pytest.mark.parametrize(("rows", "variant"), [(16, "bf16 zeros g128"), (128, "fp16 zeros g32")])
+def test_hopper_unpacks_in_the_tensor_cores_layout(rows, variant):
     """Where Triton does not find that layout, the weights go through shared memory, at 4.5 instructions or more."""
-    case = next(case for case in cases() if case.name.endswith(f"4-bit {variant}"))
+    (case,) = (case for case in cases("sm_90") if re.fullmatch(f"product {rows}×.* 4-bit {variant}", case.name))
     assert float(inspect(case, "sm_90")[0].split()[-1]) <= 4
 
 
