@@ -42,7 +42,9 @@ def test_checkpoints_are_ranked_and_a_copy_is_level(trained, rounded, tmp_path, 
         *[(True, True)] * 2,
     ]
     assert list(stored["standings"][0]["kl_by_kind"]) == ["prose", "code", "chat"]
-    assert "no difference between bits=8 and <b>copy" in capsys.readouterr().out
+    assert (
+        "bits=8 is the nearest to the source, but this text shows no difference from <b>copy" in capsys.readouterr().out
+    )
     assert "<b>copy" not in (tmp_path / "page/comparison.html").read_text()
 
 

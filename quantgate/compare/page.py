@@ -46,7 +46,7 @@ def conclusion(comparison: Comparison) -> str:
     if not others:
         return "There is one checkpoint, so nothing is ranked."
     if level := [other.name for other in others if not comparison.difference(other, best).is_real]:
-        return f"This text shows no difference between {best.name} and {' or '.join(level)}."
+        return f"{best.name} is the nearest to the source, but this text shows no difference from {' or '.join(level)}."
     return f"{best.name} is the nearest to the source, and its lead is real."
 
 
