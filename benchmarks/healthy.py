@@ -33,7 +33,8 @@ def make(name, work):
     if name == "source":
         return download(), []
     if name == "rtn-3-bits":
-        write_gptq(folder := copy_model(download(), work / name), bits=3)
+        # Without zero points it really loops, so that is no healthy checkpoint.
+        write_gptq(folder := copy_model(download(), work / name), bits=3, sym=False)
         return folder, ["validate.engines=[transformers]"]
     if name in RECIPES:
         overrides = [*RECIPES[name], *SHORT_CALIBRATION, "validate.enabled=false", f"output={work}"]
