@@ -195,7 +195,7 @@ def test_the_refit_holds_where_linears_read_the_residual_stream_itself(tmp_path)
 def test_the_refit_reaches_a_type_without_an_entry(current, tmp_path, monkeypatch):
     solves = spy(monkeypatch, BlockSolver, "_statistics")
     quantize(current("nemotron_h"), tmp_path, *SMALL_JOB)
-    aims = {f"{opened.block.index}.{name}": aim for _, opened, name, aim in solves}
+    aims = {f"{opened.block.index}.{name}": aim for _, opened, names, aim in solves for name in names}
     assert (aims["0.mixer.in_proj"], aims["0.mixer.out_proj"], aims["3.mixer.down_proj"]) == (
         "inputs",
         "outputs",
