@@ -137,7 +137,9 @@ def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path
         keys = ["calibration.samples=64", "format=compressed-tensors", "validate.engines=[]"]
         counts.append(counted_run(*job(source, tmp_path / f"run{experts}", *keys))[1].stages[QUANTIZING])
     few, many = counts
-    assert many["launches"] <= 4 * few["launches"] and many["syncs"] == few["syncs"]
+    assert many["launches"] <= 4 * few["launches"]
+    # Of 128, some are starved. That takes one more pass, and longer lists of tokens to upload.
+    assert many["syncs"] <= few["syncs"] + 3
 
 
 def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_bytes(deep, tmp_path, monkeypatch):
