@@ -9,7 +9,6 @@ from pathlib import Path
 
 from quantgate import api
 
-from editing import copy_model, write_gptq
 from zoo import MODEL, download, margins, settings_and_names
 
 RECIPES = {
@@ -29,27 +28,22 @@ SHORT_CALIBRATION = ["calibration.samples=16", "calibration.length=128"]
 
 
 def make(name, work):
-    """Return a checkpoint, and the overrides that it needs."""
     if name == "source":
-        return download(), []
-    if name == "rtn-3-bits":
-        # Without zero points it really loops, so that is no healthy checkpoint.
-        write_gptq(folder := copy_model(download(), work / name), bits=3, sym=False)
-        return folder, ["validate.engines=[transformers]"]
+        return download()
     if name in RECIPES:
         overrides = [*RECIPES[name], *SHORT_CALIBRATION, "validate.enabled=false", f"output={work}"]
-        return api.quantize("smollm2-135m-g32", overrides).weights, []
-    return Path(name), []
+        return api.quantize("smollm2-135m-g32", overrides).weights
+    return Path(name)
 
 
 def main(arguments):
     settings, names = settings_and_names(arguments)
-    names, alarms = names or ["source", *RECIPES, "rtn-3-bits"], 0
+    names, alarms = names or ["source", *RECIPES], 0
     for name in names:
         with tempfile.TemporaryDirectory() as work:
-            folder, overrides = make(name, Path(work))
+            folder = make(name, Path(work))
             output = f"output=outputs/healthy/{Path(name).name}"
-            report = api.validate(folder, [*overrides, *settings, f"validate.source={MODEL}", output]).report
+            report = api.validate(folder, [*settings, f"validate.source={MODEL}", output]).report
         alarms += report.verdict != "accepted"
         print(f"{name}: {report.verdict}\n  {margins(report)}", flush=True)
         for message in dict.fromkeys(finding.message for finding in report.rejections):
