@@ -109,6 +109,18 @@ TOOL_TEMPLATE = (
 )
 
 
+@pytest.mark.parametrize("context", [2048, 64, 8])
+def test_of_a_chat_with_tools_only_the_call_and_the_answer_are_compared(editable, context):
+    (editable / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    tokenizer = Tokenizer(editable)
+    (probe,) = (probe for probe in built_in_probes(tokenizer, context, GateSettings()) if probe.call)
+    *before_call_tokens, last = probe.scored
+    compared = tokenizer.decode([probe.tokens[position + 1] for position in before_call_tokens])
+    call = "Warm air rises, and it carries water from the sea. Lisbon<|im_end|>"
+    assert last == len(probe.tokens) - 1
+    assert compared == call if context == 2048 else call.startswith(compared)
+
+
 def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
     def calls(folder):
         return [probe for probe in built_in_probes(Tokenizer(folder), 2048, GateSettings()) if probe.call]

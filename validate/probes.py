@@ -46,6 +46,9 @@ class Probe:
     def scored(self) -> list[int]:
         """The prompt positions whose predictions are compared. The last one is always among them."""
         first, end = self.padding, len(self.tokens)
+        if self.call:
+            # Models are not trained to predict the tools' instructions or results, so KL there is noise.
+            return [*range(self.call.start - 1, min(self.call.stop, end) - 1), end - 1]
         if end <= SHORT_LIMIT:
             return list(range(first, end))
         tail = end - SCORED_TOKENS
