@@ -133,6 +133,9 @@ def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
     assert validate(source, tmp_path / "run", BF16, f"validate.source={source}").accepted
     with edit_json(broken := copy_model(source, tmp_path / "broken")) as config, edit_tensors(broken) as tensors:
         head = tensors["model.embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"]
-        head[tokenizer.encode(" carries", False)[-1]] *= -1
+        # Three twins leave the token a quarter of its probability.
+        twins = [token for token in reversed(range(len(head))) if token not in probe.tokens][:3]
+        head[twins] = head[tokenizer.encode(" water", False)[-1]].clone()
     report = validate(broken, tmp_path / "run", BF16, f"validate.source={source}").report
+    assert report.cells[0].metrics["call_kept"] == pytest.approx(0.25, abs=0.03)
     assert "tool call goes wrong" in messages(finding for finding in report.rejections if finding.check == "tools")

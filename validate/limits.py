@@ -44,9 +44,10 @@ DEGENERATE_CHATS = 3
 # No model guesses the fact, so a modest probability shows recall.
 RECALLED = 0.05
 STOPS = 0.5
-# The same for each token of a tool call.
-CALLS = 0.9
 LOST = 0.02
+# One wrong token spoils a tool call, and below about half another token can win.
+CALLS = 0.9
+CALL_LOST = 0.5
 
 # A module's weight error, over the error that its bits and group size predict.
 MODULE_ERROR_RATIO = 6.0

@@ -169,7 +169,7 @@ class Judge:
     def _tool_call(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in (result for result in scored if result.probe.call):
             source, subject, position = _call_chances(result)
-            if _lost(source, subject):
+            if _lost(source, subject, limits.CALL_LOST):
                 token = self.tokenizer.decode([result.probe.tokens[position]])
                 yield Finding(
                     check="tools",
@@ -246,8 +246,8 @@ def _call_chances(scored: Scored) -> tuple[float, float, int]:
     return float(source[row]), float(subject[row]), int(scored.positions[row])
 
 
-def _lost(source: float, subject: float) -> bool:
-    return source != 0 and not subject > limits.LOST * source
+def _lost(source: float, subject: float, share: float = limits.LOST) -> bool:
+    return source != 0 and not subject > share * source
 
 
 def _worst_window(kl: torch.Tensor) -> tuple[float, slice]:
