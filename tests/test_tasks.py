@@ -121,6 +121,12 @@ def test_of_a_chat_with_tools_only_the_call_and_the_answer_are_compared(editable
     assert compared == call if context == 2048 else call.startswith(compared)
 
 
+def test_a_template_whose_start_changes_with_the_call_scores_each_position_once(editable):
+    (editable / "chat_template.jinja").write_text("{{ messages | length }}" + TOOL_TEMPLATE)
+    (probe,) = (probe for probe in built_in_probes(Tokenizer(editable), 2048, GateSettings()) if probe.call)
+    assert probe.scored == sorted(set(probe.scored) & set(range(len(probe.tokens))))
+
+
 def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
     def calls(folder):
         return [probe for probe in built_in_probes(Tokenizer(folder), 2048, GateSettings()) if probe.call]

@@ -120,7 +120,8 @@ def _tool_call(tokenizer: Tokenizer) -> Iterator[Probe]:
         kind=kind,
         tokens=tuple(tokens),
         answer_tokens=ANSWER_TOKENS,
-        call=range(start, end),
+        # Nothing predicts a first token.
+        call=range(max(1, start), end),
         chat=True,
     )
 
