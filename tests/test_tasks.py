@@ -127,6 +127,16 @@ def test_a_template_whose_start_changes_with_the_call_scores_each_position_once(
     assert probe.scored == sorted(set(probe.scored) & set(range(len(probe.tokens))))
 
 
+@pytest.mark.parametrize("instructions", [0, 100])
+def test_a_tool_call_past_the_context_is_listed_as_unchecked(trained, tmp_path, instructions):
+    source = copy_model(trained, tmp_path / "source")
+    (source / "chat_template.jinja").write_text("Use a tool. " * instructions + TOOL_TEMPLATE)
+    with edit_json(source) as config:
+        config["max_position_embeddings"] = 256
+    report = validate(source, tmp_path / "run", BF16, f"validate.source={source}").report
+    assert ("tool calls" in [entry["what"] for entry in report.unchecked]) == bool(instructions)
+
+
 def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
     def calls(folder):
         return [probe for probe in built_in_probes(Tokenizer(folder), 2048, GateSettings()) if probe.call]

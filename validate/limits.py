@@ -45,7 +45,7 @@ DEGENERATE_CHATS = 3
 RECALLED = 0.05
 STOPS = 0.5
 LOST = 0.02
-# One wrong token spoils a tool call, and below about half another token can win.
+# The same two for each token of a tool call. One wrong token spoils it, and below about half another can win.
 CALLS = 0.9
 CALL_LOST = 0.5
 

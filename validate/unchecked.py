@@ -53,6 +53,8 @@ def list_unchecked(matrix: Matrix) -> None:
         report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
+    if any(probe.call.stop > len(probe.tokens) for probe in matrix.probes):
+        report.leave_unchecked("tool calls", "the model's context ends before the probe's call does")
     if (length := longest(matrix.probes)) < architecture.context:
         why = f"the model takes {architecture.context:,}; see validate.lengths"
         report.leave_unchecked(f"sequences over {length:,} tokens", why)

@@ -21,7 +21,7 @@ GATE_KEYS = (
 )  # fmt: skip
 # What the gate leaves unchecked, in the wordings that hold nothing of the user's.
 UNCHECKED = re.compile(
-    r"not run on (vLLM|SGLang|transformers)|fidelity to the source model|fp16|bf16|chat prompts"
+    r"not run on (vLLM|SGLang|transformers)|fidelity to the source model|fp16|bf16|chat prompts|tool calls"
     r"|sequences over [\d,]+ tokens|FP8 KV caches and RoPE extension|left-padded prompts|the ranges inside attention"
     r"|fp16 on prompts other than the probes( and those searched)?|fp16 sums inside the kernels of experts"
     r"|repair, padding, and splitting heads across ranks|16-bit runs of [\d,]+ experts that no probe chose"
