@@ -107,9 +107,12 @@ def matmul_tf32(x: Tensor, weight: Tensor) -> Tensor:
         return matmul(x, weight)
 
 
-def arrange(weight: Tensor) -> Tensor:
-    """An fp32 [K, N] weight in the layout that this CPU multiplies by fastest. Only `matmul` can read it."""
-    return reference.arrange(weight)
+def arrange(weight: Tensor, many_rows: bool = False) -> Tensor:
+    """An fp32 [K, N] weight in the layout that this CPU multiplies by fastest. Only `matmul` can read it.
+
+    `many_rows` says that the products have hundreds of rows, as in prefill.
+    """
+    return reference.arrange(weight, many_rows)
 
 
 def tile(operand: Operand) -> Operand:

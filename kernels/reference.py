@@ -63,10 +63,9 @@ def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Miniflo
     return weight
 
 
-def arrange(weight: Tensor) -> Tensor:
-    if not (
-        weight.is_cpu and weight.numel() and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    ):
+def arrange(weight: Tensor, many_rows: bool) -> Tensor:
+    has_onednn = weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+    if not (has_onednn and weight.numel()) or (many_rows and not _prefers_onednn()):
         return weight
     return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), FEW_ROWS)
 

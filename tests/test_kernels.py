@@ -56,6 +56,12 @@ def test_unusual_weights_match_float64(dtype, bits, group):
     assert_rounded_once(ops.dequant_matmul(x, operand), x, weight)
 
 
+@pytest.mark.parametrize("many_rows", [False, True])
+def test_an_arranged_weight_gives_the_same_product(many_rows):
+    weight, x = torch.randn(224, 72, generator=torch.Generator().manual_seed(0)), make_rows(torch.float16, 70, 224)
+    assert_rounded_once(ops.matmul(x, ops.arrange(weight.to(DEVICE), many_rows)), x, weight.double())
+
+
 @pytest.mark.parametrize("rows", [1, *(tile.max_rows + 1 for tile in gemm.TILES)])
 def test_sums_are_fp32_and_only_the_result_overflows(rows):
     codes = torch.full((256, 2), 15, dtype=torch.uint8)

@@ -24,3 +24,13 @@ def test_the_model_that_faults_are_planted_in_is_accepted(trained, rounded, tmp_
     result = api.validate(rounded, [f"validate.source={trained}", "validate.lengths=[900]", f"output={tmp_path}"])
     assert result.accepted, result.report.rejections
     assert len(result.report.cells) == 8
+
+
+@pytest.mark.parametrize("inherited", [True, False])
+def test_a_partial_sum_is_blamed_on_the_source_only_if_it_overflows_there(inherited, healthy, tmp_path):
+    case = next(case for case in FAULTS if case.name == "partial sums that cancel")
+    checkpoint, overrides, module = plant(case, healthy, tmp_path)
+    source = tmp_path / "dense" if inherited else healthy.folder
+    keys = [f"validate.source={source}", "validate.lengths=[64]", "validate.answer_tokens=32", "validate.tp=[2]"]
+    report = api.validate(checkpoint, [*overrides, *keys, f"output={tmp_path / 'out'}"]).report
+    assert ("source model overflows there too" in explaining_finding(case, module, report).message) == inherited

@@ -87,7 +87,8 @@ class Runner:
             budget.room += needed
 
     def _linear(self, name: str, weight: Tensor | PackedWeight, bias: Tensor | None, widen: bool = False) -> Linear:
-        widen |= self.budget.widens_all or (self.budget.on_reference_kernels and self.dtype == torch.float32)
+        serves_few_rows = widen or self.budget.widens_all
+        widen = serves_few_rows or (self.budget.on_reference_kernels and self.dtype == torch.float32)
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         quantizer = input_quantizer(self.model, name) if self._quantizes else None
         quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
@@ -97,9 +98,9 @@ class Runner:
             dtype = torch.float32 if quantizer else self.dtype
             weight = weight.dequantize(dtype) if isinstance(weight, PackedWeight) else weight.to(dtype)
             weight = weight.float() if widen else weight
-            linear = Linear(
-                ops.arrange(weight) if widen and not self._editable else weight, bias, self.dtype, self._tf32
-            )
+            if widen and not self._editable:
+                weight = ops.arrange(weight, many_rows=not serves_few_rows)
+            linear = Linear(weight, bias, self.dtype, self._tf32)
         linear.quantize = quantizer
         return linear
 
