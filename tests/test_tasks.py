@@ -11,6 +11,7 @@ from local_tasks import write_task
 from quantgate import api
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.nightly.regression import regressions, report_figures
+from quantgate.publish.public_summary import public_summary
 from quantgate.publish.settings import Tolerances
 from quantgate.validate.probes import built_in_probes
 from quantgate.validate.settings import GateSettings
@@ -18,7 +19,7 @@ from quantgate.validate.tasks.backends import Streamed
 from quantgate.validate.tasks.recovery import recovery_findings
 
 from editing import copy_model, edit_json, edit_tensors
-from helpers import messages, validate
+from helpers import messages, save_random_model, validate
 
 BF16 = "validate.dtypes=[bf16]"
 
@@ -134,7 +135,17 @@ def test_a_tool_call_past_the_context_is_listed_as_unchecked(trained, tmp_path, 
     with edit_json(source) as config:
         config["max_position_embeddings"] = 256
     report = validate(source, tmp_path / "run", BF16, f"validate.source={source}").report
-    assert ("tool calls" in [entry["what"] for entry in report.unchecked]) == bool(instructions)
+    reasons = [entry["why"] for entry in report.unchecked if entry["what"] == "tool calls"]
+    assert ["context ends" in reason for reason in reasons] == [True] * bool(instructions)
+
+
+def test_what_the_source_cannot_do_either_is_listed_as_unchecked(tmp_path):
+    source = save_random_model(tmp_path / "source", "qwen2", max_position_embeddings=256)
+    (source / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    report = validate(source, tmp_path / "run", BF16, f"validate.source={source}", "validate.language=false").report
+    unjudged = {entry["what"] for entry in report.unchecked if "source model does not show" in entry["why"]}
+    assert unjudged == {"recall of an early fact", "stopping", "tool calls"}
+    assert unjudged <= set(public_summary(report)["unchecked"])
 
 
 def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):

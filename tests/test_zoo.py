@@ -24,6 +24,7 @@ def test_the_model_that_faults_are_planted_in_is_accepted(trained, rounded, tmp_
     result = api.validate(rounded, [f"validate.source={trained}", "validate.lengths=[900]", f"output={tmp_path}"])
     assert result.accepted, result.report.rejections
     assert len(result.report.cells) == 8
+    assert not {"recall of an early fact", "stopping"} & {entry["what"] for entry in result.report.unchecked}
 
 
 @pytest.mark.parametrize("inherited", [True, False])

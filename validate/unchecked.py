@@ -53,8 +53,7 @@ def list_unchecked(matrix: Matrix) -> None:
         report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
-    if any(probe.call.stop > len(probe.tokens) for probe in matrix.probes):
-        report.leave_unchecked("tool calls", "the model's context ends before the probe's call does")
+    _list_unjudged_skills(matrix)
     if (length := longest(matrix.probes)) < architecture.context:
         why = f"the model takes {architecture.context:,}; see validate.lengths"
         report.leave_unchecked(f"sequences over {length:,} tokens", why)
@@ -70,3 +69,15 @@ def list_unchecked(matrix: Matrix) -> None:
     if any(scheme.number == FP8 and scheme.block_outputs != 1 for scheme in schemes.values()):
         why = "vLLM rounds fused linears to their largest scale, and DeepGEMM blocks to a power of two"
         report.leave_unchecked("FP8 weights that a server rounds again", why)
+
+
+def _list_unjudged_skills(matrix: Matrix) -> None:
+    """These checks compare a probability with the source's, and judge nothing where the source's own is low."""
+    report, skills = matrix.report, {"recall_kept": "recall of an early fact", "stop_kept": "stopping"}
+    if any(probe.call.stop > len(probe.tokens) for probe in matrix.probes):
+        report.leave_unchecked("tool calls", "the model's context ends before the probe's call does")
+    elif any(probe.call for probe in matrix.probes):
+        skills["call_kept"] = "tool calls"
+    for figure, skill in skills.items() if matrix.source else ():
+        if all(cell.metrics.get(figure) is None for cell in report.cells):
+            report.leave_unchecked(skill, "on the probes that stayed finite, the source model does not show it either")

@@ -27,7 +27,7 @@ UNCHECKED = re.compile(
     r"|repair, padding, and splitting heads across ranks|16-bit runs of [\d,]+ experts that no probe chose"
     r"|LongRoPE's (short|long) factors|the insides of vLLM's kernels for an H100"
     r"|RoPE extension, and FP8 queries|FP8 weights that a server rounds again"
-    r"|files on the Hub that were not downloaded|the MTP layers"
+    r"|files on the Hub that were not downloaded|the MTP layers|recall of an early fact|stopping"
     r"|[a-z_.]*(vis(ual|ion)|audio|projector|connector)[a-z_.]*"
 )
 
