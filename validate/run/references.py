@@ -12,7 +12,6 @@ from quantgate.model.stored import StoredModel
 from quantgate.report.schema import WARN_HEADROOM
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
-from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.scores import FP32, SOURCE, Scored, View, score
 from quantgate.validate.run.teacher_forcing import Answer, Row, Run, TeacherForcedBatch, run_teacher_forced
@@ -36,8 +35,7 @@ class References:
         self.forced, self.stop_tokens = forced, stop_tokens
         self.ranges = Ranges(model, forced.rows, settings.tp)
         self.kernel_overflow = KernelOverflow(model, forced.rows, max(reach, settings.min_headroom, WARN_HEADROOM))
-        # Of the source, all that is asked is whether it overflows too.
-        self.source_ranges = Ranges(source, forced.rows, settings.tp, FP16_MAX) if source else None
+        self.source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
 
         def observe(site: Site, values: torch.Tensor, rows: torch.Tensor) -> None:
             self.ranges(site, values, rows)
