@@ -148,6 +148,12 @@ def test_what_the_source_cannot_do_either_is_listed_as_unchecked(tmp_path):
     assert unjudged <= set(public_summary(report)["unchecked"])
 
 
+def test_probes_too_short_for_the_fact_do_not_blame_the_source(trained, tmp_path):
+    report = validate(trained, tmp_path / "run", BF16, f"validate.source={trained}", "validate.lengths=[64]").report
+    (reason,) = (entry["why"] for entry in report.unchecked if entry["what"] == "recall of an early fact")
+    assert "validate.lengths" in reason
+
+
 def test_a_lost_token_of_a_tool_call_is_rejected(trained, tmp_path):
     def calls(folder):
         return [probe for probe in built_in_probes(Tokenizer(folder), 2048, GateSettings()) if probe.call]

@@ -73,7 +73,11 @@ def list_unchecked(matrix: Matrix) -> None:
 
 def _list_unjudged_skills(matrix: Matrix) -> None:
     """These checks compare a probability with the source's, and judge nothing where the source's own is low."""
-    report, skills = matrix.report, {"recall_kept": "recall of an early fact", "stop_kept": "stopping"}
+    report, skills, recall = matrix.report, {"stop_kept": "stopping"}, "recall of an early fact"
+    if any(probe.fact for probe in matrix.probes):
+        skills["recall_kept"] = recall
+    elif matrix.source:
+        report.leave_unchecked(recall, "the model's context, or validate.lengths, ends before the question about it")
     if any(probe.call.stop > len(probe.tokens) for probe in matrix.probes):
         report.leave_unchecked("tool calls", "the model's context ends before the probe's call does")
     elif any(probe.call for probe in matrix.probes):
