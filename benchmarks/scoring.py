@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import tempfile
 from copy import deepcopy
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def tokenized(tokenizer, path, count):
     return windows(tokenizer(Path(path).read_text(encoding="utf-8"), verbose=False).input_ids, count)
 
 
+def predictions(model, tokens):
+    return model(tokens[None]).logits[0].log_softmax(-1)
+
+
 class Scorer:
     def __init__(self, source, wikitext):
         kind = auto_class(AutoConfig.from_pretrained(source))
@@ -47,6 +52,14 @@ class Scorer:
             "code": tokenized(tokenizer, argparse.__file__, WINDOWS["code"]),
             "chat": windows(self._chats(tokenizer), WINDOWS["chat"]),
         }
+        # The source's predictions take gigabytes, so they wait on disk between jobs.
+        self._folder = tempfile.TemporaryDirectory()
+        for kind, text in self.texts.items():
+            for number, tokens in enumerate(text):
+                torch.save(predictions(self.model, tokens), self._file(kind, number))
+
+    def _file(self, kind, number):
+        return Path(self._folder.name, f"{kind}-{number}.pt")
 
     def _chats(self, tokenizer):
         """Conversations that the source model wrote, end to end."""
@@ -77,9 +90,8 @@ class Scorer:
         figures = {}
         for kind, text in self.texts.items():
             totals = torch.zeros(3, dtype=torch.float64)
-            for tokens in text:
-                # Kept between jobs, the source's predictions would take gigabytes.
-                wanted, got = (each(tokens[None]).logits[0].log_softmax(-1) for each in (self.model, model))
+            for number, tokens in enumerate(text):
+                wanted, got = torch.load(self._file(kind, number), mmap=True), predictions(model, tokens)
                 divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
                 surprise = -got[:-1].gather(1, tokens[1:, None]).mean()
                 totals += torch.stack([divergence, surprise, (wanted.argmax(-1) == got.argmax(-1)).float().mean()])
