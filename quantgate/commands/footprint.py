@@ -18,6 +18,8 @@ from quantgate.quantize.stores import DeviceStore, PinnedStore, choose_store, pi
 
 # A process with torch and transformers loaded and used, and what its allocator holds back.
 RUNTIME_BYTES = 690 << 20
+# A tensor-parallel rank lives only for its cells, so its allocator holds little back.
+RANK_BYTES = 480 << 20
 SCORING_BYTES = 300 << 20
 # About how many the gate's short probes and their answers have.
 SHORT_PROBE_TOKENS = 1800
@@ -95,7 +97,7 @@ class Footprint:
         return [
             MemoryPeak(4 * 2 * largest, 6 * self._head),
             MemoryPeak(
-                self._decoding(self.packed_bytes, tokens, cache) + ranks * passing, RUNTIME_BYTES * ranks * (ranks > 1)
+                self._decoding(self.packed_bytes, tokens, cache) + ranks * passing, RANK_BYTES * ranks * (ranks > 1)
             ),
             MemoryPeak(4 * (self._block + 4 * largest) + passing),
             MemoryPeak((2 + len(gate.dtypes)) * head_bytes + SCORING_BYTES),
