@@ -124,11 +124,9 @@ def round_panel(
         members = zip(targets, errors, feedback, importance, strict=True)
         all_codes, all_costs = zip(*(round_panel(*member, top_code, floats) for member in members), strict=True)
         return torch.stack(all_codes), torch.stack(all_costs)
-    codes, level = torch.empty_like(targets, dtype=torch.uint8), torch.empty_like(targets[0])
-    for row, (target, error, stored) in enumerate(zip(targets, errors, codes, strict=True)):
+    levels = torch.empty_like(targets)
+    for row, (target, error, level) in enumerate(zip(targets, errors, levels, strict=True)):
         target.addmv_(errors[:row].T, feedback[row, :row])
-        level = floats.round(target) if floats else torch.round(target, out=level).clamp_(0, top_code)
-        stored.copy_(floats.encode(target) if floats else level)
-        error.sub_(level)
-        target.sub_(level).square_()
-    return codes, importance @ targets
+        error.sub_(level.copy_(floats.round(target)) if floats else torch.round(target, out=level).clamp_(0, top_code))
+    codes = floats.encode(targets) if floats else levels.to(torch.uint8)
+    return codes, importance @ targets.sub_(levels).square_()

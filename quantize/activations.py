@@ -78,9 +78,9 @@ class Activations:
         self.batches = batches[world.rank :: world.size]
         self._keys = [Key(batch.name, kind) for batch in self.batches for kind in self.kinds]
         self._chunks: dict[Key, Chunk] = {}
-        cost = SolverCost(architecture, self.tokens, settings, device)
-        sizes = [4 * sum(batch.lengths) * architecture.hidden_features for batch in batches] * cost.kinds
-        solver_bytes = world.neighbours * cost.peak_bytes
+        self.cost = SolverCost(architecture, self.tokens, settings, device)
+        sizes = [4 * sum(batch.lengths) * architecture.hidden_features for batch in batches] * self.cost.kinds
+        solver_bytes = world.neighbours * self.cost.peak_bytes
         self._store = choose_store(sizes, solver_bytes, device, world.neighbours / world.size)(device)
 
     def each(self, *kinds: str) -> Iterator[tuple[Batch, list[Pass]]]:

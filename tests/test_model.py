@@ -41,6 +41,12 @@ def test_prefill_and_decoding_match_transformers(tmp_path, monkeypatch, family, 
     torch.testing.assert_close(runner.logits(torch.cat(finals)), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("length", [128, 129, 256, 300])
+def test_a_span_that_is_attended_to_in_steps_matches_transformers(qwen, length):
+    tokens = some_tokens(length)
+    torch.testing.assert_close(our_logits(qwen, tokens), their_logits(qwen, tokens), atol=1e-4, rtol=0)
+
+
 def test_padding_is_invisible_to_the_tokens_after_it(qwen):
     tokens, runner = some_tokens(12), Runner(StoredModel(qwen), torch.float32, CPU)
     final = runner.forward([Span(15, 0, KvCache(15, padding=3))], [2, 2, 2, *tokens])

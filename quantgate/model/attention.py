@@ -19,6 +19,7 @@ from quantgate.model.residency import Spill, Spilled
 
 IMPLEMENTATION = "quantgate"
 SCORED_QUERIES_AT_ONCE = 128
+SHORT_SPAN = 1024
 # cuDNN builds a plan for each new length, so for each decoded token, and the math kernel holds all scores.
 FUSED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 # On a GPU, they take only heads whose size is a multiple of this.
@@ -256,8 +257,21 @@ def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling:
         # The heads that share a KV head become its queries, so the cache is read once.
         shared = q.reshape(*k.shape[:2], -1, q.shape[3])
         return scaled_dot_product_attention(shared, k, v, mask, scale=scaling).reshape(q.shape)
+    if q.is_cpu and mask is None and SCORED_QUERIES_AT_ONCE < q.shape[2] <= SHORT_SPAN:
+        return _attend_in_steps(q, k, v, scaling)
     if q.is_cpu:
         return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling, enable_gqa=True)
     # With enable_gqa, CUDA has no fused kernel for fp32 or for masks.
     k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
     return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling)
+
+
+def _attend_in_steps(q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
+    """Causally. The CPU's kernel scores keys 512 at a time, so in a short span half of its work would be masked."""
+    hidden, results = q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu_(1), []
+    for start in range(0, q.shape[2], SCORED_QUERIES_AT_ONCE):
+        stop = start + SCORED_QUERIES_AT_ONCE
+        results.append(
+            _attend_fused(q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop], hidden[start:stop, :stop], scaling)
+        )
+    return torch.cat(results, dim=2)
