@@ -14,7 +14,7 @@ TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers bench-gate
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -129,6 +129,9 @@ rehearse: install
 
 bench-depth: install
 	@set -f; $(VENV)/bin/python benchmarks/depth.py $(ARGS)
+
+bench-gate: install
+	@set -f; $(VENV)/bin/python benchmarks/gate_speed.py $(ARGS)
 
 bench-audit: install
 	@$(VENV)/bin/python benchmarks/audit_speed.py
