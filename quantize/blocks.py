@@ -29,7 +29,7 @@ from quantgate.quantize.sublayers import OpenSublayer, Peaks
 
 # Of the free memory, what may keep the inputs of a sublayer's last linear between its two passes.
 KEPT_SHARE = 1 / 8
-# Below this, handing memory back between solves gains little, and faulting it in again takes a tenth of the time.
+# Below this, a CPU gains little by handing memory back between solves, and spends a tenth of the time faulting it in.
 LARGE_SOLVE_BYTES = 1 << 29
 
 
@@ -62,7 +62,7 @@ class BlockSolver:
         self._quantize_first(opened, tuple(map(str, steps.pop(0))) if is_in_proj else ())
         kept: dict[str, Tensor] = {}
         for step in steps:
-            if self.activations.cost.peak_bytes > LARGE_SOLVE_BYTES:
+            if self.device.type != "cpu" or self.activations.cost.peak_bytes > LARGE_SOLVE_BYTES:
                 # The column loop leaves gigabytes of holes in the heap, and the largest Hessian may come next.
                 release_memory()
             if isinstance(step, ExpertsShape):
