@@ -42,6 +42,7 @@ RATES = {
     # Summed over the ranks.
     "gloo bytes": 0.75e9,
     "gloo calls": 1e3,
+    "waits for a rank": 1e3,
 }
 # For Triton to compile and tune, and for ranks to start.
 START_SECONDS = {QUANTIZING: 60, "Running fp16 and bf16 at TP=1": 120, "Running fp16 and bf16 at TP=2": 120}

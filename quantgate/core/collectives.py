@@ -1,8 +1,10 @@
 """How the gate's tensor-parallel ranks, which share a machine, hand each other tensors. None is ever widened."""
 
 import os
+import select
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -24,8 +26,9 @@ def nccl_all_gather(tensor: Tensor) -> list[Tensor]:
 class SharedMemoryAllGather:
     """For ranks on a CPU or on one GPU, which NCCL refuses. gloo's sockets move under 1 GB a second."""
 
-    def __init__(self, path: Path, rank: int, ranks: int) -> None:
-        shared = torch.from_file(str(path), shared=True, size=2 * ranks * SLOT_BYTES, dtype=torch.uint8)
+    def __init__(self, folder: Path, rank: int, ranks: int) -> None:
+        self._barrier = PipeBarrier(folder, rank, ranks)
+        shared = torch.from_file(str(folder / "slots"), shared=True, size=2 * ranks * SLOT_BYTES, dtype=torch.uint8)
         # Two sets of slots take turns. A rank refills one only after a barrier that follows everyone's reading of it.
         self._rank, self._slots = rank, list(shared.view(2, ranks, SLOT_BYTES))
 
@@ -36,20 +39,35 @@ class SharedMemoryAllGather:
             self._slots.reverse()
             slots = self._slots[0][:, : len(pieces[0])]
             slots[self._rank].copy_(pieces[self._rank])
-            _barrier()
+            self._barrier()
             for rank in others:
                 pieces[rank].copy_(slots[rank])
         return parts
 
 
-def _barrier() -> None:
-    work = dist.barrier(async_op=True)
-    assert work
-    # Decoding waits thousands of times for a moment, and a core that has gone to sleep takes longer to wake.
-    awake_until = time.monotonic() + SECONDS_AWAKE
-    while not work.is_completed() and time.monotonic() < awake_until:
-        os.sched_yield()
-    work.wait()
+class PipeBarrier:
+    """Each rank sends a byte to each other, and waits for as many. gloo's takes a third of a millisecond longer."""
+
+    def __init__(self, folder: Path, rank: int, ranks: int) -> None:
+        paths = [folder / f"rank{index}.pipe" for index in range(ranks)]
+        for path in paths:
+            with suppress(FileExistsError):
+                os.mkfifo(path)
+        # Opened both ways, a pipe does not wait for its other end.
+        self._others = [os.open(path, os.O_RDWR) for path in paths]
+        self._own, self._arrivals = self._others.pop(rank), select.poll()
+        self._arrivals.register(self._own, select.POLLIN)
+
+    def __call__(self) -> None:
+        for pipe in self._others:
+            os.write(pipe, b".")
+        # Decoding waits thousands of times for a moment, and a core that has gone to sleep takes longer to wake.
+        awake_until = time.monotonic() + SECONDS_AWAKE
+        for _ in self._others:
+            while not self._arrivals.poll(0) and time.monotonic() < awake_until:
+                os.sched_yield()
+            # This may be a quick rank's byte of the next round. It sent that only once all had come to this one.
+            os.read(self._own, 1)
 
 
 def collective_device(device: torch.device) -> torch.device:

@@ -98,6 +98,8 @@ def _patch_triton():
 
 def _patch_collectives():
     """gloo carries them all, after a check that the backend asked for could."""
+    from quantgate.core.collectives import PipeBarrier
+
     start, end, backends = dist.init_process_group, dist.destroy_process_group, []
 
     def init_process_group(backend, **kwargs):
@@ -126,12 +128,16 @@ def _patch_collectives():
 
         return call
 
-    def counted_barrier(**kwargs):
-        count(f"{backends[-1]} calls")
+    def unwatched_barrier(**kwargs):
         with unwatched():
             return barrier(**kwargs)
 
-    barrier, dist.barrier = dist.barrier, counted_barrier
+    def counted_wait(self):
+        count("waits for a rank")
+        wait(self)
+
+    barrier, dist.barrier = dist.barrier, unwatched_barrier
+    wait, PipeBarrier.__call__ = PipeBarrier.__call__, counted_wait
     dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
     dist.get_backend = lambda: backends[-1]
     dist.all_reduce, dist.all_gather = checked(dist.all_reduce), checked(dist.all_gather)

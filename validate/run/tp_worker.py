@@ -103,7 +103,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
         # The supervisor decides what counts as a hang.
         timeout=timedelta(days=1),
     )
-    all_gather = nccl_all_gather if has_own_gpu else SharedMemoryAllGather(scratch / "slots", index, job.tp)
+    all_gather = nccl_all_gather if has_own_gpu else SharedMemoryAllGather(scratch, index, job.tp)
     rank = Rank(index, job.tp, all_gather)
     beat(0)
     for dtype, path in job.results.items():
