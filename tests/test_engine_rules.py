@@ -167,6 +167,20 @@ def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
     assert found == refused
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"topk_method": "noaux_tc", "scoring_func": "sigmoid"}, "y"),
+        ({"topk_method": "noaux_tc"}, "d"),
+        ({"topk_method": "greedy", "scoring_func": "sigmoid"}, "d"),
+        ({}, "d"),
+    ],
+)
+def test_vllm_needs_routing_keys_that_transformers_does_not(keys, expected):
+    config = SMALL | {"model_type": "deepseek_v3", "n_routed_experts": 16, "first_k_dense_replace": 0}
+    assert loads(config | keys, [CT])[0] == expected
+
+
 def test_fused_linears_must_be_quantized_alike():
     architecture = Architecture(QWEN_72B)
     schemes = {name: QuantizeSettings().main_scheme for name, _ in architecture.linears()}

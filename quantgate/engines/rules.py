@@ -173,6 +173,9 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
             engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False, about_shape=True
         )
         return
+    if engine == "vllm" and (lacking := _lacking_for_vllm(architecture)):
+        reason = f"config.json lacks {lacking}, so it may fail or compute another model, with or without quantization"
+        yield Objection(engine=engine, tp=tp, reason=reason, cure="add that to the source's config", decisive=False)
     firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
     for rule, shards in _rules_for(list(firsts)):
         is_in_force = (
@@ -204,6 +207,11 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         )
     if found := misreading(architecture, schemes, towers, engine):
         yield Objection(engine=engine, tp=tp, reason=found.reason, cure=found.cure, module=found.module, decisive=True)
+
+
+def _lacking_for_vllm(architecture: Architecture) -> str:
+    needs, config = architecture.family.vllm_needs if architecture.family else {}, architecture.text_config
+    return " and ".join(f'"{key}": "{value}"' for key, value in needs.items() if getattr(config, key, None) != value)
 
 
 def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:

@@ -30,6 +30,8 @@ class Family:
     engines: tuple[str, ...] = ("vllm", "sglang")
     # vLLM refuses the type in these, quantized or not.
     refused_dtypes: tuple[str, ...] = ()
+    # What transformers' code does whatever the config says, and vLLM's only if these keys say so.
+    vllm_needs: Mapping[str, str] = field(default_factory=dict)
     # Small linears that stay in 16 bits, besides routers.
     dense: tuple[str, ...] = ()
     # Linears that write to the residual stream, but that engines do not split.
@@ -133,7 +135,7 @@ FAMILIES = {
         engines_find_unstacked_experts=True,
     ),
     "glm4_moe": _DEEPSEEK,
-    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v3": replace(_DEEPSEEK, vllm_needs={"topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
 }
 _QWEN_VISION = Wrapper(r"visual\.(merger|deepstack_merger_list\.\d+)\.linear_fc2\.")
 # By the `model_type` of config.json. vLLM serves each with its text model under `language_model`.

@@ -45,13 +45,26 @@ REFUSED_GPTQ = {"asymmetric": {"sym": False}, "3 bits": {"bits": 3}, "activation
 FAMILIES = {"qwen3": [], "gemma3_text": [], "phi3": [], "qwen3_moe": ["experts"], "granitemoe": ["experts"]}
 NEW_TYPES = {
     "glm4_moe": ["experts"],
-    "minimax_m2": ["experts"],
     "deepseek_v3": ["experts", "q_a_proj", "kv_a_proj_with_mqa"],
-    "nemotron_h": ["experts", "in_proj"],
     "qwen3_next": ["experts"],
 }
 # The CPU's kernel for RoPE crashes on the 24 rotated features of the usual toy.
 SIZES = FAMILY_SIZES | {"phi3": FAMILY_SIZES["phi3"] | {"hidden_size": 256, "num_attention_heads": 2}}
+# This build routes by a sigmoid only where experts come in groups, and has no experts without a gate.
+FATAL_TYPES = {"minimax_m2": ["experts"], "nemotron_h": ["experts", "in_proj"]}
+# Keys that vLLM reads and transformers does not write, and what the CPU's kernels need.
+CHANGES = {
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "deepseek_v3": {
+        "topk_method": "noaux_tc", "scoring_func": "sigmoid",
+        "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64,
+            "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1,
+        },
+    },
+    "qwen3_next": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}  # fmt: skip
 WHOLE_MODELS = {
     "experts in gptq": ["mixtral", "format=gptq"],
     "experts in compressed-tensors": ["qwen3_moe", COMPRESSED],
@@ -87,10 +100,15 @@ def assert_table_foretells(report):
         assert_serves_as_the_gate_computes(report, "doubtful")
 
 
-def random_source(folder, model_type):
+def random_source(folder, model_type, **changes):
     if model_type in SIZES:
         return save_random_model(folder, model_type, max_position_embeddings=256, **SIZES[model_type])
-    return save_current_type(folder, model_type, max_position_embeddings=256)
+    return save_current_type(folder, model_type, max_position_embeddings=256, **changes)
+
+
+def rounded_type(folder, model_type, skipped):
+    source = random_source(folder / "source", model_type, **CHANGES.get(model_type, {}))
+    return quantize(source, folder / "made", *UNRULED, COMPRESSED, f"modules.skip=[{','.join(skipped)}]").weights
 
 
 @avx512
@@ -127,11 +145,19 @@ def test_the_fp8_format(trained, tmp_path, strategy):
 @avx512
 @pytest.mark.parametrize(("model_type", "skipped"), (FAMILIES | NEW_TYPES).items(), ids=[*FAMILIES, *NEW_TYPES])
 def test_families(tmp_path, model_type, skipped):
-    source, skip = random_source(tmp_path / "source", model_type), f"modules.skip=[{','.join(skipped)}]"
-    weights = quantize(source, tmp_path / "made", *UNRULED, COMPRESSED, skip).weights
+    weights = rounded_type(tmp_path, model_type, skipped)
     assert_serves_as_the_gate_computes(
         validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report, "unknown", "doubtful"
     )
+
+
+@avx512
+@pytest.mark.parametrize(("model_type", "skipped"), FATAL_TYPES.items(), ids=list(FATAL_TYPES))
+def test_a_type_without_rules_is_rejected_where_the_engine_dies_on_it(tmp_path, model_type, skipped):
+    weights = rounded_type(tmp_path, model_type, skipped)
+    report = validate(weights, tmp_path / "run", *IN_BF16, RANDOM).report
+    assert (loads(report), report.verdict) == ("unknown", "rejected")
+    assert {finding.check for finding in report.rejections} == {"server"}
 
 
 @avx512
