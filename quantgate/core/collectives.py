@@ -46,7 +46,7 @@ class SharedMemoryAllGather:
 
 
 class PipeBarrier:
-    """Each rank sends a byte to each other, and waits for as many. gloo's takes a third of a millisecond longer."""
+    """Each rank writes a byte to every other rank's pipe, and reads as many. It is quicker than gloo's barrier."""
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         paths = [folder / f"rank{index}.pipe" for index in range(ranks)]

@@ -30,7 +30,7 @@ class Family:
     engines: tuple[str, ...] = ("vllm", "sglang")
     # vLLM refuses the type in these, quantized or not.
     refused_dtypes: tuple[str, ...] = ()
-    # What transformers' code does whatever the config says, and vLLM's only if these keys say so.
+    # Keys of config.json, with their values, that vLLM needs and transformers ignores.
     vllm_needs: Mapping[str, str] = field(default_factory=dict)
     # Small linears that stay in 16 bits, besides routers.
     dense: tuple[str, ...] = ()
