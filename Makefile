@@ -4,6 +4,7 @@ FOLDER ?= outputs/$(RECIPE)
 OUT ?= outputs/gpu-check
 PYTHON ?= python3
 TORCH := torch==2.13.0
+TORCHS_TRITON := triton==3.7.1
 VENV := .venv
 INTEROP := .venv-interop
 OLDEST := .venv-oldest
@@ -45,13 +46,14 @@ test: install
 test-slow: install
 	@set -f; $(PYTEST) -m slow $(ARGS)
 
-# vLLM pins an older transformers than we test. That, and what it needs, come from this folder.
-$(OLDEST)/.installed: $(VENV)/.installed
-	$(VENV)/bin/pip install --quiet --upgrade --target $(@D) transformers==5.17.0
+# vLLM pins an older transformers than we test, and torch's CUDA build an older Triton. Both come from this folder.
+$(OLDEST)/.installed: $(VENV)/.installed Makefile
+	$(VENV)/bin/pip install --quiet --upgrade --target $(@D) transformers==5.17.0 $(TORCHS_TRITON)
 	@touch $@
 
 test-oldest: $(OLDEST)/.installed
-	@set -f; PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --disable-plugin-autoload -p xdist -m "" $(TYPE_TESTS) $(ARGS)
+	@set -f; PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --disable-plugin-autoload -p xdist -m "" $(TYPE_TESTS) \
+		tests/test_kernel_report.py $(ARGS)
 
 # Other tools patch libraries on import and pin their own versions, so each gets an environment of its own.
 define make-environment

@@ -18,6 +18,8 @@ from triton.backends.compiler import GPUTarget
 from quantgate.kernels import gemm, layout, ops, triton_gemm, triton_packing, triton_rounding, triton_tiles
 from quantgate.kernels.minifloats import E2M1, E4M3
 
+from wgmma_race import early_writes
+
 # With the shared memory that a block may have, in KiB.
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), 163),
@@ -58,7 +60,7 @@ def cases(name):
         types = sizes | {"x": f"*{dtype}", "words": "*i32", "scales": "*fp16", "zeros": "*u8", "out": f"*{dtype}"}
         shared = {"BITS": bits, "PTX": has_ptx and gemm.unpacks_in_16_bits(DTYPES[dtype], bits), "BF16_IN_FP32": False}
         shared |= {} if has_zeros else {"zeros": None}
-        tiles = gemm.OWN_TILES.get(target.arch // 10, gemm.TILES) if shared["PTX"] else gemm.TILES
+        tiles = gemm.tiles_for(target.arch // 10 if has_ptx else None, shared["PTX"])
         for tile, group in product(tiles, (32, 128) if bits == 4 else (INPUTS,)):
             yield Case(
                 f"product {tile.rows}×{tile.outputs}×{tile.inputs} {variant} g{group if group < INPUTS else -1}",
@@ -156,6 +158,7 @@ def inspect(case, name):
         "too many instructions": is_4_bit_product and per_weight > MAX_PER_WEIGHT.get(name, math.inf),
         "too much shared memory": shared > shared_limit,
         "a 16-bit sum": NARROW_SUM.search(compiled.asm["ttir"]),
+        "a write to a running wgmma's registers": early_writes(listing),
         "an atomic": ATOMIC.search(assembly),
         "no tensor cores": case.needs_tensor_cores and not TENSOR_CORES.search(assembly),
     }

@@ -64,13 +64,9 @@ def worst_search():
 
 def count(work):
     """Under the stand-in. Returns the counts and peaks of each stage, extended to all blocks."""
-    from quantgate.core.device import default_device
-    from quantgate.kernels import ops
-
     from counting import counted_run
     from synthetic import QWEN_72B, save_model
 
-    ops.fallback(default_device())
     runs = []
     for depth in (1, 2):
         overrides = save_model(work / f"model{depth}", QWEN_72B | {"num_hidden_layers": depth}, TOKENS, zeros=True)

@@ -1,5 +1,6 @@
 """Chooses the Triton GEMM's tile by the number of rows, and launches it."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ ADDING_TILE = 512
 TILING_BLOCKS = 8
 DEQUANTIZE_TILE = {"TILE_N": 64, "TILE_K": 128}
 OPTIONS = {"enable_fp_fusion": True}
+# An older ptxas reuses the registers that a pipelined wgmma is still reading (triton-lang/triton#9433).
+PTXAS_WITH_SAFE_WGMMA = (13, 3)
 
 
 class Tile(NamedTuple):
@@ -34,9 +37,9 @@ class Tile(NamedTuple):
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
-    def span(self, inputs: int, outputs: int) -> int:
-        """The inputs of one part. It follows from the weight's shape alone, whatever the GPU."""
-        parts = max(1, min(self.programs // triton.cdiv(outputs, self.outputs), MAX_PARTS))
+    def span(self, inputs: int, outputs: int, parts: int | None = None) -> int:
+        """Return the inputs of one part. By default that follows from the weight's shape alone, whatever the GPU."""
+        parts = parts or max(1, min(self.programs // triton.cdiv(outputs, self.outputs), MAX_PARTS))
         return triton.cdiv(inputs, parts * self.inputs) * self.inputs
 
 
@@ -49,6 +52,24 @@ TILES = (
 # By major compute capability, for weights that are unpacked in 16 bits. These tensor cores read activations from
 # shared memory, which leaves registers for larger tiles.
 OWN_TILES = dict.fromkeys((9, 10), (TILES[0], Tile(64, 64, 128, 128, 4, 3, 264), Tile(1024, 128, 256, 128, 8, 3, 0)))
+
+
+@cache
+def tiles_for(major: int | None, in_16_bits: bool) -> tuple[Tile, ...]:
+    """Return the tiles for an NVIDIA card of this major compute capability, or with None for any other device."""
+    tiles = OWN_TILES[major] if in_16_bits and major in OWN_TILES else TILES
+    if major == 9 and ptxas_version(90) < PTXAS_WITH_SAFE_WGMMA:
+        # With one stage, a turn's inputs wait in registers. The tallest tile would spill them, so it takes fewer.
+        *short, tall = (tile._replace(stages=1) for tile in tiles)
+        return (*short, tall._replace(inputs=TILES[-1].inputs))
+    return tiles
+
+
+def ptxas_version(arch: int) -> tuple[int, ...]:
+    """Return the version of the assembler that Triton runs for this target, which the environment can replace."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return tuple(map(int, get_ptxas(arch).version.split(".")))
 
 
 def tile_words(operand: Operand) -> Tensor:
@@ -67,8 +88,8 @@ def unpacks_in_16_bits(dtype: torch.dtype, bits: int) -> bool:
     return dtype == torch.float16 or (dtype == torch.bfloat16 and bits < 8)
 
 
-def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
-    """`x` is in the order of the operand's rows."""
+def dequant_matmul(x: Tensor, operand: Operand, parts: int | None = None) -> Tensor:
+    """Multiply `x`, which is in the order of the operand's rows. `parts` overrides how often K is split."""
     dtype, interpreted = x.dtype, triton.knobs.runtime.interpret
     # The interpreter computes garbage in bf16 without an error, so there bf16 values travel as fp32.
     if bf16_in_fp32 := dtype == torch.bfloat16 and interpreted:
@@ -80,18 +101,17 @@ def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
     shared = {"N": operand.shape[1], "K": x.shape[1], "GROUP": operand.group, "BITS": operand.bits}
     has_ptx = not interpreted and torch.version.hip is None
     shared |= {"PTX": has_ptx and unpacks_in_16_bits(dtype, operand.bits), "BF16_IN_FP32": bf16_in_fp32, **OPTIONS}
-    tiles = OWN_TILES.get(torch.cuda.get_device_capability(x.device)[0], TILES) if shared["PTX"] else TILES
+    tiles = tiles_for(torch.cuda.get_device_capability(x.device)[0] if has_ptx else None, shared["PTX"])
     tile = next((tile for tile in tiles if len(x) <= tile.max_rows), None)
     with torch.cuda.device_of(x):
         # Tensor cores do not multiply fp32, and no engine serves 2 bits on them.
         if tile is None or dtype == torch.float32 or operand.bits == 2:
             return reference.matmul(x, _dequantize(weight, x, shared).T).to(dtype)
-        return _fused(x.contiguous(), weight, tile, shared).to(dtype)
+        return _fused(x.contiguous(), weight, tile, tile.span(shared["K"], shared["N"], parts), shared).to(dtype)
 
 
-def _fused(x: Tensor, weight: tuple[Tensor | None, ...], tile: Tile, shared: dict[str, Any]) -> Tensor:
+def _fused(x: Tensor, weight: tuple[Tensor | None, ...], tile: Tile, span: int, shared: dict[str, Any]) -> Tensor:
     (rows, inputs), outputs = x.shape, shared["N"]
-    span = tile.span(inputs, outputs)
     count, out = triton.cdiv(inputs, span), x.new_empty((rows, outputs))
     parts = out if count == 1 else x.new_empty((count, rows, outputs), dtype=torch.float32)
     launch = triton_gemm.gemm_kernel[triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs), count]

@@ -1,49 +1,74 @@
 """Checks the Triton kernels against their reference kernels on a device. Compilers have been wrong without an error."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 
 import torch
+import triton
 from torch import Tensor
 
 from quantgate.kernels import gemm, reference, triton_packing, triton_rounding
-from quantgate.kernels.layout import prepare
+from quantgate.kernels.layout import Operand, Variant
 from quantgate.kernels.minifloats import E2M1, E4M3
 
 INPUTS, OUTPUTS, GROUP = 672, 80, 32
+# A race in a pipelined loop needs many turns and a busy card, and need not show each time. The last turn is ragged.
+LONG_INPUTS, OUTPUTS_PER_MULTIPROCESSOR, REPEATS = 4096 + 32, 256, 3
+# The name of a case, the kernel's result, and the right one.
+Answers = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def first_mismatch(device: torch.device) -> str | None:
-    """Small whole numbers make every sum exact, so the answers must be equal bit for bit."""
-    for name, found, wanted in _answers(device):
-        if not torch.equal(found.cpu(), wanted):
+def first_mismatch(answers: Answers) -> str | None:
+    """Name the first case that is wrong. Small whole numbers make every sum exact, so all bits must be equal."""
+    for name, found, wanted in answers:
+        if not torch.equal(found, wanted.to(found.device)):
             return name
     return None
 
 
-def _answers(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
+def _draw(generator: torch.Generator, low: int, high: int, *shape: int) -> Tensor:
+    return torch.randint(low, high, shape, generator=generator)
 
-    def draw(low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=generator)
 
-    groups = torch.arange(INPUTS) // GROUP
-    for bits, dtype in product((4, 8), (torch.float16, torch.bfloat16)):
+def product_answers(device: torch.device, variant: Variant) -> Answers:
+    """Multiply by a weight of this variant in every way that is compiled apart: by dtype, tile and split of K."""
+    draw, bits = partial(_draw, torch.Generator().manual_seed(0)), variant.bits
+    groups, shape = torch.arange(LONG_INPUTS) // variant.group, (triton.cdiv(LONG_INPUTS, variant.group), OUTPUTS)
+    words = reference.pack(draw(0, 1 << bits, LONG_INPUTS, OUTPUTS).byte(), bits)
+    scales = (draw(1, 4, *shape) / 64).to(variant.scale_dtype)
+    zeros = (torch.full(shape, 1 << (bits - 1)) if variant.symmetric else draw(0, 1 << bits, *shape)).byte()
+
+    def side_by_side(copies: int) -> Operand:
+        fields = [field.to(device).repeat(1, copies) for field in (words, scales, zeros)]
+        own_zeros = None if variant.symmetric else fields[2]
+        operand = Operand(fields[0], fields[1], own_zeros, None, bits, variant.group, LONG_INPUTS)
+        return operand._replace(words=gemm.tile_words(operand))
+
+    # Copies of one narrow weight fill the card, so the right answer stays cheap.
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    copies = max(1, multiprocessors * OUTPUTS_PER_MULTIPROCESSOR // OUTPUTS)
+    narrow, wide = side_by_side(1), side_by_side(copies)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32):
+        weight = reference.dequantize(words, scales, zeros, groups, bits, dtype)
+        x = draw(-2, 3, gemm.TILES[-1].max_rows + 1, LONG_INPUTS).to(dtype)
+        wanted, x = reference.matmul(x, weight).to(device), x.to(device)
+        for tile in gemm.TILES if dtype != torch.float32 else ():
+            for parts, _ in product((1, 2) if tile.programs else (1,), range(REPEATS)):
+                found = gemm.dequant_matmul(x[: tile.rows], wide, parts)
+                name = f"product of {tile.rows} rows in {dtype} ({variant})"
+                yield name, found, wanted[: tile.rows].repeat(1, copies)
+        yield f"unpacking to {dtype} ({variant})", gemm.dequant_matmul(x, narrow), wanted
+
+
+def other_answers(device: torch.device) -> Answers:
+    """Pack and unpack codes, unpack floats, and run GPTQ's column loop."""
+    draw, groups = partial(_draw, torch.Generator().manual_seed(0)), torch.arange(INPUTS) // GROUP
+    for bits in (4, 8):
         codes = draw(0, 1 << bits, INPUTS, OUTPUTS).byte()
         words = reference.pack(codes, bits)
         yield "pack", triton_packing.pack(codes.to(device), bits), words
         yield "unpack", triton_packing.unpack(words.to(device), bits, INPUTS), codes
-        scales, zeros = draw(1, 4, INPUTS // GROUP, OUTPUTS).half() / 64, draw(0, 1 << bits, INPUTS // GROUP, OUTPUTS)
-        # Half of the cases are symmetric.
-        if (bits == 4) == (dtype == torch.float16):
-            zeros.fill_(1 << (bits - 1))
-        moved = [part.to(device) for part in (words, scales, zeros.byte(), groups)]
-        operand = prepare(moved[0], moved[1], moved[2], moved[3], bits)
-        weight = reference.dequantize(words, scales, zeros, groups, bits, dtype)
-        for rows in (*(min(tile.max_rows, tile.rows) for tile in gemm.TILES), gemm.TILES[-1].max_rows + 1):
-            x = draw(-2, 3, rows, INPUTS).to(dtype)
-            found = gemm.dequant_matmul(x.to(device), operand)
-            yield f"{bits}-bit product of {rows} rows in {dtype}", found, reference.matmul(x, weight)
     for floats, dtype in product((E4M3, E2M1), (torch.float16, torch.bfloat16, torch.float32)):
         words = reference.pack(floats.encode(draw(-999, 999, INPUTS, OUTPUTS) ** 3 * floats.largest / 1e9), floats.bits)
         scales = draw(1, 256, INPUTS // GROUP, OUTPUTS) / 256

@@ -13,6 +13,19 @@ FIELD_WIDTHS = (2, 4, 8)
 BLOCK_OUTPUTS, BLOCK_INPUTS = 16, 64
 
 
+class Variant(NamedTuple):
+    """What sets a packed weight apart for Triton, which compiles the product anew for each variant."""
+
+    bits: int
+    group: int
+    scale_dtype: torch.dtype
+    symmetric: bool
+
+    def __str__(self) -> str:
+        zeros = "no zero points" if self.symmetric else "zero points"
+        return f"{self.bits} bits, groups of {self.group}, {self.scale_dtype} scales, {zeros}"
+
+
 class Operand(NamedTuple):
     """`weight[k, n] = (code[k, n] - zeros[k // group, n]) * scales[k // group, n]`. K and `group` are whole runs."""
 
@@ -28,6 +41,10 @@ class Operand(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.inputs, self.scales.shape[1]
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.bits, self.group, self.scales.dtype, self.zeros is None)
 
     @property
     def is_tiled(self) -> bool:

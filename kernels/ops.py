@@ -8,30 +8,33 @@ which a regular package in the working directory would shadow.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from quantgate.kernels import reference
-from quantgate.kernels.layout import FIELD_WIDTHS, Operand, check_words
+from quantgate.kernels.layout import FIELD_WIDTHS, Operand, Variant, check_words
 from quantgate.kernels.minifloats import Minifloat
 
 PANEL = 32
+# A GPU that multiplies this wrongly is not trusted with any Triton kernel.
+COMMON_VARIANT = Variant(4, 32, torch.float16, symmetric=True)
+# By GPU, what is wrong with the product of each variant that it has met. Under None are all other kernels.
+_faults: defaultdict[torch.device, dict[Variant | None, str | None]] = defaultdict(dict)
 
 
-@cache
-def _reason_against_triton(device: torch.device) -> str | None:
+def _check_kernels(device: torch.device, variant: Variant | None) -> str | None:
     # Below sm_80, which Triton no longer supports, tl.dot has returned zeros without an error.
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than sm_80"
     try:
-        from quantgate.kernels.known_answers import first_mismatch
+        from quantgate.kernels.known_answers import first_mismatch, other_answers, product_answers
 
-        mismatch = first_mismatch(device)
+        mismatch = first_mismatch(product_answers(device, variant) if variant else other_answers(device))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler, a driver or a missing C compiler can fail in any way.
@@ -39,18 +42,41 @@ def _reason_against_triton(device: torch.device) -> str | None:
     return mismatch and f"Triton's {mismatch} gave a wrong answer"
 
 
+def _faults_of(device: torch.device) -> dict[Variant | None, str | None]:
+    return _faults[torch.device("cuda", torch.cuda.current_device()) if device.index is None else device]
+
+
+def _fault(device: torch.device, variant: Variant | None) -> str | None:
+    if variant not in (faults := _faults_of(device)):
+        faults[variant] = _check_kernels(device, variant)
+    return faults[variant]
+
+
+def _device_fault(device: torch.device) -> str | None:
+    return _fault(device, None) or _fault(device, COMMON_VARIANT)
+
+
 def fallback(device: torch.device) -> str | None:
-    """Why a GPU runs the reference kernels, if it does. The first call checks the kernels on it."""
+    """Say why a GPU runs the reference kernels, for everything or for some of the weights that it has met so far.
+
+    The first call checks the kernels on it.
+    """
     if device.type != "cuda":
         return None
-    return _reason_against_triton(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
+    return _device_fault(device) or next(filter(None, _faults_of(device).values()), None)
 
 
 def backend(device: torch.device) -> str:
     """Name what runs the packed operations on `device`."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "triton-interpreter"
-    return "triton" if device.type == "cuda" and not fallback(device) else "pytorch"
+    return "triton" if device.type == "cuda" and not _device_fault(device) else "pytorch"
+
+
+def _multiplies_in_triton(operand: Operand) -> bool:
+    """Say whether Triton takes this weight. A GPU checks each variant when it first meets it."""
+    name = backend(device := operand.words.device)
+    return name == "triton-interpreter" or (name == "triton" and not _fault(device, operand.variant))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -117,7 +143,7 @@ def arrange(weight: Tensor, many_rows: bool = False) -> Tensor:
 
 def tile(operand: Operand) -> Operand:
     """The operand with its words in the order that its device multiplies by. It then cannot move to another."""
-    if operand.is_tiled or backend(operand.words.device) == "pytorch":
+    if operand.is_tiled or not _multiplies_in_triton(operand):
         return operand
     from quantgate.kernels import gemm
 
@@ -141,7 +167,7 @@ def _dequant_matmul(x: Tensor, *fields: Any) -> Tensor:
         return _product_like(x, *operand)
     if operand.order is not None:
         x = (x if len(operand.order) == x.shape[1] else torch.nn.functional.pad(x, (0, 1)))[:, operand.order]
-    if backend(x.device) == "pytorch":
+    if not _multiplies_in_triton(operand):
         if operand.is_tiled:
             raise ValueError(f"{x.device} does not run Triton, so it cannot read words in tile order")
         return reference.dequant_matmul(x, operand.words, operand.scales, operand.zeros, operand.bits, operand.group)

@@ -12,7 +12,7 @@ from quantgate import api
 from quantgate.commands import plan as planning
 from quantgate.commands.footprint import Footprint
 from quantgate.config.compose import load_recipe
-from quantgate.kernels import ops
+from quantgate.kernels import gemm, ops
 from quantgate.model import forward
 from quantgate.model.architecture import DTYPES
 from quantgate.model.attention import KvCache, Span
@@ -31,6 +31,7 @@ from helpers import (
     FAMILY_SIZES,
     QUICK_GATE,
     kl,
+    messages,
     our_logits,
     quantize,
     save_random_model,
@@ -43,12 +44,6 @@ GPU = torch.device("cuda", 0)
 QUANTIZING = "Quantizing with GPTQ"
 LENGTH, WIDTH = 64, 128
 GATE = ("validate.enabled=true", "validate.language=false")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def checked_kernels():
-    """The check on first use is in no budget."""
-    assert ops.backend(GPU) == "triton"
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +103,15 @@ def test_the_stand_in_catches_planted_mistakes(mistake, says):
     with pytest.raises((RuntimeError, TypeError), match=says):
         mistake()
     card.races.clear()
+
+
+def test_a_variant_that_triton_multiplies_wrongly_runs_on_the_reference_kernel(qwen, tmp_path, monkeypatch):
+    real = gemm.dequant_matmul
+    monkeypatch.setitem(ops._faults, GPU, {})
+    monkeypatch.setattr(gemm, "dequant_matmul", lambda x, w, *more: real(x, w, *more) * (w.group != 64))
+    report = api.quantize(*job(qwen, tmp_path, *GATE, "method=rtn", "group_size=64", "validate.dtypes=[fp16]")).report
+    assert (report.verdict, report.kernels) == ("accepted", "triton")
+    assert "groups of 64" in messages(finding for finding in report.warnings if finding.check == "device")
 
 
 def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tmp_path):
@@ -323,7 +327,7 @@ def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_reference_kern
         (work := tmp_path / stage).mkdir()
         gpu_stages.main(stage, work, "--small")
     assert 0 < json.loads((work / "figures.json").read_text())["relative_error"] < 1e-2
-    monkeypatch.setattr(ops, "_reason_against_triton", lambda device: "a kernel is wrong")
+    monkeypatch.setitem(ops._faults, GPU, {None: "a kernel is wrong"})
     for stage in ("kernels", "tiny", "wide", "kernel_speed"):
         with pytest.raises(RuntimeError, match="runs the reference kernels"):
             gpu_stages.main(stage, tmp_path, "--small")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -160,8 +161,43 @@ def test_the_inner_run_uses_triton(monkeypatch):
 
 
 @interpreted
-def test_every_tile_gives_the_known_answers():
-    assert known_answers.first_mismatch(DEVICE) is None
+@pytest.mark.parametrize("variant", [ops.COMMON_VARIANT, layout.Variant(8, 128, torch.bfloat16, False)], ids=str)
+def test_every_tile_gives_the_known_answers(variant, monkeypatch):
+    # The interpreter is slow, and has no races.
+    monkeypatch.setattr(known_answers, "LONG_INPUTS", 256 + 32)
+    monkeypatch.setattr(known_answers, "REPEATS", 1)
+    assert known_answers.first_mismatch(known_answers.product_answers(DEVICE, variant)) is None
+
+
+@interpreted
+def test_the_other_kernels_give_the_known_answers():
+    assert known_answers.first_mismatch(known_answers.other_answers(DEVICE)) is None
+
+
+@interpreted
+def test_the_known_answers_loop_often_in_every_tile_whether_or_not_k_is_split(monkeypatch):
+    launches, unpacked = Counter(), set()
+
+    def fused(x, weight, tile, span, shared):
+        launches[tile.rows, span < shared["K"]] += span // tile.inputs >= 16
+        return x
+
+    def dequantize(weight, x, shared):
+        unpacked.add(x.dtype)
+        return x[:1]
+
+    monkeypatch.setattr(gemm, "_fused", fused)
+    monkeypatch.setattr(gemm, "_dequantize", dequantize)
+    list(known_answers.product_answers(DEVICE, ops.COMMON_VARIANT))
+    assert launches == dict.fromkeys([(16, False), (16, True), (64, False), (64, True), (128, False)], 2 * 3)
+    assert torch.float32 in unpacked
+
+
+@pytest.mark.parametrize("in_16_bits", [True, False])
+@pytest.mark.parametrize(("major", "ptxas", "is_safe"), [(9, (12, 9), False), (9, (13, 3), True), (8, (12, 8), True)])
+def test_hopper_pipelines_only_with_a_safe_assembler(monkeypatch, in_16_bits, major, ptxas, is_safe):
+    monkeypatch.setattr(gemm, "ptxas_version", lambda arch: ptxas)
+    assert {tile.stages > 1 for tile in gemm.tiles_for.__wrapped__(major, in_16_bits)} == {is_safe}
 
 
 @interpreted
@@ -175,14 +211,15 @@ def test_the_reference_kernel_refuses_words_in_tile_order(monkeypatch):
 @interpreted
 @pytest.mark.parametrize("fault", ["zeros", "crash", "volta"])
 def test_a_gpu_that_cannot_be_trusted_gets_the_reference_kernels(monkeypatch, fault):
-    check, product = known_answers.first_mismatch, gemm.dequant_matmul
-    monkeypatch.setattr(known_answers, "first_mismatch", lambda device: check(DEVICE))
+    products, others, product = known_answers.product_answers, known_answers.other_answers, gemm.dequant_matmul
+    monkeypatch.setattr(known_answers, "product_answers", lambda device, variant: products(DEVICE, variant))
+    monkeypatch.setattr(known_answers, "other_answers", lambda device: others(DEVICE))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0) if fault == "volta" else (9, 0))
     monkeypatch.setattr(gemm, "dequant_matmul", lambda x, *more: product(x, *more) * (len(x) == 1))
     if fault == "crash":
         monkeypatch.setattr(triton_packing, "pack", None)
-    ops._reason_against_triton.cache_clear()
     gpu, says = torch.device("cuda", 0), {"zeros": "product of 16 rows", "crash": "TypeError", "volta": "sm_80"}
+    monkeypatch.setitem(ops._faults, gpu, {})
     assert says[fault] in ops.fallback(gpu)
     monkeypatch.delenv("TRITON_INTERPRET")
     assert ops.backend(gpu) == "pytorch"

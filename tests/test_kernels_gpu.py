@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from quantgate.kernels import gemm, layout, ops
+from quantgate.kernels import gemm, known_answers, layout, ops
 
 from kernel_cases import DEVICE, assert_rounded_once, make_rows, make_weight
 
@@ -12,6 +12,11 @@ pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
 
 def test_the_gpu_runs_triton():
     assert ops.fallback(DEVICE) is None
+
+
+@pytest.mark.parametrize("variant", [(4, 128, torch.bfloat16, False), (8, 29568, torch.float16, True)], ids=str)
+def test_other_variants_give_the_known_answers(variant):
+    assert known_answers.first_mismatch(known_answers.product_answers(DEVICE, layout.Variant(*variant))) is None
 
 
 @pytest.mark.parametrize("rows", [1, 16, 64, 256, 1024, 4096])

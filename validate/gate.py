@@ -53,9 +53,13 @@ class Judgement(NamedTuple):
 def new_report() -> Report:
     device = default_device()
     report = Report(versions=installed_versions(), device=describe(device), kernels=ops.backend(device))
+    _note_fallback(report, device)
+    return report
+
+
+def _note_fallback(report: Report, device: torch.device) -> None:
     if reason := ops.fallback(device):
         report.note_fallback(str(device), reason)
-    return report
 
 
 @torch.no_grad()
@@ -103,6 +107,8 @@ def run_gate(
     report.verdict = "accepted" if passed else "rejected"
     report.seconds["gate"] = time.monotonic() - started
     report.note_gpu_peak(gpu_peak(device))
+    # Again, since the kernels for these weights have been checked meanwhile.
+    _note_fallback(report, device)
     return Judgement(report, survey)
 
 

@@ -37,8 +37,7 @@ def fuse_linears(block: Block) -> None:
     for name, linear in block.linears.items():
         operand, is_plain = linear.matrix, linear.part is None and linear.quantize is None
         if is_plain and isinstance(operand, Operand) and _can_join(operand):
-            kind = (operand.bits, operand.group, operand.scales.dtype, operand.zeros is None)
-            alike.setdefault((block.layout.linears[name].group, *kind), []).append((linear, operand))
+            alike.setdefault((block.layout.linears[name].group, operand.variant), []).append((linear, operand))
     while alike:
         if len(members := alike.popitem()[1]) > 1:
             _fuse(*zip(*members, strict=True))

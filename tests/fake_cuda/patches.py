@@ -3,7 +3,9 @@
 import json
 import threading
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -96,6 +98,23 @@ def _patch_triton():
     triton_rounding.round_panel_kernel = Kernel(round_panel)
 
 
+def _patch_known_answers():
+    """They run once in a process, so they are in no budget. Hollow tensors have no answers to give."""
+    from quantgate.kernels import ops
+
+    check = ops._check_kernels
+
+    def uncounted(device, variant):
+        stage, peak, sites = card.stage, card.peak, deepcopy(card.sites)
+        card.stage = "known answers"
+        fault = None if settings.hollow else check(device, variant)
+        card.counts.pop(card.stage, None)
+        card.stage, card.peak, card.sites = stage, peak, sites
+        return fault
+
+    ops._check_kernels = uncounted
+
+
 def _patch_collectives():
     """gloo carries them all, after a check that the backend asked for could."""
     from quantgate.core.collectives import PipeBarrier
@@ -165,6 +184,7 @@ def _patch_cuda():
         set_device=lambda device: setattr(thread, "gpu", gpu_index(device)),
         device_of=lambda tensor: _setting("gpu", gpu_of(tensor)),
         get_device_capability=lambda device=None: tuple(settings.capability),
+        get_device_properties=lambda device=None: SimpleNamespace(multi_processor_count=1),
         get_device_name=lambda device=None: "stand-in",
         mem_get_info=lambda device=None: (settings.card_bytes - card.live, settings.card_bytes),
         max_memory_allocated=lambda device=None: card.peak,
@@ -212,6 +232,7 @@ def install():
     import quantgate.kernels.ops  # noqa: F401
 
     _patch_triton()
+    _patch_known_answers()
     _patch_collectives()
     _patch_cuda()
     _patch_threads()

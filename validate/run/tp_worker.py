@@ -87,8 +87,6 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     device = default_device(index)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if reason := ops.fallback(device):
-        next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
     model = StoredModel(job.folder).serving(longest(job.probes))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
@@ -113,6 +111,8 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
             )
         if index == 0:
             save_outcomes(outcomes, path)
+    if reason := ops.fallback(device):
+        next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
     if (peak := gpu_peak(device)) is not None:
         (scratch / f"rank{index}{PEAK_SUFFIX}").write_text(json.dumps({str(device): peak}))
     dist.barrier()
