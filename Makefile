@@ -15,7 +15,7 @@ TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers bench-gate
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers bench-gate bench-memory
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -107,6 +107,9 @@ gpu-check:
 
 projection: install
 	@PYTHONPATH=tests $(VENV)/bin/python benchmarks/projection.py $(ARGS)
+
+bench-memory: install
+	@PYTHONPATH=tests $(VENV)/bin/python benchmarks/card_memory.py $(ARGS)
 
 bench: install $(PEERS)
 	@set -f; PYTHONPATH=tests $(VENV)/bin/python benchmarks/bench.py $(ARGS)

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from quantgate.checkpoint.locate import Location
+from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
 from quantgate.model.architecture import Architecture
 from quantgate.validate.gate import run_gate
@@ -42,7 +43,7 @@ def audit_seconds(work, depth):
     write_gptq(checkpoint := copy_model(source, work / f"checkpoint{depth}"))
     # Only the audit is timed.
     with patch.object(Matrix, "run"):
-        means = RunContext(Progress(visible=False), work, None)
+        means = RunContext(choose_device("auto"), Progress(visible=False), work, None)
         report = run_gate(Location(checkpoint.name, checkpoint), source, GateSettings(tp=[1], engines=[]), means).report
     assert not report.rejections and len(report.modules) > 3 * MIXTURE["num_experts"] * depth, report.rejections
     return len(load_tensors(checkpoint)), report.seconds["audit"]

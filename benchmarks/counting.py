@@ -10,6 +10,8 @@ from unittest.mock import patch
 from quantgate.checkpoint import files, tensors
 from quantgate.commands.quantize import run_quantize
 from quantgate.config.compose import load_recipe
+from quantgate.core.device import choose_device
+from quantgate.core.distributed import DistContext
 from quantgate.core.progress import Progress
 
 from fake_cuda.card import card, settings
@@ -54,4 +56,4 @@ def counted_run(recipe, overrides):
         save_file(content, path, metadata)
 
     with patch.object(files, "_sha256", hash_counted), patch.object(tensors, "save_file", save_counted):
-        return run_quantize(load_recipe(recipe, overrides), counted), counted
+        return run_quantize(load_recipe(recipe, overrides), counted, DistContext(choose_device("cuda"))), counted

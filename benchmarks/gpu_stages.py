@@ -14,7 +14,8 @@ from quantgate import api
 from quantgate.checkpoint.files import write_atomically
 from quantgate.commands.quantize import run_quantize
 from quantgate.config.compose import load_recipe
-from quantgate.core.device import default_device, describe
+from quantgate.core.device import choose_device, describe
+from quantgate.core.distributed import DistContext
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.model.attention import Span
@@ -37,7 +38,7 @@ MAX_TF32_ERROR = 1e-2
 
 class Check:
     def __init__(self, work, small):
-        self.work, self.small, self.device, self._figures = work, small, default_device(), {}
+        self.work, self.small, self.device, self._figures = work, small, choose_device("auto"), {}
         self.on_gpu = self.device.type == "cuda"
 
     def note(self, **figures):
@@ -126,7 +127,7 @@ def wide(check):
     overrides = save_model(check.work / "model", check.config(2), WIDE_SAMPLES * length)
     overrides += [f"calibration.samples={WIDE_SAMPLES}", f"calibration.length={length}", f"output={check.work}/run"]
     overrides += ["validate.lengths=[1100]", "validate.answer_tokens=32"] if check.small else []
-    report = run_quantize(load_recipe(RECIPE, overrides), timed := Timed(check)).report
+    report = run_quantize(load_recipe(RECIPE, overrides), timed := Timed(check), DistContext(check.device)).report
     check.note(peak_gpu_bytes={"quantize": report.quantization["peak_gpu_bytes"], "gate": report.peak_gpu_bytes})
     check.require_accepted(report, 8)
     blocks, most = QWEN_72B["num_hidden_layers"], {}
@@ -137,7 +138,7 @@ def wide(check):
         most[label] = samples * (stage["seconds"] + (blocks - 2) * block) / 60
     whole = save_description(check.work / "whole", check.config(blocks))
     plan = api.plan(RECIPE, [f"model={whole}", f"calibration.length={length}", f"output={check.work}/planned"])
-    planned = {"quantize_minutes": plan.seconds / 60, "gpu_bytes": plan.gpu_bytes}
+    planned = {"minutes": plan.seconds / 60, "gpu_bytes": plan.gpu_bytes}
     check.note(projected_to_80_blocks={"minutes_at_most": most, "plan": planned})
 
 

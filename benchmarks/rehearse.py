@@ -33,11 +33,11 @@ def main(arguments):
     print(f"Measured at {widths} widths on {report.device}: {report.verdict}, {len(report.cells)} cells")
     print(f"  {used['time']:,.0f} s ({used['cpu']:,.0f} of CPU): quantizing {solving:,.0f}, gate {gating:,.0f}")
     print(f"  peak {used['memory']:.1f} GiB (limit {LIMIT_GIB})")
-    print(f"  plan said {planned.ram_bytes / 2**30:.1f} GiB, and {planned.seconds:,.0f} s to quantize")
+    print(f"  plan said {planned.ram_bytes / 2**30:.1f} GiB, and {planned.seconds:,.0f} s")
     print("Projected to 80 blocks of the true widths on this device, not measured:")
     if not half:
         print(f"  quantizing with this short data: {80 * solving / 3600:,.1f} h")
-    print(f"  quantizing the recipe's data, by plan's estimate: {whole.seconds / 3600:,.0f} h")
+    print(f"  the whole recipe, by plan's estimate: {whole.seconds / 3600:,.0f} h")
     print(f"  {whole.ram_bytes / 2**30:.0f} GiB of RAM, {whole.disk_bytes / 2**30:.0f} GiB of disk besides the source")
     return int(used["memory"] > LIMIT_GIB)
 

@@ -1,4 +1,4 @@
-"""Random-weight Qwen2 models of any size, and measured runs of a recipe on them."""
+"""Random-weight models of any size, and measured runs of a recipe on them."""
 
 import json
 import resource
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
+from quantgate.checkpoint.tensors import DTYPES, save_shard, shard_name, write_index
 from quantgate.commands.jobs import Job, run_jobs
-from quantgate.core.device import default_device
+from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
 from quantgate.model.architecture import Architecture
 from quantgate.validate.probe_text import log_days
@@ -22,6 +22,14 @@ QWEN_72B = {
     "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "dtype": "bfloat16", "hidden_size": 8192,
     "intermediate_size": 29568, "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80,
     "vocab_size": 152064, "max_position_embeddings": 32768, "rope_theta": 1e6, "eos_token_id": 2,
+}  # fmt: skip
+# Its text model.
+GEMMA_31B = {
+    "architectures": ["Gemma4ForCausalLM"], "model_type": "gemma4_text", "dtype": "bfloat16", "hidden_size": 5376,
+    "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4,
+    "head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "num_hidden_layers": 60, "sliding_window": 1024,
+    "layer_types": 10 * (5 * ["sliding_attention"] + ["full_attention"]), "hidden_size_per_layer_input": 0,
+    "vocab_size": 262144, "max_position_embeddings": 262144, "final_logit_softcapping": 30.0, "eos_token_id": 2,
 }  # fmt: skip
 # SmolLM2's, for runs on a CPU.
 VOCABULARY = 49152
@@ -37,15 +45,15 @@ def save_description(folder, config):
 
 
 def _save_random(name, shape, path):
-    tensor = torch.randn(shape, device=default_device())
+    tensor = torch.randn(shape, device=choose_device("auto"))
     tensor = tensor.div_(10).add_(int("norm" in name)) if len(shape) == 1 else tensor.div_(shape[1] ** 0.5)
     save_shard({name: tensor.bfloat16()}, path)
 
 
-def _save_zeros(name, shape, path):
+def save_zeros(name, shape, path, dtype="BF16"):
     """A sparse file, which takes no disk."""
-    size = 2 * prod(shape)
-    header = json.dumps({name: {"dtype": "BF16", "shape": shape, "data_offsets": [0, size]}}).encode()
+    size = DTYPES[dtype].itemsize * prod(shape)
+    header = json.dumps({name: {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
@@ -62,7 +70,7 @@ def save_model(folder, config, tokens=1 << 14, zeros=False):
     torch.manual_seed(0)
     files = [shard_name(number + 1, len(shapes)) for number in range(len(shapes))]
     for file, (name, shape) in zip(files, shapes.items(), strict=True):
-        (_save_zeros if zeros else _save_random)(name, shape, folder / file)
+        (save_zeros if zeros else _save_random)(name, shape, folder / file)
     write_index(folder, files)
     # A day of the log has more than 32 tokens.
     (text := folder.with_suffix(".txt")).write_text("".join(islice(log_days(), tokens // 32)))

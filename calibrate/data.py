@@ -11,6 +11,7 @@ from quantgate.calibrate.dataset_rows import dataset_documents
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.documents import Document
 from quantgate.core.errors import BadInput
+from quantgate.core.progress import Progress
 from quantgate.core.records import RECORD_SUFFIXES, holds_records, read_documents
 from quantgate.core.text import content_suffix, read_text
 from quantgate.model.encoding import Unused, encode_document
@@ -62,7 +63,7 @@ class Samples:
         return "; ".join(parts + self.unused.phrases()) + "."
 
 
-def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
+def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer, progress: Progress) -> Samples:
     path = Path(settings.data).expanduser()
     if settings.revision and path.exists():
         raise BadInput(f"calibration.revision pins a dataset on the Hub, but {settings.data} is on this machine.")
@@ -75,7 +76,8 @@ def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples
     elif not path.is_dir() and _looks_like_path(settings.data):
         raise BadInput(f"calibration.data: there is no file {settings.data}.")
     else:
-        samples = _from_records(dataset_documents(settings), settings, tokenizer)
+        with progress.stage("Reading the dataset", 1) as advance:
+            samples = _from_records(dataset_documents(settings, advance), settings, tokenizer)
     if not samples.sequences:
         raise BadInput(f"calibration.data: {settings.data} holds no text.")
     return samples

@@ -39,6 +39,11 @@ REQUESTS = (
 )
 
 
+def pieces_of_a_sample(settings: CalibrationSettings) -> int:
+    """Many short texts are much quicker to write than a few long ones, so a sample may join several."""
+    return max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
+
+
 def sample_from_model(
     model: StoredModel,
     tokenizer: Tokenizer,
@@ -48,8 +53,7 @@ def sample_from_model(
     progress: Progress,
 ) -> Samples:
     runner = Runner(model, torch.float32, world.device, keep_bytes=cache_bytes(world.device, cache_gib), tf32=True)
-    # Many short texts are much quicker to write than a few long ones, so a sample may join several.
-    pieces = max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
+    pieces = pieces_of_a_sample(settings)
     count, length = settings.samples * pieces, -(-settings.length // pieces)
     share, generator = world.share(count), torch.Generator().manual_seed(settings.seed)
     sequences = _beginnings(tokenizer, count, settings.seed)[share]

@@ -8,9 +8,12 @@ which a regular package in the working directory would shadow.
 """
 
 import os
+import shutil
+import sysconfig
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -38,8 +41,19 @@ def _check_kernels(device: torch.device, variant: Variant | None) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler, a driver or a missing C compiler can fail in any way.
-        return f"Triton failed with {type(error).__name__}: {' '.join(str(error).split()):.200}"
+        return (
+            _missing_build_tool() or f"Triton failed with {type(error).__name__}: {' '.join(str(error).split()):.200}"
+        )
     return mismatch and f"Triton's {mismatch} gave a wrong answer"
+
+
+def _missing_build_tool() -> str | None:
+    """Triton builds its launcher from C. Its own error does not tell that Python's headers are missing."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton finds no C compiler (on Debian and Ubuntu, install gcc)"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Triton finds no Python.h (on Debian and Ubuntu, install python3-dev)"
+    return None
 
 
 def _faults_of(device: torch.device) -> dict[Variant | None, str | None]:

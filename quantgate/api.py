@@ -5,7 +5,6 @@ A rejection is a result, not an error. `BadInput` is exit code 2 of the command,
 
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from quantgate.commands.results import Night, Plan, Push, Result
 from quantgate.compare.result import Comparison
 from quantgate.config.compose import load_recipe, load_settings, split_hydra_overrides
 from quantgate.config.schema import Comparing, Nightly, Repair, Validation
+from quantgate.core.cards import CARDS
 from quantgate.core.errors import BadInput, QuantgateError, RunFailed, naming_files
 from quantgate.core.progress import Progress
 from quantgate.nightly.history import Record
@@ -52,19 +52,19 @@ def quantize(
     then runs the gate, and the others return an empty report.
     """
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
+    if settings.device in CARDS:
+        raise BadInput(f"device={settings.device} names a card for `plan`. Nearest: device=cuda.")
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
     from quantgate.commands.push import check_push, run_push
     from quantgate.commands.quantize import run_quantize
-    from quantgate.core.distributed import SINGLE_PROCESS, idle_gpus_hint, torchrun_context
+    from quantgate.core.distributed import idle_gpus_hint, joined_ranks
 
-    with torchrun_context() if torchrun else nullcontext(SINGLE_PROCESS) as world:
+    with joined_ranks(settings.device, torchrun) as world:
         shown = Progress(visible=progress and world.is_main)
         if world.is_main:
             check_push(settings, shown)
         arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
-        for line in idle_gpus_hint(arguments) if world.size == 1 and settings.calibrates else ():
-            shown.note(line)
-        result = run_quantize(settings, shown, world)
+        result = run_quantize(settings, shown, world, idle_gpus_hint(arguments, world) if settings.calibrates else [])
     if not (settings.push.repo and result.accepted):
         return result
     try:
@@ -115,7 +115,7 @@ def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progr
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     from quantgate.commands.plan import run_plan
 
-    return run_plan(settings)
+    return run_plan(settings, Progress(visible=progress))
 
 
 @naming_files()

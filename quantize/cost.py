@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from quantgate.kernels.ops import PANEL
 from quantgate.model.architecture import Architecture
 from quantgate.model.forward import CHUNK_TOKENS
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
@@ -55,7 +56,10 @@ class SolverCost:
 
     @property
     def peak_bytes(self) -> int:
-        """A block in fp32; a stack's weights, two Hessians and the aim; copies of a slab and its trials; a chunk."""
+        """Count a block in fp32, the largest solve, a chunk, and the keys and values that blocks share.
+
+        A solve holds a stack's weights, two Hessians, its target, and copies of a slab with its trials.
+        """
         solving = max(
             min(peers, stack_size(inputs, outputs, self.device))
             * (
@@ -65,12 +69,8 @@ class SolverCost:
             )
             for inputs, outputs, *_, peers in self._solves
         )
-        return 4 * (self.model.weight_count // self.model.num_layers + solving) + self.chunk_bytes(self.tokens)
-
-    @property
-    def active_weights(self) -> float:
-        """Those that a token meets."""
-        return sum(solve.share * solve.inputs * solve.outputs for solve in self._solves)
+        shared = self.streams * self.tokens * self.model.analysis.shared.features
+        return 4 * (self.model.weight_count // self.model.num_layers + solving + shared) + self.chunk_bytes(self.tokens)
 
     def calibration_flops(self, kept_share: float) -> float:
         """In passes and statistics. A writer's inputs are worked out twice, but for the share that is kept."""
@@ -81,11 +81,22 @@ class SolverCost:
             total += share * (passes * inputs * outputs + GRAM_SHARE * inputs**2 + cross)
         return 2 * self.tokens * total
 
-    def fp32_flops(self, length: int) -> float:
-        """In solves, and in attention over samples of `length` tokens."""
-        model, total = self.model, 0.0
+    def solving_flops(self) -> float:
+        total = 0.0
         for inputs, outputs, *_ in self._solves:
             total += ROUNDING_FLOPS * inputs * outputs
             total += inputs**3 / 3 + (4 * self.streams - 3) * inputs**2 * outputs if self.tokens else 0
-        query_features = sum(heads.query * heads.size for heads in model.attentions.values())
-        return total + (self.streams + 1) * self.tokens * 2 * length * query_features
+        return total
+
+    def attention_flops(self, length: int) -> float:
+        """Count those over samples of `length` tokens."""
+        query_features = sum(heads.query * heads.size for heads in self.model.attentions.values())
+        return (self.streams + 1) * self.tokens * 2 * length * query_features
+
+    @property
+    def panels(self) -> float:
+        """The turns of the column loop. A stack of experts takes them together."""
+        return sum(
+            inputs / PANEL / min(peers, stack_size(inputs, outputs, self.device))
+            for inputs, outputs, *_, peers in self._solves
+        )

@@ -39,9 +39,10 @@ class StaticScales:
                 self._inputs[f"{shape.place.module}.{self._codec.names(scheme).input_scale}"] = key
                 block.linears[name].register_forward_pre_hook(partial(self._see_input, key))
         for path, (name, _) in block.layout.attentions.items() if has_kv_cache else ():
-            keys, values = (f"{name}.{suffix}" for suffix in self._codec.cache_names[:2])
-            self._cache += [keys, values]
-            intercept_cache(block.find(path), partial(self._see_cached, keys, values))
+            # vLLM rounds the queries to FP8 as well. Without a scale of their own, they would clip at 448.
+            cached = self._codec.cache_names
+            self._cache += (scales := [f"{name}.{suffix}" for suffix in (*cached.others, cached.keys, cached.values)])
+            intercept_cache(block.find(path), partial(self._see_attention, scales))
 
     def _see(self, key: str, values: Tensor) -> None:
         peak = absmax(values)
@@ -50,9 +51,9 @@ class StaticScales:
     def _see_input(self, key: str, linear: nn.Module, args: Any) -> None:
         self._see(key, args[0])
 
-    def _see_cached(self, key_scale: str, value_scale: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        self._see(key_scale, keys)
-        self._see(value_scale, values)
+    def _see_attention(self, scales: list[str], queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        for scale, heads in zip(scales, (queries, keys, values), strict=True):
+            self._see(scale, heads)
         return keys, values
 
     def tensors(self, source: StoredModel, world: DistContext) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantgate.checkpoint.tensors import load_tensor, save_shard
 from quantgate.core.device import free_memory
+from quantgate.core.machine import Machine
 from quantgate.core.transfers import CPU, upload
 
 # The solver's memory is an estimate, and the allocator loses some to fragmentation.
@@ -138,12 +139,15 @@ class DiskStore(Store):
         self._files[key] = key.file(folder)
 
 
-def choose_store(sizes: Sequence[int], solver_bytes: int, device: torch.device, card_share: float = 1) -> type[Store]:
+def choose_store(
+    sizes: Sequence[int], solver_bytes: int, device: torch.device, card_share: float = 1, machine: Machine | None = None
+) -> type[Store]:
     """The fastest place with room. `sizes` are the bytes of all ranks' tensors, of which a card holds `card_share`."""
-    host_room = HOST_SHARE[device.type] * free_memory(CPU)
+    free = machine.free_memory if machine else free_memory
+    host_room = HOST_SHARE[device.type] * free(CPU)
     if device.type != "cuda":
         return DeviceStore if sum(sizes) <= host_room else DiskStore
-    if card_share * sum(sizes) + SOLVER_MARGIN * solver_bytes <= free_memory(device):
+    if card_share * sum(sizes) + SOLVER_MARGIN * solver_bytes <= free(device):
         return DeviceStore
     return PinnedStore if pinned_bytes(sizes) <= host_room else DiskStore
 

@@ -8,3 +8,5 @@ validate:
 repair:
   enabled: true
   prove: true
+  # People serve it on up to eight cards, where 29,568 channels are no whole groups. They are padded to 29,696.
+  pad_tp: [4, 8]

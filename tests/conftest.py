@@ -1,6 +1,8 @@
 import os
+import time
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 # As the command line sets it, and before torch is imported.
@@ -11,10 +13,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import pytest
 from local_tasks import write_task
 
+from quantgate.core import hub_requests
 from quantgate.validate import limits
 
 from editing import copy_model
 from helpers import FIXTURES, quantize, save_random_model
+from hub_server import TOKEN, serving
 from tiny_types import save_current_type
 
 
@@ -65,3 +69,25 @@ def current(tmp_path_factory):
         return save_current_type(tmp_path_factory.mktemp(model_type), model_type, max_position_embeddings=24)
 
     return source
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A Hub on loopback. Its `pauses` are those that the clients would have slept."""
+    from huggingface_hub import constants, file_download
+    from huggingface_hub.utils import _http
+
+    with serving() as server:
+        server.pauses = []
+        for module in (hub_requests, _http, file_download):
+            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": server.pauses.append}))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield server

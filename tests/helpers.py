@@ -172,7 +172,8 @@ def their_logits(folder, tokens, dtype=torch.float32):
     model, loading = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
-    assert not loading["missing_keys"] and not loading["unexpected_keys"]
+    # transformers does not round queries, so it has no use for the scale that vLLM rounds them with.
+    assert not loading["missing_keys"] and all(key.endswith(".q_scale") for key in loading["unexpected_keys"])
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float()
 

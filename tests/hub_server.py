@@ -35,6 +35,7 @@ class HubServer(ThreadingHTTPServer):
         # Files by commit, commits by repository and branch, and large files by their hashes.
         self.commits, self.refs, self.large, self.private = {}, {}, {}, {}
         self.requests, self.renamed = [], {}
+        self.token, self.trouble_headers = {"role": "write"}, {"Retry-After": "7"}
         # Each is called with the method and path before a request is served. It may return a status or "drop".
         self.before, self.after = (lambda method, path: None), (lambda method, path: None)
 
@@ -80,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
             status, content, headers = (
                 trouble,
                 {"error": f"no, {self.headers.get('Authorization')}"},
-                {"Retry-After": "7"},
+                hub.trouble_headers,
             )
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
@@ -93,7 +94,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def route(self, path):
         for pattern, action in (
-            (r"/api/whoami-v2", lambda: {"name": "org"}),
+            (r"/api/whoami-v2", lambda: {"name": "org", "auth": {"accessToken": self.server.token}}),
             (r"/api/validate-yaml", lambda: {"metadata": metadata(json.loads(self.body)["content"].encode())}),
             (r"/api/repos/create", self.create),
             (r"/api/models/(.+)/branch/(.+)", self.branch),

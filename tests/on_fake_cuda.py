@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from quantgate import api
-from quantgate.commands import plan as planning
+from quantgate.checkpoint.locate import Location
 from quantgate.commands.footprint import Footprint
 from quantgate.config.compose import load_recipe
+from quantgate.core.machine import Machine
 from quantgate.kernels import gemm, ops
 from quantgate.model import forward
 from quantgate.model.architecture import DTYPES
@@ -50,8 +51,6 @@ GATE = ("validate.enabled=true", "validate.language=false")
 def small_chunks(monkeypatch):
     """So that a small job has many, as a large one does."""
     monkeypatch.setitem(forward.CHUNK_TOKENS, "cuda", 2 * LENGTH)
-    monkeypatch.setitem(planning.PROBE_SIZE, "cuda", 64)
-    monkeypatch.setattr(planning, "PROBE_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +113,16 @@ def test_a_variant_that_triton_multiplies_wrongly_runs_on_the_reference_kernel(q
     assert "groups of 64" in messages(finding for finding in report.warnings if finding.check == "device")
 
 
+def test_a_gpu_that_triton_cannot_use_is_named_before_any_work(qwen, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(ops._faults, GPU, {None: "Triton finds no Python.h"})
+    plan = api.plan(*job(qwen, tmp_path))
+    assert plan.kernels == "pytorch" and "Python.h" in plan.warnings[0]
+    with pytest.raises(KeyboardInterrupt):
+        spy(monkeypatch, Location, "fetch_weights", 0)
+        api.quantize(*job(qwen, tmp_path), progress=True)
+    assert "Python.h" in capsys.readouterr().err
+
+
 def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tmp_path):
     result, few = counted_run(*job(deep, tmp_path / "few", "group_size=128"))
     few = few.block(QUANTIZING, 1)
@@ -149,8 +158,8 @@ def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path
 def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_bytes(deep, tmp_path, monkeypatch):
     more, activations = "calibration.samples=32", 4 * 32 * LENGTH * WIDTH
     roomy, counted = counted_run(*job(deep, tmp_path / "roomy", more))
-    footprint = Footprint(load_recipe(*job(deep, tmp_path, more)), StoredModel(deep).architecture, 0, GPU)
-    assert footprint.flops()[0] == pytest.approx(counted.stages[QUANTIZING]["flops tf32"], rel=0.2)
+    footprint = Footprint(load_recipe(*job(deep, tmp_path, more)), StoredModel(deep).architecture, 0, Machine.here(GPU))
+    assert footprint.calibration_flops() == pytest.approx(counted.stages[QUANTIZING]["flops tf32"], rel=0.2)
     # Room for one kind of activations, but not for both.
     room = int(stores.SOLVER_MARGIN * footprint.solver.peak_bytes) + activations
     monkeypatch.setattr(settings, "card_bytes", card.live + room)
@@ -249,6 +258,17 @@ def test_a_decoder_holds_no_more_than_it_is_charged(qwen, tmp_path, format, tp):
     assert 0.99 <= (card.live - before) / (budget - runner.budget.room) <= 1.01
 
 
+def test_a_rank_uploads_only_its_share_of_the_head_and_charges_it_before_the_blocks(tmp_path):
+    model = StoredModel(save_random_model(tmp_path, vocab_size=16384))
+    share, before = 2 * 8192 * WIDTH, card.live
+    card.peak = card.live
+    runner = Runner(model, torch.bfloat16, GPU, rank=Rank(1, 2), keep_bytes=share + 1000)
+    with runner.holding([]):
+        assert card.peak - before == share
+        runner.block(0), runner.block(1), runner.head
+        assert card.live - before == share
+
+
 @pytest.mark.parametrize(
     ("keys", "products"), [("sym=false", 4), ("static_groups=false", 7), ("modules.bits=[mlp:8]", 4)]
 )
@@ -309,7 +329,9 @@ def test_with_several_gpus_the_command_that_uses_them_is_printed(qwen, tmp_path,
     assert "GPUs" not in capsys.readouterr().err
     monkeypatch.setattr(settings, "gpus", 4)
     api.quantize(recipe, overrides, progress=True)
-    words = shlex.split(capsys.readouterr().err.splitlines()[1])
+    device, time, _, command, *_ = capsys.readouterr().err.splitlines()
+    assert device == "Device: 4 x stand-in. Kernels: triton." and "assumed rates for one H100" in time
+    words = shlex.split(command)
     assert words[2:] == [
         "torch.distributed.run",
         "--standalone",

@@ -29,7 +29,7 @@ from helpers import (
     their_logits,
     validate,
 )
-from tiny_types import CURRENT_TYPES, auto_class
+from tiny_types import CURRENT_TYPES, auto_class, save_current_type
 
 CPU = torch.device("cpu")
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]")
@@ -236,3 +236,22 @@ def test_experts_read_alike_stacked_or_apart(current, tmp_path, model_type):
         for source in (apart, stacked)
     )
     assert one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+@pytest.mark.parametrize("readers", [0, 2])
+def test_only_the_keys_and_values_that_a_later_block_reads_are_held_and_charged(tmp_path, monkeypatch, readers):
+    source = save_current_type(tmp_path / "source", "gemma4", num_kv_shared_layers=readers, max_position_embeddings=24)
+    held, solve = [], BlockSolver.quantize_block
+
+    def measured(solver, index):
+        tensors = solve(solver, index)
+        chunks = {chunk for key, chunk in solver.activations._chunks.items() if key.batch != "sample"}
+        entries = [entry for chunk in chunks for entry in chunk.calls[0].kwargs["shared_kv_states"].values()]
+        held.append(sum(tensor.numel() for entry in entries for tensor in entry))
+        return tensors
+
+    monkeypatch.setattr(BlockSolver, "quantize_block", measured)
+    quantize(source, tmp_path / "run", *SMALL_JOB, "validate.engines=[]")
+    # Two streams of 16 × 24 tokens.
+    assert max(held) == 2 * 16 * 24 * StoredModel(source).architecture.analysis.shared.features
+    assert bool(max(held)) == bool(readers)

@@ -34,10 +34,11 @@ TRANSFORMERS = {"engines": ["transformers"]}
 
 def audited(folder, source=None, **keys):
     """The report, and what would be run."""
-    report, context = Report(files=hash_files(folder)), RunContext(Progress(visible=False), folder, None)
+    report, quiet = Report(files=hash_files(folder)), Progress(visible=False)
+    context = RunContext(torch.device("cpu"), quiet, folder, None)
     source = source and (StoredModel(source), Tokenizer(source))
     with torch.no_grad():
-        return report, audit(locate(str(folder)), source, GateSettings(**keys), torch.device("cpu"), context, report)
+        return report, audit(locate(str(folder), quiet), source, GateSettings(**keys), context, report)
 
 
 def rejections(folder, source=None, **keys):

@@ -9,6 +9,7 @@ from pyarrow import parquet
 from quantgate.api import BadInput
 from quantgate.calibrate.data import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.progress import Progress
 from quantgate.core.records import read_documents
 from quantgate.core.text import printable
 from quantgate.model.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ def write(path, records, delimiter=","):
 
 
 def load(path, tokenizer, **settings):
-    return load_samples(CalibrationSettings(data=str(path), **settings), tokenizer)
+    return load_samples(CalibrationSettings(data=str(path), **settings), tokenizer, Progress(visible=False))
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".JSON", ".csv", ".parquet"])

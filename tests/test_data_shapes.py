@@ -13,6 +13,7 @@ from tokenizers import processors
 from quantgate.api import BadInput
 from quantgate.calibrate.data import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
+from quantgate.core.progress import Progress
 from quantgate.core.records import read_documents
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
@@ -53,7 +54,7 @@ def with_bos(tmp_path_factory):
 
 
 def load(path, tokenizer, **settings):
-    return load_samples(CalibrationSettings(data=str(path), **settings), tokenizer)
+    return load_samples(CalibrationSettings(data=str(path), **settings), tokenizer, Progress(visible=False))
 
 
 def texts(path, tokenizer, **settings):

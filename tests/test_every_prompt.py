@@ -9,12 +9,13 @@ from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api, cli
+from quantgate.checkpoint.files import hash_files
 from quantgate.config.compose import load_recipe
 from quantgate.core.progress import Progress
 from quantgate.model.layout import Site
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.repair import attempt
+from quantgate.repair import attempt, planning
 from quantgate.validate import gate
 from quantgate.validate.proof import search
 from quantgate.validate.proof.prover import Bounds, prove
@@ -171,15 +172,23 @@ def test_repair_proves_an_accepted_checkpoint_and_one_that_must_be(warm, healthy
     assert required.accepted and required.report.proof["status"] == "proved"
 
 
-def test_short_of_the_proof_the_nearest_safe_weights_are_kept(warm, tmp_path):
+def test_no_copy_is_written_for_a_proof_that_is_out_of_reach(warm, tmp_path, monkeypatch):
     with edit_tensors(folder := copy_model(warm, tmp_path / "model")) as tensors:
         # The proof needs these scales too small for fp16.
         tensors["model.layers.0.self_attn.o_proj.weight"] *= 2**-19
     write_gptq(folder)
-    before = validate(folder, tmp_path / "before", *SHORT, "validate.language=false").report.proof["bound"]
+    copies = spy(monkeypatch, attempt, "write_repaired")
     result = repair(folder, tmp_path / "out", "repair.prove=true", "validate.language=false")
-    assert result.accepted and 65_504 < result.report.proof["bound"] < before
-    assert "Rescaling did not lead to a proof" in messages(result.report.warnings)
+    assert result.accepted and not copies and result.report.repair is None
+    assert result.report.files["model.safetensors"] == hash_files(folder)["model.safetensors"]
+    assert "No rescaling leads to a proof" in messages(result.report.warnings)
+
+
+def test_a_copy_that_is_not_proved_after_all_is_dropped(warm, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "PROOF_HEADROOM", 0.4)
+    copies = spy(monkeypatch, attempt, "write_repaired")
+    result = repair(warm, tmp_path / "out", "repair.prove=true")
+    assert result.accepted and len(copies) == 1 and result.report.repair is None
 
 
 def test_a_copy_that_costs_too_much_is_dropped(warm, tmp_path, monkeypatch):

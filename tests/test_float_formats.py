@@ -8,6 +8,7 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from library_checkpoints import FP8_CACHE, as_modelopt, compress
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.models.llama import modeling_llama
 
 from quantgate import api
 from quantgate.checkpoint.scheme import FP8, INT, MXFP4, NVFP4, Activations
@@ -20,7 +21,7 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import probe_text
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
-from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, their_logits, validate
+from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy, their_logits, validate
 
 CPU = torch.device("cpu")
 EVERYTHING = frozenset((INT, FP8, NVFP4, MXFP4, KV_CACHE))
@@ -111,6 +112,17 @@ def test_the_kv_cache_is_quantized_as_in_transformers(trained, tmp_path, strateg
     folder = compress(trained, tmp_path / "model", {integers(8): ["Linear"]}, FP8_CACHE | {"strategy": strategy})
     theirs = their_logits(folder, tokens := some_tokens())
     assert kl(theirs, served_logits(folder, tokens, torch.float32)) < kl(theirs, our_logits(folder, tokens)) / 100
+
+
+def test_queries_get_a_scale_under_which_they_do_not_clip(trained, tmp_path, monkeypatch):
+    with edit_tensors(source := copy_model(trained, tmp_path / "source")) as tensors:
+        tensors["model.layers.0.self_attn.q_proj.weight"] *= 2**9
+        tensors["model.layers.0.self_attn.k_proj.weight"] *= 2**-9
+    written = load_tensors(quantize(source, tmp_path / "run", "scheme=FP8_DYNAMIC", "kv_cache=fp8").weights)
+    calls = spy(monkeypatch, modeling_llama, "eager_attention_forward")
+    their_logits(source, some_tokens())
+    peak = float(calls[0][1].abs().max())
+    assert 448 < peak < 448 * float(written["model.layers.0.self_attn.q_scale"]) < 8 * peak
 
 
 def test_max_kl_counts_the_activations_that_an_engine_quantizes(trained, tmp_path):

@@ -3,44 +3,21 @@ import json
 import logging
 import re
 import shutil
-import time
-from types import SimpleNamespace
 
 import pytest
 from hf_xet import XetAuthenticationError
-from huggingface_hub import HfApi, ModelCard, constants
+from huggingface_hub import HfApi, ModelCard
 
 from quantgate import api
 from quantgate.cli import main
-from quantgate.publish import hub as our_client
 
 import hub_server
 from editing import copy_model, edit_json
 from helpers import QUICK_GATE, quantize, validate
-from hub_server import SIGNATURE, TOKEN, serving
+from hub_server import SIGNATURE, TOKEN
 
 REPO, MARKER = "org/model", "zqxmarker"
 SHARD = "model-00001-of-00003.safetensors"
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    from huggingface_hub.utils import _http
-
-    with serving() as server:
-        server.pauses = []
-        for module in (our_client, _http):
-            monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": server.pauses.append}))
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        yield server
 
 
 @pytest.fixture(scope="module")

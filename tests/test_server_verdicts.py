@@ -15,7 +15,9 @@ from quantgate import api
 from quantgate.nightly.regression import regressions, report_figures
 from quantgate.publish.settings import Tolerances
 from quantgate.validate.probes import Probe
+from quantgate.validate.server.blame import read_ending
 from quantgate.validate.server.client import MODES, Endpoint
+from quantgate.validate.server.launch import EngineEnded, launched
 from quantgate.validate.server.sessions import check_servers, gpu_shortage
 from quantgate.validate.settings import GateSettings
 
@@ -29,9 +31,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200), self.end_headers(), self.wfile.write(b'{"data": [{"id": "m"}]}')
     def do_POST(self):
-        print("RuntimeError: illegal access", flush=True), os._exit(1)
+        print("RuntimeError: the logits hold NaN", flush=True), os._exit(1)
 http.server.HTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
 """
+
+
+IN_THE_LOADER = "exec(compile({!r}, '/site-packages/vllm/model_executor/model_loader/loader.py', 'exec'))".format
 
 
 def program(code):
@@ -88,8 +93,8 @@ def test_a_streamed_error_is_quoted_and_another_template_only_warns(trained, tmp
 @pytest.mark.parametrize(
     ("code", "says"),
     [
-        ("raise ValueError('no kernel')", "before it answered: ValueError: no kernel"),
-        ("print('AssertionError', flush=True); raise RuntimeError('see above')", "answered: AssertionError."),
+        ("raise ValueError('no kernel for this group size')", "before it answered: ValueError: no kernel"),
+        (IN_THE_LOADER("try: assert 0\nfinally: raise RuntimeError('see above')"), "answered: AssertionError."),
         (DIES_ON_A_REQUEST, "on a request"),
     ],
     ids=["refuses", "asserts", "dies"],
@@ -103,10 +108,40 @@ def test_an_engine_that_ends_is_a_rejection_with_its_log(trained, tmp_path, code
     )
 
 
-@pytest.mark.parametrize("code", ["raise RuntimeError('CUDA out of memory')", "import no_such_engine", "exit(2)"])
+@pytest.mark.parametrize("code", ["raise RuntimeError('CUDA out of memory')", "assert 0", "exit(2)"])
 def test_a_fault_of_the_machine_gives_no_verdict(trained, tmp_path, code):
-    with pytest.raises(api.RunFailed, match="not the checkpoint's doing"):
+    with pytest.raises(api.RunFailed, match="nothing shows that the checkpoint is to blame"):
         validate(trained, tmp_path, program(code), BF16)
+
+
+@pytest.mark.parametrize(
+    ("raised_in", "error"),
+    [
+        ("triton/runtime/build.py", "RuntimeError: Failed to find C compiler. Please specify via CC."),
+        ("subprocess.py", "subprocess.CalledProcessError: Command '['gcc', '/tmp/weights/main.c']' returned 1."),
+        ("flashinfer/jit/cpp_ext.py", "RuntimeError: Could not find nvcc and default cuda_home doesn't exist"),
+        ("subprocess.py", "FileNotFoundError: [Errno 2] No such file or directory: 'ninja'"),
+        ("torch/cuda/__init__.py", "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."),
+        ("vllm/distributed/pynccl_wrapper.py", "RuntimeError: NCCL error: unhandled system error"),
+        ("vllm/distributed/shm_broadcast.py", "RuntimeError: Insufficient space in /dev/shm"),
+        ("vllm/model_executor/model_loader/loader.py", "torch.OutOfMemoryError: no room for the weights"),
+        ("vllm/model_executor/models/llama.py", "ModuleNotFoundError: No module named 'flash_attn'"),
+        ("vllm/model_executor/model_loader/loader.py", "OSError: [Errno 116] Stale file handle: '/data/weights/a'"),
+        ("zmq/sugar/socket.py", "zmq.error.ZMQError: a fault that nobody has listed"),
+    ],
+)
+def test_an_error_without_evidence_is_not_the_checkpoints(raised_in, error):
+    frames = ["vllm/model_executor/layers/quantization/auto_gptq.py", raised_in]
+    log = "".join(f'(Worker pid=7) ERROR   File "/site-packages/{name}", line 1, in f\n' for name in frames)
+    assert not read_ending(f"{log}(Worker pid=7) ERROR {error}\nRuntimeError: See above.").is_checkpoints_fault
+
+
+def test_an_engine_finds_the_tools_that_lie_beside_it(tmp_path):
+    for name, text in {"engine": "exec its-own-ninja", "its-own-ninja": "echo 'KeyError: a weight'; exit 1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o700)
+    with pytest.raises(EngineEnded, match="a weight"), launched([f"{tmp_path}/engine"], {}, 60, tmp_path / "log"):
+        pass
 
 
 def test_too_few_gpus_are_known_beforehand(monkeypatch):

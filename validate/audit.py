@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import torch
-
 from quantgate.checkpoint.files import CONFIG, read_json
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel
@@ -37,7 +35,6 @@ def audit(
     checkpoint: Location,
     source: tuple[StoredModel, Tokenizer] | None,
     settings: GateSettings,
-    device: torch.device,
     context: RunContext,
     report: Report,
 ) -> Matrix | None:
@@ -52,7 +49,7 @@ def audit(
         if report.rejections:
             return None
         raise
-    architecture = model.architecture
+    architecture, device = model.architecture, context.device
     settings.settle_dtypes(architecture.refused_dtypes)
     require_splittable(architecture, max(settings.tp))
     schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
@@ -97,7 +94,6 @@ def audit(
         tokenizer=tokenizer,
         probes=probes,
         settings=settings,
-        device=device,
         context=context,
         report=report,
     )

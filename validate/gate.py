@@ -10,7 +10,7 @@ import torch
 
 from quantgate.checkpoint.files import hash_files, judged_files
 from quantgate.checkpoint.locate import Location
-from quantgate.core.device import default_device, describe, gpu_peak, release_memory, reset_gpu_peak
+from quantgate.core.device import describe, gpu_peak, release_memory, reset_gpu_peak
 from quantgate.core.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
@@ -50,8 +50,7 @@ class Judgement(NamedTuple):
     survey: Survey | None
 
 
-def new_report() -> Report:
-    device = default_device()
+def new_report(device: torch.device) -> Report:
     report = Report(versions=installed_versions(), device=describe(device), kernels=ops.backend(device))
     _note_fallback(report, device)
     return report
@@ -77,15 +76,15 @@ def run_gate(
         raise BadInput("validate.min_recovery needs validate.source, the model whose score is to be kept.")
     check_servers(settings)
     load_tasks(settings)
-    folder = checkpoint.folder
-    started, report, device = time.monotonic(), new_report(), default_device()
+    folder, device = checkpoint.folder, context.device
+    started, report = time.monotonic(), new_report(device)
     reset_gpu_peak(device)
     source = _open_source(source_folder) if source_folder else None
     before = _file_states(folder)
     with context.progress.stage("Auditing the files", 1):
         report.files = hash_files(folder)
         try:
-            matrix = audit(checkpoint, source, settings, device, context, report)
+            matrix = audit(checkpoint, source, settings, context, report)
         except DamagedCheckpoint as error:
             report.findings.append(damage(error))
             matrix = None
@@ -136,9 +135,9 @@ def _run(matrix: Matrix, reach: float) -> Survey:
 
 @torch.no_grad()
 @ops.fp32_precision("ieee")
-def survey_for_proof(folder: Path, settings: GateSettings, progress: Progress) -> Survey | None:
+def survey_for_proof(folder: Path, settings: GateSettings, device: torch.device, progress: Progress) -> Survey | None:
     """For weights that quantgate has just made, without the gate. None unless rescaling could lead to a proof."""
-    model, tokenizer, device = StoredModel(folder), Tokenizer(folder), default_device()
+    model, tokenizer = StoredModel(folder), Tokenizer(folder)
     if not model.architecture.family or (bounds := prove(model, settings, device, progress)).proved or bounds.obstacle:
         return None
     forced = TeacherForcedBatch(probes := build_probes(tokenizer, model.architecture, settings)[0], {})

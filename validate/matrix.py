@@ -50,9 +50,12 @@ class Matrix:
     tokenizer: Tokenizer
     probes: list[Probe]
     settings: GateSettings
-    device: torch.device
     context: RunContext
     report: Report
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.device
 
     @property
     def progress(self) -> Progress:
@@ -74,7 +77,7 @@ class Matrix:
         sessions = list(self.servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
         settings, report = self.settings, self.report
         stops = self.tokenizer.stop_tokens
-        runner = CellRunner(self.model, self.answered, stops, settings, self.device, self.context, report)
+        runner = CellRunner(self.model, self.answered, stops, settings, self.context, report)
         outcomes = dict(runner.outcomes(self.modes))
         answers: dict[str, list[Answer]] = defaultdict(list)
         for of_cell in outcomes.values():

@@ -1,9 +1,10 @@
 """From a folder name or a Hub id to files on this machine."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub import HfApi, constants, snapshot_download
 from huggingface_hub import errors as hub_errors
 
 from quantgate.checkpoint.files import (
@@ -16,6 +17,8 @@ from quantgate.checkpoint.files import (
     read_json,
 )
 from quantgate.core.errors import BadInput, RunFailed, first_line
+from quantgate.core.hub_requests import Trouble, busy_hub, causes, lost_connection, with_retries
+from quantgate.core.progress import Progress
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -36,7 +39,7 @@ class Location:
         except Exception:  # The Hub's client has no one error type for being offline.
             return None
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self, progress: Progress) -> None:
         """Download the tensors. `locate` leaves them, so that a bad recipe is refused first."""
         if self.commit is None:
             return
@@ -44,10 +47,17 @@ class Location:
         if (self.folder / INDEX).exists():
             shards = read_json(self.folder / INDEX).get("weight_map")
             wanted += sorted({str(name) for name in shards.values()}) if isinstance(shards, dict) else []
-        _download(self.name, self.commit, wanted)
+        # Files that have arrived stay in the cache, so each try goes on with the rest.
+        with_retries(
+            partial(snapshot_download, self.name, revision=self.commit, allow_patterns=wanted),
+            partial(_download_trouble, repo=self.name),
+            f"download of {self.name}",
+            progress,
+            count_done=lambda: sum((self.folder / name).exists() for name in wanted),
+        )
 
 
-def locate(name: str, revision: str | None = None) -> Location:
+def locate(name: str, progress: Progress, revision: str | None = None) -> Location:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -59,7 +69,9 @@ def locate(name: str, revision: str | None = None) -> Location:
         raise BadInput(f"There is no folder {name}.")
     else:
         side_files = [ADAPTER_CONFIG, MODELOPT_CONFIG, *QUANTIZATION_FILES, *CARRIED_FILES]
-        folder = _download(name, revision, [CONFIG, INDEX, *side_files])
+        fetch = partial(snapshot_download, name, revision=revision, allow_patterns=[CONFIG, INDEX, *side_files])
+        diagnose = partial(_lookup_trouble, repo=name, revision=revision)
+        folder = Path(str(with_retries(fetch, diagnose, f"download of {name}", progress)))
         location = Location(name, folder, commit=folder.name)
     _require_model(location)
     return location
@@ -82,22 +94,38 @@ def _require_model(location: Location) -> None:
         raise BadInput(f"{location.name} holds no model: it has neither {CONFIG} nor safetensors files.")
 
 
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
-    except hub_errors.GatedRepoError as error:
-        raise BadInput(f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
-    except hub_errors.RevisionNotFoundError as error:
+def _lookup_trouble(error: Exception, repo: str, revision: str | None) -> Trouble:
+    """Wait only for a busy Hub. Without a network, the name is more likely a misspelt folder."""
+    if isinstance(error, hub_errors.RevisionNotFoundError):
         raise BadInput(f"{repo} has no revision {revision}.") from error
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+    if isinstance(error, hub_errors.LocalEntryNotFoundError) and not _http_error(error):
+        raise BadInput(f"{repo} is not a folder, and the Hub cannot be reached to look for it.") from error
+    return _download_trouble(error, repo)
+
+
+def _download_trouble(error: Exception, repo: str) -> Trouble:
+    """Say what went wrong, or raise for an error that will not pass."""
+    if isinstance(error, hub_errors.GatedRepoError):
+        raise BadInput(f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    if trouble := next(filter(None, map(busy_hub, causes(error))), None):
+        return trouble
+    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
         raise BadInput(
             f"{repo} is neither a folder nor a model on the Hub. Check the spelling; "
             "for a private model, run `hf auth login`."
         ) from error
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        status = getattr(getattr(error, "response", None), "status_code", status)
-        if status is None:
-            raise BadInput(f"{repo} is not a folder, and the Hub cannot be reached to look for it.") from error
-        kind = BadInput if status in (401, 403, 404) else RunFailed
+    if answer := _http_error(error):
+        kind = BadInput if (status := answer.response.status_code) in (401, 403, 404) else RunFailed
         raise kind(f"{repo} is not a folder, and the Hub answered {status}: {first_line(error)}") from error
+    if constants.HF_HUB_OFFLINE:
+        raise BadInput(f"The weights of {repo} are not all in the cache, and HF_HUB_OFFLINE is set.") from error
+    if trouble := next(filter(None, map(lost_connection, causes(error))), None):
+        return trouble
+    if isinstance(error, OSError) and error.errno:
+        raise RunFailed(f"The download of {repo} cannot be stored: {error.strerror}. Set HF_HOME.") from error
+    # Xet has many errors for a transfer that broke, and a file that was cut short is a plain OSError.
+    return Trouble(f"the Hub's client raised {type(error).__name__}")
+
+
+def _http_error(error: Exception) -> hub_errors.HfHubHTTPError | None:
+    return next((cause for cause in causes(error) if isinstance(cause, hub_errors.HfHubHTTPError)), None)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
 from quantgate.core.errors import DamagedCheckpoint, Unsupported, first_line
-from quantgate.core.transfers import download
+from quantgate.core.transfers import download, upload
 
 Index = slice | Tensor | tuple[int | slice, ...]
 DTYPES = {
@@ -77,6 +77,9 @@ class TensorFiles:
             return self.pinned[name][part]
         # A copy lets the file be unmapped, so that what was read earlier stops counting as memory.
         return self._mapped(name)[part].clone()
+
+    def load_on(self, device: torch.device, name: str, rows: Index = slice(None)) -> Tensor:
+        return upload(self.load(name, rows).contiguous(), device)
 
     def dtype_of(self, name: str) -> torch.dtype:
         return DTYPES[self.headers[name].dtype]

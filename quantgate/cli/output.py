@@ -3,7 +3,6 @@
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -14,6 +13,7 @@ from rich.text import Text
 from quantgate.commands.results import Night, Plan, Push
 from quantgate.compare import page
 from quantgate.compare.result import Comparison
+from quantgate.core.progress import rough_duration
 from quantgate.core.text import printable
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.nightly.pages import explanation
@@ -49,7 +49,7 @@ def print_plan(plan: Plan) -> None:
     def size(count: int) -> str:
         return f"{count / 2**30:,.2f} GiB"
 
-    say(plan.model, f"on {plan.device}")
+    say(plan.model, f"on {plan.device}, with the {plan.kernels} kernels")
     say("Size:", f"{size(plan.source_bytes)} becomes {size(plan.output_bytes)}; {size(plan.disk_bytes)} of disk")
     say(
         "Memory, estimated:",
@@ -57,7 +57,8 @@ def print_plan(plan: Plan) -> None:
     )
     transfers = f", {size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
     say("Traffic, estimated:", f"{size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
-    say("Time, estimated:", f"{timedelta(seconds=round(plan.seconds))} to quantize, and then the gate")
+    say("Time, estimated:", f"{rough_duration(plan.seconds)} after any download, from {plan.basis}")
+    _table(("Stage", "Minutes"), ([stage, f"{seconds / 60:,.1f}"] for stage, seconds in plan.stage_seconds.items()))
     say("Padding:", ", ".join(f"{key} to {value:,}" for key, value in plan.padding.items()) or "none")
     _table(
         ("Engine", "TP", "Loads", "Why not"),
@@ -71,6 +72,8 @@ def print_plan(plan: Plan) -> None:
             for row in plan.engines
         ),
     )
+    for warning in plan.warnings:
+        say("warn:", warning, "yellow")
     for shortage in plan.shortages:
         say("DOES NOT FIT", shortage, "bold red")
 

@@ -13,7 +13,7 @@ from quantgate.compare.page import SIGNATURES, render_page
 from quantgate.compare.result import Comparison
 from quantgate.compare.scoring import Scorer, built_in_windows, differences
 from quantgate.config.schema import Comparing
-from quantgate.core.device import default_device
+from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
@@ -30,25 +30,28 @@ from quantgate.validate.user_probes import Dimensions, text_windows
 @ops.fp32_precision("ieee")
 def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: Progress) -> Comparison:
     """`checkpoints` has the folder or Hub id for each name to show."""
-    locations = {name: _locate_weights(given) for name, given in checkpoints.items()}
-    origin = locate(settings.source) if settings.source else _common_source(list(locations.values()))
+    device = choose_device(settings.device)
+    locations = {name: locate(_weights_of(given), progress) for name, given in checkpoints.items()}
+    source_name, commit = (settings.source, None) if settings.source else _common_source(list(locations.values()))
+    origin = locate(source_name, progress, commit)
     folder = Path(settings.output).expanduser().resolve()
     for location in (origin, *locations.values()):
         if folder.is_relative_to(location.folder):
             raise BadInput(f"The output lies in {location.name}, which must not change. Choose another output.")
     for name, signature in SIGNATURES.items():
         require_ours(folder / name, signature)
-    origin.fetch_weights()
+    origin.fetch_weights(progress)
     with _naming("source"):
         source, tokenizer = open_source(origin.folder), Tokenizer(origin.folder)
     models = {}
     for name, location in locations.items():
         with _naming(name):
+            location.fetch_weights(progress)
             models[name] = _open(location, source, tokenizer)
     context = min(model.architecture.context for model in (source, *models.values()))
     windows = _windows(tokenizer, Dimensions(context, source.architecture.vocabulary), settings, unused := Unused())
     folder.mkdir(parents=True, exist_ok=True)
-    scorer = Scorer(source, windows, default_device(), progress)
+    scorer = Scorer(source, windows, device, progress)
     ranked = sorted((scorer.measure(name, model) for name, model in models.items()), key=lambda one: one.standing.kl)
     comparison = Comparison(
         source=origin.name,
@@ -74,25 +77,24 @@ def _naming(name: str) -> Iterator[None]:
         raise BadInput(f"{name}: {error}") from error
 
 
-def _locate_weights(given: str) -> Location:
+def _weights_of(given: str) -> str:
     """A run folder stands for its weights."""
     weights = [] if (Path(given).expanduser() / CONFIG).exists() else RunFolder(Path(given)).weight_folders()
-    return locate(str(weights[0]) if weights else given)
+    return str(weights[0]) if weights else given
 
 
-def _common_source(locations: list[Location]) -> Location:
-    """The one that the reports of our own runs name."""
+def _common_source(locations: list[Location]) -> tuple[str, str | None]:
+    """Return the name and commit of the source that the reports of our own runs agree on."""
     runs = [RunFolder(given.folder.parent) for given in locations if given.folder.name in FOLDER_BY_VERDICT.values()]
     named = [report.source for run in runs if (report := run.last_report()) and report.source]
     if len({source["folder"] for source in named}) != 1:
         cause = "They were made from different models." if named else "No report beside them names one."
         raise BadInput(f"Add source=<a Hub id or a folder>, the model to compare the checkpoints with. {cause}")
     source = named[0]
-    return locate(source["name"], source["commit"]) if source["commit"] else locate(source["folder"])
+    return source["name" if source["commit"] else "folder"], source["commit"]
 
 
 def _open(location: Location, source: StoredModel, tokenizer: Tokenizer) -> StoredModel:
-    location.fetch_weights()
     model = StoredModel(location.folder)
     for defect in model.defects():
         raise defect

@@ -2,27 +2,26 @@
 
 from typing import NamedTuple
 
-import torch
-
 from quantgate.calibrate.self_generated import SEQUENCES_AT_ONCE
 from quantgate.calibrate.settings import SELF
 from quantgate.config.schema import Recipe
-from quantgate.core.device import free_memory
+from quantgate.core.machine import Machine
 from quantgate.model.architecture import Architecture
-from quantgate.model.residency import cache_bytes
+from quantgate.model.residency import cache_room
 from quantgate.model.runner import SMALL_HEAD
 from quantgate.quantize.activations import sequences_per_batch
 from quantgate.quantize.blocks import KEPT_SHARE
 from quantgate.quantize.cost import SolverCost
 from quantgate.quantize.stores import DeviceStore, PinnedStore, choose_store, pinned_bytes
+from quantgate.validate.cost import probe_lengths
 
 # A process with torch and transformers loaded and used, and what its allocator holds back.
 RUNTIME_BYTES = 690 << 20
 # A tensor-parallel rank lives only for its cells, so its allocator holds little back.
 RANK_BYTES = 480 << 20
 SCORING_BYTES = 300 << 20
-# About how many the gate's short probes and their answers have.
-SHORT_PROBE_TOKENS = 1800
+# What CUDA takes of a card for each further process.
+CONTEXT_BYTES = 600 << 20
 # How often a block reads or writes all activations of one kind, by the number of kinds.
 ACTIVATION_MOVES = {1: 8, 2: 14}
 
@@ -34,8 +33,9 @@ class MemoryPeak(NamedTuple):
 
 
 class Footprint:
-    def __init__(self, recipe: Recipe, model: Architecture, packed_bytes: int, device: torch.device) -> None:
-        self.recipe, self.model, self.packed_bytes, self.device = recipe, model, packed_bytes, device
+    def __init__(self, recipe: Recipe, model: Architecture, packed_bytes: int, machine: Machine) -> None:
+        self.recipe, self.model, self.packed_bytes, self.machine = recipe, model, packed_bytes, machine
+        self.device = device = machine.device
         offered = recipe.calibration.samples * recipe.calibration.length if recipe.calibrates else 0
         self.tokens = min(offered, recipe.token_budget(model.widest_input, model.sparsity) or offered)
         self.solver = SolverCost(model, self.tokens, recipe, device)
@@ -45,14 +45,14 @@ class Footprint:
         step = length * sequences_per_batch(length, device)
         lengths = [min(step, self.tokens - start) for start in range(0, self.tokens, step)]
         self._stream_sizes = [4 * tokens * model.hidden_features for tokens in lengths] * self.solver.kinds
-        self.store = choose_store(self._stream_sizes, self.solver.peak_bytes, device)
-        spare = free_memory(device) - (self.stream_bytes if self.store is DeviceStore else 0)
+        self.store = choose_store(self._stream_sizes, self.solver.peak_bytes, device, machine=machine)
+        spare = machine.free_memory(device) - (self.stream_bytes if self.store is DeviceStore else 0)
         self._inner_bytes = 4 * self.tokens * model.widest_input
         self._kept_bytes = min(self._inner_bytes, KEPT_SHARE * spare)
 
     def peaks(self, least: bool = False) -> tuple[int, int]:
         """RAM, summed over the run's processes, and GPU memory. The `least` leaves out what only saves time."""
-        cache = 0 if least else cache_bytes(self.device, self.recipe.cache_gib)
+        cache = 0 if least else cache_room(self.device, self.machine.free_memory(self.device), self.recipe.cache_gib)
         stages = [self._solving(least), MemoryPeak(0, 6 * self._head)]
         if self.tokens and self.recipe.calibration.data == SELF:
             batch_size = min(self.recipe.calibration.samples, SEQUENCES_AT_ONCE)
@@ -81,34 +81,32 @@ class Footprint:
         """The weights and the KV cache that stay in memory."""
         model, wide = self.model, 4 * (self.model.weight_count + self._head)
         kv = model.kv_features() * tokens
-        kept = min(weight_bytes, max(cache, weight_bytes // model.num_layers)) + 2 * self._head
         if self.device.type == "cuda":
-            return kept + 2 * kv
+            # The head and the KV cache stay whatever `cache` is. A block that does not is still there for its turn.
+            fixed = 2 * (self._head + kv)
+            return min(fixed + weight_bytes, max(fixed, cache) + weight_bytes // model.num_layers)
+        kept = min(weight_bytes, max(cache, weight_bytes // model.num_layers)) + 2 * self._head
         return kept if wide > cache else wide + (4 * kv if wide + 4 * kv <= cache else 0)
 
     def _gating(self, cache: int) -> list[MemoryPeak]:
         model, gate = self.model, self.recipe.validate
-        tokens = SHORT_PROBE_TOKENS + sum(
-            min(length, model.context) for length in (*gate.lengths, gate.lengths[-1] // 4)
-        )
+        tokens = sum(probe_lengths(model.context, gate))
         largest = max(linear.inputs * linear.outputs for linear in model.distinct_linears)
         ranks, passing = max(gate.tp), self.solver.chunk_bytes(tokens) + 4 * 3 * tokens * model.hidden_size
         head_bytes = (4 if self.device.type == "cpu" and self._head <= SMALL_HEAD else 2) * self._head
+        # On a card, a cell's activations are in 16 bits.
+        sharing = -(-ranks // max(1, self.machine.gpus))
+        per_rank = passing / 2 + CONTEXT_BYTES * (ranks > 1) if self.machine.gpus else passing
+        decoding = self._decoding(self.packed_bytes, tokens, cache)
         return [
             MemoryPeak(4 * 2 * largest, 6 * self._head),
-            MemoryPeak(
-                self._decoding(self.packed_bytes, tokens, cache) + ranks * passing, RANK_BYTES * ranks * (ranks > 1)
-            ),
+            MemoryPeak(decoding + sharing * per_rank, RANK_BYTES * ranks * (ranks > 1)),
             MemoryPeak(4 * (self._block + 4 * largest) + passing),
             MemoryPeak((2 + len(gate.dtypes)) * head_bytes + SCORING_BYTES),
         ]
 
-    def flops(self) -> tuple[float, float]:
-        """Those that may run in TF32, and those in true fp32."""
-        solver, calibration = self.solver, self.recipe.calibration
-        sampling = 4 * self.tokens * (solver.active_weights + self._head) if calibration.data == SELF else 0
-        kept_share = self._kept_bytes / max(1, self._inner_bytes)
-        return solver.calibration_flops(kept_share) + sampling, solver.fp32_flops(calibration.length)
+    def calibration_flops(self) -> float:
+        return self.solver.calibration_flops(self._kept_bytes / max(1, self._inner_bytes))
 
     @property
     def moved_bytes(self) -> int:

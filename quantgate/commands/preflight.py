@@ -13,11 +13,11 @@ from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
 from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.validate.audit import audit_inheritance, build_probes
-from quantgate.validate.server.sessions import check_servers
+from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.recovery import load_tasks
 
 
-def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenizer) -> Sizes:
+def check_recipe(recipe: Recipe, architecture: Architecture) -> Sizes:
     """Return the sizes to pad the model to before solving, if the recipe allows repairs and needs any."""
     if recipe.calibrates and recipe.calibration.length > architecture.context:
         raise BadInput(
@@ -32,35 +32,42 @@ def check_recipe(recipe: Recipe, architecture: Architecture, tokenizer: Tokenize
     schemes = module_schemes(recipe, architecture)
     sizes: Sizes = {}
     if recipe.repair.enabled:
-        sizes = padded_sizes(architecture, schemes, gate.engines, gate.tp, always=recipe.repair.pad) or {}
+        sizes = (
+            padded_sizes(
+                architecture, schemes, gate.engines, recipe.repair.padded_tps(gate.tp), always=recipe.repair.pad
+            )
+            or {}
+        )
     described = {"quantization_config": quantization_config(recipe, architecture)}
     architecture = Architecture(with_text_settings(architecture.stored_config, sizes) | described)
     _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
     load = rules.Load(architecture, schemes, hardware=gate.hardware, dtypes=gate.dtypes)
     for engine in gate.engines:
-        for objection in rules.all_objections(load, engine, tps):
+        for objection in rules.all_objections(load, engine, recipe.repair.padded_tps(tps)):
             if objection.decisive:
                 raise BadInput(
                     f"The checkpoint would not work in {objection.message} This shows first in "
                     f"{objection.module}. Either {objection.cure}, or name other validate.engines."
+                    + " Only repair.pad_tp asks for that TP." * (objection.tp not in (1, *tps))
                     + (
                         " repair.enabled=true pads the model."
                         if objection.about_shape and not recipe.repair.enabled
                         else ""
                     )
                 )
-    if gate.enabled:
-        check_servers(gate)
-        load_tasks(gate)
-        # Reads the user's prompts and text, so that a mistake in them does not surface hours later.
-        build_probes(tokenizer, architecture, gate)
-        for finding in audit_inheritance(tokenizer, architecture, gate):
-            if finding.severity == "reject":
-                raise BadInput(f"The gate would reject any checkpoint of this model. {finding.message}")
     if recipe.push.repo and not gate.serve and (refusal := engine_objection(rules.engine_table(load, tps))):
         raise BadInput(f"Nothing can be pushed to {recipe.push.repo}, since {refusal}.")
     return sizes
+
+
+def check_gate_inputs(gate: GateSettings, architecture: Architecture, tokenizer: Tokenizer) -> None:
+    """Read the user's tasks, prompts and text now, so that a mistake in them does not surface hours later."""
+    load_tasks(gate)
+    build_probes(tokenizer, architecture, gate)
+    for finding in audit_inheritance(tokenizer, architecture, gate):
+        if finding.severity == "reject":
+            raise BadInput(f"The gate would reject any checkpoint of this model. {finding.message}")
 
 
 def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from quantgate.checkpoint.locate import Location
 from quantgate.config.schema import Recipe
 from quantgate.model.encoding import describe_counts
@@ -16,6 +18,7 @@ from quantgate.validate.gate import new_report
 class Provenance:
     recipe: Recipe
     location: Location
+    device: torch.device
 
     def described(self, report: Report, earlier: Report) -> Report:
         """Add how the weights were made, which `earlier` knows."""
@@ -29,7 +32,7 @@ class Provenance:
         return report
 
     def unvalidated(self, files: dict[str, str], earlier: Report) -> Report:
-        report = self.described(new_report(), earlier)
+        report = self.described(new_report(self.device), earlier)
         report.files = files
         if overflow := (earlier.quantization or {}).get("overflow"):
             message = describe_overflow(overflow)

@@ -1,5 +1,6 @@
 """The `quantize` command: calibrate and quantize, or reuse earlier weights; then gate, and repair if asked."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from quantgate.commands.results import Result
 from quantgate.commands.weights import WeightMaker
 from quantgate.config.schema import Recipe
 from quantgate.core.device import release_memory
-from quantgate.core.distributed import SINGLE_PROCESS, DistContext
+from quantgate.core.distributed import DistContext
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.repair.attempt import Repairer
+from quantgate.repair.settings import RepairSettings
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.gate import Judgement, run_gate, survey_for_proof
 from quantgate.validate.run.cells import RunContext
@@ -23,13 +25,13 @@ from quantgate.validate.server.sessions import gpu_shortage
 
 @torch.no_grad()
 @ops.fp32_precision("ieee")
-def run_quantize(recipe: Recipe, progress: Progress, world: DistContext = SINGLE_PROCESS) -> Result:
+def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: Sequence[str] = ()) -> Result:
     """The gate starts ranks of its own, so all but the main rank return when the weights are made."""
     maker = WeightMaker(recipe, progress, world)
     if not world.is_main:
         maker.assist()
         return Result(Report(), maker.run.path, maker.run.path)
-    for line in gpu_shortage(recipe.validate):
+    for line in (*hints, *gpu_shortage(recipe.validate)):
         progress.note(line)
     with maker.run.locked(recipe.resume):
         maker.run.claim()
@@ -53,7 +55,7 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
 
     def judge(folder: Path) -> Judgement:
         reach = recipe.repair.wanted_headroom if recipe.repair.enabled else 0
-        context = RunContext(progress, run.cells, recipe.cache_gib)
+        context = RunContext(maker.world.device, progress, run.cells, recipe.cache_gib)
         return run_gate(Location(str(folder), folder), maker.reference.folder, recipe.validate, context, reach)
 
     def settled(folder: Path, report: Report) -> tuple[Path, Report]:
@@ -64,7 +66,7 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
         return settled(weights, judge(weights).report)
     with run.staging() as staged:
         repairer = Repairer(recipe.repair, recipe.validate, staged, judge, progress)
-        after = _proved_copy(repairer, weights, earlier)
+        after = _proved_copy(repairer, weights, earlier, maker.world.device)
         if after is None:
             before = judge(weights)
             after = repairer.repair(before, try_proof=False)
@@ -79,14 +81,12 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
     return settled(weights, before.report)
 
 
-def _proved_copy(repairer: Repairer, weights: Path, earlier: Report) -> Judgement | None:
+def _proved_copy(repairer: Repairer, weights: Path, earlier: Report, device: torch.device) -> Judgement | None:
     """An accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are spared theirs."""
-    was_tried = earlier.verdict == "accepted" and earlier.recipe.get("repair") == asdict(repairer.settings)
+    # An older report lacks the keys that came later.
+    asked = asdict(RepairSettings()) | earlier.recipe.get("repair", {})
+    was_tried = earlier.verdict == "accepted" and asked == asdict(repairer.settings)
     if not repairer.wants_proof or (was_tried and not repairer.gate.require_proof):
         return None
-    survey = survey_for_proof(weights, repairer.gate, repairer.progress)
-    after = repairer.towards_proof(survey, {}, []) if survey else None
-    if after and after.report.verdict != "accepted":
-        repairer.drop_copy(after.report.rejections[0])
-        return None
-    return after
+    survey = survey_for_proof(weights, repairer.gate, device, repairer.progress)
+    return repairer.towards_proof(survey, {}, []) if survey else None

@@ -45,6 +45,7 @@ class Plan:
 
     model: str
     device: str
+    kernels: str
     source_bytes: int
     output_bytes: int
     disk_bytes: int
@@ -53,11 +54,16 @@ class Plan:
     # While quantizing: between the host and the GPU, and from and to the disk.
     transfer_bytes: int = 0
     disk_traffic_bytes: int = 0
+    # Of the whole run and of each stage, without the download or a repair's second gate.
     seconds: float
+    stage_seconds: dict[str, float]
+    # Which rates they rest on.
+    basis: str
     padding: dict[str, int]
     engines: list[dict[str, Any]]
-    # What this machine lacks.
+    # What the machine lacks.
     shortages: list[str]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)

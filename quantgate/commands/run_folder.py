@@ -64,7 +64,7 @@ class RunFolder:
         self.lock_file = self.report_file.with_name(".lock")
         self.partial = self._root / ".partial"
         self.unfinished = Unfinished(self._root / ".unfinished")
-        # The outcomes of the gate's cells, until there is a verdict.
+        # The outcomes of the gate's cells and the samples of a Hub dataset, until there is a verdict.
         self.cells = self.report_file.with_name(".cells")
         self._swap = self.report_file.with_name(".swap.json")
         self._candidate_mark = self.report_file.with_name(".candidate")

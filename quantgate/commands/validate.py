@@ -9,6 +9,7 @@ from quantgate.checkpoint.files import hash_files
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Repair, Validation
+from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput, RunFailed, Unsupported
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
@@ -24,22 +25,23 @@ from quantgate.validate.server.sessions import gpu_shortage
 class GateRun:
     def __init__(self, checkpoint: str, settings: Validation, suffix: str, progress: Progress) -> None:
         self.settings, self.progress = settings, progress
-        self.location = locate(checkpoint, settings.revision)
-        self.source = locate(settings.validate.source) if settings.validate.source else None
+        device = choose_device(settings.device)
+        self.location = locate(checkpoint, progress, settings.revision)
+        self.source = locate(settings.validate.source, progress) if settings.validate.source else None
         self.inputs = [given for given in (self.location, self.source) if given]
         settings.output = settings.output or f"outputs/{_default_name(self.location, suffix)}"
         self.run = RunFolder(Path(settings.output), progress.note)
         for given in self.inputs:
             if self.run.report_file.is_relative_to(given.folder):
                 raise BadInput(f"The output lies in {given.name}, which must not change. Choose another output.")
-        self.context = RunContext(progress, self.run.cells, settings.cache_gib)
+        self.context = RunContext(device, progress, self.run.cells, settings.cache_gib)
         for line in gpu_shortage(settings.validate):
             progress.note(line)
 
     def judge(self, folder: Path | None = None) -> Judgement:
         """Judge the input, or a `folder` made from it."""
         for given in self.inputs:
-            given.fetch_weights()
+            given.fetch_weights(self.progress)
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from quantgate.calibrate.data import Samples, load_samples
+from quantgate.calibrate.kept_samples import KeptSamples
 from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import (
@@ -21,8 +22,8 @@ from quantgate.checkpoint.files import (
     write_json,
 )
 from quantgate.checkpoint.locate import locate
-from quantgate.commands.plan import Needs
-from quantgate.commands.preflight import check_recipe
+from quantgate.commands.plan import Needs, announce
+from quantgate.commands.preflight import check_gate_inputs, check_recipe
 from quantgate.commands.provenance import Provenance
 from quantgate.commands.reuse import fingerprint_of, reusable_weights
 from quantgate.commands.run_folder import RunFolder
@@ -30,6 +31,7 @@ from quantgate.config.schema import Recipe
 from quantgate.core.device import gpu_peak, release_memory, reset_gpu_peak
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput, QuantgateError
+from quantgate.core.machine import Machine
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading
 from quantgate.model.architecture import Architecture
@@ -46,6 +48,7 @@ from quantgate.repair.padding import padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
 from quantgate.report.schema import DAMAGED_REPORT, Report
+from quantgate.validate.server.sessions import check_servers
 
 
 class WeightMaker:
@@ -53,30 +56,39 @@ class WeightMaker:
 
     def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
         self.recipe, self.progress, self.world = recipe, progress, world
-        self.location = locate(recipe.model, recipe.revision)
+        self.location = locate(recipe.model, progress, recipe.revision)
         architecture = source_architecture(self.location.folder)
         self.tokenizer = Tokenizer(self.location.folder)
-        self.padding = check_recipe(recipe, architecture, self.tokenizer)
+        self.padding = check_recipe(recipe, architecture)
+        if recipe.validate.enabled:
+            check_servers(recipe.validate)
+            check_gate_inputs(recipe.validate, architecture, self.tokenizer)
         other_source = recipe.validate.source not in (None, recipe.model)
-        self.reference = locate(str(recipe.validate.source)) if other_source else self.location
+        self.reference = locate(str(recipe.validate.source), progress) if other_source else self.location
         recipe.validate.source = self.reference.name
-        self.provenance = Provenance(recipe, self.location)
-        self.samples = None
-        if recipe.calibrates and recipe.calibration.data != SELF:
-            self.samples = load_samples(recipe.calibration, self.tokenizer)
-            for tokens in self.samples.sequences:
-                require_known(tokens, architecture.vocabulary, "The calibration data")
+        self.provenance = Provenance(recipe, self.location, world.device)
         self.run = RunFolder(Path(str(recipe.output)), progress.note)
         data = Path(recipe.calibration.data).expanduser()
         self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
-        # Weights that are there may be reused, which takes neither the disk nor the solver's memory.
-        if world.is_main and (recipe.overwrite or not self.run.weight_folders()):
-            for shortage in Needs(recipe, self.location, architecture, self.padding).shortages():
-                raise BadInput(f"The run does not fit this machine. {shortage}")
+        if world.is_main:
+            needs = Needs(recipe, self.location, architecture, self.padding, Machine.here(world.device))
+            announce(needs, bool(self.run.weight_folders()) and not recipe.overwrite, progress)
+        self._kept_samples = KeptSamples(self.run.cells, recipe.calibration, self.location.folder)
+        self.samples = world.exchange(self._read_samples(architecture) if world.is_main else None)[0]
+
+    def _read_samples(self, architecture: Architecture) -> Samples | None:
+        recipe = self.recipe
+        if not recipe.calibrates or recipe.calibration.data == SELF:
+            return None
+        kept = self._kept_samples.load() if recipe.resume else None
+        samples = kept or load_samples(recipe.calibration, self.tokenizer, self.progress)
+        for tokens in samples.sequences:
+            require_known(tokens, architecture.vocabulary, "The calibration data")
+        return samples
 
     def _open_source(self) -> tuple[StoredModel, str, str]:
         """The source, the fingerprint of its finished weights, and that of the work on them."""
-        self.location.fetch_weights()
+        self.location.fetch_weights(self.progress)
         source = open_source(self.location.folder).serving(self.recipe.calibration.length)
         fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
         return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
@@ -85,7 +97,7 @@ class WeightMaker:
         source, _, job = self._open_source()
         if state := self.world.exchange(cast(State | None, None))[0]:
             if state.job != job:
-                raise BadInput(f"Rank {self.world.rank} has another source, data or settings than rank 0.")
+                raise BadInput(f"Rank {self.world.rank} has another source or other settings than rank 0.")
             self._quantize(source, state)
             # On a node with a disk of its own, the folder held only this rank's streams.
             with suppress(OSError):
@@ -94,10 +106,12 @@ class WeightMaker:
     def provide_weights(self) -> tuple[Path, Report]:
         """New weights or those of an earlier run, with the report that describes them."""
         recipe, run = self.recipe, self.run
-        self.reference.fetch_weights()
+        run.cells.mkdir(exist_ok=True)
+        if self.samples:
+            self._kept_samples.save(self.samples)
+        self.reference.fetch_weights(self.progress)
         source, fingerprint, job = self._open_source()
         # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
-        run.cells.mkdir(exist_ok=True)
         marker = run.cells / f"{fingerprint}.made"
         is_made = marker.exists() and not run.unfinished.weights.exists()
         if reusable := reusable_weights(run, fingerprint, recipe, is_made):
@@ -145,10 +159,10 @@ class WeightMaker:
         recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
         started, earlier = time.monotonic(), state.seconds
         reset_gpu_peak(world.device)
-        source = padded_view(source, self.padding) if self.padding else source
-        architecture = source.architecture
         if not state.shards:
             require_finite_weights(source, world.device, progress)
+        source = padded_view(source, self.padding) if self.padding else source
+        architecture = source.architecture
         if samples is None and recipe.calibrates:
             state.sequences = (
                 state.sequences

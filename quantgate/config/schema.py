@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.core.errors import BadInput, require_between
+from quantgate.core.cards import AUTO, CARDS, DEVICES
+from quantgate.core.errors import BadInput, choose, require_between
 from quantgate.publish.settings import PushSettings, Tolerances
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
@@ -20,6 +21,8 @@ class Recipe(QuantizeSettings):
     model: str = ""
     revision: str | None = None
     output: str | None = None
+    # `plan` also takes a card.
+    device: str = AUTO
     overwrite: bool = False
     resume: bool = True
     save_minutes: float = 10.0
@@ -34,10 +37,14 @@ class Recipe(QuantizeSettings):
             raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
         if not self.model.strip():
             raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        self.device = choose("device", self.device, (*DEVICES, *CARDS))
         if self.repair.enabled is None:
             self.repair.enabled = self.repair.prove
         if self.repair.pad and not self.repair.enabled:
             raise BadInput("repair.pad=true needs repair.enabled=true.")
+        if not self.repair.enabled:
+            # So that repair.enabled=false turns off all that a shipped recipe asks for.
+            self.repair.pad_tp = []
         if self.push.repo and not (self.validate.enabled and self.validate.language):
             raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
         require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
@@ -49,11 +56,13 @@ class Recipe(QuantizeSettings):
 class Validation:
     revision: str | None = None
     output: str | None = None
+    device: str = AUTO
     resume: bool = True
     cache_gib: float | None = None
     validate: GateSettings = field(default_factory=GateSettings)
 
     def __post_init__(self) -> None:
+        self.device = choose("device", self.device, DEVICES)
         if not self.validate.enabled:
             raise BadInput("validate.enabled=false leaves this command nothing to do.")
         require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
@@ -80,6 +89,8 @@ class Comparing:
     # Of that text.
     tokens: int = 8192
     output: str = "outputs/comparison"
+    device: str = AUTO
 
     def __post_init__(self) -> None:
+        self.device = choose("device", self.device, DEVICES)
         require_between("tokens", self.tokens, 2, 1 << 20)

@@ -7,13 +7,44 @@ from pathlib import Path
 import psutil
 import torch
 
+from quantgate.core.cards import AUTO, CPU
+from quantgate.core.errors import BadInput, RunFailed
+
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# By the major version of the CUDA that torch is built for.
+LEAST_DRIVERS = {"12": 525, "13": 580}
 
 
-def default_device(rank: int = 0) -> torch.device:
+def choose_device(wanted: str, rank: int = 0) -> torch.device:
+    """Return this rank's device for the key `device`. Cards that are there but cannot be used are an error."""
+    if wanted == CPU:
+        return torch.device("cpu")
     if torch.cuda.is_available():
         return torch.device("cuda", rank % torch.cuda.device_count())
+    if count := torch.cuda.device_count():
+        raise RunFailed(
+            f"torch counts {count} GPU{'s' * (count > 1)} here, but cannot use any. {_needed_driver()} "
+            "To run on the CPU all the same, set device=cpu."
+        )
+    if wanted != AUTO:
+        raise BadInput(f"device={wanted}, but torch {torch.__version__} finds no GPU.")
     return torch.device("cpu")
+
+
+def _needed_driver() -> str:
+    if (version := torch.version.cuda) is None:
+        return "Check that the driver suits this build of torch."
+    least = LEAST_DRIVERS.get(version.partition(".")[0])
+    driver = f"NVIDIA driver {least} or later" if least else "an NVIDIA driver for that version"
+    return (
+        f"It is built for CUDA {version}, which needs {driver}, and `nvidia-smi` shows yours. "
+        "Update the driver, or install a torch for an older CUDA."
+    )
+
+
+def has_gpu_for_each(ranks: int, device: torch.device) -> bool:
+    """Say whether these ranks can use NCCL, which takes one rank on a card."""
+    return device.type == "cuda" and torch.cuda.device_count() >= ranks
 
 
 def describe(device: torch.device) -> str:

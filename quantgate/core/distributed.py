@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantgate.core.collectives import collective_device
-from quantgate.core.device import default_device, ranks_per_device
+from quantgate.core.device import choose_device, has_gpu_for_each, ranks_per_device
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class DistContext:
+    device: torch.device
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -29,10 +30,6 @@ class DistContext:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    @property
-    def device(self) -> torch.device:
-        return default_device(self.local_rank)
 
     @property
     def neighbours(self) -> int:
@@ -74,12 +71,13 @@ class DistContext:
             dist.destroy_process_group()
 
 
-SINGLE_PROCESS = DistContext()
+# For tensor functions that are called outside a run. A lone rank never uses its device.
+SINGLE_PROCESS = DistContext(torch.device("cpu"))
 
 
-def idle_gpus_hint(arguments: Sequence[str]) -> list[str]:
+def idle_gpus_hint(arguments: Sequence[str], world: DistContext) -> list[str]:
     """For a lone process with several GPUs, the command that shares `quantgate ARGUMENTS` among them."""
-    if (count := torch.cuda.device_count()) < 2:
+    if world.size > 1 or world.device.type != "cuda" or (count := torch.cuda.device_count()) < 2:
         return []
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
     command = shlex.join([*torchrun, "-m", "quantgate", *arguments])
@@ -87,15 +85,17 @@ def idle_gpus_hint(arguments: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def torchrun_context() -> Iterator[DistContext]:
-    """Slurm and others set RANK and WORLD_SIZE too, for processes that will never join."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
-        yield SINGLE_PROCESS
+def joined_ranks(wanted_device: str, torchrun: bool) -> Iterator[DistContext]:
+    """Join the ranks that torchrun has started, if it has and `torchrun` is set. Otherwise this process is alone."""
+    # Slurm and others set RANK and WORLD_SIZE too, for processes that will never join.
+    if not torchrun or "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        yield DistContext(choose_device(wanted_device))
         return
-    world = DistContext(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    place = [int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    world = DistContext(choose_device(wanted_device, int(os.environ["LOCAL_RANK"])), *place)
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
-    has_own_gpu = torch.cuda.device_count() >= world.local_size
+    has_own_gpu = has_gpu_for_each(world.local_size, world.device)
     # A rank may wait for another's download. torchrun ends all when one dies.
     dist.init_process_group("nccl" if has_own_gpu else "gloo", timeout=timedelta(days=1))
     yield world

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, MutableMapping, Sized
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from quantgate.model.layout import INPUT, OUTPUT, BlockLayout, Site
 from quantgate.model.mock import MockModel
 from quantgate.model.names import Names
 from quantgate.model.selfcheck import SAMPLE_TOKENS, Mismatch, exact_batching, is_close, sample, takes_padding
+from quantgate.model.shared_entries import SharedEntries
 from quantgate.model.skeleton import Skeleton, stored_tensors_of
 from quantgate.model.tracing import BlockTrace, Value, is_norm, norm_offset, record_calls
 
@@ -91,6 +92,7 @@ class Analysis:
         tokens = sample(SAMPLE_TOKENS, self.skeleton.vocabulary)
         forward.record(recorded := forward.chunk([Span(SAMPLE_TOKENS)], tokens))
         self.hidden_shape = tuple(recorded.hidden.shape[2:])
+        self.shared = SharedEntries(recorded)
         read_later = set()
         for index, call in recorded.calls.items():
             for earlier in (value for value in call.values() if isinstance(value, Earlier)):
@@ -105,6 +107,7 @@ class Analysis:
                 output = chunk.call(index, block, chunk.hidden.clone())
                 if filled != _container_sizes(chunk, index):
                     self.dependent_blocks.update(range(index + 1, len(mock.blocks)))
+                self.shared.follow(chunk, index, block, output)
                 kind = (_signature(self.skeleton.blocks[index]), index in read_later)
                 if kind not in known or not known[kind][0].replays(block, index, chunk, output):
                     trace = BlockTrace(block, index, chunk, is_divisible=index not in read_later)
@@ -122,6 +125,7 @@ class Analysis:
         finals: list[Tensor] = []
         outer = {path: forward.shell.get_submodule(path) for path in self.skeleton.outer_modules}
         timeline = record_calls(outer, lambda: finals.append(forward([Span(SAMPLE_TOKENS)], tokens, run_blocks)))
+        self.dependent_blocks |= self.shared.dependent_blocks
         norms = [call for starts, call in timeline if not starts and is_norm(call)]
         last = norms[-1] if norms and norms[-1].outputs[0].memory == Value.of(finals[0]).memory else None
         # The head's input, and the norm that gives it with what that adds to its weight.
@@ -137,8 +141,9 @@ def _signature(block: nn.Module) -> tuple[Any, ...]:
 
 
 def _container_sizes(chunk: Chunk, index: int) -> list[int]:
+    """Return the sizes of the block's arguments that it could fill, other than mappings."""
     return [
         len(value)
         for value in chunk.calls[index].values()
-        if isinstance(value, Sized) and not isinstance(value, Tensor)
+        if isinstance(value, Sized) and not isinstance(value, Tensor | MutableMapping)
     ]

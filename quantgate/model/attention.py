@@ -82,8 +82,8 @@ class Span:
 
 # Gets the attention module, and its queries and keys as [batch, heads, tokens, head_dim].
 OnRotated = Callable[[nn.Module, Tensor, Tensor], None]
-# Gets keys and values, in that shape too, and gives what a KV cache would hold of them.
-OnCached = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# Gets queries, keys and values, in that shape too, and gives what a KV cache would hold of the last two.
+OnCached = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def intercept_cache(attention: nn.Module, on_cached: OnCached) -> None:
@@ -200,7 +200,7 @@ def attend(
         # Faster than the CPU's 16-bit kernels, and the fp32 sums that a GPU's kernels make.
         query, key, value = query.float(), key.float(), value.float()
     if on_cached := cache_interceptor(module):
-        key, value = (part.to(query.dtype) for part in on_cached(key, value))
+        key, value = (part.to(query.dtype) for part in on_cached(query, key, value))
     if value_size != (size := query.shape[3]):
         # The fused kernels take one size of head.
         query, key, value = (pad(part, (0, max(size, value_size) - part.shape[3])) for part in (query, key, value))

@@ -7,7 +7,7 @@ A lone chunk needs no replay: there the stand-ins run the real blocks.
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -30,6 +30,9 @@ EAGER_CHUNK_TOKENS = 256
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 # By block, whether a later one reads each value that it returns after its hidden state. None for a bare tensor.
 ResultForms = Mapping[int, tuple[bool, ...] | None]
+# Some blocks leave entries in a mapping that all blocks get, such as Gemma 4's keys and values. By key, this has the
+# last block that reads the entry, or -1 if none does.
+LastReaders = Mapping[Hashable, int]
 
 
 class Batching(NamedTuple):
@@ -61,6 +64,9 @@ class Call(NamedTuple):
     def values(self) -> list[Any]:
         return [*self.args, *self.kwargs.values()]
 
+    def mappings(self) -> list[MutableMapping[Hashable, Any]]:
+        return [value for value in self.values() if isinstance(value, MutableMapping)]
+
 
 class Stop(Exception):
     """Ends a forward at the value that was wanted."""
@@ -77,6 +83,7 @@ class Chunk:
     tokens: Tensor  # [batch, tokens], on the host.
     packed: bool
     result_forms: ResultForms
+    last_readers: LastReaders
     # The number of its first token in the whole pass.
     start: int = 0
     hidden: Tensor = field(default_factory=lambda: torch.empty(0))
@@ -93,14 +100,23 @@ class Chunk:
             return (self.extras[value.block] or ())[value.position] if isinstance(value, Earlier) else value
 
         args, kwargs = self.calls[index]
-        with attention.running(BlockRun(index, self.spans, self.packed, on_rotated)):
-            result = block(hidden, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        try:
+            with attention.running(BlockRun(index, self.spans, self.packed, on_rotated)):
+                result = block(hidden, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        finally:
+            self._drop_unread(index)
         if isinstance(result, Tensor):
             self.extras[index] = None
             return result
         read = self.result_forms.get(index) or [True] * (len(result) - 1)
         self.extras[index] = tuple(value if is_read else None for value, is_read in zip(result[1:], read, strict=True))
         return result[0]
+
+    def _drop_unread(self, index: int) -> None:
+        """A recorded call lives for the whole pass, so what it holds is held for all tokens."""
+        for key in (key for key, reader in self.last_readers.items() if reader < index):
+            for mapping in self.calls[index].mappings():
+                mapping.pop(key, None)
 
     def result(self, index: int) -> Any:
         return self.hidden if (extras := self.extras[index]) is None else (self.hidden, *extras)
@@ -182,6 +198,7 @@ class Forward:
         skeleton: Skeleton,
         batching: Batching,
         result_forms: ResultForms,
+        last_readers: LastReaders,
         dtype: torch.dtype,
         device: torch.device,
         load: LoadTensor,
@@ -189,7 +206,7 @@ class Forward:
         linears: Mapping[str, nn.Module],
     ) -> None:
         self.skeleton, self.batching, self.device = skeleton, batching, device
-        self._result_forms, self._turn = result_forms, _Turn()
+        self._result_forms, self._last_readers, self._turn = result_forms, last_readers, _Turn()
         is_eager = batching.attention == "eager"
         self.chunk_tokens = (
             min(CHUNK_TOKENS[device.type], EAGER_CHUNK_TOKENS) if is_eager else CHUNK_TOKENS[device.type]
@@ -243,7 +260,7 @@ class Forward:
             pass
 
     def chunk(self, spans: list[Span], tokens: Tensor, start: int = 0) -> Chunk:
-        return Chunk(spans, tokens, self.batching.packed, self._result_forms, start)
+        return Chunk(spans, tokens, self.batching.packed, self._result_forms, self._last_readers, start)
 
     def _rounds(self, spans: list[Span], tokens: Tensor) -> Iterator[list[Chunk]]:
         """The chunks of a round pass the blocks together.

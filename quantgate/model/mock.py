@@ -68,7 +68,15 @@ class MockModel:
 
     def forward(self, batching: Batching) -> Forward:
         return Forward(
-            self.skeleton, batching, self.result_forms, torch.float32, CPU, self._load, self._rows, self.outer_linears
+            self.skeleton,
+            batching,
+            self.result_forms,
+            {},
+            torch.float32,
+            CPU,
+            self._load,
+            self._rows,
+            self.outer_linears,
         )
 
     def _replacements(self, modules: Iterator[tuple[str, nn.Module]], prefix: str) -> dict[str, nn.Module]:

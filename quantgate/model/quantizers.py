@@ -81,5 +81,5 @@ class CacheQuantizer:
     def of(cls, key_scale: Tensor | float, value_scale: Tensor | float) -> "CacheQuantizer":
         return cls(*(Quantizer(Activations(FP8, static=True), scale) for scale in (key_scale, value_scale)))
 
-    def __call__(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self.keys(keys), self.values(values)

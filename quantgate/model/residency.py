@@ -15,12 +15,15 @@ from quantgate.kernels import ops
 FREE_SHARE = {"cuda": 0.7, "cpu": 0.5}
 
 
+def cache_room(device: torch.device, free: int, wanted_gib: float | None) -> int:
+    """Return how much of a device's free memory decoding may keep."""
+    room = FREE_SHARE[device.type] * free
+    return int(room if wanted_gib is None else min(room, wanted_gib * 2**30))
+
+
 def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) -> int:
     """For each of `ranks` ranks. Call it before any of them has loaded a weight."""
-    room = FREE_SHARE[device.type] * free_memory(device)
-    if wanted_gib is not None:
-        room = min(room, wanted_gib * 2**30)
-    return int(room / ranks_per_device(ranks, device))
+    return cache_room(device, free_memory(device), wanted_gib) // ranks_per_device(ranks, device)
 
 
 class Spill(ExitStack):

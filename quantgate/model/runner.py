@@ -12,7 +12,7 @@ from quantgate.core.device import release_memory
 from quantgate.core.transfers import upload
 from quantgate.kernels import ops
 from quantgate.model.attention import KvCache, Span, intercept_cache
-from quantgate.model.block import Block, load_block, outputs_of
+from quantgate.model.block import Block, load_block
 from quantgate.model.forward import Chunk, Forward
 from quantgate.model.fused import fuse_linears
 from quantgate.model.hooks import Hooks
@@ -72,7 +72,11 @@ class Runner:
 
     @contextmanager
     def holding(self, caches: list[KvCache], batch_size: int = 1) -> Iterator[None]:
-        """Make room for the caches. On a CPU, ours go to a file if the weights have better use for it."""
+        """Make room for the head and the caches, before blocks take it all.
+
+        On a CPU, our caches go to a file if the weights have better use for the room.
+        """
+        _ = self.head
         size, budget = 4 if self.device.type == "cpu" else self.dtype.itemsize, self.budget
         tokens = batch_size * sum(cache.capacity for cache in caches)
         needed = size * tokens * self.architecture.kv_features(self.rank.count)
@@ -139,6 +143,7 @@ class Runner:
             analysis.skeleton,
             analysis.batching,
             analysis.result_forms,
+            analysis.shared.last_readers,
             self.dtype,
             self.device,
             self._load,
@@ -188,10 +193,10 @@ class Runner:
     @cached_property
     def head(self) -> Linear:
         """A rank's share of the vocabulary."""
-        weight, bias = self.model.weight(self.architecture.head, self.device), self.model.bias(self.architecture.head)
-        if self.rank.count > 1:
-            share = slice(self.rank.index * self._head_share, (self.rank.index + 1) * self._head_share)
-            weight, bias = outputs_of(weight, share), None if bias is None else bias[share]
+        share = slice(self.rank.index * self._head_share, (self.rank.index + 1) * self._head_share)
+        weight = self.model.weight(self.architecture.head, self.device, share if self.rank.count > 1 else None)
+        bias = self.model.bias(self.architecture.head)
+        bias = None if bias is None else bias[share]
         is_small = weight.shape[0] * weight.shape[1] <= SMALL_HEAD
         widen = self.budget.on_reference_kernels and (self.budget.widens_all or is_small)
         if isinstance(weight, Tensor) and self.dtype == torch.float32 and not widen:

@@ -237,8 +237,11 @@ class StoredModel:
         if name == f"{self.architecture.embedding}.weight" and module_of(name) in self.schemes:
             assert not isinstance(part, tuple)
             return self._packed_embedding.outputs(part).dequantize().T
+        return self.tensors.load(self._stored_name(name), part)
+
+    def _stored_name(self, name: str) -> str:
         original = self.architecture.ties.get(name)
-        return self.tensors.load(original if original and original in self.tensors else name, part)
+        return original if original and original in self.tensors else name
 
     @cached_property
     def _packed_embedding(self) -> PackedWeight:
@@ -246,22 +249,26 @@ class StoredModel:
         assert isinstance(weight, PackedWeight)
         return weight
 
-    def weight(self, module: str, device: torch.device = CPU) -> Tensor | PackedWeight:
-        """A linear's weight, [inputs, outputs]. It is uploaded as stored, and decoded on the device."""
+    def weight(self, module: str, device: torch.device = CPU, part: slice | None = None) -> Tensor | PackedWeight:
+        """Load a linear's weight as [inputs, outputs], or `part` of its outputs. It is decoded on the device."""
         scheme, place = self.schemes.get(module), self.places[module]
         if scheme is None:
-            stored = upload(self.tensor(place.weight, place.part).contiguous(), device)
+            if part:
+                # Cut on the host, so that the device never holds the whole.
+                whole = self.tensor(place.weight, place.part)
+                stored = upload((whole[:, part] if place.transposed else whole[part]).clone(), device)
+            else:
+                stored = self.tensors.load_on(device, self._stored_name(place.weight), place.part)
             return stored if place.transposed else stored.T
         outputs, inputs = place.shape
         names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
-        tensors = {
-            suffix: upload(self.tensors.load(name), device) for suffix, name in names.items() if name in self.tensors
-        }
+        tensors = {suffix: self.tensors.load_on(device, name) for suffix, name in names.items() if name in self.tensors}
         try:
             weight = self.codec.decode(tensors, scheme, inputs, outputs)
         except DamagedCheckpoint as error:
             raise DamagedCheckpoint(f"{place.module}: {error}.", place.module) from error
-        return weight if place.module == module else weight.outputs(place.outputs)
+        weight = weight if place.module == module else weight.outputs(place.outputs)
+        return weight.outputs(part) if part else weight
 
     def dense(self, module: str, device: torch.device) -> Tensor:
         """`weight`, in fp32."""

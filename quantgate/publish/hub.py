@@ -2,20 +2,19 @@
 
 import hashlib
 import json
-import logging
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
 from quantgate.checkpoint.files import SIDE_FILES, WEIGHT_SUFFIXES
 from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.hub_requests import Answer, Trouble, busy_hub, causes, lost_connection, with_retries
 from quantgate.core.progress import Progress
 from quantgate.publish.model_files import matches
 from quantgate.publish.public_summary import SUMMARY_FILE
@@ -30,9 +29,6 @@ STALE_PATTERNS = (
 )  # fmt: skip
 # A file up to this size is read once, so that what is hashed is what is sent.
 SMALL_BYTES = 16 << 20
-RETRY_SECONDS = (1, 4, 15, 60, 180)
-LONGEST_WAIT = 600
-Answer = TypeVar("Answer")
 
 
 class Upload(NamedTuple):
@@ -56,7 +52,11 @@ class Hub:
         self.api = HfApi(library_name="quantgate")
 
     def check_login(self) -> None:
-        self._patiently(self.api.whoami)
+        if not _may_write(self._patiently(self.api.whoami).get("auth", {}).get("accessToken", {}), self.repo):
+            raise BadInput(
+                f"The Hub token may not write to {self.repo}. Make one with write access there, and run "
+                "`hf auth login` or set HF_TOKEN."
+            )
 
     def card_metadata(self, repo: str, revision: str | None) -> dict[str, object]:
         """Empty if the model is not there to be read."""
@@ -171,49 +171,38 @@ class Hub:
         return wrong + [name for name in tree if name not in uploads and _is_stale(name)]
 
     def _patiently(self, request: Callable[[], Answer]) -> Answer:
-        """Errors are put in our own words, because the client's can quote a token or a signed address."""
-        for pause in (*RETRY_SECONDS, None):
-            try:
-                with _client_silenced():
-                    return request()
-            except (Refused, BadInput, RunFailed):
-                raise
-            except Exception as error:
-                trouble = _passing_trouble(error, self.repo)
-                if pause is None:
-                    raise RunFailed(
-                        f"The push stopped, since {trouble[0]}. The same command goes on with what is left."
-                    ) from None
-                pause = min(max(pause, trouble[1]), LONGEST_WAIT)
-                self.progress.note(f"Trying again in {pause} s, since {trouble[0]}.")
-                time.sleep(pause)
-        raise AssertionError("unreachable")
+        return with_retries(request, partial(_passing_trouble, repo=self.repo), "push", self.progress)
 
 
-def _passing_trouble(error: BaseException, repo: str) -> tuple[str, int]:
-    """What went wrong and how long the Hub asks us to wait. Raises for an answer that will not change."""
-    cause: BaseException | None = error
-    while cause is not None:
+def _passing_trouble(error: Exception, repo: str) -> Trouble:
+    """Say what went wrong, or raise for an answer that will not change."""
+    if isinstance(error, Refused | BadInput | RunFailed):
+        raise error
+    for cause in causes(error):
+        if trouble := busy_hub(cause) or lost_connection(cause):
+            return trouble
         if isinstance(cause, LocalTokenNotFoundError):
             raise BadInput("There is no Hub token. Run `hf auth login`, or set HF_TOKEN.") from None
         if isinstance(cause, HfHubHTTPError):
-            status, wait = cause.response.status_code, cause.response.headers.get("Retry-After", "")
-            if status == 429 or status >= 500:
-                return f"the Hub answered {status}", int(wait) if wait.isdecimal() else 0
-            raise _refusal(status, repo) from None
-        # By name, since the client's HTTP library differs between its versions, and Xet is optional.
-        kinds = {ancestor.__name__ for ancestor in type(cause).__mro__}
-        if kinds & {"ConnectionError", "TimeoutError", "TransportError"}:
-            return "the connection to the Hub failed or timed out", 0
-        if "XetAuthenticationError" in kinds:
+            raise _refusal(cause.response.status_code, repo) from None
+        if type(cause).__name__ == "XetAuthenticationError":
             raise BadInput(f"The Hub's storage refuses the token. It needs write access to {repo}.") from None
         if isinstance(cause, OSError) and cause.filename:
             raise RunFailed(f"The push stopped, since {cause.filename} cannot be used: {cause.strerror}.") from None
-        cause = cause.__cause__
     raise RunFailed(
         f"The push stopped, since the Hub's client raised {type(error).__name__}. "
         "The same command goes on with what is left."
     ) from None
+
+
+def _may_write(token: Mapping[str, Any], repo: str) -> bool:
+    """Say whether the token, as the Hub describes it, has any right to write to the repository or its owner's."""
+    if token.get("role") != "fineGrained":
+        return token.get("role") != "read"
+    rights, names = token["fineGrained"], (repo.lower(), repo.lower().partition("/")[0])
+    scopes = [scope for scope in rights["scoped"] if scope["entity"].get("name", repo).lower() in names]
+    granted = [*rights.get("global", ()), *(right for scope in scopes for right in scope["permissions"])]
+    return any(right.startswith(("repo.", "discussion.")) and right.endswith(".write") for right in granted)
 
 
 def _refusal(status: int, repo: str) -> Exception:
@@ -230,18 +219,6 @@ def _refusal(status: int, repo: str) -> Exception:
     }
     kind = BadInput if status in advice else RunFailed
     return kind(f"The Hub answered {status}: {advice.get(status, 'it refuses the request')}.")
-
-
-@contextmanager
-def _client_silenced() -> Iterator[None]:
-    """The client's own notes on retries hold signed addresses."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _size(content: Path | bytes) -> int:

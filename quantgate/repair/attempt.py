@@ -13,11 +13,11 @@ from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load, all_objections
 from quantgate.repair.fused_scales import Inexact, equalize_global_scales
 from quantgate.repair.padding import Sizes, padded_sizes
-from quantgate.repair.planning import Planner, ProofAim
+from quantgate.repair.planning import OutOfReach, Planner, ProofAim
 from quantgate.repair.rewrites import Rewrite
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import FACTORS_FILE, write_repaired
-from quantgate.report.schema import CURABLE_CHECKS, PROOF, UNPROVED, Finding, Report
+from quantgate.report.schema import CURABLE_CHECKS, PROOF, PROVED, UNPROVED, Finding, Report
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.gate import Judgement, Survey
 from quantgate.validate.limits import FP16_MAX
@@ -65,7 +65,7 @@ class Repairer:
     def towards_proof(
         self, survey: Survey, sizes: Sizes, failures: list[str], more: Sequence[Rewrite] = ()
     ) -> Judgement | None:
-        """The judgement of a copy that is proved, or as near as is safe. None if there is no such copy."""
+        """Return the judgement of a rescaled copy that is proved and accepted, or None if there is no such copy."""
         model, bounds = survey.profile.model, survey.bounds
         if bounds.proved or bounds.obstacle or not model.architecture.family:
             return None
@@ -73,16 +73,20 @@ class Repairer:
         if torch.inf in (*bounds.peaks.values(), *survey.profile.peaks.values()):
             return None
         aim = ProofAim(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
-        if not (rewrites := Planner(survey.profile, self.gate.min_headroom, aim).plan(self.settings.wanted_headroom)):
+        try:
+            rewrites = Planner(survey.profile, self.gate.min_headroom, aim).plan(self.settings.wanted_headroom)
+        except OutOfReach:
             return None
-        after = self._attempt(survey, [*rewrites, *more], sizes, failures)
-        if faults := [finding for finding in after.report.rejections if finding.check != PROOF]:
-            self.drop_copy(faults[0])
+        if not rewrites:
             return None
-        return after
+        report = (after := self._attempt(survey, [*rewrites, *more], sizes, failures)).report
+        if report.verdict == "accepted" and report.proof and report.proof["status"] == PROVED:
+            return after
+        self._drop_copy(report.rejections[0].message if report.rejections else "It is not proved either.")
+        return None
 
-    def drop_copy(self, reason: Finding) -> None:
-        self.progress.note(f"The copy that was rescaled for the proof is dropped. {reason.message}")
+    def _drop_copy(self, reason: str) -> None:
+        self.progress.note(f"The copy that was rescaled for the proof is dropped. {reason}")
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 
@@ -106,8 +110,10 @@ class Repairer:
 
     def note_shortfall(self, report: Report) -> None:
         if self.wants_proof and report.proof and report.proof["status"] == UNPROVED:
-            message = f"Rescaling did not lead to a proof. {report.proof['why']}"
-            advice = "No factor can move out of that place, or a larger one would cost more than repair.max_kl."
+            message = f"No rescaling leads to a proof, so the weights were not rescaled for one. {report.proof['why']}"
+            advice = (
+                "No factor can move out of that place, or the one that it takes would cost more than repair.max_kl."
+            )
             is_bounded = report.proof["bound"] is not None
             report.findings.append(
                 Finding(check=REPAIR, severity="warn", message=message, advice=advice if is_bounded else None)
@@ -139,10 +145,13 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
     for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
         if objection.decisive and not objection.about_shape:
             raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")
-    sizes = padded_sizes(model.architecture, model.schemes, gate.engines, gate.tp, always=settings.pad)
+    tps = settings.padded_tps(gate.tp)
+    sizes = padded_sizes(model.architecture, model.schemes, gate.engines, tps, always=settings.pad)
     if sizes is None:
-        reason = f"no padding lets {' and '.join(gate.engines)} split this model at TP={gate.tp}"
-        raise NoExactRewrite(reason, "Choose another validate.tp, or quantize again with a smaller group_size.")
+        reason = f"no padding lets {' and '.join(gate.engines)} split this model at TP={tps}"
+        raise NoExactRewrite(
+            reason, "Choose another validate.tp or repair.pad_tp, or quantize again with a smaller group_size."
+        )
     if rejections and not rewrites and not sizes:
         raise NoExactRewrite("the range pass shows nothing to rescale", BF16_ONLY)
     return rewrites, sizes

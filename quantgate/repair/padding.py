@@ -18,6 +18,7 @@ from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import BLOCK, KV_PER_HEAD, PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.core.errors import DamagedCheckpoint
+from quantgate.core.transfers import CPU, upload
 from quantgate.engines.rules import Load, objections, source_refusal
 from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.architecture import Architecture
@@ -124,7 +125,9 @@ class Padding:
             return tensor.new_tensor([linear.outputs, linear.inputs])
         if tensor.shape == self.shape(name):
             return tensor
-        padded = torch.full(self.shape(name), _filler(scheme, suffix, tensor.dtype), dtype=tensor.dtype)
+        padded = torch.full(
+            self.shape(name), _filler(scheme, suffix, tensor.dtype), dtype=tensor.dtype, device=tensor.device
+        )
         axis = next(axis for axis, size in enumerate(tensor.shape) if size != padded.shape[axis])
         old_groups, new_groups = _gqa_groups(self._old_linears[module], linear)
 
@@ -178,7 +181,13 @@ class _PaddedFiles(TensorFiles):
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
         if not self._padding.changes(name):
             return super().load(name, rows)
-        return self._padding.apply(name, super().load(name))[rows]
+        return self.load_on(CPU, name, rows)
+
+    def load_on(self, device: torch.device, name: str, rows: Index = slice(None)) -> Tensor:
+        """Pad on the device, where the copy costs next to nothing."""
+        if not self._padding.changes(name):
+            return super().load_on(device, name, rows)
+        return self._padding.apply(name, upload(super().load(name), device))[rows].contiguous()
 
 
 def padded_view(model: StoredModel, sizes: Sizes) -> StoredModel:

@@ -41,21 +41,16 @@ MAX_UNDERFLOW_ERROR = 1e-3
 LEAST_HEADROOM = 1.1
 # Rescaled weights round a little differently, which moves their bound.
 PROOF_HEADROOM = 1.02
-# Bounds that stay this far over the limit are not worth rescaling for.
-LEAST_PROOF_HEADROOM = 2.0**-12
+
+
+class OutOfReach(Exception):
+    """The factor that the bounds call for would cost the weights too much accuracy."""
 
 
 class ProofAim(NamedTuple):
     bounds: RangeProfile
     # What a rewrite may cost, in place of MAX_UNDERFLOW_ERROR.
     underflow_error: float
-
-
-class Aim(NamedTuple):
-    """The headroom to leave over the peaks that were seen, and over the bounds. There 0 ignores them."""
-
-    seen: float
-    bounds: float = 0
 
 
 # From the peaks to make room for, and the headroom to leave over them.
@@ -72,12 +67,12 @@ class Planner:
 
     def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofAim | None = None) -> None:
         self.profile, self.model, self.architecture = profile, profile.model, profile.model.architecture
-        self.proof, self._profiles = proof, {0.0: profile}
+        self.proof, self._profiles = proof, dict[float, RangeProfile]()
         self.least = LEAST_HEADROOM * max(1.0, min_headroom)
 
     def plan(self, headroom: float) -> list[Rewrite]:
-        aim = Aim(max(headroom, self.least), PROOF_HEADROOM if self.proof else 0)
-        residual = self._settle(self._residual, aim) if can_rescale_stream(self.architecture) else None
+        headroom = max(headroom, self.least)
+        residual = self._settle(self._residual, headroom) if can_rescale_stream(self.architecture) else None
         factor = float(residual.scalings[0].factors) if residual else 1.0
         makers: list[Maker] = [partial(self._head, factor)]
         for prefix, layout in self.architecture.blocks():
@@ -85,34 +80,34 @@ class Planner:
             makers += [
                 partial(self._scores, prefix, *item) for item in score_traders(self.architecture, layout).items()
             ]
-        return [rewrite for rewrite in (residual, *(self._settle(make, aim) for make in makers)) if rewrite]
+        return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
         """Sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
         reached = {site for rewrite in rewrites for site in rewrite.sites}
         return [site for site, peak in self.profile.peaks.items() if peak > FP16_MAX and site not in reached]
 
-    def _settle(self, make: Maker, wanted: Aim) -> Rewrite | None:
-        """Halve the headroom for as long as it costs accuracy, but keep what is needed to fit at all."""
-        aim = wanted
-        while (rewrite := make(self._peaks_for(aim), aim.seen)) and aim != Aim(self.least):
-            tolerated = self.proof.underflow_error if self.proof and aim.bounds else MAX_UNDERFLOW_ERROR
+    def _settle(self, make: Maker, wanted: float) -> Rewrite | None:
+        """Halve the headroom for as long as it costs accuracy, but keep what is needed to fit at all.
+
+        The room for a proof's bounds is never halved, since part of it proves nothing.
+        """
+        headroom, tolerated = wanted, self.proof.underflow_error if self.proof else MAX_UNDERFLOW_ERROR
+        while (rewrite := make(self._peaks_for(headroom), headroom)) and (headroom > self.least or self.proof):
             if underflow_error(self.model, rewrite) <= tolerated:
                 break
-            if aim.bounds:
-                aim = Aim(aim.seen, aim.bounds / 2 if aim.bounds > LEAST_PROOF_HEADROOM else 0)
-            else:
-                aim = Aim(max(aim.seen / 2, self.least))
+            if headroom == self.least:
+                raise OutOfReach
+            headroom = max(headroom / 2, self.least)
         if rewrite:
-            rewrite.settled = aim != wanted
+            rewrite.settled = headroom != wanted
         return rewrite
 
-    def _peaks_for(self, aim: Aim) -> RangeProfile:
-        """With a headroom of `aim.seen` over these, the bounds have theirs too."""
-        if (factor := aim.bounds / aim.seen) not in self._profiles:
-            assert self.proof
-            self._profiles[factor] = self.profile.raised_by(self.proof.bounds.times(factor))
-        return self._profiles[factor]
+    def _peaks_for(self, headroom: float) -> RangeProfile:
+        """Return peaks over which this headroom also leaves a proof's bounds theirs."""
+        if self.proof and headroom not in self._profiles:
+            self._profiles[headroom] = self.profile.raised_by(self.proof.bounds.times(PROOF_HEADROOM / headroom))
+        return self._profiles.get(headroom, self.profile)
 
     def _residual(self, profile: RangeProfile, headroom: float) -> Rewrite | None:
         """Everything that writes to the stream shrinks alike, and the norms' epsilon with it.

@@ -69,7 +69,9 @@ class _Saturating(Hooks):
             self.report(Site(module, f"{what} {how}"), read(lost).norm(dim=-1, keepdim=True) / sizes, is_linear=True)
         return flushed
 
-    def _cache(self, module: str, quantizer: CacheQuantizer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def _cache(
+        self, module: str, quantizer: CacheQuantizer, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
         def by_token(heads: Tensor) -> Tensor:
             return heads.transpose(1, 2).flatten(2)
 

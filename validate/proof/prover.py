@@ -113,7 +113,7 @@ class Prover:
         linears = {path: self._linear(name) for path, name in names.items() if name != architecture.head}
         batching = analysis.batching._replace(attention=BOUNDING_ATTENTION)
         shell = Forward(
-            analysis.skeleton, batching, analysis.result_forms, torch.float32, CPU, self._load, self._rows, linears
+            analysis.skeleton, batching, analysis.result_forms, {}, torch.float32, CPU, self._load, self._rows, linears
         )
         _bound_norms(shell.shell)
         final = shell([Span(1)], torch.zeros(1, 1, dtype=torch.long), self._run_blocks)

@@ -27,6 +27,7 @@ from quantgate.validate.settings import GateSettings
 class RunContext(NamedTuple):
     """How the gate goes about its work. None of it bears on the verdict."""
 
+    device: torch.device
     progress: Progress
     # Finished cells are kept here, and taken from here after an interruption.
     cells: Path
@@ -49,9 +50,12 @@ class CellRunner:
     probes: list[Probe]
     stop_tokens: frozenset[int]
     settings: GateSettings
-    device: torch.device
     context: RunContext
     report: Report
+
+    @property
+    def device(self) -> torch.device:
+        return self.context.device
 
     def outcomes(self, modes: list[Mode]) -> Iterator[tuple[Serving, list[Outcome]]]:
         report, folder = self.report, self.context.cells
@@ -80,7 +84,9 @@ class CellRunner:
         stops, room = self.stop_tokens, cache_bytes(self.device, self.context.cache_gib, tp)
         if tp > 1:
             threads = max(1, torch.get_num_threads() // tp)
-            job = TpJob(self.model.folder, self.probes, stops, files, tp, threads, room, mode.quantizes)
+            job = TpJob(
+                self.model.folder, self.probes, stops, files, tp, self.device.type, threads, room, mode.quantizes
+            )
             return self.report.note_gpu_peak(run_ranks(job, self.settings.timeout, advance))
         for dtype, path in files.items():
             job_of_one = (self.model, self.probes, stops, DTYPES[dtype], self.device, room)

@@ -30,6 +30,7 @@ class TpJob:
     # By dtype, the file for its outcomes.
     results: dict[str, Path]
     tp: int
+    device_type: str
     threads: int
     keep_bytes: int
     quantizes: frozenset[str] = frozenset()
@@ -72,7 +73,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     import torch.distributed as dist
 
     from quantgate.core.collectives import SharedMemoryAllGather, nccl_all_gather
-    from quantgate.core.device import default_device, gpu_peak
+    from quantgate.core.device import choose_device, gpu_peak, has_gpu_for_each
     from quantgate.kernels import ops
     from quantgate.model.architecture import DTYPES
     from quantgate.model.sharding import Rank
@@ -84,7 +85,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     # The supervisor wrote this, in a folder that only its user can open.
     job: TpJob = pickle.loads((scratch / JOB_FILE).read_bytes())
     torch.set_num_threads(job.threads)
-    device = default_device(index)
+    device = choose_device(job.device_type, index)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     model = StoredModel(job.folder).serving(longest(job.probes))
@@ -92,7 +93,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    has_own_gpu = torch.cuda.device_count() >= job.tp
+    has_own_gpu = has_gpu_for_each(job.tp, device)
     dist.init_process_group(
         "nccl" if has_own_gpu else "gloo",
         store=dist.FileStore(str(scratch / "rendezvous"), job.tp),

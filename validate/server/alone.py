@@ -44,7 +44,7 @@ def judge_server_alone(checkpoint: Location, settings: GateSettings, context: Ru
     """`reason` is why the checkpoint cannot be run."""
     if asked := [key for key in NEED_A_REFERENCE if getattr(settings, key) != getattr(GateSettings(), key)]:
         raise BadInput(f"{reason} A server can be judged by itself, but not against validate.{asked[0]}.")
-    started, report, tokenizer = time.monotonic(), new_report(), Tokenizer(checkpoint.folder)
+    started, report, tokenizer = time.monotonic(), new_report(context.device), Tokenizer(checkpoint.folder)
     report.files, dimensions = hash_files(checkpoint.folder), _dimensions(checkpoint.folder, tokenizer)
     report.basis = f"Only the server's answers were judged, for collapse, NaN and stopping. {reason}"
     settings.settle_dtypes(())

@@ -1,7 +1,6 @@
 """Starts and stops the server of `validate.serve`, and tells an engine's refusal from a fault of the machine."""
 
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -17,6 +16,7 @@ import psutil
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput, RunFailed, quoted
+from quantgate.validate.server.blame import read_ending
 from quantgate.validate.server.client import Endpoint, NoAnswer
 
 PRESETS = {
@@ -26,18 +26,10 @@ PRESETS = {
 SECONDS_TO_STOP = 15
 LOG_BYTES_READ = 1 << 20
 USAGE_ERROR = 2
-# Last words that say nothing of the checkpoint.
-MACHINE_FAULT = re.compile(
-    r"out of memory|MemoryError|(free|available|enough) (KV cache )?memory|cannot allocate memory|no space left"
-    r"|address already in use|ModuleNotFoundError|ImportError|failed to infer device|available GPUs",
-    re.IGNORECASE,
-)
-# A bare assert has no message, and pydantic gives its reason on a line of its own.
-RAISED = re.compile(r"\b\w*(?<!Validation)(?:Error|Exception): .*|\bAssertionError$|Value error, [^[]*")
 
 
 class EngineEnded(RunFailed):
-    """The engine refused the checkpoint, or died on a request."""
+    """The engine refused the checkpoint, or died on a request because of it."""
 
 
 def launch_command(serve: str) -> list[str]:
@@ -65,6 +57,8 @@ def launched(command: list[str], fields: dict[str, object], timeout: float, log:
     for key, value in reversed((fields | {"port": port}).items()):
         command = [word.replace(f"{{{key}}}", str(value)) for word in command]
     endpoint, environment = Endpoint(f"http://127.0.0.1:{port}", timeout=5), {"VLLM_NO_USAGE_STATS": "1"} | os.environ
+    # An engine compiles kernels with tools such as ninja, which lie beside it in an environment that may not be active.
+    environment["PATH"] = os.pathsep.join([str(Path(command[0]).parent), *os.get_exec_path()])
     with log.open("wb") as output:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
@@ -90,13 +84,11 @@ def launched(command: list[str], fields: dict[str, object], timeout: float, log:
 def _ending(code: int, when: str, log: Path) -> RunFailed:
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES_READ))
-        lines = file.read().decode(errors="replace").strip().splitlines() or ["nothing"]
-    # Libraries warn of errors that they get over. Of the others, the first is the cause.
-    errors = [found[0] for line in lines if "WARNING" not in line and (found := RAISED.search(line))] or lines[-1:]
+        error, is_checkpoints_fault = read_ending(file.read().decode(errors="replace"))
     ended = f"The server ended with code {code} {when}"
-    if code in (USAGE_ERROR, -signal.SIGKILL) or MACHINE_FAULT.search("\n".join(errors)):
-        return RunFailed(f"{ended}, which is not the checkpoint's doing. From {log}:{quoted(errors[0][:600])}")
-    return EngineEnded(f"{ended}: {errors[0].rstrip('. '):.400}. Its log is {log}.")
+    if is_checkpoints_fault and code not in (USAGE_ERROR, -signal.SIGKILL):
+        return EngineEnded(f"{ended}: {error.rstrip('. '):.400}. Its log is {log}.")
+    return RunFailed(f"{ended}, and nothing shows that the checkpoint is to blame. From {log}:{quoted(error[:600])}")
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -1,8 +1,10 @@
 """Loads tasks with lm-evaluation-harness, and scores a backend on each of their documents."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from traceback import extract_tb
 from typing import Any
 
@@ -17,9 +19,11 @@ from quantgate.core.progress import Progress
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate.settings import is_task_file
 from quantgate.validate.tasks.backends import Backend, Continuation, Question
+from quantgate.validate.tasks.cost import Requests
 
 # The harness's own defaults.
 FEWSHOT_SEED, ANSWER_TOKENS = 1234, 256
+SAMPLED_DOCUMENTS, CHARACTERS_PER_TOKEN = 16, 3.5
 
 
 class Task:
@@ -46,6 +50,18 @@ class Task:
             if not len(leaf.eval_docs):
                 raise BadInput(f"validate.tasks: {entry} has no documents.")
             leaf.set_config("num_fewshot", leaf.get_config("num_fewshot") or 0)
+
+    def requests(self, limit: int | None) -> Iterator[Requests]:
+        """Estimate from their first documents what each of its tasks asks, without a tokenizer."""
+        for leaf in self._loaded["tasks"].values():
+            leaf.set_fewshot_seed(FEWSHOT_SEED)
+            documents = list(islice(leaf.eval_docs, SAMPLED_DOCUMENTS))
+            prompts = [leaf.fewshot_context(document, leaf.get_config("num_fewshot")) for document in documents]
+            kind, number = leaf.get_config("output_type"), min(len(leaf.eval_docs), limit or len(leaf.eval_docs))
+            choices = len(leaf.doc_to_choice(documents[0])) if kind == "multiple_choice" else 1
+            options = normalize_gen_kwargs(leaf.get_config("generation_kwargs") or {}, ANSWER_TOKENS)
+            tokens = 1 + fmean(len(str(prompt)) for prompt in prompts) / CHARACTERS_PER_TOKEN
+            yield Requests(number * choices, tokens, options["max_gen_toks"] if kind == "generate_until" else 0)
 
     def scores(self, model: "HarnessModel", limit: int | None) -> dict[str, list[float]]:
         """By metric, the score of each document. Every model gets the same prompts."""

@@ -10,9 +10,11 @@ import torch
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput
+from quantgate.core.machine import Machine
 from quantgate.core.progress import Progress
 from quantgate.core.sampling_error import t_quantile
 from quantgate.model.architecture import DTYPES
+from quantgate.model.cost import RunCost
 from quantgate.model.residency import cache_bytes
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -22,6 +24,7 @@ from quantgate.validate.server.launch import EngineEnded
 from quantgate.validate.server.sessions import Servers
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.backends import Backend, Served, Streamed
+from quantgate.validate.tasks.cost import Requests, slow_source_warning
 
 if TYPE_CHECKING:
     from quantgate.validate.tasks.harness import Task
@@ -42,6 +45,10 @@ def load_tasks(settings: GateSettings) -> "list[Task]":
     from quantgate.validate.tasks.harness import Task
 
     return [Task(entry) for entry in settings.tasks]
+
+
+def task_requests(settings: GateSettings) -> list[Requests]:
+    return [part for task in load_tasks(settings) for part in task.requests(settings.task_limit)]
 
 
 def _score(
@@ -88,6 +95,12 @@ def judge_tasks(matrix: Matrix) -> None:
             backend, matrix.tokenizer, length, settings, matrix.progress, "source" if is_source else "checkpoint"
         )
 
+    if matrix.source:
+        requests = task_requests(settings)
+        source = matrix.source.architecture
+        cost = RunCost(source, 2 * source.weight_count, Machine.here(device), matrix.context.cache_gib)
+        for line in slow_source_warning(requests, cost):
+            matrix.progress.note(line)
     if settings.endpoint or settings.serve:
         scores = score_on_server(matrix.servers, matrix.tokenizer)
     else:

@@ -1,0 +1,71 @@
+"""Counts the work of each stage of the gate, from shapes and settings alone."""
+
+from quantgate.core.machine import CELLS_START, Counts
+from quantgate.model.cost import RunCost, total
+from quantgate.validate.probes import ANSWER_TOKENS
+from quantgate.validate.settings import GateSettings
+
+# About what the short probes and their answers come to.
+SHORT_PROBES, SHORT_PROBE_TOKENS = 15, 1800
+# The references also run each cell's answers, and their prompts once more where those part ways.
+REFERENCE_SURPLUS = 1.35
+SCORED_POSITIONS = 2500
+# The audit and the proof each read or write a weight in fp32 about this often, in so many launches for a linear.
+WEIGHT_TRAFFIC, LAUNCHES_PER_LINEAR = 80, 1500
+# In the proof, for each weight and each channel of the residual stream.
+PROOF_FLOPS = 1.5
+
+
+def probe_lengths(context: int, settings: GateSettings) -> list[int]:
+    long = [min(length, context) for length in (*settings.lengths, settings.lengths[-1] // 4)]
+    return long + [SHORT_PROBE_TOKENS // SHORT_PROBES] * SHORT_PROBES
+
+
+class GateCost:
+    def __init__(self, checkpoint: RunCost, source: RunCost, settings: GateSettings) -> None:
+        self.checkpoint, self.source, self.settings = checkpoint, source, settings
+        self.model = checkpoint.model
+        self.lengths = probe_lengths(self.model.context, settings)
+        self._inspecting = total(
+            checkpoint.reading(),
+            {
+                "card bytes": 4 * WEIGHT_TRAFFIC * self.model.weight_count,
+                "launches": LAUNCHES_PER_LINEAR * checkpoint.linears,
+            },
+        )
+
+    def audit(self, checkpoint_bytes: int) -> Counts:
+        files = {"hashed": checkpoint_bytes, "host bytes": checkpoint_bytes}
+        return total(files, self._inspecting, self.source.reading())
+
+    def proof(self) -> Counts:
+        return total(self._inspecting, {"flops fp32": PROOF_FLOPS * self.model.hidden_size * self.model.weight_count})
+
+    def search(self) -> Counts:
+        """It is counted in full, though a proof would spare it."""
+        if not (self.settings.search and "fp16" in self.settings.dtypes):
+            return {}
+        return total(self.checkpoint.reading(), self.checkpoint.prefill([1], "tf32", copies=self.model.vocabulary))
+
+    def cells(self, tp: int) -> Counts:
+        """Count all dtypes at one TP."""
+        cost, tokens, steps = self.checkpoint, sum(self.lengths), max(self.settings.answer_tokens, ANSWER_TOKENS)
+        # Most answers are short, so about half of the probes are live in a step.
+        decoding = cost.decode(steps, len(self.lengths) / 2, tokens, "16-bit", tp)
+        one = total(total(cost.reading(), times=tp), cost.prefill(self.lengths, "16-bit"), decoding)
+        if tp > max(1, cost.machine.gpus):
+            # Ranks that share a device hand their two sums of each block to each other through the host.
+            sums = 2 * self.model.num_layers * tp
+            sent = sums * 2 * tokens * self.model.hidden_size
+            received = dict.fromkeys(("uploaded", "pageable up"), (tp - 1) * sent)
+            one = total(one, received, {"downloaded": sent, "pageable down": sent, "waits for a rank": sums * steps})
+        return total(total(one, times=len(self.settings.dtypes)), CELLS_START)
+
+    def reference(self, cost: RunCost) -> Counts:
+        return total(cost.reading(), cost.prefill(self.lengths, "fp32", copies=REFERENCE_SURPLUS))
+
+    def judging(self) -> Counts:
+        """Count both references, and the logits of each and of each cell."""
+        heads = 2 + len(self.settings.dtypes) * len(self.settings.tp)
+        logits = {"flops fp32": 2 * SCORED_POSITIONS * heads * self.checkpoint.head_weights}
+        return total(self.reference(self.checkpoint), self.reference(self.source), logits)
