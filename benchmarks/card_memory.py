@@ -22,6 +22,7 @@ from quantgate.model.architecture import Architecture
 from quantgate.model.residency import cache_bytes
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.schemes import quantization_config
+from quantgate.quantize.stores import HOST_SHARE
 from quantgate.validate.cost import probe_lengths
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.generate import generate
@@ -40,7 +41,8 @@ def solver_peak(recipe, config, work):
 
     two = {"num_hidden_layers": 2} | {key: value[-2:] for key, value in config.items() if key == "layer_types"}
     keys = save_model(work / "two", config | two, TOKENS, zeros=True)
-    with patch("quantgate.commands.plan.Needs.shortages", return_value=[]):
+    # Hollow activations take no RAM, however little this machine has.
+    with patch("quantgate.commands.plan.Needs.shortages", return_value=[]), patch.dict(HOST_SHARE, cuda=1e6):
         result, _ = counted_run(recipe, [*keys, f"output={work}/run", "save_minutes=1000", "validate.enabled=false"])
     return result.report.quantization["peak_gpu_bytes"]
 
@@ -78,7 +80,7 @@ def main(arguments):
     if arguments[:1] == ["--count"]:
         recipe, work = arguments[1], Path(arguments[2])
         config = JOBS[recipe][0]
-        peaks = {"quantizing": solver_peak(recipe, config, work)} | cell_peaks(recipe, config, work)
+        peaks = cell_peaks(recipe, config, work) | {"quantizing": solver_peak(recipe, config, work)}
         (work / "peaks.json").write_text(json.dumps(peaks))
         return 0
     Path("outputs").mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from quantgate.kernels import gemm
 
 import kernel_report
 from kernel_report import Case, cases, inspect
-from wgmma_race import early_writes
+from wgmma_hazards import early_writes
 
 
 @pytest.mark.slow
