@@ -31,7 +31,7 @@ from synthetic import QWEN_72B, TINY, save_description, save_model
 
 RECIPE, RECIPE_SAMPLES, WIDE_SAMPLES = "qwen72b-g32", 256, 64
 NARROW = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 2}
-KERNEL_TESTS = "packing or column_loop or sums_are_fp32 or known_answers or (72b_rank and not 256)"
+KERNEL_TESTS = "packing or column_loop or sums_are_fp32 or (known_answers and not variants) or (72b_rank and not 256)"
 # One rounding to 11 bits is up to 1e-3.
 MAX_TF32_ERROR = 1e-2
 

@@ -3,12 +3,20 @@
 import os
 import random
 
+import pytest
 import torch
 
-from quantgate.kernels import layout
+from quantgate.kernels import layout, ops
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    """A variant that gave a wrong answer runs on the reference kernel, which would pass in its place."""
+    yield
+    assert ops.fallback(DEVICE) is None
 
 
 def words_of(codes, bits):

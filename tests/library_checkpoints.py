@@ -67,6 +67,7 @@ def as_modelopt(folder, algorithm, in_own_file=False):
         "weight_packed": "weight",
         "weight_global_scale": "weight_scale_2",
         "input_global_scale": "input_scale",
+        "q_scale": "q_proj.q_scale",
         "k_scale": "k_proj.k_scale",
         "v_scale": "v_proj.v_scale",
     }

@@ -226,7 +226,11 @@ def test_a_dataset_takes_data_files_and_a_revision(tmp_path, tokenizer, monkeypa
     assert texts(tmp_path, tokenizer, data_files=["b.*"]) == ["b"]
     with pytest.raises(BadInput, match="pins a dataset on the Hub"):
         load(tmp_path, tokenizer, revision="abc")
-    monkeypatch.setattr("datasets.load_dataset", lambda name, subset, **keys: [{"text": keys["revision"]}])
+
+    def load_dataset(name, subset, **keys):
+        return Dataset.from_list([{"text": keys["revision"]}]).to_iterable_dataset()
+
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
     assert texts("org/name", tokenizer, revision="0123456") == ["0123456"]
 
 

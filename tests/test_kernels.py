@@ -13,6 +13,7 @@ from quantgate.kernels import gemm, known_answers, layout, ops, reference, trito
 from quantgate.kernels.minifloats import E2M1, E4M3
 
 from kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
+from kernel_cases import no_fallback as no_fallback
 
 HALVES = [torch.float16, torch.bfloat16]
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="only the inner run is interpreted")
