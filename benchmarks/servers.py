@@ -1,4 +1,4 @@
-"""Serves SmolLM2-135M and its quantized copies on a real vLLM, and judges each against right and wrong weights."""
+"""Serves SmolLM2-135M and its quantized copies on a real engine, and judges each against right and wrong weights."""
 
 import argparse
 import os
@@ -27,6 +27,10 @@ ENVIRONMENT = {
 }
 
 GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false", "validate.timeout=600"]
+ENGINES = {
+    "vllm": "vllm",
+    "transformers": "transformers serve {checkpoint} --dtype {dtype} --host 127.0.0.1 --port {port}",
+}
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -41,11 +45,11 @@ def widened(checkpoint, source, folder):
     return folder
 
 
-def judge(served, dtype, checkpoints):
+def judge(engine, served, dtype, checkpoints):
     """Yield, for each of the checkpoints, whether the verdict on the server is right. The first is the served one."""
     with tempfile.TemporaryDirectory() as work:
         fields = {"checkpoint": served, "dtype": DTYPES[dtype], "tp": 1, "length": 2304}
-        with launched(launch_command("vllm"), fields, 600, Path(work, "log")) as url:
+        with launched(launch_command(ENGINES[engine]), fields, 600, Path(work, "log")) as url:
             for checkpoint in checkpoints:
                 keys = [*GATE, f"validate.dtypes=[{dtype}]", f"validate.endpoint={url}", f"output={work}/run"]
                 report = api.validate(checkpoint, keys).report
@@ -68,14 +72,17 @@ def main():
     parser.add_argument("first", type=Path, help="a quantized copy of that model")
     parser.add_argument("second", type=Path, help="another")
     parser.add_argument("--widen", action="store_true", help="serve the first in bf16, as a CPU without AVX-512 must")
+    parser.add_argument(
+        "--engine", choices=ENGINES, default="vllm", help="transformers gives no logprobs, and needs --widen"
+    )
     arguments, source = parser.parse_args(), download()
     os.environ |= ENVIRONMENT | os.environ
     with tempfile.TemporaryDirectory() as work:
         served = widened(arguments.first, source, Path(work, "widened")) if arguments.widen else arguments.first
         rights = [
-            *judge(source, "fp16", [source]),
-            *judge(source, "bf16", [source]),
-            *judge(served, "bf16", [arguments.first, source, arguments.second]),
+            *judge(arguments.engine, source, "fp16", [source]),
+            *judge(arguments.engine, source, "bf16", [source]),
+            *judge(arguments.engine, served, "bf16", [arguments.first, source, arguments.second]),
         ]
     print(f"{sum(rights)} of {len(rights)} verdicts are right")
     return int(not all(rights))

@@ -11,8 +11,9 @@ from quantgate.calibrate.dataset_rows import dataset_documents
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.documents import Document
 from quantgate.core.errors import BadInput
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
-from quantgate.core.records import RECORD_SUFFIXES, holds_records, read_documents
+from quantgate.core.records import holds_records, read_documents
 from quantgate.core.text import content_suffix, read_text
 from quantgate.model.encoding import Unused, encode_document
 from quantgate.model.tokenizer import Tokenizer
@@ -64,7 +65,7 @@ class Samples:
 
 
 def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer, progress: Progress) -> Samples:
-    path = Path(settings.data).expanduser()
+    path = user_path(settings.data)
     if settings.revision and path.exists():
         raise BadInput(f"calibration.revision pins a dataset on the Hub, but {settings.data} is on this machine.")
     if settings.data_files and path.is_file():
@@ -72,6 +73,7 @@ def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer, progress: 
     if path.is_file() and holds_records(path):
         samples = _from_records(read_documents(path, settings.column), settings, tokenizer)
     elif path.is_file():
+        settings.refuse_column(f"{settings.data} is read as plain text, by its ending")
         samples = (_from_shuffled_text if settings.shuffle else _from_text)(read_text(path), settings, tokenizer)
     elif not path.is_dir() and _looks_like_path(settings.data):
         raise BadInput(f"calibration.data: there is no file {settings.data}.")
@@ -84,7 +86,7 @@ def load_samples(settings: CalibrationSettings, tokenizer: Tokenizer, progress: 
 
 
 def _looks_like_path(name: str) -> bool:
-    is_data_file = content_suffix(Path(name)) in (*RECORD_SUFFIXES, ".txt", ".md")
+    is_data_file = holds_records(Path(name)) or content_suffix(Path(name)) in (".txt", ".md")
     return name.startswith(("/", ".", "~")) or name.count("/") > 1 or is_data_file
 
 

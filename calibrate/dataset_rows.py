@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.documents import Document, as_document
 from quantgate.core.errors import BadInput, QuantgateError, RunFailed, first_line
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Advance
 
 # A dataset may be endless for all purposes, so a shuffle draws from this many rows of its shards in a random order.
@@ -38,7 +38,7 @@ def dataset_documents(settings: CalibrationSettings, advance: Advance) -> Iterat
 def _open(settings: CalibrationSettings) -> Any:
     from datasets import DatasetDict, load_dataset, load_from_disk
 
-    folder = Path(settings.data).expanduser()
+    folder = user_path(settings.data)
     if any((folder / name).exists() for name in SAVED_TO_DISK):
         if settings.data_files or settings.subset:
             raise ValueError("a folder from save_to_disk has no data_files or subset to choose")

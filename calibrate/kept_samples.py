@@ -9,6 +9,7 @@ from pathlib import Path
 from quantgate.calibrate.data import Samples
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.checkpoint.files import hash_files, read_json, side_files, write_atomically
+from quantgate.core.paths import user_path
 from quantgate.core.stored_files import from_json, reading
 from quantgate.model.encoding import Unused
 
@@ -20,7 +21,7 @@ class KeptSamples:
         origin = json.dumps([asdict(settings), hash_files(model_folder, side_files(model_folder))], sort_keys=True)
         self._file = folder / f"{hashlib.sha256(origin.encode()).hexdigest()}.samples.json"
         # Data on this machine is read anew, since its owner may have changed it.
-        self._is_remote = not Path(settings.data).expanduser().exists()
+        self._is_remote = not user_path(settings.data).exists()
 
     def load(self) -> Samples | None:
         if not (self._is_remote and self._file.exists()):

@@ -28,3 +28,7 @@ class CalibrationSettings:
         require_between("calibration.samples", self.samples, 1, 65_536)
         require_between("calibration.length", self.length, 2, 131_072)
         require_between("calibration.seed", self.seed, 0, 2**32 - 1)
+
+    def refuse_column(self, reason: str) -> None:
+        if self.column:
+            raise BadInput(f"calibration.column={self.column:.80} cannot apply, since {reason}. Set it to null.")

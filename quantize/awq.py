@@ -3,6 +3,8 @@
 Output errors come from the Hessian, which gives what running the calibration tokens again would.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -41,10 +43,10 @@ def search_factors(
     return factors(EXPONENTS[int(world.sum_(errors).argmin())])
 
 
-def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool) -> Solution:
+def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]) -> Solution:
     """Choose each group's range for the least error in that group's share of the output."""
     by_group = (-1, scheme.group_length(weight.shape[-2]))
     blocks = hessian.unflatten(-1, by_group).unflatten(-3, by_group).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
     blocks = blocks.contiguous()
-    grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error, signed)
+    grid = search_grid(in_groups(weight, scheme), scheme, lambda error: blocks @ error, signed, factors)
     return round_to_grid(weight, grid, scheme)

@@ -47,13 +47,14 @@ class BlockSolver:
         peaks = Peaks(block)
         static = StaticScales(block, self.schemes, bool(self.settings.kv_cache))
         for number in range(len(block.layout.sublayers)):
-            self._quantize_sublayer(OpenSublayer(block, number, peaks))
+            self._quantize_sublayer(OpenSublayer(block, number, peaks), static)
+            static.settle()
             self._note_overflow(peaks)
         return block_tensors(self.source, block, self._packed, self.schemes) | static.tensors(
             self.source, self.activations.world
         )
 
-    def _quantize_sublayer(self, opened: OpenSublayer) -> None:
+    def _quantize_sublayer(self, opened: OpenSublayer, static: StaticScales) -> None:
         self._sample, steps = self.activations.sample(), list(self._steps(opened))
         if self.settings.method == "awq":
             AwqSmoother(opened, self.activations, self.schemes).smooth()
@@ -71,6 +72,10 @@ class BlockSolver:
                 kept = self._quantize_out_proj(opened, step[0])
             else:
                 self._quantize_inner(opened, step)
+        if self.settings.method == "awq" and static.watches:
+            # The stored scales must follow the smoothed activations, so the last pass runs the whole sublayer.
+            static.forget()
+            kept = {}
         if self._sample and self.source.architecture.analysis.dependent_blocks:
             # Later blocks read what this leaves in the sample's arguments.
             opened.run(self._sample)

@@ -45,7 +45,12 @@ def solve_gptq(
         if start:
             carried = products(feedback[..., :start], errors[:, :start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
-        codes[:, rows], grid = _solve_group(wanted, local, pivots[:, rows].square(), scheme, signed, factors)
+        importance = pivots[:, rows].square()
+        if length <= LONGEST_TRIED_GROUP:
+            candidates = candidate_grids(wanted, scheme, signed, factors)
+        else:
+            candidates = search_grid(wanted, scheme, importance[..., None].mul, signed, scale_factors)
+        codes[:, rows], grid = _solve_group(wanted, local, importance, scheme, candidates)
         errors[:, rows] -= levels_of(codes[:, rows], grid.zeros, scheme) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
@@ -57,13 +62,9 @@ def solve_gptq(
 
 
 def _solve_group(
-    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, signed: bool, factors: Tensor
+    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, grids: Grid
 ) -> tuple[Tensor, Grid]:
     """Round the group on every candidate grid, and keep for each output the one that came out best."""
-    if wanted.shape[1] <= LONGEST_TRIED_GROUP:
-        grids = candidate_grids(wanted, scheme, signed, factors)
-    else:
-        grids = search_grid(wanted, scheme, lambda error: error * importance[..., None], signed)
     codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme)
     best = costs.argmin(1, keepdim=True)
     kept = codes.gather(2, best[:, None].expand(-1, codes.shape[1], 1, -1))[:, :, 0]

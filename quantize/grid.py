@@ -1,6 +1,6 @@
 """Each group's scale and zero point, and rounding to them. Weights are [..., inputs, outputs] throughout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -132,11 +132,13 @@ def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
     return covering_grid(groups, scheme).error(groups, scheme).flatten(-3, -2).norm(dim=-2, keepdim=True)
 
 
-def search_grid(groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor], signed: bool) -> Grid:
+def search_grid(
+    groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor], signed: bool, factors: Sequence[float]
+) -> Grid:
     """For each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
     low, high = _extent(groups)
     best, least = _grid(low, high, scheme, 1.0, signed), torch.full_like(low, torch.inf)
-    for factor in scale_factors(scheme, "full"):
+    for factor in factors:
         grid = _grid(low, high, scheme, factor, signed)
         error = grid.error(groups, scheme)
         cost = weigh(error).mul_(error).sum(-2, keepdim=True)

@@ -58,9 +58,11 @@ def _calibrated(
 ) -> Iterator[tuple[Solution, list[float] | None]]:
     """Each slab's solution, with the dampings if there was a factorization."""
     hessian, cross = statistics.finish(world)
-    signed, by_awq = settings.signed_scales, settings.method == "awq"
+    signed, by_awq, factors = settings.signed_scales, settings.method == "awq", scale_factors(scheme, settings.effort)
     if by_awq and cross is None:
-        yield from ((clip_and_round(weight[..., part], hessian, scheme, signed), None) for part in slabs(weight))
+        yield from (
+            (clip_and_round(weight[..., part], hessian, scheme, signed, factors), None) for part in slabs(weight)
+        )
         return
     if cross is not None and statistics.aim == "inputs":
         cross = products(cross, weight)
@@ -80,6 +82,6 @@ def _calibrated(
         if cross is not None:
             slab.copy_(refit(slab, factor, cross[..., part], REFIT_REACH * rounding_error(slab, scheme)))
         if by_awq:
-            yield clip_and_round(slab, hessian, scheme, signed), factor.damps
+            yield clip_and_round(slab, hessian, scheme, signed, factors), factor.damps
         else:
-            yield solve_gptq(slab, factor, scheme, signed, scale_factors(scheme, settings.effort)), factor.damps
+            yield solve_gptq(slab, factor, scheme, signed, factors), factor.damps

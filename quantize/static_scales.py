@@ -30,6 +30,7 @@ class StaticScales:
     def __init__(self, block: Block, schemes: Mapping[str, Scheme], has_kv_cache: bool) -> None:
         self._block, self._codec = block, WRITERS[COMPRESSED]
         self._peaks: dict[str, Tensor] = {}
+        self._settled: dict[str, Tensor] = {}
         # By the name of each scale, that of the peak which it follows.
         self._inputs: dict[str, str] = {}
         self._cache: list[str] = []
@@ -44,6 +45,18 @@ class StaticScales:
             self._cache += (scales := [f"{name}.{suffix}" for suffix in (*cached.others, cached.keys, cached.values)])
             intercept_cache(block.find(path), partial(self._see_attention, scales))
 
+    @property
+    def watches(self) -> bool:
+        return bool(self._inputs or self._cache)
+
+    def settle(self) -> None:
+        """Keep the peaks so far, whatever is forgotten later."""
+        self._settled = dict(self._peaks)
+
+    def forget(self) -> None:
+        """Drop the peaks since `settle`, for activations whose size AWQ has changed meanwhile."""
+        self._peaks = dict(self._settled)
+
     def _see(self, key: str, values: Tensor) -> None:
         peak = absmax(values)
         self._peaks[key] = peak.maximum(self._peaks.get(key, peak))
@@ -57,7 +70,7 @@ class StaticScales:
         return keys, values
 
     def tensors(self, source: StoredModel, world: DistContext) -> dict[str, Tensor]:
-        if not (self._inputs or self._cache):
+        if not self.watches:
             return {}
         own = (
             dict(zip(self._peaks, torch.stack(list(self._peaks.values())).tolist(), strict=True)) if self._peaks else {}

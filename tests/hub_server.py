@@ -128,6 +128,7 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.files(repo := self.server.renamed.get(repo, repo), revision)
         return {
             "id": repo,
+            "private": self.server.private.get(repo, True),
             "sha": self.server.refs.get((repo, revision), revision),
             "siblings": [{"rfilename": name} for name in files],
             "cardData": metadata(files.get("README.md", b"")),

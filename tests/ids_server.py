@@ -50,6 +50,16 @@ def answer(folder, dtype, request):
     return 200, f"data: {text}\n\ndata: [DONE]\n\n" if request["stream"] else text
 
 
+def plain_answer(folder, dtype, request):
+    """Answer as a server does that takes and gives only text."""
+    if "logprobs" in request:
+        return 400, "{}"
+    prompt = request.get("prompt") and _load(folder, dtype)[1](request["prompt"]).input_ids
+    (choice,) = json.loads(answer(folder, dtype, request | {"prompt": prompt, "stream": False})[1])["choices"]
+    text = json.dumps({"choices": [{key: choice[key] for key in ("text", "finish_reason")}]})
+    return 200, f"data: {text}\n\ndata: [DONE]\n\n" if request["stream"] else text
+
+
 def make_server(respond, port=0):
     """`respond` gets a request, and returns a status and a text."""
     one_at_a_time = threading.Lock()

@@ -29,7 +29,7 @@ from helpers import (
     their_logits,
     validate,
 )
-from tiny_types import CURRENT_TYPES, auto_class, save_current_type
+from tiny_types import CURRENT_TYPES, SLIDING, TOWER, auto_class, save_current_type
 
 CPU = torch.device("cpu")
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]")
@@ -255,3 +255,15 @@ def test_only_the_keys_and_values_that_a_later_block_reads_are_held_and_charged(
     # Two streams of 16 × 24 tokens.
     assert max(held) == 2 * 16 * 24 * StoredModel(source).architecture.analysis.shared.features
     assert bool(max(held)) == bool(readers)
+
+
+def test_experts_may_be_saved_as_one_stack_for_each_projection(tmp_path, monkeypatch):
+    text = SLIDING | {"head_dim": 32, "pad_token_id": 0, "mlp_layer_types": ["dense", "sparse"], "share_expert_dim": 64}
+    text |= {"n_routed_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    monkeypatch.setitem(CURRENT_TYPES, "step3p7", {"text_config": text, "vision_config": TOWER | {"image_size": 16}})
+    source, tokens = save_current_type(tmp_path / "source", "step3p7"), some_tokens()
+    torch.testing.assert_close(our_logits(source, tokens), their_logits(source, tokens), atol=1e-4, rtol=0)
+    assert (
+        kl(their_logits(source, tokens), our_logits(quantize(source, tmp_path / "run", "bits=8").weights, tokens))
+        < 1e-3
+    )

@@ -4,6 +4,8 @@ import bz2
 import gzip
 import json
 import lzma
+import tracemalloc
+from itertools import islice
 
 import pyarrow
 import pytest
@@ -249,3 +251,57 @@ def test_a_logged_request_is_probed_without_its_answer_and_with_its_tools(qwen, 
     assert probed(qwen, "input_ids.jsonl")[1].tokens == (5, 6, 7)
     (text,), probe, _ = probed(with_bos, "tools.jsonl")
     assert "[get_weather]" in text and "3 C." not in text and probe.tools
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
+def test_the_first_rows_of_a_large_file_take_little_memory(tmp_path, suffix):
+    row = {"csv": '1,"{}"', "tsv": "1\t{}", "jsonl": '{{"text": "{}"}}'}[suffix].format("word " * 200)
+    header = {"csv": "id,text\n", "tsv": "id\ttext\n", "jsonl": ""}[suffix]
+    (path := tmp_path / f"large.{suffix}").write_text(header + f"{row}\n" * 30_000)
+    tracemalloc.start()
+    try:
+        assert len(list(islice(read_documents(path), 32))) == 32
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 5
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Rain falls,statement\nWhy so,question\nSnow melts,statement\n",
+        "Why is the sky blue?,question\nRain falls,statement\n",
+        "1,question,why\n2,statement,rain\n",
+        "question,why\nstatement,rain\nquestion,how\n",
+        "rain\nquestion\nsnow\n",
+    ],
+)
+def test_a_table_without_a_header_is_refused_though_a_cell_has_a_columns_name(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(BadInput, match="looks like data"):
+        list(read_documents(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.yaml", "# Mine\nprompts:\n  - No\n  - |-\n    Two\n    lines\n"),
+        ("p.YML", '- prompt: No\n- text: "Two\\nlines"\n'),
+        ("p.jsonlines", '{"text": "No"}\n{"text": "Two\\nlines"}\n'),
+        ("p.csv", 'My prompts\n\ntext\nNo\n"Two\nlines"\n'),
+    ],
+)
+def test_prompts_are_the_records_of_a_file_and_not_its_lines(tmp_path, trained, name, content):
+    (tmp_path / name).write_text(content)
+    probes, _ = user_probes(
+        Tokenizer(trained), StoredModel(trained).architecture, GateSettings(prompts=str(tmp_path / name))
+    )
+    assert [probe.request for probe in probes if not probe.chat] == ["No", "Two\nlines"]
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "Rain."), ("a.jsonl", '"Rain."\n"Snow."\n'), ("self", None)])
+def test_a_column_that_cannot_apply_is_refused(tmp_path, trained, name, content):
+    if content:
+        (name := tmp_path / name).write_text(content)
+    with pytest.raises(BadInput, match="column=body cannot apply"):
+        quantize(trained, tmp_path / "run", f"calibration.data={name}", "calibration.column=body")

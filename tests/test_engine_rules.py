@@ -171,9 +171,9 @@ def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
     ("keys", "expected"),
     [
         ({"topk_method": "noaux_tc", "scoring_func": "sigmoid"}, "y"),
-        ({"topk_method": "noaux_tc"}, "d"),
-        ({"topk_method": "greedy", "scoring_func": "sigmoid"}, "d"),
-        ({}, "d"),
+        ({"topk_method": "noaux_tc"}, "n"),
+        ({"topk_method": "greedy", "scoring_func": "sigmoid"}, "n"),
+        ({}, "n"),
     ],
 )
 def test_vllm_needs_routing_keys_that_transformers_does_not(keys, expected):

@@ -12,7 +12,7 @@ from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
 from quantgate.config.compose import load_recipe
 from quantgate.core.progress import Progress
-from quantgate.model.layout import Site
+from quantgate.model.layout import ROTATED_KEYS, Site
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.repair import attempt, planning
@@ -23,7 +23,19 @@ from quantgate.validate.settings import GateSettings
 
 from editing import copy_model, edit_tensors, scale_residual, write_gptq
 from faults import overflow_on
-from helpers import QUICK_GATE, kl, messages, our_logits, quantize, some_tokens, spy, their_logits, validate
+from helpers import (
+    QUICK_GATE,
+    kl,
+    make_model,
+    make_tokenizer,
+    messages,
+    our_logits,
+    quantize,
+    some_tokens,
+    spy,
+    their_logits,
+    validate,
+)
 from planting import EMBEDDING, Bench, Healthy
 
 CPU, QUIET = torch.device("cpu"), Progress(visible=False)
@@ -204,3 +216,77 @@ def test_a_copy_that_costs_too_much_is_dropped(warm, tmp_path, monkeypatch):
 def test_the_large_recipes_ask_for_the_proof_unless_repair_is_off():
     assert load_recipe("qwen72b-g32").repair.prove
     assert not load_recipe("qwen72b-g32", ["repair.enabled=false"]).repair.enabled
+
+
+TRIGGER, CHANNEL = 1001, 5
+
+
+def with_a_quiet_channel(model_type, **sizes):
+    """Make a random model in fp32 in which nothing writes to CHANNEL."""
+    model = make_model(model_type, head_dim=32, max_position_embeddings=64, pad_token_id=None, **sizes)
+    for name, tensor in model.requires_grad_(False).named_parameters():
+        if tensor.ndim == 2:
+            tensor.normal_(std=tensor.shape[1] ** -0.5)
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            tensor[CHANNEL] = 0
+    model.get_input_embeddings().weight[:, CHANNEL] = 0
+    return model
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def small_gain_that_loading_doubles():
+    block = (model := with_a_quiet_channel("gemma3_text", query_pre_attn_scalar=32)).model.layers[0]
+    block.pre_feedforward_layernorm.weight[CHANNEL] = -1 + 0.51 * 2**-11
+    for linear in (block.mlp.gate_proj, block.mlp.up_proj):
+        linear.weight[0] = 0
+        linear.weight[0, CHANNEL] = 60_000
+    return model
+
+
+def scores_past_fp16_in_eager_attention():
+    attention = (model := with_a_quiet_channel("granite_swa")).model.layers[0].self_attn
+    attention.q_proj.weight[:32, CHANNEL] = attention.k_proj.weight[:32, CHANNEL] = 5
+    return model
+
+
+@pytest.mark.parametrize("make", [small_gain_that_loading_doubles, scores_past_fp16_in_eager_attention])
+def test_what_transformers_overflows_on_by_default_is_neither_proved_nor_accepted(tmp_path, make):
+    (model := make()).get_input_embeddings().weight[TRIGGER, CHANNEL] = 100
+    folder = saved(model, tmp_path / "model")
+    assert not is_finite_in_fp16(folder, [40, TRIGGER, 42])
+    report = validate(
+        folder, tmp_path / "out", *SHORT, "validate.language=false", "validate.engines=[transformers]"
+    ).report
+    assert (report.proof["status"], report.verdict) == ("unproved", "rejected")
+
+
+def test_a_rescaling_that_only_loading_in_16_bits_spoils_is_dropped(tmp_path):
+    model = with_a_quiet_channel("gemma3_text", query_pre_attn_scalar=32)
+    for block in model.model.layers:
+        for norm in (block.post_attention_layernorm, block.post_feedforward_layernorm):
+            norm.weight.normal_(std=0.1)[CHANNEL] = 60_000
+    folder, tokens = saved(model, tmp_path / "model"), some_tokens(64)
+    keys = ["validate.dtypes=[bf16]", "validate.language=false", "repair.prove=true"]
+    result = repair(folder, tmp_path / "out", *keys)
+    before, after = (
+        kl(their_logits(folder, tokens), their_logits(path, tokens, torch.bfloat16))
+        for path in (folder, result.weights)
+    )
+    assert result.accepted and after < 2 * before
+    lenient = repair(folder, tmp_path / "lenient", *keys, "repair.max_kl=0.05").report.repair
+    assert lenient["kl"] < 1e-5 and lenient["loaded_kl"]["bf16"] > 1e-3
+
+
+def test_an_fp8_cache_doubles_the_bound_of_keys(trained, tmp_path):
+    def bound(name, *keys):
+        folder = quantize(trained, tmp_path / name, "method=rtn", "format=compressed-tensors", *keys).weights
+        return prove(StoredModel(folder), GateSettings(), CPU, QUIET).peaks[
+            Site("model.layers.0.self_attn", ROTATED_KEYS)
+        ]
+
+    assert bound("cached", "kv_cache=fp8") == pytest.approx(2 * bound("plain"), rel=0.01)

@@ -1,5 +1,6 @@
 """The gate and repair on FP8, FP4, W8A8 and FP8 KV caches. The zoo has their faults."""
 
+import json
 from collections import defaultdict
 
 import pytest
@@ -12,12 +13,15 @@ from quantgate.checkpoint.scheme import FP8, NVFP4, Activations
 from quantgate.engines.modes import serving_modes
 from quantgate.engines.rules import Load, engine_table
 from quantgate.model.architecture import DTYPES
+from quantgate.model.attention import Span
+from quantgate.model.hooks import Hooks
 from quantgate.model.quantizers import Quantizer
 from quantgate.model.runner import Runner
 from quantgate.model.sharding import Rank
 from quantgate.model.stored import StoredModel
-from quantgate.publish.card import render_card
+from quantgate.publish.card import card_section
 from quantgate.publish.public_summary import public_summary
+from quantgate.quantize import grid
 from quantgate.validate.settings import GateSettings
 
 from editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
@@ -29,6 +33,7 @@ from helpers import (
     quantize,
     save_random_model,
     some_tokens,
+    spy,
     their_logits,
     validate,
 )
@@ -55,7 +60,7 @@ def test_the_librarys_checkpoints_are_accepted(trained, tmp_path, presets, kv_ca
     assert report.proof["status"] == "proved" and not [f for f in report.warnings if f.check == "saturation"]
     drifts = {cell.weight_only: cell.metrics["kl_fp32"] for cell in report.cells if cell.prompts == "short"}
     assert drifts[None] > 1e-6 and all(drift < drifts[None] for mode, drift in drifts.items() if mode)
-    card = render_card(public_summary(report), "org/name", "main", None, {})
+    card = card_section(public_summary(report), "org/name", "main", None)
     assert all(preset in card for preset in presets) and ("The KV cache is FP8" in card) == bool(kv_cache)
 
 
@@ -238,3 +243,31 @@ def test_nvfp4_experts_with_fp8_attention_are_accepted_at_tp_2(tmp_path):
         "FP8_DYNAMIC": 8,
         "NVFP4": 24,
     }
+
+
+def test_awq_stores_the_scales_of_the_activations_that_it_has_smoothed(trained, tmp_path):
+    with edit_tensors(source := copy_model(trained, tmp_path / "source")) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"][7] *= 64
+        tensors["model.layers.0.mlp.down_proj.weight"][:, 7] /= 64
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"input_ids": (tokens := some_tokens(64))}))
+    made = quantize(source, tmp_path / "run", "method=awq", "scheme=NVFP4", f"calibration.data={data}").weights
+    model, peaks = StoredModel(made), {}
+
+    def observe(site, values, rows):
+        # A linear's input is the first of its sites.
+        peaks.setdefault(site.module, float(values.abs().max()))
+
+    Runner(model, torch.float32, torch.device("cpu"), hooks=Hooks(observe)).forward([Span(64)], tokens)
+    for name in (f"model.layers.{block}.{part}" for block in (0, 1) for part in ("mlp.down_proj", "self_attn.o_proj")):
+        assert 448 * 6 / float(model.tensor(f"{name}.input_global_scale")) / peaks[name] == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize("keys", [["method=awq"], ["scheme=FP8_DYNAMIC"]], ids=str)
+def test_a_fast_effort_tries_fewer_scales(trained, tmp_path, monkeypatch, keys):
+    def tried(effort):
+        with monkeypatch.context() as patch:
+            grids = spy(patch, grid, "_grid")
+            quantize(trained, tmp_path / effort, *keys, f"effort={effort}")
+        return len({float(arguments[3]) for arguments in grids if isinstance(arguments[3], float)})
+
+    assert tried("fast") < tried("full")

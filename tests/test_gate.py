@@ -43,18 +43,38 @@ def test_a_collapse_that_the_source_shares_is_rejected(trained, tmp_path):
     assert "The source model would go there too" in messages(result.report.rejections)
 
 
-def test_empty_chat_answers_reject_unless_the_model_is_not_made_for_chat(trained, tmp_path):
+def test_empty_chat_answers_reject(trained, tmp_path):
     bench = Bench(Healthy(trained), tmp_path)
     with edit_json(bench.dense, "generation_config.json") as config:
         openers = [bench.healthy.ids(text)[0] for text in ("Hello,", "It is", "The capital")]
         config["eos_token_id"] = [2, *openers]
     assert "stops without a word" in messages(validate(bench.dense, tmp_path / "out").report.rejections)
-    with edit_json(bench.dense, "generation_config.json") as config:
-        config["eos_token_id"] = openers
-    with edit_json(bench.dense, "tokenizer_config.json") as config:
-        config["eos_token"] = "<|endoftext|>"
-    result = validate(bench.dense, tmp_path / "out")
-    assert result.accepted and "chat answers will not stop" in messages(result.report.warnings)
+
+
+@pytest.mark.parametrize("name", ["a sentence looping", "endless blanks"])
+def test_a_loop_of_a_base_models_kind_rejects_only_if_the_source_would_not_enter_it(trained, tmp_path, name):
+    looping = planted(name, trained, tmp_path).dense
+    result = quantize(
+        looping, tmp_path / "run", "validate.enabled=true", "method=rtn", "bits=8", "validate.answer_tokens=64"
+    )
+    assert result.accepted, messages(result.report.rejections)
+    assert max(cell.metrics["looping_share"] for cell in result.report.cells) > 0.5
+    against_another = validate(
+        result.weights, tmp_path / "other", f"validate.source={trained}", "validate.answer_tokens=64"
+    )
+    assert "collapse" in {finding.check for finding in against_another.report.rejections}
+
+
+@pytest.mark.parametrize("inherited", [True, False])
+def test_the_dtype_is_blamed_where_the_source_is_as_wrong_in_it(trained, tmp_path, inherited):
+    folder = planted("wrong in bf16 without a nan", trained, tmp_path).dense
+    with edit_tensors(healthy := copy_model(folder, tmp_path / "healthy")) as tensors:
+        for name in (name for name in tensors if name.endswith(".bias")):
+            tensors[name].zero_()
+    report = validate(folder, tmp_path / "out", f"validate.source={folder if inherited else healthy}").report
+    in_cells = [finding for finding in report.rejections if finding.prompts and finding.dtype == "bf16"]
+    assert in_cells and all(("more bits will not help" in str(finding.advice)) == inherited for finding in in_cells)
+    assert ("source model is wrong in bf16 too" in messages(in_cells)) == inherited
 
 
 def test_random_weights_pass_only_with_the_waiver(qwen, tmp_path):
@@ -110,7 +130,7 @@ def test_any_changed_tensor_is_named(qwen, tmp_path, tensor, change, module):
 def test_other_metadata_only_warns(editable, trained, tmp_path):
     with edit_json(editable) as config, edit_json(editable, "generation_config.json") as generation:
         config["initializer_range"] = 1.0
-        generation.update(do_sample=True, temperature=5.0)
+        generation.update(do_sample=True, temperature=0.7)
     result = validate(editable, tmp_path / "out", f"validate.source={trained}")
     assert result.accepted
     assert "initializer_range" in messages(result.report.warnings) and "temperature" in messages(result.report.warnings)

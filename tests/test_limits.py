@@ -1,5 +1,8 @@
 """Hostile or mistyped input is refused quickly, in words, and stays text."""
 
+import resource
+import threading
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -7,6 +10,7 @@ from safetensors.torch import save_file
 from quantgate import api, cli
 from quantgate.checkpoint import tensors as reading
 from quantgate.core import guard
+from quantgate.core.guard import bounded
 from quantgate.model.tokenizer import Tokenizer
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
@@ -112,3 +116,22 @@ def test_tensors_read_as_safetensors_reads_them(tmp_path, seed):
     for name, tensor in load_tensors(tmp_path).items():
         assert torch.equal(files.load(name).double(), tensor.double()) and files.load(name).dtype == tensor.dtype
         assert torch.equal(files.load(name, slice(1, None, 2)).double(), tensor[1::2].double())
+
+
+def test_threads_that_overlap_leave_the_limit_on_memory_as_it_was():
+    before, first_is_in, second_is_in = resource.getrlimit(resource.RLIMIT_DATA), threading.Event(), threading.Event()
+
+    def second():
+        first_is_in.wait()
+        with bounded("The second"):
+            second_is_in.set()
+            first_is_out.wait()
+
+    first_is_out = threading.Event()
+    (thread := threading.Thread(target=second)).start()
+    with bounded("The first"):
+        first_is_in.set()
+        second_is_in.wait(0.3)
+    first_is_out.set()
+    thread.join()
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before

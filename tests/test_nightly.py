@@ -190,3 +190,22 @@ def test_a_sweep_through_a_launcher_gets_a_folder_for_each_job_and_one_table(tra
 def test_a_bad_sweep_is_refused(tmp_path, capsys, override, says):
     assert main(["quantize", "smollm2-135m-g32", "-m", override, f"output={tmp_path}"]) == 2
     assert says in capsys.readouterr().err
+
+
+def test_only_a_good_night_replaces_the_last_good_weights(trained, tmp_path, monkeypatch):
+    def execute(job, *unused):
+        earlier = job.report_times()
+        code = main([*job.arguments, f"bits={bits}", f"output={job.folder}"])
+        new = [str(path) for path, written in job.report_times().items() if written != earlier.get(path)]
+        job.log.touch()
+        job.ending.write_text(json.dumps({"exit_code": code, "usage": {}, "reports": new}))
+
+    monkeypatch.setattr("quantgate.commands.jobs._execute", execute)
+    entry = {"name": "job", "recipe": "smollm2-135m-g32", "overrides": [f"model={trained}", "method=rtn", *QUICK]}
+    suite, run, seen = write_suite(tmp_path, [entry]), tmp_path / "nights/runs/job", []
+    for bits, keys in ((8, []), (4, []), (4, ["rebaseline=true"])):  # noqa: B007
+        status = api.nightly(suite, [f"output={tmp_path}/nights", *keys]).records[0].status
+        report = api.Report.load(run / "report/report.json")
+        assert report.files == hash_files(run / "checkpoint")
+        seen.append((status, report.recipe["bits"], (run / "candidate/checkpoint").exists()))
+    assert seen == [("good", 8, False), ("regressed", 8, True), ("good", 4, False)]

@@ -207,7 +207,7 @@ def test_a_byte_that_changes_on_the_hub_is_noticed(hub, run, capsys, name):
 
 def test_a_dry_run_a_branch_and_a_pull_request_leave_main_alone(hub, run):
     assert push(run, "dry_run=true") == 0 and not hub.requests and (run / "report/README.md").exists()
-    assert push(run, "branch=try/1", "private=false") == 0 and push(run, "pull_request=true") == 0
+    assert push(run, "branch=try/1", "private=false") == 0 and push(run, "pull_request=true", "private=false") == 0
     assert SHARD in hub.files(REPO, "try/1") and SHARD in hub.files(REPO, "refs/pr/1")
     assert list(hub.files(REPO)) == [".gitattributes"] and not hub.private[REPO]
 

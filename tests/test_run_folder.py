@@ -5,6 +5,8 @@ import itertools
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
 from quantgate.quantize.blocks import BlockSolver
+from quantgate.validate.matrix import Matrix
 
 from editing import copy_model, edit_json, edit_tensors, scale_residual
 from helpers import QUICK_GATE, contents, quantize, save_random_model, spy, stopped_at_rename
@@ -229,3 +232,51 @@ def test_a_shard_that_cannot_be_read_is_named_and_is_no_rejection(models, tmp_pa
     monkeypatch.setattr(Path, "open", refuse)
     with pytest.raises(api.BadInput, match=r"model\.safetensors cannot be used: Permission denied"):
         command(name, models / "healthy", tmp_path)
+
+
+def test_an_edited_file_is_kept_when_its_weights_are_replaced(models, run):
+    (path := run / "checkpoint/generation_config.json").write_text(
+        mine := path.read_text().replace("{", '{"top_k": 5,')
+    )
+    assert command("quantize", models / "healthy", run, "overwrite=true").accepted
+    assert [path.read_text() for path in run.glob("report/kept/*/*")] == [mine]
+
+
+def test_weights_that_were_once_accepted_are_not_replaced_unasked(models, run):
+    for _ in range(2):
+        assert not command("quantize", models / "healthy", run, "bits=8", "validate.max_kl=0").accepted
+    before = contents(run)
+    with pytest.raises(api.BadInput, match="was accepted under other"):
+        command("quantize", models / "healthy", run)
+    assert contents(run) == before and command("quantize", models / "healthy", run, "bits=8").accepted
+
+
+def test_a_refused_push_leaves_the_work_of_an_interrupted_gate(models, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        spy(patch, Matrix, "_judge_quality", 0)
+        command("quantize", models / "healthy", tmp_path)
+    before = contents(tmp_path)
+    assert any(".cells/" in name for name in before)
+    assert api.push(tmp_path, ["repo=org/name", "dry_run=true"]).refusal and contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("key", ["model", "output", "calibration.data", "validate.prompts", "validate.source"])
+@pytest.mark.parametrize(
+    "path", ["~nosuchuser/x", "{}/loop", "{}/loop/x", "{}/" + "x" * 300], ids=lambda path: path[:14]
+)
+def test_a_path_that_no_file_can_have_is_bad_input(trained, tmp_path, key, path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(api.BadInput, match=r"does not exist|cannot be used"):
+        quantize(trained, tmp_path / "run", *GATE, f"{key}={path.format(tmp_path)}")
+
+
+def test_a_port_that_cannot_be_is_bad_input(trained, tmp_path):
+    with pytest.raises(api.BadInput, match=r"port of validate\.endpoint"):
+        command("validate", trained, tmp_path, "validate.endpoint=http://127.0.0.1:99999/v1")
+
+
+def test_a_reader_that_leaves_early_changes_no_exit_code(trained, tmp_path):
+    arguments = [sys.executable, "-m", "quantgate", "validate", trained, f"output={tmp_path}", *GATE]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and api.Report.load(tmp_path / "report/report.json").verdict == "accepted"

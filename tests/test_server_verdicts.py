@@ -9,9 +9,10 @@ from functools import partial
 import ids_server
 import pytest
 import torch
-from ids_server import answer, serving
+from ids_server import answer, plain_answer, serving
+from servers import widened
 
-from quantgate import api
+from quantgate import api, cli
 from quantgate.nightly.regression import regressions, report_figures
 from quantgate.publish.settings import Tolerances
 from quantgate.validate.probes import Probe
@@ -22,7 +23,7 @@ from quantgate.validate.server.sessions import check_servers, gpu_shortage
 from quantgate.validate.settings import GateSettings
 
 from editing import copy_model, edit_json, scale_residual
-from helpers import QUICK_GATE, messages, validate
+from helpers import QUICK_GATE, contents, messages, validate
 
 BF16 = "validate.dtypes=[bf16]"
 DIES_ON_A_REQUEST = """
@@ -58,6 +59,52 @@ def test_a_server_is_known_by_its_weights(trained, rounded, tmp_path):
     assert len({request["cache_salt"] for request in requests}) == 6
     (worse,) = regressions(*({"server_gap": report_figures(one)["server_gap"]} for one in (wrong, right)), Tolerances())
     assert "Server's gap went from" in worse
+
+
+def test_a_server_without_logprobs_is_known_by_its_greedy_tokens(trained, rounded, tmp_path):
+    served = widened(rounded, trained, tmp_path / "widened")
+    with serving(partial(plain_answer, served, "bfloat16")) as endpoint:
+        right, wrong = (
+            validate(folder, tmp_path / "out", endpoint, BF16, "validate.answer_tokens=128").report
+            for folder in (rounded, trained)
+        )
+    assert right.verdict == "accepted", messages(right.rejections)
+    assert "below the checkpoint's own choice" in messages(wrong.rejections)
+
+
+KEY = "sk-zqx/secret-of-the-tests"
+LEAKS_ITS_KEY = """
+import http.server, json, sys
+print("arguments:", sys.argv, flush=True)
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.headers["Authorization"] == f"Bearer {sys.argv[4]}" else 401)
+        self.end_headers(), self.wfile.write(b'{"data": [{"id": "m"}]}')
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"])), self.send_response(200), self.end_headers()
+        self.wfile.write(json.dumps({"error": self.headers["Authorization"]}).replace("/", chr(92) + "/").encode())
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
+"""
+
+
+def test_an_api_key_reaches_no_report_log_or_terminal(trained, tmp_path, capsys):
+    (script := tmp_path / "server.py").write_text(LEAKS_ITS_KEY)
+    serve = f"validate.serve={sys.executable} {script} {{checkpoint}} {{port}} --api-key {KEY}"
+    assert cli.main(["validate", str(trained), f"output={tmp_path}/out", *QUICK_GATE, BF16, serve]) == 1
+    written = contents(tmp_path / "out")
+    assert any(b"arguments:" in text for text in written.values()) and b"Bearer <key>" in written["report/report.json"]
+    assert not any(b"zqx" in text for text in (*written.values(), "".join(capsys.readouterr()).encode()))
+
+
+def test_an_api_key_reaches_no_traceback(trained, tmp_path, capsys, monkeypatch):
+    arguments = ["validate", str(trained), f"output={tmp_path}", *QUICK_GATE]
+    monkeypatch.setenv("QUANTGATE_ENDPOINT_KEY", f"{KEY}\nmore")
+    with serving(None) as endpoint:
+        assert cli.main([*arguments, endpoint]) == 2
+        monkeypatch.setenv("QUANTGATE_ENDPOINT_KEY", KEY)
+        monkeypatch.setattr(Endpoint, "choose_model", lambda *unused: int(KEY))
+        assert cli.main([*arguments, endpoint]) == 3
+    assert "zqx" not in "".join(capsys.readouterr())
 
 
 def test_a_slow_server_has_time_for_each_request_in_its_queue(trained):

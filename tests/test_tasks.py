@@ -1,12 +1,13 @@
 """Task scores through lm-evaluation-harness, and the probe for tools."""
 
+import json
 import random
 
 import lm_eval
 import pytest
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from local_tasks import write_task
+from local_tasks import documents, write_task
 
 from quantgate import api
 from quantgate.model.tokenizer import Tokenizer
@@ -60,9 +61,29 @@ def test_recovery_allows_for_sampling_error():
     assert rejections(0.9, 200) <= 16 and rejections(0.75, 500) >= 196
 
 
-def test_a_task_that_the_source_fails_too_is_said_to_test_nothing():
-    (finding,) = recovery_findings(*[{("task", "acc"): [0.0] * 9}] * 2, 0.9)
-    assert finding.severity == "warn" and "tests nothing" in finding.message
+def test_a_task_that_the_source_fails_too_gives_no_verdict():
+    scores = {("task", "acc"): [0.0] * 9}
+    with pytest.raises(api.BadInput, match="source model scores 0"):
+        list(recovery_findings(scores, scores, 0.9))
+    (finding,) = recovery_findings(*[scores | {("task", "acc_norm"): [1.0] * 9}] * 2, 0.9)
+    assert finding.severity == "warn" and "only the other metrics" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "says"),
+    [
+        ("choice", {"label": None}, "no label"),
+        ("choice", {"label": 7}, "its label 7"),
+        ("writing", {"word": None}, "no word"),
+    ],
+)
+def test_a_row_without_its_label_is_refused_before_the_gate(trained, tmp_path, monkeypatch, kind, change, says):
+    task, rows = write_task(tmp_path, kind), list(documents())
+    rows[30] = {key: value for key, value in (rows[30] | change).items() if value is not None}
+    (tmp_path / "words.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr("quantgate.validate.gate.audit", None)
+    with pytest.raises(api.BadInput, match=f"document 31: .*{says}"):
+        validate(trained, tmp_path / "out", f"validate.tasks=[{task}]")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from quantgate.engines import rules
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import parse_config
 from quantgate.model.sharding import require_splittable
+from quantgate.model.source import text_model_of
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding, Report
@@ -19,9 +20,16 @@ from quantgate.validate.matrix import Matrix
 from quantgate.validate.probes import Probe, built_in_probes, longest
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.static.config_diff import compare_config, compare_epsilon, same_structure
-from quantgate.validate.static.files import DAMAGE, audit_metadata, audit_tensors
+from quantgate.validate.static.config_diff import CHANGED, compare_config, compare_epsilon, same_structure
+from quantgate.validate.static.files import DAMAGE, audit_tensors
 from quantgate.validate.static.loaders import audit_generation, audit_loading
+from quantgate.validate.static.metadata import (
+    audit_class_name,
+    audit_config,
+    audit_processors,
+    audit_stopping,
+    audit_tokens,
+)
 from quantgate.validate.static.scales import audit_scales
 from quantgate.validate.static.text import audit_decoding, compare_tokenizers
 from quantgate.validate.static.weights import WeightComparison
@@ -56,6 +64,10 @@ def audit(
     report.checkpoint = {"model_type": architecture.config.model_type, "schemes": schemes}
     report.checkpoint |= {"kv_cache": model.kv_cache} if model.kv_cache else {}
     report.findings += _abridged(audit_tensors(model, settings, device))
+    if source and source[0].architecture.wraps(architecture):
+        source = text_model_of(source[0]), source[1]
+        message = "The checkpoint holds only the source's text model, so it takes no images or sound."
+        report.findings.append(Finding(check=CHANGED, severity="warn", message=message))
     comparable = source[0] if source and same_structure(model, source[0]) else None
     if source:
         may_be_repaired = bool(comparable and architecture.family)
@@ -66,10 +78,11 @@ def audit(
         return None
     tokenizer = Tokenizer(checkpoint.folder)
     probes, warnings = build_probes(tokenizer, architecture, settings)
-    report.findings += [*warnings, *audit_metadata(model, tokenizer, settings)]
+    report.findings += [*warnings, *audit_config(architecture, settings)]
     report.findings += [
         *_audit_context(architecture.context, settings),
         *audit_inheritance(tokenizer, architecture, settings),
+        *audit_processors(architecture, checkpoint.folder, source and source[0].folder, settings),
     ]
     if (remote := checkpoint.files_on_the_hub()) is None:
         report.leave_unchecked(
@@ -78,7 +91,7 @@ def audit(
     report.findings += _abridged(audit_loading(model, sorted({*report.files, *(remote or ())}), settings))
     _apply_engine_rules(model, settings, report)
     if source:
-        report.findings += compare_tokenizers(tokenizer, source[1], architecture.context)
+        report.findings += compare_tokenizers(tokenizer, source[1], architecture.context, architecture.vocabulary)
     predicted_error = 0.0
     if comparable:
         weights = WeightComparison(model, comparable, device)
@@ -107,7 +120,13 @@ def _audit_context(context: int, settings: GateSettings) -> Iterator[Finding]:
 
 def audit_inheritance(tokenizer: Tokenizer, model: Architecture, settings: GateSettings) -> list[Finding]:
     """Of files that quantizing only copies, so that a source can be refused for them before any work."""
-    return [*audit_decoding(tokenizer), *audit_generation(tokenizer, model.vocabulary, settings)]
+    return [
+        *audit_class_name(model, settings),
+        *audit_decoding(tokenizer),
+        *audit_tokens(tokenizer, model),
+        *audit_stopping(tokenizer, model.vocabulary, settings),
+        *audit_generation(tokenizer, model.vocabulary),
+    ]
 
 
 def build_probes(
@@ -149,9 +168,7 @@ def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Repo
             check="engine",
             severity="reject" if objection.decisive else "warn",
             message=objection.message,
-            advice=f"Quantize again and {objection.cure}, or name other validate.engines."
-            if objection.decisive
-            else None,
+            advice=objection.advice if objection.decisive else None,
             module=objection.module,
             tp=objection.tp,
         )

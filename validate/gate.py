@@ -31,7 +31,7 @@ from quantgate.validate.run.teacher_forcing import TeacherForcedBatch
 from quantgate.validate.server.sessions import check_servers
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.files import damage
-from quantgate.validate.tasks.recovery import judge_tasks, load_tasks
+from quantgate.validate.tasks.recovery import check_tasks, judge_tasks
 from quantgate.validate.unchecked import list_unchecked
 
 
@@ -75,7 +75,7 @@ def run_gate(
     if settings.min_recovery is not None and source_folder is None:
         raise BadInput("validate.min_recovery needs validate.source, the model whose score is to be kept.")
     check_servers(settings)
-    load_tasks(settings)
+    check_tasks(settings)
     folder, device = checkpoint.folder, context.device
     started, report = time.monotonic(), new_report(device)
     reset_gpu_peak(device)

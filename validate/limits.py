@@ -34,6 +34,8 @@ STUTTER_PERIOD = 4
 # How much less likely than its own choices a reference may find the way into a loop, in nats.
 LOOP_ENTRY_NATS = 12.0
 LOOP_ENTRY_NATS_PER_TOKEN = 1.5
+# Up to this share of that, the loop is one that the source would enter too, and no fault of the checkpoint.
+SHARED_LOOP_ENTRY = 0.5
 # The share of a cell's answers that may not be reached.
 DEGENERATE_SHARE = 0.5
 LOOPING_SHARE = 0.9
@@ -61,6 +63,8 @@ CHANNEL_GAIN, CHANNEL_GAIN_SHARE, CHANNEL_GAIN_RATIO = 1.6, 0.35, 3.0
 WEIGHT_ERROR = 3.0
 # The error that a change of dtype, or folding a factor in 16 bits, explains.
 ROUNDING_ERROR = 0.01
+# About fp16's smallest number. Weight decay leaves the weights of unused experts far below it.
+DEAD_WEIGHT = 1e-7
 GAIN_ERROR = 0.15
 ZERO_POINT_BIAS = 0.6
 
@@ -76,7 +80,10 @@ SERVED_STRANGE_TOKENS = 5
 SERVED_STRANGE_SHARE = 0.2
 # The mean distance of a server's logprobs from fp32's may be this, plus so many times that of the gate's own cells.
 SERVED_GAP, SERVED_GAP_FACTOR = 0.03, 2.0
-# The most that one token counts for in that mean.
+# Without logprobs: the mean distance of its first tokens below fp32's choices may be so many times that of the gate's
+# own cells, plus so many nats in all, since a few near ties can go either way.
+SERVED_CHOICE_FACTOR, SERVED_CHOICE_NATS = 3.0, 1.0
+# The most that one token counts for in those means.
 TOKEN_GAP = 1.0
 
 

@@ -20,7 +20,7 @@ from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate import limits
-from quantgate.validate.checks.cell import Judge
+from quantgate.validate.checks.cell import Judge, blame_dtype
 from quantgate.validate.checks.quality import quality_figures, quality_findings, quality_probes, score_as_served
 from quantgate.validate.checks.saturation import Saturation, activation_error
 from quantgate.validate.probes import Probe
@@ -31,6 +31,7 @@ from quantgate.validate.run.references import References
 from quantgate.validate.run.scores import Scored, View, drift_by_position, summarize
 from quantgate.validate.run.teacher_forcing import Answer, TeacherForcedBatch
 from quantgate.validate.server.checks import first_of_each_check, judge_replies
+from quantgate.validate.server.first_choices import judge_first_choices, opened_texts, openings
 from quantgate.validate.server.replies import Reply
 from quantgate.validate.server.sessions import Servers, Session
 from quantgate.validate.settings import GateSettings
@@ -74,7 +75,9 @@ class Matrix:
         return Servers(self.checkpoint, self.model.architecture.context, self.settings, self.context, self.report)
 
     def run(self, reach: float) -> References:
-        sessions = list(self.servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
+        texts = opened_texts(self.answered, self.tokenizer, self.model.architecture.context)
+        servers = replace(self.servers, openings=openings(texts, self.tokenizer))
+        sessions = list(servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
         settings, report = self.settings, self.report
         stops = self.tokenizer.stop_tokens
         runner = CellRunner(self.model, self.answered, stops, settings, self.context, report)
@@ -85,7 +88,8 @@ class Matrix:
                 answers[probe.name].append(tuple(outcome.answer))
         for reply in (reply for session in sessions for reply in session.replies):
             answers[reply.probe.name].append(self._tokens(reply))
-        forced = TeacherForcedBatch(self.probes, answers)
+        opened = texts if any(session.first_choices for session in sessions) else []
+        forced = TeacherForcedBatch(list(dict.fromkeys(self.probes + opened)), answers)
         references = References(self.model, self.source, forced, stops, settings, reach, self.device, self.progress)
         judges = {mode: self._judge(mode, references) for mode in self.modes}
         if quantizes := self.modes[0].quantizes:
@@ -95,7 +99,7 @@ class Matrix:
         with self.progress.stage("Judging", len(self.probes) + len(sessions)) as advance:
             by_cell, in_fp32 = self._score(outcomes, references, advance)
             for serving, of_cell in outcomes.items():
-                self._judge_outcomes(serving, of_cell, by_cell[serving], judges[serving.mode])
+                self._judge_outcomes(serving, of_cell, by_cell[serving], judges[serving.mode], references)
             for session in sessions:
                 self._judge_session(session, references, judges[self.modes[0]])
                 advance(1)
@@ -158,12 +162,19 @@ class Matrix:
             advance(1)
         return by_cell, in_fp32
 
-    def _judge_outcomes(self, serving: Serving, outcomes: list[Outcome], finite: list[Scored], judge: Judge) -> None:
+    def _judge_outcomes(
+        self, serving: Serving, outcomes: list[Outcome], finite: list[Scored], judge: Judge, references: References
+    ) -> None:
         dtype, tp, mode = serving
         for kind in PROMPT_KINDS:
             cases = [case for case in zip(self.answered, outcomes, strict=True) if case[0].kind == kind]
             of_kind = [result for result in finite if result.probe.kind == kind]
             scored = [result for result in of_kind if not result.probe.searched]
+            predictions = list(judge.predictions(scored))
+            # Without a source, quantized activations may be what parts a cell from fp32.
+            if any(finding.check == "drift" for finding in predictions) and (self.source or not mode.quantizes):
+                source = [result for result in references.source_in(dtype) if result.probe.kind == kind]
+                predictions = blame_dtype(predictions, dtype, source)
             add_cell(
                 self.report,
                 self.tokenizer,
@@ -176,7 +187,7 @@ class Matrix:
                     metrics=summarize(scored) | judge.margins(scored),
                     drift=drift_by_position(scored),
                 ),
-                [*judge.faults(cases, dtype), *judge.logits(of_kind), *judge.predictions(scored)],
+                [*judge.faults(cases, dtype), *judge.logits(of_kind), *predictions],
                 [(probe, self.tokenizer.decode(outcome.answer), outcome.fault is None) for probe, outcome in cases],
             )
 
@@ -187,18 +198,22 @@ class Matrix:
             scored = {(probe, answer): references.score(probe, [(answer, None)])[0] for probe, answer in distinct}
             references.note_head_peaks(scored.values())
             cases = [(reply, scored[reply.probe, self._tokens(reply)]) for reply in replies]
-            own_gaps = [
-                cell.metrics.get("logprob_gap") or 0
+            own = [
+                cell.metrics
                 for cell in self.report.cells
                 if cell.passed and not cell.server and cell.prompts == kind and session.dtype in (None, cell.dtype)
             ]
-            findings, figures = judge_replies(cases, judge, max(own_gaps, default=0))
+            findings, figures = judge_replies(cases, judge, own)
+            if kind == "short":
+                more, choices = judge_first_choices(session.first_choices, references, self.tokenizer, own)
+                findings, figures = findings + more, figures | choices
             findings = first_of_each_check([*filter(None, [session.ending]), *findings])
             answers = dict.fromkeys((reply.probe, reply.text, reply.is_finite) for reply in replies)
             add_cell(self.report, self.tokenizer, session.cell(kind, figures), findings, list(answers))
             if not (findings or "logprob_gap" in figures):
                 what = f"that {session.server} has these very weights, on {kind} prompts"
-                self.report.leave_unchecked(what, "it sends no logprobs that line up with the probes")
+                why = "it sends no logprobs that line up with the probes, and its tokens show only a larger difference"
+                self.report.leave_unchecked(what, why)
 
     def _judge_quality(self, in_fp32: list[Scored], references: References) -> None:
         probes = quality_probes(self.probes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantgate.core.errors import BadInput, choose, require_between
+from quantgate.core.paths import user_path
 from quantgate.engines.versions import CPU, ENGINE_VERSIONS
 
 SERVING_DTYPES = ("fp16", "bf16")
@@ -79,6 +80,8 @@ class GateSettings:
                 "validate.endpoint must be a plain URL such as http://localhost:8000/v1. "
                 "An API key goes in the environment variable QUANTGATE_ENDPOINT_KEY."
             )
+        if port := re.search(r"//[^/]*:(\d+)(/|$)", self.endpoint or ""):
+            require_between("the port of validate.endpoint", int(port[1][:9]), 1, 65_535)
         if self.max_kl is not None:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:
@@ -94,9 +97,7 @@ class GateSettings:
     @property
     def files(self) -> list[Path]:
         """The user's, which the gate reads."""
-        return [
-            Path(name).expanduser() for name in (self.prompts, self.text, *filter(is_task_file, self.tasks)) if name
-        ]
+        return [user_path(name) for name in (self.prompts, self.text, *filter(is_task_file, self.tasks)) if name]
 
     @property
     def cards(self) -> tuple[str, ...]:

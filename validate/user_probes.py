@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from quantgate.core.documents import Document
 from quantgate.core.errors import BadInput
-from quantgate.core.records import holds_records, lines_of, read_documents
-from quantgate.core.text import read_text
+from quantgate.core.paths import user_path
+from quantgate.core.records import holds_records, read_documents
+from quantgate.core.text import read_lines, read_text
 from quantgate.model.encoding import Unused, encode_document, is_chat, render, require_known
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
@@ -30,9 +31,9 @@ def user_probes(tokenizer: Tokenizer, model: Dimensions, settings: GateSettings)
     probes: list[Probe] = []
     unused = {"prompts": Unused(), "text": Unused()}
     if settings.prompts:
-        probes += _prompts(Path(settings.prompts).expanduser(), tokenizer, model, unused["prompts"])
+        probes += _prompts(user_path(settings.prompts), tokenizer, model, unused["prompts"])
     if settings.text:
-        probes += text_windows(Path(settings.text).expanduser(), tokenizer, model, settings.text_tokens, unused["text"])
+        probes += text_windows(user_path(settings.text), tokenizer, model, settings.text_tokens, unused["text"])
     return probes, [
         Finding(check="data", severity="warn", message=f"Of validate.{key}, {'; '.join(parts.phrases())}.")
         for key, parts in unused.items()
@@ -44,7 +45,7 @@ def _prompts(path: Path, tokenizer: Tokenizer, model: Dimensions, unused: Unused
     if holds_records(path):
         records = read_documents(path, max_bytes=MAX_PROMPT_FILE_BYTES)
     else:
-        records = (Document(line.strip()) for line in lines_of(read_text(path, MAX_PROMPT_FILE_BYTES)) if line.strip())
+        records = (Document(line.strip()) for line in read_lines(path, MAX_PROMPT_FILE_BYTES) if line.strip())
     documents = list(islice((document for document in records if not document.is_empty), MAX_USER_PROMPTS + 1))
     if not 0 < len(documents) <= MAX_USER_PROMPTS:
         raise BadInput(

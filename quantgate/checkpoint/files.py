@@ -38,6 +38,10 @@ POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "
 PROCESSOR_FILES = ("*preprocessor_config.json", "processor_config.json")
 # Where quantizers keep a second copy of their settings.
 QUANTIZATION_FILES, MODELOPT_CONFIG = ("quantize_config.json", "quant_config.json"), "hf_quant_config.json"
+# What repairs have done to the weights.
+FACTORS_FILE = "quantgate_repairs.json"
+# All that quantizers and our repairs write beside the weights.
+TOOL_FILES = (*QUANTIZATION_FILES, MODELOPT_CONFIG, "quantization_config.json", FACTORS_FILE)
 CARRIED_FILES = (*SIDE_FILES, *POLICY_FILES, *PROCESSOR_FILES)
 
 

@@ -11,13 +11,14 @@ from quantgate.checkpoint.files import (
     CARRIED_FILES,
     CONFIG,
     INDEX,
-    MODELOPT_CONFIG,
-    QUANTIZATION_FILES,
     SINGLE_FILE,
+    TOOL_FILES,
+    WEIGHT_SUFFIXES,
     read_json,
 )
 from quantgate.core.errors import BadInput, RunFailed, first_line
 from quantgate.core.hub_requests import Trouble, busy_hub, causes, lost_connection, with_retries
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -56,9 +57,16 @@ class Location:
             count_done=lambda: sum((self.folder / name).exists() for name in wanted),
         )
 
+    def fetch_other_files(self, progress: Progress) -> None:
+        """Download all that is no weight, such as the README, for a copy that is to lose nothing."""
+        if self.commit is not None:
+            weights = [f"*{suffix}" for suffix in (*WEIGHT_SUFFIXES, ".onnx_data")]
+            fetch = partial(snapshot_download, self.name, revision=self.commit, ignore_patterns=weights)
+            with_retries(fetch, partial(_download_trouble, repo=self.name), f"download of {self.name}", progress)
+
 
 def locate(name: str, progress: Progress, revision: str | None = None) -> Location:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         if revision is not None:
             raise BadInput(f"revision={revision} pins a Hub model, but {name} is a folder.")
@@ -68,7 +76,7 @@ def locate(name: str, progress: Progress, revision: str | None = None) -> Locati
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise BadInput(f"There is no folder {name}.")
     else:
-        side_files = [ADAPTER_CONFIG, MODELOPT_CONFIG, *QUANTIZATION_FILES, *CARRIED_FILES]
+        side_files = [ADAPTER_CONFIG, *TOOL_FILES, *CARRIED_FILES, "*.py"]
         fetch = partial(snapshot_download, name, revision=revision, allow_patterns=[CONFIG, INDEX, *side_files])
         diagnose = partial(_lookup_trouble, repo=name, revision=revision)
         folder = Path(str(with_retries(fetch, diagnose, f"download of {name}", progress)))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from quantgate import __version__
 from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed, quoted
-from quantgate.core.text import printable
+from quantgate.core.text import printable, write_out
 
 EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, refused or regressed, 2 bad input, 3 the run itself failed."
 SWEEPABLE = ("quantize", "validate", "repair")
@@ -138,7 +138,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _fail(message: str, code: int) -> int:
-    print(printable(f"quantgate: {message}"), file=sys.stderr)
+    write_out(sys.stderr, printable(f"quantgate: {message}") + "\n")
     return code
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -14,7 +14,7 @@ from quantgate.commands.results import Night, Plan, Push
 from quantgate.compare import page
 from quantgate.compare.result import Comparison
 from quantgate.core.progress import rough_duration
-from quantgate.core.text import printable
+from quantgate.core.text import printable, write_out
 from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.nightly.pages import explanation
 from quantgate.nightly.regression import columns, report_figures
@@ -26,14 +26,17 @@ if TYPE_CHECKING:
 MAX_LEFT_OUT = 50
 
 
-def console() -> Console:
+def show(content: RenderableType = "") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    return Console(highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 120)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+    with console.capture() as rendered:
+        console.print(content, soft_wrap=not isinstance(content, Table))
+    write_out(sys.stdout, rendered.get())
 
 
 def say(label: str, message: str, style: str = "bold") -> None:
-    console().print(Text.assemble((printable(label), style), " ", printable(message)))
+    show(Text.assemble((printable(label), style), " ", printable(message)))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -42,7 +45,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_column(Text(heading), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console().print(table, soft_wrap=False)
+    show(table)
 
 
 def print_plan(plan: Plan) -> None:

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from quantgate.cli.output import console, print_push, say
+from quantgate.cli.output import print_push, say, show
 from quantgate.commands.results import Result
 from quantgate.commands.run_folder import RunFolder
 from quantgate.core.text import printable
@@ -19,14 +19,14 @@ MAX_PROBLEMS = 4
 
 def print_verdict(result: Result, arguments: list[str]) -> None:
     report = result.report
-    console().print()
+    show()
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
     if RunFolder(result.folder).is_candidate:
         say("Unchanged:", f"the earlier weights and their report, in {result.folder.parent}")
     if report.basis:
         say("Basis:", report.basis, "yellow")
     if report.cells:
-        console().print(_grid(report), soft_wrap=False)
+        show(_grid(report))
     rewrites = (report.repair or {}).get("rewrites", [])
     for rewrite in rewrites[:MAX_PROBLEMS]:
         gain = [figure(rewrite[key]) for key in ("headroom_before", "headroom_after") if key in rewrite]

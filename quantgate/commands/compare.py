@@ -15,6 +15,7 @@ from quantgate.compare.scoring import Scorer, built_in_windows, differences
 from quantgate.config.schema import Comparing
 from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
 from quantgate.kernels import ops
@@ -34,7 +35,7 @@ def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: P
     locations = {name: locate(_weights_of(given), progress) for name, given in checkpoints.items()}
     source_name, commit = (settings.source, None) if settings.source else _common_source(list(locations.values()))
     origin = locate(source_name, progress, commit)
-    folder = Path(settings.output).expanduser().resolve()
+    folder = user_path(settings.output).resolve()
     for location in (origin, *locations.values()):
         if folder.is_relative_to(location.folder):
             raise BadInput(f"The output lies in {location.name}, which must not change. Choose another output.")
@@ -79,7 +80,7 @@ def _naming(name: str) -> Iterator[None]:
 
 def _weights_of(given: str) -> str:
     """A run folder stands for its weights."""
-    weights = [] if (Path(given).expanduser() / CONFIG).exists() else RunFolder(Path(given)).weight_folders()
+    weights = [] if (user_path(given) / CONFIG).exists() else RunFolder(Path(given)).weight_folders()
     return str(weights[0]) if weights else given
 
 
@@ -111,7 +112,7 @@ def _windows(
         built_in = built_in_windows(tokenizer, model.context)
         require_known([token for window in built_in for token in window.tokens], model.vocabulary, "The built-in text")
         return built_in
-    windows = list(text_windows(Path(settings.text).expanduser(), tokenizer, model, settings.tokens, unused))
+    windows = list(text_windows(user_path(settings.text), tokenizer, model, settings.tokens, unused))
     if len(windows) < 2:
         raise BadInput(
             f"{settings.text} gives one window, of {len(windows[0].tokens):,} tokens, and an interval needs two. "

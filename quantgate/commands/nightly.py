@@ -1,16 +1,17 @@
 """The `nightly` command."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
-from pathlib import Path
 
 from quantgate.checkpoint.files import write_atomically
 from quantgate.commands.jobs import Job, JobResult, run_jobs
 from quantgate.commands.results import Night
-from quantgate.commands.run_folder import locked
+from quantgate.commands.run_folder import RunFolder, locked
 from quantgate.config.schema import Nightly
 from quantgate.config.suites import Entry, load_suite
 from quantgate.core.errors import REJECTED
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
 from quantgate.nightly import pages, regression
@@ -23,7 +24,7 @@ MAX_PROBLEMS = 3
 
 def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], progress: Progress) -> Night:
     path, entries = load_suite(suite)
-    folder = Path(settings.output or f"outputs/nightly/{path.stem}").expanduser().resolve()
+    folder = user_path(settings.output or f"outputs/nightly/{path.stem}").resolve()
     night, records = datetime.now(UTC).isoformat(timespec="seconds"), []
     with locked(folder, folder / ".lock"):
         history = read_history(folder / "history.jsonl")
@@ -34,10 +35,18 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
             (folder / name).unlink(missing_ok=True)
         # Half a night's work would make a misleading time.
         jobs = [Job(entry.name, (*entry.arguments, "resume=false"), folder / "runs" / entry.name) for entry in entries]
-        for entry, outcome in zip(entries, run_jobs(jobs, hydra_overrides, folder, progress), strict=True):
-            baseline = None if settings.rebaseline else last_good(history, entry.name, entry.definition)
-            records.append(_compare(night, entry, outcome, baseline, settings))
-            append_record(folder / "history.jsonl", records[-1])
+        with ExitStack() as holds:
+            # Weights that are accepted may still be worse than the last good night's.
+            for job in jobs:
+                holds.enter_context(RunFolder(job.folder).holding())
+            for entry, job, outcome in zip(
+                entries, jobs, run_jobs(jobs, hydra_overrides, folder, progress), strict=True
+            ):
+                baseline = None if settings.rebaseline else last_good(history, entry.name, entry.definition)
+                records.append(_compare(night, entry, outcome, baseline, settings))
+                if records[-1].status == "good":
+                    RunFolder(job.folder, progress.note).promote()
+                append_record(folder / "history.jsonl", records[-1])
         texts = (
             pages.render_junit(path.stem, records),
             pages.render_markdown(path.stem, records),

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from pathlib import Path
 
 import torch
 
@@ -19,6 +18,7 @@ from quantgate.core import cards
 from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput
 from quantgate.core.machine import DISK_COUNTS, Machine
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress, rough_duration
 from quantgate.core.transfers import CPU
 from quantgate.engines.rules import Load, engine_table
@@ -144,7 +144,7 @@ class Needs:
 
         ram, gpu = self.footprint.peaks(least=True)
         if self.machine.is_here:
-            output = Path(str(self.recipe.output)).expanduser().resolve()
+            output = user_path(str(self.recipe.output)).resolve()
             begun = sum(
                 path.stat().st_size for path in RunFolder(output).unfinished.folder.rglob("*") if path.is_file()
             )

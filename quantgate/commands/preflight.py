@@ -1,6 +1,11 @@
 """Refuses what cannot work, from the config alone, before any weight is downloaded or read."""
 
+from collections.abc import Iterable
+from itertools import chain
+
+from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.scheme import Scheme
+from quantgate.commands.side_files import as_written
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.engines import rules
@@ -11,10 +16,12 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.publish.push_checks import engine_objection
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import GROUP_SIZES
+from quantgate.repair.mending import mend_config
 from quantgate.repair.padding import Sizes, padded_sizes
+from quantgate.report.schema import Finding
 from quantgate.validate.audit import audit_inheritance, build_probes
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.tasks.recovery import load_tasks
+from quantgate.validate.tasks.recovery import check_tasks
 
 
 def check_recipe(recipe: Recipe, architecture: Architecture) -> Sizes:
@@ -24,6 +31,8 @@ def check_recipe(recipe: Recipe, architecture: Architecture) -> Sizes:
             f"calibration.length={recipe.calibration.length} is more than the model takes. "
             f"Nearest: {architecture.context}."
         )
+    if recipe.calibrates and recipe.calibration.data == SELF:
+        recipe.calibration.refuse_column("calibration.data is `self`, the model's own text")
     if recipe.kv_cache and not architecture.caches_keys_and_values:
         raise BadInput(f"kv_cache=fp8 is not supported in {architecture.config.model_type}'s kind of attention.")
     gate = recipe.validate
@@ -39,16 +48,18 @@ def check_recipe(recipe: Recipe, architecture: Architecture) -> Sizes:
             or {}
         )
     described = {"quantization_config": quantization_config(recipe, architecture)}
-    architecture = Architecture(with_text_settings(architecture.stored_config, sizes) | described)
+    architecture = Architecture(with_text_settings(mend_config(architecture).config, sizes) | described)
     _check_shapes(schemes, architecture)
     require_splittable(architecture, max(tps))
     load = rules.Load(architecture, schemes, hardware=gate.hardware, dtypes=gate.dtypes)
     for engine in gate.engines:
-        for objection in rules.all_objections(load, engine, recipe.repair.padded_tps(tps)):
+        further = (found for tp in recipe.repair.pad_tp for found in rules.objections(load, engine, tp))
+        for objection in chain(rules.all_objections(load, engine, tps), further):
             if objection.decisive:
                 raise BadInput(
-                    f"The checkpoint would not work in {objection.message} This shows first in "
-                    f"{objection.module}. Either {objection.cure}, or name other validate.engines."
+                    f"The checkpoint would not work in {objection.message}"
+                    + f" This shows first in {objection.module}." * bool(objection.module)
+                    + f" Either {objection.cure}, or name other validate.engines."
                     + " Only repair.pad_tp asks for that TP." * (objection.tp not in (1, *tps))
                     + (
                         " repair.enabled=true pads the model."
@@ -63,11 +74,16 @@ def check_recipe(recipe: Recipe, architecture: Architecture) -> Sizes:
 
 def check_gate_inputs(gate: GateSettings, architecture: Architecture, tokenizer: Tokenizer) -> None:
     """Read the user's tasks, prompts and text now, so that a mistake in them does not surface hours later."""
-    load_tasks(gate)
+    check_tasks(gate)
     build_probes(tokenizer, architecture, gate)
-    for finding in audit_inheritance(tokenizer, architecture, gate):
-        if finding.severity == "reject":
-            raise BadInput(f"The gate would reject any checkpoint of this model. {finding.message}")
+    with as_written(tokenizer, architecture) as written:
+        refuse_inherited(audit_inheritance(written, Architecture(mend_config(architecture).config), gate))
+
+
+def refuse_inherited(findings: Iterable[Finding]) -> None:
+    for finding in (finding for finding in findings if finding.severity == "reject"):
+        message = f"The gate would reject any checkpoint of this model. {finding.message} {finding.advice or ''}"
+        raise BadInput(message.strip())
 
 
 def _check_shapes(schemes: dict[str, Scheme], architecture: Architecture) -> None:

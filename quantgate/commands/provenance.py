@@ -1,15 +1,16 @@
 """Adds to a report how its weights were made."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from quantgate.checkpoint.locate import Location
-from quantgate.config.schema import Recipe
+from quantgate.config.schema import Recipe, recorded
 from quantgate.model.encoding import describe_counts
 from quantgate.quantize.log import describe_overflow
 from quantgate.repair.attempt import repair_warnings
+from quantgate.repair.mending import mend_warning
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.gate import new_report
 
@@ -23,7 +24,10 @@ class Provenance:
     def described(self, report: Report, earlier: Report) -> Report:
         """Add how the weights were made, which `earlier` knows."""
         assert earlier.quantization
-        report.recipe, report.quantization = asdict(self.recipe), earlier.quantization
+        report.recipe, report.quantization = recorded(self.recipe), earlier.quantization
+        if earlier.verdict == "accepted":
+            # Stricter keys may reject them now, and the next run must still not take them for a failed try.
+            report.quantization = earlier.quantization | {"was_accepted": True}
         report.source = self.location.describe()
         if earlier.repair:
             rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
@@ -61,6 +65,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         advice = "More calibration.samples, or more varied data, reach them."
         findings.append(Finding(check="experts", severity="warn", message=message, advice=advice, module=module))
     findings += [Finding(check="family", severity="warn", message=step) for step in record.get("left_undone", ())]
+    findings += map(mend_warning, record.get("mended", ()))
     used = record["calibration"]
     if used and used.get("left_out"):
         message = f"Parts of the calibration data did not reach the model: {describe_counts(used['left_out'])}."

@@ -1,7 +1,5 @@
 """The `push` command."""
 
-import hashlib
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,23 +7,29 @@ from typing import Any
 import yaml
 from huggingface_hub.repocard import metadata_load
 
-from quantgate.checkpoint.files import write_atomically
+from quantgate.checkpoint.files import FACTORS_FILE, json_text, read_json, write_atomically
+from quantgate.checkpoint.private_keys import without_private_keys
 from quantgate.commands.results import Push
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading, require_ours
-from quantgate.publish.card import CARD_FILE, LICENCE_KEYS, render_card
-from quantgate.publish.hub import Hub, Refused, Upload
+from quantgate.publish.card import CARD_FILE, LICENCE_KEYS, card_section
+from quantgate.publish.hub import PAGES, Hub, Refused, Upload
 from quantgate.publish.model_files import model_files
+from quantgate.publish.owners_card import Published
+from quantgate.publish.pages import Pages, listed_repairs
 from quantgate.publish.public_summary import SUMMARY_FILE, public_summary
 from quantgate.publish.push_checks import objection, source_objection, source_repositories
 from quantgate.publish.settings import HUB_ID, PushSettings
 from quantgate.report.schema import Report
 
 # How every release has begun the copies that it leaves in the report folder.
-SIGNATURES = {CARD_FILE: r"---\n.*, accepted by quantgate ", SUMMARY_FILE: r'\{\s*"version": \d+,\s*"verdict"'}
+SIGNATURES = {
+    CARD_FILE: r"---\n.*(, accepted by quantgate |\n- quantgate\n)",
+    SUMMARY_FILE: r'\{\s*"version": \d+,\s*"verdict"',
+}
 
 
 def check_push(recipe: Recipe, progress: Progress) -> None:
@@ -67,21 +71,20 @@ def _push(run: RunFolder, report: Report, hub: Hub) -> Push:
         if refusal := source_objection(hub.repo, sources) or objection(report, weights):
             raise Refused(refusal)
         # So that damage shows before any request.
-        render_card(public_summary(report), hub.repo, settings.branch, None, {})
+        card_section(public_summary(report), hub.repo, settings.branch, None)
     for name, signature in SIGNATURES.items():
         require_ours(run.report_file.with_name(name), signature)
-    files = {name: report.files[name] for name in model_files(weights, list(report.files))}
-    uploads = {name: Upload(weights / name, sha256) for name, sha256 in files.items()}
-    for name, text in _card_and_summary(report, files, settings, hub).items():
+    uploads = {name: _upload(weights / name, report.files[name]) for name in model_files(weights, list(report.files))}
+    pages = _pages(report, weights, run.report_file.parent, uploads, hub)
+    for name, text in pages.over(Published("", {})).items():
         write_atomically(run.report_file.with_name(name), text)
-        uploads[name] = Upload(text.encode(), hashlib.sha256(text.encode()).hexdigest())
-    # The Hub keeps .gitattributes itself, and the summary is made anew.
-    left_out = sorted(report.files.keys() - files.keys() - {".gitattributes", SUMMARY_FILE})
-    pushed = Push(repo=hub.repo, files=sorted(uploads), left_out=left_out)
+    # The Hub keeps .gitattributes itself.
+    left_out = sorted(report.files.keys() - uploads.keys() - {".gitattributes", *PAGES})
+    pushed = Push(repo=hub.repo, files=sorted([*uploads, *PAGES]), left_out=left_out)
     if settings.dry_run:
         return pushed
     hub.require_other_than([name for name in sources if source.get("commit") or name != source.get("name")])
-    commit = hub.commit(uploads, f"Upload a checkpoint that quantgate accepted on {report.created[:10]}")
+    commit = hub.commit(uploads, pages.over, f"Upload a checkpoint that quantgate accepted on {report.created[:10]}")
     return replace(pushed, deleted=commit.deleted, commit=commit.id, url=commit.url)
 
 
@@ -93,8 +96,22 @@ def _without_a_report(run: RunFolder, repo: str) -> Push:
     raise BadInput(f"{run.path} is no run folder: it has no report/report.json.")
 
 
-def _card_and_summary(report: Report, files: dict[str, str], settings: PushSettings, hub: Hub) -> dict[str, str]:
-    source = report.source or {}
+def _upload(path: Path, sha256: str) -> Upload:
+    """Give the file as it was judged, or a config without the credentials and local paths that were saved in it."""
+    if not path.name.endswith("config.json"):
+        return Upload(path, sha256)
+    if (whole := Upload.of(path.read_bytes())).sha256 != sha256:
+        raise Refused(f"{path.name} was edited during the push")
+    public = without_private_keys(stored := read_json(path))
+    return whole if public == stored else Upload.of(json_text(public).encode())
+
+
+def _published_in(folder: Path) -> Published:
+    return Published.from_bytes(*(path.read_bytes() if (path := folder / name).is_file() else b"" for name in PAGES))
+
+
+def _pages(report: Report, weights: Path, report_folder: Path, uploads: dict[str, Upload], hub: Hub) -> Pages:
+    settings, source = hub.settings, report.source or {}
     on_the_hub = source.get("commit") and HUB_ID.fullmatch(source.get("name") or "")
     base_model = settings.base_model or (source["name"] if on_the_hub else None)
     if settings.license:
@@ -106,11 +123,15 @@ def _card_and_summary(report: Report, files: dict[str, str], settings: PushSetti
     licence = {key: stated[key] for key in LICENCE_KEYS if isinstance(stated.get(key), str)}
     if not licence and not (base_model and settings.dry_run):
         hub.progress.note("The source's licence is unknown, so the card names none. Give it with license=.")
-    summary = public_summary(report) | {"files": files}
-    return {
-        CARD_FILE: render_card(summary, str(settings.repo), settings.branch, base_model, licence),
-        SUMMARY_FILE: json.dumps(summary, indent=1) + "\n",
+    summary: dict[str, Any] = public_summary(report) | {
+        "files": {name: upload.sha256 for name, upload in uploads.items()}
     }
+    # A copy of a checkpoint on the Hub has the summary that tells of its earlier repairs.
+    own = _published_in(weights)
+    summary["repairs"] = listed_repairs(own) * (FACTORS_FILE in uploads) + summary["repairs"]
+    # Whoever has no README of their own may have written into the one that an earlier push or dry run left.
+    local = (own if own.card else _published_in(report_folder)).owners_part(hub.repo, settings.branch)
+    return Pages(settings, summary, base_model, licence, local)
 
 
 def _local_metadata(folder: str | None) -> dict[str, Any]:

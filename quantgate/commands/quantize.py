@@ -33,7 +33,7 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: 
         return Result(Report(), maker.run.path, maker.run.path)
     for line in (*hints, *gpu_shortage(recipe.validate)):
         progress.note(line)
-    with maker.run.locked(recipe.resume):
+    with maker.run.working(recipe.resume):
         maker.run.claim()
         if not recipe.resume:
             maker.run.unfinished.discard()

@@ -51,7 +51,7 @@ def _made_by(run: RunFolder, fingerprint: str) -> tuple[Path, Report] | None:
 
 
 def reusable_weights(run: RunFolder, fingerprint: str, recipe: Recipe, is_made: bool) -> tuple[Path, Report] | None:
-    """Refuses to replace weights unasked, other than rejected ones that nobody has touched.
+    """Refuses to replace weights unasked, other than rejected ones that never passed and that nobody has touched.
 
     overwrite=true makes new ones, unless an earlier try has: one that stopped in the gate, or left a candidate.
     """
@@ -67,6 +67,8 @@ def reusable_weights(run: RunFolder, fingerprint: str, recipe: Recipe, is_made: 
         reason = "was made by a repair"
     elif last.quantization.get("fingerprint") == fingerprint or hash_files(folders[0]) != last.files:
         reason = "has been changed since it was made"
+    elif last.quantization.get("was_accepted") and folders[0].name == FOLDER_BY_VERDICT["rejected"]:
+        reason = "was accepted under other validate.* keys"
     elif folders[0].name == FOLDER_BY_VERDICT["rejected"]:
         return None
     else:

@@ -16,8 +16,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from quantgate.checkpoint.files import CONFIG, flush, judged_files, read_json, side_files, write_atomically, write_json
+from quantgate.checkpoint.files import (
+    CONFIG,
+    SIDE_FILES,
+    flush,
+    hash_files,
+    judged_files,
+    read_json,
+    side_files,
+    write_atomically,
+    write_json,
+)
 from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.paths import user_path
 from quantgate.core.stored_files import from_json, not_ours, reading, require_ours
 from quantgate.quantize.resume import Unfinished
 from quantgate.report.html import PAGE_SIGNATURE, render_html
@@ -39,6 +50,8 @@ class Swap:
     page: str
     # The folders that go. Without it, all do.
     old: list[str] | None = None
+    # Like `config`, the new content of other JSON files among the weights.
+    files: dict[str, dict[str, Any]] | None = None
 
 
 @contextmanager
@@ -58,7 +71,7 @@ class RunFolder:
     def __init__(
         self, path: Path, note: Callable[[str], None] = lambda message: None, parent: "RunFolder | None" = None
     ) -> None:
-        self.path = path if parent else path.expanduser().resolve()
+        self.path = path if parent else user_path(path).resolve()
         self._note, self._root = note, parent.path if parent else self.path
         self.report_file = self.path / "report" / "report.json"
         self.lock_file = self.report_file.with_name(".lock")
@@ -68,6 +81,7 @@ class RunFolder:
         self.cells = self.report_file.with_name(".cells")
         self._swap = self.report_file.with_name(".swap.json")
         self._candidate_mark = self.report_file.with_name(".candidate")
+        self._hold_mark = self.report_file.with_name(".hold")
 
     @property
     def candidate(self) -> "RunFolder":
@@ -78,14 +92,21 @@ class RunFolder:
         return self._candidate_mark.exists()
 
     @contextmanager
-    def locked(self, resume: bool = True) -> Iterator[None]:
+    def working(self, resume: bool) -> Iterator[None]:
+        """Lock it for a run that ends in a report. Only such a run may drop what an interrupted one has kept."""
+        with self.locked():
+            if not resume:
+                shutil.rmtree(self.cells, ignore_errors=True)
+            yield
+            shutil.rmtree(self.cells, ignore_errors=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         with locked(self.path, self.lock_file):
             try:
                 if self.candidate.is_candidate:
                     self.candidate._finish_swap()
                 self._finish_swap()
-                if not resume:
-                    shutil.rmtree(self.cells, ignore_errors=True)
                 yield
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -94,7 +115,6 @@ class RunFolder:
                     f"There is no room for {error.filename or 'a temporary file'}: {error.strerror}. "
                     "Make some, and the same command goes on from where it stopped."
                 ) from error
-            shutil.rmtree(self.cells, ignore_errors=True)
 
     def weight_folders(self) -> list[Path]:
         return [self.path / name for name in FOLDER_BY_VERDICT.values() if (self.path / name).exists()]
@@ -169,9 +189,9 @@ class RunFolder:
         holder.write_report(report)
         return holder
 
-    def reopen(self, weights: Path, report: Report, config: dict[str, Any]) -> Path:
-        """Give weights that are here a new config, which takes their verdict away."""
-        return self._holder(weights)._replace(weights, report, config)
+    def reopen(self, weights: Path, report: Report, config: dict[str, Any], files: dict[str, dict[str, Any]]) -> Path:
+        """Give weights that are here a new config and other new JSON files, which takes their verdict away."""
+        return self._holder(weights)._replace(weights, report, config, files)
 
     def settle(self, weights: Path, report: Report) -> Path:
         """Whenever this is interrupted, a `checkpoint/` has an accepting report beside it."""
@@ -182,7 +202,24 @@ class RunFolder:
             return weights
         holder.write_report(report)
         weights = holder._move(weights, report.verdict)
-        return weights if holder is self else self._replace(weights, report)
+        return weights if holder is self or self._hold_mark.exists() else self._replace(weights, report)
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Meanwhile a run leaves accepted weights in place, and their accepted successor waits for `promote`."""
+        if self.holds_accepted and self._hold_mark.parent.is_dir():
+            self._hold_mark.touch()
+        try:
+            yield
+        finally:
+            self._hold_mark.unlink(missing_ok=True)
+
+    def promote(self) -> None:
+        if self.candidate.is_candidate and self.candidate.holds_accepted:
+            with self.locked():
+                self._replace(
+                    self.candidate.path / FOLDER_BY_VERDICT["accepted"], Report.load(self.candidate.report_file)
+                )
 
     def _holder(self, weights: Path) -> "RunFolder":
         return self if weights.parent == self.path else self.candidate
@@ -196,18 +233,21 @@ class RunFolder:
         return weights.rename(self.path / FOLDER_BY_VERDICT[verdict])
 
     def _set_aside_strangers(self, folder: Path) -> None:
-        """Before weights are deleted, save the files that someone has put among them."""
-        names = last.files if (last := self.last_report()) else {}
+        """Before weights are deleted, save the files that someone has put among them, or has edited."""
+        written = last.files if (last := self.last_report()) else {}
         kept = self._root / "report" / "kept" / f"{folder.name}-{datetime.now():%Y%m%d-%H%M%S-%f}"
         paths = (
             []
             if folder.is_symlink()
             else [path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()]
         )
-        if strangers := [path for path in paths if path.relative_to(folder).as_posix() not in names]:
-            for path in strangers:
-                os.renames(path, kept / path.relative_to(folder))
-            self._note(f"Files in {folder} that quantgate did not write are now in {kept}.")
+        names = {path.relative_to(folder).as_posix(): path for path in paths}
+        hashes = hash_files(folder, [path for name, path in names.items() if name in written and path.is_file()])
+        if strangers := [name for name in names if name not in hashes or hashes[name] != written[name]]:
+            for name in strangers:
+                (kept / name).parent.mkdir(parents=True, exist_ok=True)
+                names[name].rename(kept / name)
+            self._note(f"Files in {folder} that quantgate did not write, or that were edited, are now in {kept}.")
 
     def _drop_weights(self) -> None:
         for folder in self.weight_folders():
@@ -231,7 +271,13 @@ class RunFolder:
                 candidate.report_file.parent.rmdir()
                 candidate.path.rmdir()
 
-    def _replace(self, new: Path, report: Report, config: dict[str, Any] | None = None) -> Path:
+    def _replace(
+        self,
+        new: Path,
+        report: Report,
+        config: dict[str, Any] | None = None,
+        files: dict[str, dict[str, Any]] | None = None,
+    ) -> Path:
         old = [folder for folder in self.weight_folders() if folder != new]
         for folder in old:
             self._set_aside_strangers(folder)
@@ -244,6 +290,7 @@ class RunFolder:
             report=json.loads(report.to_json()),
             page=render_html(report),
             old=[folder.name for folder in old],
+            files=files,
         )
         write_json(self._swap, asdict(swap))
         self._finish_swap()
@@ -273,7 +320,14 @@ class RunFolder:
                 self.candidate.path / FOLDER_BY_VERDICT["accepted"],
             ]
             held = new if new.exists() else self._destination(new)
-            if new not in known or not report.files or not all((held / name).exists() for name in report.files):
+            rewritten = (swap.files or {}).keys()
+            if not rewritten <= {*SIDE_FILES}:
+                raise ValueError("it would write files that a checkpoint does not have")
+            if (
+                new not in known
+                or not report.files
+                or not all((held / name).exists() for name in report.files.keys() - rewritten)
+            ):
                 raise ValueError(f"the weights that it describes are not in {swap.new!r:.80}")
         return swap, new
 
@@ -294,6 +348,8 @@ class RunFolder:
                 new.rename(destination)
         if swap.config:
             write_json(destination / CONFIG, swap.config)
+        for name, content in (swap.files or {}).items():
+            write_json(destination / name, content)
         write_atomically(self.report_file.with_suffix(".html"), swap.page)
         write_json(self.report_file, swap.report)
         if is_successor:

@@ -14,7 +14,9 @@ from quantgate.compare.result import Comparison
 from quantgate.config.compose import split_hydra_overrides, split_override, swept_values
 from quantgate.config.schema import Comparing
 from quantgate.core.errors import BadInput
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
+from quantgate.core.secrets import without_keys
 
 MAX_JOBS = 256
 
@@ -25,7 +27,7 @@ def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Pro
     if "push.repo" in written:
         raise BadInput("A sweep publishes nothing. Run `quantgate push` on the job that you choose.")
     name = Path(target).name.removesuffix(".yaml")
-    folder = Path(written.pop("output", f"outputs/{name}-sweep")).expanduser().resolve()
+    folder = user_path(written.pop("output", f"outputs/{name}-sweep")).resolve()
     choices = {key: swept_values(key, value, MAX_JOBS + 1) for key, value in written.items()}
     if prod(map(len, choices.values())) > MAX_JOBS:
         raise BadInput(f"The sweep has more than the limit of {MAX_JOBS} jobs.")
@@ -33,7 +35,7 @@ def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Pro
     jobs: dict[str, Job] = {}
     for values in product(*choices.values()):
         chosen = {key: f"{key}={value}" for key, value in zip(choices, values, strict=True)}
-        label = ",".join(chosen[key] for key in choices if len(choices[key]) > 1) or name
+        label = ",".join(without_keys(chosen[key]) for key in choices if len(choices[key]) > 1) or name
         # Named by its values, so that a wider sweep reuses the jobs of an earlier one.
         subfolder = re.sub(r"[^\w.,=-]+", "_", label)[:200]
         subfolder += f"-{len(jobs)}" if subfolder in jobs else ""

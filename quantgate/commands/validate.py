@@ -1,6 +1,5 @@
 """The `validate` and `repair` commands, which take a checkpoint from anywhere and never change it."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from quantgate.checkpoint.files import hash_files
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
-from quantgate.config.schema import Repair, Validation
+from quantgate.config.schema import Repair, Validation, recorded
 from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput, RunFailed, Unsupported
 from quantgate.core.progress import Progress
@@ -59,7 +58,7 @@ class GateRun:
             return self._describe(judge_server_alone(self.location, gate, self.context, str(reason)))
 
     def _describe(self, report: Report) -> Report:
-        report.recipe = asdict(self.settings)
+        report.recipe = recorded(self.settings)
         report.checkpoint |= self.location.describe()
         report.source = self.source.describe() if self.source else None
         return report
@@ -81,7 +80,7 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
             f"{job.run.path} is the folder of a `quantize` or `repair` run, whose report must go on describing "
             "its weights. Choose another output."
         )
-    with job.run.locked(settings.resume):
+    with job.run.working(settings.resume):
         job.run.claim()
         job.run.drop_report()
         report = job.judge_or_ask_server()
@@ -95,7 +94,7 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
     job = GateRun(checkpoint, settings, "repaired", progress)
     run = job.run
     run.require_outside([*(given.folder for given in job.inputs), *settings.validate.files])
-    with run.locked(settings.resume):
+    with run.working(settings.resume):
         run.claim()
         last = run.last_report()
         for old in run.weight_folders():
@@ -105,6 +104,7 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
         if not run.weight_folders():
             run.drop_report()
         with run.staging() as staged:
+            job.location.fetch_other_files(progress)
             before = job.judge()
             repairer = Repairer(settings.repair, settings.validate, staged, job.judge, progress)
             after = repairer.repair(before, repairer.wants_proof)

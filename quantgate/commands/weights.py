@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,26 +11,20 @@ from quantgate.calibrate.data import Samples, load_samples
 from quantgate.calibrate.kept_samples import KeptSamples
 from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
-from quantgate.checkpoint.files import (
-    CARRIED_FILES,
-    CONFIG,
-    hash_files,
-    json_text,
-    read_json,
-    side_files,
-    write_json,
-)
+from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
 from quantgate.checkpoint.locate import locate
 from quantgate.commands.plan import Needs, announce
-from quantgate.commands.preflight import check_gate_inputs, check_recipe
+from quantgate.commands.preflight import check_gate_inputs, check_recipe, refuse_inherited
 from quantgate.commands.provenance import Provenance
 from quantgate.commands.reuse import fingerprint_of, reusable_weights
 from quantgate.commands.run_folder import RunFolder
+from quantgate.commands.side_files import portable, source_mends, write_side_files
 from quantgate.config.schema import Recipe
 from quantgate.core.device import gpu_peak, release_memory, reset_gpu_peak
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput, QuantgateError
 from quantgate.core.machine import Machine
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading
 from quantgate.model.architecture import Architecture
@@ -44,11 +37,13 @@ from quantgate.quantize.loop import quantize_model, require_finite_weights
 from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import describe_padding
+from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning
 from quantgate.repair.padding import padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
 from quantgate.report.schema import DAMAGED_REPORT, Report
 from quantgate.validate.server.sessions import check_servers
+from quantgate.validate.static.metadata import audit_processors
 
 
 class WeightMaker:
@@ -68,11 +63,16 @@ class WeightMaker:
         recipe.validate.source = self.reference.name
         self.provenance = Provenance(recipe, self.location, world.device)
         self.run = RunFolder(Path(str(recipe.output)), progress.note)
-        data = Path(recipe.calibration.data).expanduser()
+        data = user_path(recipe.calibration.data)
         self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
         if world.is_main:
             needs = Needs(recipe, self.location, architecture, self.padding, Machine.here(world.device))
             announce(needs, bool(self.run.weight_folders()) and not recipe.overwrite, progress)
+        if recipe.validate.enabled:
+            refuse_inherited(audit_processors(architecture, self.location.folder, None, recipe.validate))
+        self.mends = source_mends(architecture, self.tokenizer)
+        for mend in self.mends:
+            progress.note(mend_warning(mend).message)
         self._kept_samples = KeptSamples(self.run.cells, recipe.calibration, self.location.folder)
         self.samples = world.exchange(self._read_samples(architecture) if world.is_main else None)[0]
 
@@ -126,11 +126,12 @@ class WeightMaker:
             # The same job would stop at the same place, so there is nothing to resume.
             run.unfinished.discard()
             raise
-        staged, made = run.unfinished.weights, Report(quantization={"fingerprint": fingerprint, **record})
-        _copy_side_files(self.location.folder, staged)
+        staged = run.unfinished.weights
+        made = Report(quantization={"fingerprint": fingerprint, "mended": self.mends, **record})
+        write_side_files(self.tokenizer, padded, staged)
         write_json(
             staged / CONFIG,
-            _without_auto_map(self._config(padded)) | {"quantization_config": quantization_config(recipe, padded)},
+            portable(self._config(padded)) | {"quantization_config": quantization_config(recipe, padded)},
         )
         if self.padding:
             record_factors(source, [], self.padding, staged)
@@ -147,13 +148,14 @@ class WeightMaker:
             render_html(self.provenance.unvalidated(report.files, report))
         self.progress.note(f"Reusing the weights in {weights}.")
         architecture = Architecture(read_json(weights / CONFIG))
-        config = self._config(architecture)
-        if config == architecture.stored_config and self.recipe.validate.enabled:
+        config, files = self._config(architecture), mend_tokenizer(Tokenizer(weights), architecture.vocabulary).files
+        if config == architecture.stored_config and not files and self.recipe.validate.enabled:
             return weights, report
-        report = self.provenance.unvalidated(
-            report.files | {CONFIG: hashlib.sha256(json_text(config).encode()).hexdigest()}, report
-        )
-        return self.run.reopen(weights, report, config), report
+        texts = {name: json_text(content) for name, content in (files | {CONFIG: config}).items()}
+        hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+        report.quantization = (report.quantization or {}) | {"mended": self.mends}
+        report = self.provenance.unvalidated(report.files | hashes, report)
+        return self.run.reopen(weights, report, config, files), report
 
     def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
         recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
@@ -195,22 +197,7 @@ class WeightMaker:
         }
 
     def _config(self, architecture: Architecture) -> dict[str, Any]:
+        architecture = Architecture(mend_config(architecture).config)
         if self.recipe.validate.enabled or architecture.stored_dtype is None:
             return architecture.config_naming(self.recipe.validate.dtypes)
         return dict(architecture.stored_config)
-
-
-def _without_auto_map(config: dict[str, Any]) -> dict[str, Any]:
-    """It names code that stays behind. transformers' own classes are what was quantized."""
-    parts = {key: value for key, value in config.items() if key != "auto_map"}
-    return {key: _without_auto_map(value) if isinstance(value, dict) else value for key, value in parts.items()}
-
-
-def _copy_side_files(source: Path, target: Path) -> None:
-    for path in side_files(source, CARRIED_FILES):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        if path.name.endswith("_config.json") and b'"auto_map"' in path.read_bytes():
-            write_json(copy, _without_auto_map(read_json(path)))
-        else:
-            shutil.copyfile(path, copy)

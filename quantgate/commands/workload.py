@@ -83,7 +83,8 @@ class Workload:
         gate = GateCost(self._checkpoint, self._source, settings)
         # A rescaling for the proof is planned from the bounds and the ranges, before the gate.
         surveys = self.recipe.repair.enabled and self.recipe.repair.prove
-        survey = total(gate.proof(), gate.reference(self._checkpoint)) if surveys else {}
+        # Besides that pass, the old and the new weights each take one as fp16 holds them.
+        survey = total(gate.proof(), *[gate.reference(self._checkpoint)] * 3) if surveys else {}
         scored = [self._source] if settings.serve or settings.endpoint else [self._checkpoint, self._source]
         return {
             "audit": gate.audit(self.output_bytes),

@@ -23,8 +23,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from quantgate.config.schema import Comparing, Nightly, Recipe, Repair, Validation
-from quantgate.config.yaml_files import read_yaml
 from quantgate.core.errors import BadInput, first_line, nearest
+from quantgate.core.paths import user_path
+from quantgate.core.yaml_files import read_yaml
 from quantgate.publish.settings import PushSettings
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
@@ -48,7 +49,7 @@ def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
 
 
 def find_yaml(name: str, kind: str, shipped: Path) -> Path:
-    path, names = Path(name).expanduser(), sorted(file.stem for file in shipped.glob("*.yaml"))
+    path, names = user_path(name), sorted(file.stem for file in shipped.glob("*.yaml"))
     if name.lower() in names:
         return shipped / f"{name.lower()}.yaml"
     if path.is_file():

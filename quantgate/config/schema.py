@@ -1,10 +1,12 @@
 """The typed keys of each command. Each stage's own keys live beside its code."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.cards import AUTO, CARDS, DEVICES
 from quantgate.core.errors import BadInput, choose, require_between
+from quantgate.core.secrets import without_keys
 from quantgate.publish.settings import PushSettings, Tolerances
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
@@ -94,3 +96,11 @@ class Comparing:
     def __post_init__(self) -> None:
         self.device = choose("device", self.device, DEVICES)
         require_between("tokens", self.tokens, 2, 1 << 20)
+
+
+def recorded(settings: Recipe | Validation) -> dict[str, Any]:
+    """Return every key for a report, without the API key that `validate.serve` may hold."""
+    keys = asdict(settings)
+    return keys | {
+        "validate": keys["validate"] | {"serve": settings.validate.serve and without_keys(settings.validate.serve)}
+    }

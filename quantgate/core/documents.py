@@ -70,11 +70,13 @@ def parse_json(text: str, where: str) -> Any:
 
 def as_document(record: Any, column: str | None, where: str) -> Document:
     """With a `column`, the content is that field's, whatever else the record has."""
+    if column and not isinstance(record, Mapping):
+        raise BadInput(f"{where}: calibration.column={column:.80} cannot apply to a record that has no fields.")
     fields = folded(record) if isinstance(record, Mapping) else {TEXT_FIELDS[0]: record}
     for envelope in () if column else ENVELOPES:
         if isinstance(fields.get(envelope), Mapping):
             fields |= folded(fields.pop(envelope))
-    names = wanted_fields(column) if column and isinstance(record, Mapping) else CONTENT_FIELDS
+    names = wanted_fields(column) if column else CONTENT_FIELDS
     if not (present := [name for name in names if name in fields]):
         raise no_column(where, column, list(fields))
     reader = _Reader(fields, where)

@@ -1,5 +1,6 @@
 """The errors that quantgate raises on purpose, and the wording of a refused value."""
 
+import errno
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -48,7 +49,8 @@ def naming_files() -> Iterator[None]:
     except OSError as error:
         if error.filename is None:
             raise
-        kind = BadInput if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError) else RunFailed
+        is_the_paths = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
+        kind = BadInput if is_the_paths or error.errno in (errno.ELOOP, errno.ENAMETOOLONG) else RunFailed
         raise kind(f"{error.filename} cannot be used: {error.strerror}.") from error
 
 

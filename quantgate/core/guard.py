@@ -13,6 +13,8 @@ from quantgate.core.errors import DamagedCheckpoint
 
 SECONDS, EXTRA_BYTES = 4, 256 << 20
 SECONDS_BETWEEN_LOOKS = 0.1
+# The limit on memory is the whole process's. Of two threads that overlapped, the last would restore the other's.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class _TooSlow(BaseException):
@@ -30,7 +32,7 @@ def bounded(what: str, scale: int = 1) -> Iterator[None]:
             raise _TooSlow
 
     try:
-        with ExitStack() as stack:
+        with _ONE_AT_A_TIME, ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 handler = signal.signal(signal.SIGALRM, look)
                 stack.callback(signal.setitimer, signal.ITIMER_REAL, *signal.getitimer(signal.ITIMER_REAL))

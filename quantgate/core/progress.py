@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from quantgate.core.text import printable
+from quantgate.core.text import printable, write_out
 
 Advance = Callable[[float], None]
 SECONDS_BETWEEN_LINES = 15
@@ -21,7 +21,7 @@ class Progress:
 
     def note(self, message: str) -> None:
         if self.visible:
-            print(printable(message), file=sys.stderr, flush=True)
+            write_out(sys.stderr, f"{printable(message)}\n")
 
     def stage(self, label: str, total: float) -> AbstractContextManager[Advance]:
         """Yield a function to call with each amount of work done, of `total` in all."""

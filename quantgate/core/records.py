@@ -1,56 +1,73 @@
-"""Splits a JSON, JSONL, CSV, TSV or Parquet file into records."""
+"""Splits a JSON, JSONL, YAML, CSV, TSV or Parquet file into records. All but JSON and YAML are read as needed."""
 
-import csv
 import io
 import json
-import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quantgate.core.documents import Document, as_document, folded, no_column, parse_json, wanted_fields
-from quantgate.core.errors import BadInput, first_line
-from quantgate.core.text import COMPRESSIONS, MAX_TEXT_BYTES, content_suffix, read_bytes, read_text
+import yaml
 
-RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+from quantgate.core.documents import Document, as_document, folded, parse_json, wanted_fields
+from quantgate.core.errors import BadInput, first_line, one_line
+from quantgate.core.tables import table_records
+from quantgate.core.text import COMPRESSIONS, MAX_TEXT_BYTES, content_suffix, opened, read_lines, read_text
+from quantgate.core.yaml_files import read_yaml
+
 # Each with its place in the file.
 Records = Iterator[tuple[str, Any]]
+# The fields of a record in YAML whose numbers and booleans are meant as such.
+TYPED_FIELDS = {"input_ids", "attention_mask", "tools", "functions", "tool_calls"}
 
 
 def holds_records(path: Path) -> bool:
-    return content_suffix(path) in RECORD_SUFFIXES
+    return content_suffix(path) in READERS
 
 
 def read_documents(path: Path, column: str | None = None, max_bytes: int = MAX_TEXT_BYTES) -> Iterator[Document]:
-    suffix = content_suffix(path)
-    if suffix == ".parquet":
-        records = _parquet_records(path, max_bytes)
-    else:
-        records = (_csv_records if suffix in (".csv", ".tsv") else _json_records)(
-            path, read_text(path, max_bytes), column
-        )
-    for place, record in records:
+    for place, record in READERS[content_suffix(path)](path, column, max_bytes):
         yield as_document(record, column, f"{path}, {place}")
 
 
-def lines_of(text: str) -> Iterator[str]:
-    """One at a time, each with its newline. `str.splitlines` also splits at characters that JSON and CSV keep."""
-    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
-
-
-def _json_records(path: Path, text: str, column: str | None) -> Records:
+def _json_records(path: Path, column: str | None, max_bytes: int) -> Records:
     """One JSON document or one on each line, whatever the file's ending says."""
+    if not _starts_with_a_record(path, max_bytes):
+        try:
+            whole = json.loads(read_text(path, max_bytes))
+        except (ValueError, RecursionError) as error:
+            if content_suffix(path) == ".json":
+                raise BadInput(f"{path}: not valid JSON ({first_line(error)}).") from error
+        else:
+            yield from _records_in(whole, column)
+            return
+    for number, line in enumerate(read_lines(path, max_bytes), 1):
+        if line.strip():
+            yield f"line {number}", parse_json(line, f"{path}, line {number}")
+
+
+def _starts_with_a_record(path: Path, max_bytes: int) -> bool:
+    """Say whether the first line is whole JSON, and another follows it."""
+    lines = list(islice(filter(str.strip, read_lines(path, max_bytes)), 2))
+    if len(lines) == 2:
+        with suppress(ValueError, RecursionError):
+            json.loads(lines[0])
+            return True
+    return False
+
+
+def _yaml_records(path: Path, column: str | None, max_bytes: int) -> Records:
     try:
-        whole = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if content_suffix(path) == ".json" and not str(error).startswith("Extra data"):
-            raise BadInput(f"{path}: not valid JSON ({first_line(error)}).") from error
-        for number, line in enumerate(lines_of(text), 1):
-            if line.strip():
-                yield f"line {number}", parse_json(line, f"{path}, line {number}")
-        return
+        whole = yaml.safe_load(read_yaml(path, lambda key: TYPED_FIELDS.isdisjoint(key.split("."))))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise BadInput(f"{path}: not valid YAML ({one_line(error)}).") from error
+    if isinstance(whole, str):
+        raise BadInput(f"{path} holds no YAML list. Start each entry with a dash, or name the file .txt.")
+    return _records_in([] if whole is None else whole, column)
+
+
+def _records_in(whole: Any, column: str | None) -> Records:
     if isinstance(whole, dict) and not folded(whole).keys() & set(wanted_fields(column)):
         # As in {"data": [...]}.
         lists = [value for value in whole.values() if isinstance(value, list)]
@@ -63,68 +80,25 @@ def _json_records(path: Path, text: str, column: str | None) -> Records:
         yield f"record {number}", record
 
 
-def _csv_records(path: Path, text: str, column: str | None) -> Records:
-    delimiter, skipped = _csv_header(path, text, column)
-    lines, previous_limit = list(lines_of(text))[skipped:], csv.field_size_limit(MAX_TEXT_BYTES)
-    try:
-        (_, header), *rows = _tsv_rows(lines) if delimiter == "\t" else _quoted_rows(lines, delimiter)
-    except csv.Error as error:
-        raise BadInput(f"{path}, line {error.args[0] + skipped}: not valid CSV ({error.args[1]}).") from error
-    finally:
-        csv.field_size_limit(previous_limit)
-    for name, count in Counter(cell.strip().lower() for cell in header if cell.strip()).items():
-        if count > 1 and name in wanted_fields(column):
-            raise BadInput(f"{path}: {count} columns are named {name}. Rename all but one.")
-    for number, row in rows:
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise BadInput(f"{path}, line {number + skipped}: more cells than the header has. Put the text in quotes.")
-        if any(cell.strip() for cell in row):
-            yield f"line {number + skipped}", dict(zip(header, row + [""] * len(header), strict=False))
-
-
-def _quoted_rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row with the number of its last line."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        return [(reader.line_num, row) for row in reader]
-    except csv.Error as error:
-        raise csv.Error(reader.line_num, str(error)) from error
-
-
-def _tsv_rows(lines: list[str]) -> list[tuple[int, list[str]]]:
-    """Spreadsheets quote the cells of a TSV, and most other programs leave a quotation mark as it is."""
-    if {line.count("\t") for line in lines if line.strip()} != {lines[0].count("\t") or None}:
-        # Some lines are not whole rows, so quoted cells may span them.
-        with suppress(csv.Error):
-            return _quoted_rows(lines, "\t")
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows.append((number, _quoted_rows([line], "\t")[0][1]))
-        except csv.Error:
-            rows.append((number, line.removesuffix("\n").split("\t")))
-    return rows
-
-
-def _csv_header(path: Path, text: str, column: str | None) -> tuple[str, int]:
-    """Return the delimiter, and how many lines (a title, blanks) stand above the header."""
-    lines = text[: 1 << 16].split("\n")[:20]
-    for number, line in enumerate(lines):
-        for delimiter in "\t,;|" if content_suffix(path) == ".tsv" else ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if {cell.strip().lower() for cell in cells} & set(wanted_fields(column)):
-                return delimiter, number
-    raise no_column(str(path), column, [next((line for line in lines if line.strip()), "an empty file")])
-
-
-def _parquet_records(path: Path, max_bytes: int) -> Records:
+def _parquet_records(path: Path, column: str | None, max_bytes: int) -> Records:
     import pyarrow
     from pyarrow import parquet
 
-    source = io.BytesIO(read_bytes(path, max_bytes)) if path.suffix.lower() in COMPRESSIONS else path
+    source: Path | io.BytesIO = path
+    if path.suffix.lower() in COMPRESSIONS:
+        with opened(path, max_bytes) as content:
+            source = io.BytesIO(content.read())
     try:
         batches = parquet.ParquetFile(source).iter_batches(batch_size=256)
         for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
             yield f"row {number}", record
     except (OSError, pyarrow.ArrowException) as error:
         raise BadInput(f"{path}: not a readable Parquet file ({first_line(error)}).") from error
+
+
+READERS: dict[str, Callable[[Path, str | None, int], Records]] = {
+    **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".ldjson", ".jl", ".json"), _json_records),
+    **dict.fromkeys((".yaml", ".yml"), _yaml_records),
+    **dict.fromkeys((".csv", ".tsv"), table_records),
+    ".parquet": _parquet_records,
+}

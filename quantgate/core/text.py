@@ -3,14 +3,20 @@
 import bz2
 import codecs
 import gzip
+import io
 import lzma
+import os
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
 from zipfile import ZipFile
 
 from quantgate.core.errors import QUOTE, BadInput, first_line
+from quantgate.core.secrets import without_keys
 
 MAX_TEXT_BYTES = 1 << 30
 _BOMS = (
@@ -43,13 +49,26 @@ COMPRESSIONS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that no text can steer a terminal, or start a line that is not a quote."""
+    """Spell out control characters, so that no text can steer a terminal, or start a line that is not a quote.
+
+    API keys are hidden.
+    """
 
     def spelt_out(char: str) -> str:
         is_control = unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or char in _BIDI_CONTROLS
         return ascii(char)[1:-1] if is_control else char
 
-    return QUOTE.join("".join(map(spelt_out, line)) for line in text.split(QUOTE))
+    return QUOTE.join("".join(map(spelt_out, line)) for line in without_keys(text).split(QUOTE))
+
+
+def write_out(stream: TextIO, text: str) -> None:
+    """Write to standard output or error. A reader that has gone, as `head` does, ends the output and not the run."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def content_suffix(path: Path) -> str:
@@ -57,41 +76,64 @@ def content_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
-    """Decompressed, if the file's ending names a compression."""
+class _Content(io.RawIOBase):
+    """A file's bytes, decompressed if its ending names a compression, up to a limit."""
+
+    def __init__(self, path: Path, file: IO[bytes], max_bytes: int) -> None:
+        self._path, self._file, self._max_bytes, self._count = path, file, max_bytes, 0
+        self._decompress = COMPRESSIONS.get(path.suffix.lower())
+        self._require_within(path.stat().st_size)
+
+    def _require_within(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise BadInput(f"{self._path} is larger than the limit of {self._max_bytes >> 20} MiB.")
+
+    @cached_property
+    def _stream(self) -> Any:
+        return self._decompress(self._file) if self._decompress else self._file
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            piece = self._stream.read(len(buffer))
+        except Exception as error:  # Each codec has errors of its own.
+            action = "decompressed" if self._decompress else "read"
+            raise BadInput(f"{self._path} cannot be {action}: {first_line(error)}.") from error
+        self._count += len(piece)
+        self._require_within(self._count)
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+@contextmanager
+def opened(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Iterator["io.BufferedReader[Any]"]:
     try:
-        is_too_large = path.stat().st_size > max_bytes
-        data = b"" if is_too_large else _decompressed(path, max_bytes + 1)
+        file = path.open("rb")
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
-    if is_too_large or len(data) > max_bytes:
-        raise BadInput(f"{path} is larger than the limit of {max_bytes >> 20} MiB.")
-    return data
+    with file, io.BufferedReader(_Content(path, file, max_bytes), 1 << 20) as content:
+        yield content
 
 
-def _decompressed(path: Path, count: int) -> bytes:
-    if not (decompress := COMPRESSIONS.get(path.suffix.lower())):
-        return path.read_bytes()
-    with path.open("rb") as file:
+def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Iterator[str]:
+    """Read UTF-8, or any Unicode encoding with a byte order mark, with any line endings. Each line keeps a newline."""
+    with opened(path, max_bytes) as content:
+        encoding = next((name for bom, name in _BOMS if content.peek(4).startswith(bom)), "utf-8-sig")
+        number = 1
         try:
-            stream, data = decompress(file), bytearray()
-            # In pieces, since a codec may allocate all that it is asked for.
-            while len(data) < count and (piece := stream.read(1 << 24)):
-                data += piece
-        except Exception as error:  # Each codec has errors of its own.
-            raise BadInput(f"{path} cannot be decompressed: {first_line(error)}.") from error
-    return bytes(data)
+            # Bytes that are no text come through as surrogates, so that the line which holds them can be named.
+            for line in io.TextIOWrapper(content, encoding, errors="surrogateescape"):
+                if b"\0" in line.encode():
+                    raise BadInput(f"{path} is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
+                yield line
+                number += 1
+        except UnicodeError as error:
+            raise BadInput(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Read UTF-8, or any Unicode encoding with a byte order mark, with any line endings."""
-    data = read_bytes(path, max_bytes)
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise BadInput(f"{path} is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    lines = read_lines(path, max_bytes)
+    # Joined in batches, since a list of all lines of a large file would take many times its size.
+    return "".join(iter(lambda: "".join(islice(lines, 1 << 14)), ""))

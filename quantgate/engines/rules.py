@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -86,9 +86,16 @@ class Objection:
     reason: str
     cure: str
     module: str | None = None
-    # Whether it is certain, and quantization is to blame. Other objections only warn.
+    # Whether it is certain that the checkpoint cannot be served as asked. Other objections only warn.
     decisive: bool
     about_shape: bool = False
+    # Whether the unquantized model would meet it too.
+    is_inherited: bool = False
+
+    @property
+    def advice(self) -> str:
+        first = self.cure[0].upper() + self.cure[1:] if self.is_inherited else f"Quantize again and {self.cure}"
+        return f"{first}, or name other validate.engines."
 
     @property
     def message(self) -> str:
@@ -170,12 +177,20 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
     if refusal := source_refusal(architecture, engine, tp):
         reason = f"{refusal}, with or without quantization"
         yield Objection(
-            engine=engine, tp=tp, reason=reason, cure="serve it at another TP", decisive=False, about_shape=True
+            engine=engine,
+            tp=tp,
+            reason=reason,
+            cure="choose another validate.tp, or pad the model with repair.pad=true",
+            decisive=False,
+            about_shape=True,
+            is_inherited=True,
         )
         return
     if engine == "vllm" and (lacking := _lacking_for_vllm(architecture)):
-        reason = f"config.json lacks {lacking}, so it may fail or compute another model, with or without quantization"
-        yield Objection(engine=engine, tp=tp, reason=reason, cure="add that to the source's config", decisive=False)
+        reason = f"config.json lacks {lacking}, so it fails or computes another model, with or without quantization"
+        yield Objection(
+            engine=engine, tp=tp, reason=reason, cure="set that in config.json", decisive=True, is_inherited=True
+        )
     firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
     for rule, shards in _rules_for(list(firsts)):
         is_in_force = (
@@ -225,11 +240,11 @@ def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Schem
 
 
 def all_objections(load: Load, engine: str, tps: list[int]) -> Iterator[Objection]:
-    """Objections at each TP. Where the engine would run none of them, what it says to TP=1 counts too."""
-    if all(source_refusal(load.architecture, engine, tp) for tp in tps):
-        tps = [1, *tps]
-    for tp in tps:
-        yield from objections(load, engine, tp)
+    """Objections at each TP. An engine must run one of them; if it runs none, what it says to TP=1 counts too."""
+    runs_none = all(source_refusal(load.architecture, engine, tp) for tp in tps)
+    for tp in [1, *tps] if runs_none else tps:
+        for objection in objections(load, engine, tp):
+            yield replace(objection, decisive=True) if runs_none and objection.is_inherited else objection
 
 
 def engine_table(load: Load, tps: list[int]) -> list[dict[str, Any]]:

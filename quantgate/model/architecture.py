@@ -1,5 +1,6 @@
 """A model's shape and names, from its config alone."""
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
@@ -52,6 +53,19 @@ class Architecture:
         return min(limits, default=UNLIMITED_CONTEXT)
 
     @property
+    def class_name(self) -> str:
+        return type(self.skeleton.model).__name__
+
+    @property
+    def names_its_class(self) -> bool:
+        """Whether `architectures` names the class that is run. A publisher may spell it with fewer underscores."""
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        classes = (self.class_name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.config.model_type, self.class_name))
+        spellings = [[spelling] for name in classes for spelling in (name, re.sub("_(?=[A-Z])", "", name))]
+        return self.stored_config.get("architectures") in spellings
+
+    @property
     def stored_dtype(self) -> str | None:
         return stated_dtype(self.stored_config)
 
@@ -75,6 +89,10 @@ class Architecture:
     def refused_dtypes(self) -> tuple[str, ...]:
         entry = self.wrapper or (self.family if self._entry_is_whole else None)
         return entry.refused_dtypes if entry else ()
+
+    def wraps(self, other: "Architecture") -> bool:
+        """Whether `other` is of the type of the text model inside this one."""
+        return self.config.model_type != other.config.model_type == self.text_config.model_type
 
     def block_name(self, index: int) -> str:
         return self.analysis.block_names[index]

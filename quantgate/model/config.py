@@ -86,6 +86,16 @@ def with_text_settings(stored: Mapping[str, Any], changes: Mapping[str, Any]) ->
     return {**stored, **changes}
 
 
+def with_text_config(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Nest the text model's keys, if a wrapper's config has them at its top, where transformers ignores them."""
+    text = (config := parse_config(stored)).get_text_config(decoder=True)
+    is_ignored = any(getattr(text, key, stored[key]) != stored[key] for key in stored.keys() & SIZE_LIMITS.keys())
+    if TEXT_CONFIG in stored or TEXT_CONFIG not in config.sub_configs or not is_ignored:
+        return stored
+    own = ("model_type", "architectures", "auto_map", "quantization_config", *config.sub_configs)
+    return {**stored, TEXT_CONFIG: {key: value for key, value in stored.items() if key not in own}}
+
+
 def _check_counts(text: Mapping[str, Any]) -> None:
     def count(*keys: str) -> int:
         return next((text[key] for key in keys if type(text.get(key)) is int), 0)

@@ -234,6 +234,8 @@ class BlockDescriber:
         operations = {type(operation).__name__ for operation in converter.operations} if converter else set()
         if not converter or all(getattr(operation, "check_dims", False) for operation in converter.operations):
             return ()
+        if self._projection_stacks(path, stack):
+            return ()
         found = [re.search(r"\*\\?\.(\w+)\\?\.weight", pattern) for pattern in converter.source_patterns]
         projections = tuple(match[1] for match in found if match)
         name = f"{self._prefix}{self._name(path)}.0.{projections[0]}.weight" if projections else ""
@@ -241,6 +243,16 @@ class BlockDescriber:
         if not is_known or self.names.converted(name) != target:
             raise NotImplementedError(f"the files keep {path} in a layout of their own")
         return projections
+
+    def _projection_stacks(self, path: str, stack: Stack) -> list[str]:
+        """Return the names in the files, if those keep a stack of its own for each of a stack's projections."""
+        target = f"{self._path}.{path}.{stack.name}"
+        if not (converter := self.names.converter_of(target)):
+            return []
+        operations = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]
+        names = [pattern.replace("\\", "") for pattern in converter.source_patterns]
+        is_known = operations == [("Concatenate", 1)] and len(names) == len(stack.projections)
+        return names if is_known and all(self.names.converted(self._prefix + name) == target for name in names) else []
 
     def _expert_linear(
         self, path: str, form: ExpertsForm, stack: Stack, turn: int, name: str, number: int
@@ -250,6 +262,8 @@ class BlockDescriber:
         bias = self._tensor_name(f"{path}.{stack.name}_bias") if stack.has_bias else None
         outputs = slice(turn, None, count) if form.interleaved else slice(turn * size, (turn + 1) * size)
         shape = (form.count, count * size, stack.inputs)
+        if apart := self._projection_stacks(path, stack):
+            weight, shape, outputs = apart[turn], (form.count, size, stack.inputs), slice(0, size)
         return LinearShape(
             name=name,
             path=path,

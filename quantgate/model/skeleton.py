@@ -220,6 +220,12 @@ class Skeleton:
     def has_attention_interface(self) -> bool:
         return hasattr(sys.modules[type(self.blocks[0]).__module__], "ALL_ATTENTION_FUNCTIONS")
 
+    @property
+    def defaults_to_eager(self) -> bool:
+        """Whether from_pretrained gives the model eager attention, which keeps q·k in the dtype of the run."""
+        decoders = (self.model.get_submodule(path) for path in ("", parent_of(self.blocks_path)))
+        return not all(getattr(module, "_supports_sdpa", True) for module in decoders)
+
     def use_attention(self, implementation: str) -> None:
         if implementation != self._attention:
             self.text_config._attn_implementation = self._attention = implementation

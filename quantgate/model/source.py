@@ -1,6 +1,8 @@
 """Opens a source model. One that is published in FP8 or MXFP4 reads as if it had been saved in bf16."""
 
+import json
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -20,7 +22,8 @@ from quantgate.checkpoint.tensors import Header, Index, TensorFiles, module_of
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.kernels.minifloats import E2M1
 from quantgate.model.architecture import Architecture
-from quantgate.model.skeleton import leaf_of
+from quantgate.model.config import with_text_config
+from quantgate.model.skeleton import leaf_of, parent_of
 from quantgate.model.stored import StoredModel
 
 # gpt-oss's own format: each stack of experts is [experts, outputs, groups, 16 bytes], with a scale for each group.
@@ -40,7 +43,7 @@ def source_architecture(folder: Path) -> Architecture:
     config = read_config(folder)
     if (quantization := config.pop("quantization_config", None)) and not _is_published_form(quantization):
         raise BadInput("The source model is already quantized. Use the unquantized model that it came from.")
-    return Architecture(config)
+    return Architecture(with_text_config(config))
 
 
 def open_source(folder: Path) -> StoredModel:
@@ -53,6 +56,22 @@ def open_source(folder: Path) -> StoredModel:
     except DamagedCheckpoint as defect:
         raise DamagedCheckpoint(f"The source model is damaged: {defect}", defect.module) from defect
     return model
+
+
+def text_model_of(wrapper: StoredModel) -> StoredModel:
+    """View a wrapper's files as its text model alone, as `AutoModelForCausalLM` loads and saves them."""
+    whole = wrapper.architecture
+    config = json.loads(whole.text_config.to_json_string(use_diff=False)) | {"tie_word_embeddings": whole.tied}
+    text, tensors = Architecture(config), copy(wrapper.tensors)
+    inner, outer = (parent_of(model.skeleton.blocks_path) for model in (whole, text))
+    tensors.headers = {}
+    for name, header in wrapper.tensors.headers.items():
+        path = (
+            whole.names.loaded(name).replace(inner, outer, 1).replace(whole.skeleton.head_path, text.skeleton.head_path)
+        )
+        if name not in wrapper.inventory.untouched:
+            tensors.headers[text.names.saved(path)] = header
+    return StoredModel(wrapper.folder, text, tensors)
 
 
 class _DecodedFiles(TensorFiles):

@@ -260,15 +260,28 @@ class StoredModel:
             else:
                 stored = self.tensors.load_on(device, self._stored_name(place.weight), place.part)
             return stored if place.transposed else stored.T
+        weight = self.decoded(place, scheme, device)
+        weight = weight if place.module == module else weight.outputs(place.outputs)
+        return weight.outputs(part) if part else weight
+
+    def decoded(self, place: Place, scheme: Scheme, device: torch.device) -> PackedWeight:
         outputs, inputs = place.shape
         names = {suffix: f"{place.module}.{suffix}" for suffix in self.codec.specs(scheme, inputs, outputs)}
         tensors = {suffix: self.tensors.load_on(device, name) for suffix, name in names.items() if name in self.tensors}
         try:
-            weight = self.codec.decode(tensors, scheme, inputs, outputs)
+            return self.codec.decode(tensors, scheme, inputs, outputs)
         except DamagedCheckpoint as error:
             raise DamagedCheckpoint(f"{place.module}: {error}.", place.module) from error
-        weight = weight if place.module == module else weight.outputs(place.outputs)
-        return weight.outputs(part) if part else weight
+
+    def readable_scheme(self, place: Place) -> Scheme | None:
+        """Return the scheme of a packed linear outside the text model, if the config has one that its tensors fit."""
+        if not (scheme := self._scheme_of(place) if self.quantization else None):
+            return None
+        for suffix, spec in self.codec.specs(scheme, place.shape[1], place.shape[0]).items():
+            header = self.tensors.headers.get(f"{place.module}.{suffix}")
+            if not spec.describes(header) if header else spec.required:
+                return None
+        return scheme
 
     def dense(self, module: str, device: torch.device) -> Tensor:
         """`weight`, in fp32."""

@@ -13,8 +13,8 @@ from quantgate.core.documents import Messages
 from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line, one_line
 from quantgate.core.guard import bounded
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILE, GENERATION_CONFIG = "tokenizer.json", "generation_config.json"
+VOCABULARY_FILES = (TOKENIZER_FILE, "tokenizer.model", "vocab.json")
 # A text up to this long is tokenized whole, which takes about a second.
 WHOLE_CHARACTERS = 1 << 20
 # Real templates add a few thousand characters, and may indent tools.
@@ -38,9 +38,11 @@ class Tokenizer:
             raise DamagedCheckpoint(f"The tokenizer cannot be loaded: {first_line(error)}") from error
         self.has_chat_template = bool(self.backend.chat_template)
         self._runaway: DamagedCheckpoint | None = None
-        self.folder, self._file = folder, folder / VOCABULARY_FILES[0]
+        self.folder, self._file = folder, folder / TOKENIZER_FILE
         has_generation_config = (folder / GENERATION_CONFIG).exists()
-        self.generation_config = read_json(folder / GENERATION_CONFIG) if has_generation_config else {}
+        self.generation_config = (
+            read_json(folder / GENERATION_CONFIG) if has_generation_config else _generation_keys(folder)
+        )
         self.generation_stops = _stop_tokens(folder, GENERATION_CONFIG if has_generation_config else CONFIG)
         # vLLM stops on the tokenizer's end token too.
         self.stop_tokens: frozenset[int] = self.generation_stops | ({self.backend.eos_token_id} - {None})
@@ -53,8 +55,23 @@ class Tokenizer:
         """tokenizer.json as it is on disk."""
         return read_json(self._file) if self._file.exists() else {}
 
-    def stored_truncation(self) -> Any:
-        return (self.stored.get("truncation") or {}).get("max_length")
+    @cached_property
+    def model_type(self) -> Any:
+        return read_json(self.folder / CONFIG).get("model_type")
+
+    def forced_lengths(self) -> dict[str, str]:
+        """Say by key what tokenizer.json does to every text's length, as a trainer's settings that were saved do."""
+        forced = {}
+        if truncation := self.stored.get("truncation"):
+            forced["truncation"] = f"cuts every text to {truncation['max_length']} tokens"
+        if (padding := self.stored.get("padding")) and "Fixed" in str(padding["strategy"]):
+            forced["padding"] = "pads every text to a fixed length"
+        return forced
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        marked = (token for token, added in self.backend.added_tokens_decoder.items() if added.special)
+        return frozenset((*marked, *self.backend.all_special_ids))
 
     @cached_property
     def _as_stored(self) -> Any:
@@ -131,13 +148,30 @@ class Tokenizer:
         return text
 
     @cached_property
-    def ends_turns(self) -> bool:
-        """Whether the template closes an answer with a stop token. A base model's template often does not."""
+    def _closing(self) -> list[int]:
+        """The tokens that the chat template puts after an answer."""
         if not self.has_chat_template:
-            return False
+            return []
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Welcome"}]
         closing = self.render_chat(turns, open_answer=False).rpartition("Welcome")[2]
-        return not self.stop_tokens.isdisjoint(self.encode(closing, special_tokens=False))
+        if not closing.strip():
+            # Some templates close no turn: their models stop by opening the user's.
+            longer = self.render_chat([*turns, {"role": "user", "content": "Goodbye"}], open_answer=False)
+            closing = longer.rpartition("Welcome")[2].partition("Goodbye")[0]
+        return self.encode(closing.strip(), special_tokens=False)
+
+    @property
+    def ends_turns(self) -> bool:
+        """Whether the template follows an answer with a stop token. A base model's template often does not."""
+        return not self.stop_tokens.isdisjoint(self._closing)
+
+    def missing_stops(self, vocabulary: int) -> frozenset[int]:
+        """Return the token that ends the model's answers, if its generation config lacks it and there is no doubt."""
+        ending = [token for token in self._closing if token in self.stop_tokens]
+        ending = ending or [token for token in self._closing[:1] if token in self.special_tokens]
+        ending = ending or ([] if self.has_chat_template else sorted(self.stop_tokens))
+        ending = [token for token in ending if 0 <= token < vocabulary]
+        return frozenset(ending[:1] if self.generation_stops.isdisjoint(ending) else ())
 
     def encode_chat(self, messages: Messages, open_answer: bool) -> list[int]:
         return self.encode(self.render_chat(messages, open_answer), special_tokens=False)
@@ -150,6 +184,19 @@ def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
         with suppress(KeyError, TypeError, ValueError):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return message | {"tool_calls": calls} if calls else message
+
+
+def neutral_generation() -> dict[str, Any]:
+    """Return the values that transformers generates with where a model sets none."""
+    from transformers import GenerationConfig
+
+    return GenerationConfig._get_default_generation_params()
+
+
+def _generation_keys(folder: Path) -> dict[str, Any]:
+    """Older models keep these in config.json."""
+    keys = (*neutral_generation(), "bos_token_id", "pad_token_id")
+    return {key: value for key, value in read_json(folder / CONFIG).items() if key in keys and value is not None}
 
 
 def _stop_tokens(folder: Path, name: str) -> frozenset[int]:

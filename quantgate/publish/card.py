@@ -1,9 +1,8 @@
-"""The model card, written from the public summary alone."""
+"""quantgate's part of the model card, written from the public summary alone."""
 
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jinja2 import Environment, StrictUndefined
 
 from quantgate.engines.versions import ENGINE_TITLES
@@ -20,16 +19,18 @@ COMMANDS = {
 }
 
 
-def render_card(
-    summary: dict[str, Any], repo: str, branch: str, base_model: str | None, licence: dict[str, str]
-) -> str:
+def card_metadata(summary: dict[str, Any], base_model: str | None, licence: dict[str, str]) -> dict[str, Any]:
     formats = sorted({scheme["format"] for scheme in summary["schemes"]})
     metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["quantgate", *formats]}
     if base_model:
         metadata |= {"base_model": base_model} | ({"base_model_relation": "quantized"} if formats else {})
+    return metadata | licence
+
+
+def card_section(summary: dict[str, Any], repo: str, branch: str, base_model: str | None) -> str:
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters["figure"] = figure
-    body = environment.from_string(Path(__file__).with_name("card.md").read_text(encoding="utf-8")).render(
+    return environment.from_string(Path(__file__).with_name("card.md").read_text(encoding="utf-8")).render(
         summary=summary,
         repo=repo,
         base_model=base_model,
@@ -37,7 +38,6 @@ def render_card(
         titles=ENGINE_TITLES,
         summary_file=SUMMARY_FILE,
     )
-    return f"---\n{yaml.safe_dump(metadata | licence)}---\n\n{body}\n"
 
 
 def _serving_command(summary: dict[str, Any], repo: str, branch: str) -> str | None:

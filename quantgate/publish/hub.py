@@ -1,7 +1,6 @@
 """One atomic commit to the Hub: upload, commit, and read the hashes back."""
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,11 +11,13 @@ from typing import Any, NamedTuple
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
-from quantgate.checkpoint.files import SIDE_FILES, WEIGHT_SUFFIXES
+from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, SIDE_FILES, WEIGHT_SUFFIXES
 from quantgate.core.errors import BadInput, RunFailed
 from quantgate.core.hub_requests import Answer, Trouble, busy_hub, causes, lost_connection, with_retries
 from quantgate.core.progress import Progress
+from quantgate.publish.card import CARD_FILE
 from quantgate.publish.model_files import matches
+from quantgate.publish.owners_card import Published
 from quantgate.publish.public_summary import SUMMARY_FILE
 from quantgate.publish.push_checks import source_objection
 from quantgate.publish.settings import PushSettings
@@ -25,15 +26,20 @@ from quantgate.publish.settings import PushSettings
 STALE_PATTERNS = (
     *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES),
     *(pattern for pattern in SIDE_FILES if not pattern.startswith(("LICENSE", "NOTICE"))),
-    "*.index.json", "quant*_config.json", "adapter_config.json", "quantgate_repairs.json",
+    "*.index.json", "quant*_config.json", "adapter_config.json", FACTORS_FILE,
 )  # fmt: skip
 # A file up to this size is read once, so that what is hashed is what is sent.
 SMALL_BYTES = 16 << 20
+PAGES = (CARD_FILE, SUMMARY_FILE)
 
 
 class Upload(NamedTuple):
     content: Path | bytes
     sha256: str
+
+    @classmethod
+    def of(cls, content: bytes) -> "Upload":
+        return cls(content, hashlib.sha256(content).hexdigest())
 
 
 class Commit(NamedTuple):
@@ -44,6 +50,10 @@ class Commit(NamedTuple):
 
 class Refused(Exception):
     """Holds the reason why nothing may be committed."""
+
+
+class NotThere(BadInput):
+    """The Hub has no such repository or branch, or does not show it to this token."""
 
 
 class Hub:
@@ -78,48 +88,67 @@ class Hub:
             raise Refused(refusal)
 
     def look_ahead(self, uploads: Mapping[str, Upload]) -> None:
-        """Refuse to replace foreign weights, before anything is created. A new branch would start from main."""
+        """Refuse what a commit would refuse, before anything is created. A new branch would start from main."""
         for branch in dict.fromkeys((self.settings.branch, "main")):
-            try:
-                commit = self._head(branch)
-            except BadInput:
-                continue
-            return self._require_replaceable(uploads, commit)
-        return None
+            with suppress(NotThere):
+                self._checked_head(branch, uploads)
+                return
 
-    def _require_replaceable(self, uploads: Mapping[str, Upload], commit: str) -> None:
-        if self.settings.overwrite:
-            return
-        tree = self._tree(commit)
+    def _checked_head(self, branch: str, uploads: Mapping[str, Upload]) -> tuple[str, Published]:
+        """Return the branch's commit and what was last published there, if `uploads` may go on top of it."""
+        info = self._patiently(lambda: self.api.model_info(self.repo, revision=branch))
+        if self.settings.private and info.private is False:
+            raise Refused("the repository is public, and private=true. To publish there, set private=false")
+        tree = self._tree(commit := str(info.sha))
+        last = Published.from_bytes(*(self._read(name, commit) if name in tree else b"" for name in PAGES))
+        if not self.settings.overwrite:
+            self._require_replaceable(uploads, commit, tree, last)
+        return commit, last
+
+    def _require_replaceable(
+        self, uploads: Mapping[str, Upload], commit: str, tree: dict[str, RepoFile], last: Published
+    ) -> None:
+        """Refuse to undo what anyone but quantgate has done. Before the weights are made, there are no `uploads`."""
+
+        def sha256(name: str) -> str:
+            return lfs.sha256 if (lfs := tree[name].lfs) else hashlib.sha256(self._read(name, commit)).hexdigest()
+
         going = [
             name
             for name, remote in tree.items()
-            if (not _holds(remote, uploads[name]) if name in uploads else _is_stale(name))
+            if (not _holds(remote, uploads[name]) if name in uploads else _is_stale(name) or name == CONFIG)
         ]
-        weights = [name for name in going if name.endswith(WEIGHT_SUFFIXES)]
-        pushed = self._pushed_hashes(commit) if weights and SUMMARY_FILE in tree else {}
-        if any(not (lfs := tree[name].lfs) or pushed.get(name) != lfs.sha256 for name in weights):
+        pushed = last.part("files")
+        foreign = [name for name in going if name not in pushed or pushed[name] != sha256(name)]
+        if any(name.endswith(WEIGHT_SUFFIXES) for name in foreign):
             raise Refused(
                 f"it holds weights that quantgate did not push. These files would go: {', '.join(going)}. "
                 "Choose another repo, or replace them with push.overwrite=true"
             )
+        deleted = [name for name in uploads if name in pushed and name not in tree]
+        if undone := [*foreign, *deleted, *[f"quantgate's section of {CARD_FILE}"] * last.section_is_edited]:
+            raise Refused(
+                f"the push would undo what was done on the Hub to {', '.join(undone)}. Make the same change to the "
+                "checkpoint and validate it, or undo it with push.overwrite=true"
+            )
 
-    def _pushed_hashes(self, commit: str) -> dict[str, str]:
+    def _read(self, name: str, commit: str) -> bytes:
         with tempfile.TemporaryDirectory() as cache:
-            fetch = partial(self.api.hf_hub_download, self.repo, SUMMARY_FILE, revision=commit, cache_dir=cache)
-            path = Path(str(self._patiently(fetch)))
-            with suppress(ValueError, LookupError, TypeError):
-                return dict(json.loads(path.read_bytes())["files"])
-        return {}
+            fetch = partial(self.api.hf_hub_download, self.repo, name, revision=commit, cache_dir=cache)
+            return Path(str(self._patiently(fetch))).read_bytes()
 
-    def commit(self, uploads: Mapping[str, Upload], message: str) -> Commit:
+    def commit(
+        self, files: Mapping[str, Upload], pages: Callable[[Published], Mapping[str, str]], message: str
+    ) -> Commit:
+        """Commit the model's `files`, and the `pages` that are made from those which the branch has now."""
         settings, api = self.settings, self.api
-        self.look_ahead(uploads)
+        self.look_ahead(files)
         self._patiently(lambda: api.create_repo(self.repo, private=settings.private, exist_ok=True))
         if settings.branch != "main":
             self._patiently(lambda: api.create_branch(self.repo, branch=settings.branch, exist_ok=True))
         # Again, since the commit is made only if the branch is still at this one.
-        self._require_replaceable(uploads, parent := self._head(settings.branch))
+        parent, last = self._checked_head(settings.branch, files)
+        uploads = {**files, **{name: Upload.of(text.encode()) for name, text in pages(last).items()}}
         stale = [name for name in self._tree(parent) if name not in uploads and _is_stale(name)]
         sizes = {name: _size(upload.content) for name, upload in uploads.items()}
         additions = []
@@ -217,7 +246,7 @@ def _refusal(status: int, repo: str) -> Exception:
         "without access, try pull_request=true",
         404: f"{repo} or the branch does not exist, or the token cannot see it",
     }
-    kind = BadInput if status in advice else RunFailed
+    kind = NotThere if status in advice else RunFailed
     return kind(f"The Hub answered {status}: {advice.get(status, 'it refuses the request')}.")
 
 

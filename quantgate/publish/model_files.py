@@ -3,10 +3,8 @@
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_FILE, read_json
+from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, TOOL_FILES, read_json
 
-# Other tools and our repairs write these beside the weights.
-QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "quantgate_repairs.json")
 LEGAL_PATTERNS = tuple(pattern for pattern in CARRIED_FILES if pattern.endswith("*"))
 # So that LICENSE_KEY.env is no licence.
 LEGAL_SUFFIXES = ("", ".txt", ".md", ".rst", ".pdf", ".html", ".model")
@@ -18,7 +16,7 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def model_files(folder: Path, names: list[str]) -> list[str]:
     shards = read_json(folder / INDEX)["weight_map"].values() if INDEX in names else [SINGLE_FILE]
-    known = {CONFIG, INDEX, MODELOPT_CONFIG, *shards, *QUANTIZATION_FILES, *_named_code(folder, names)}
+    known = {CONFIG, INDEX, *shards, *TOOL_FILES, *_named_code(folder, names)}
 
     def belongs(name: str) -> bool:
         if matches(name, LEGAL_PATTERNS):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.checkpoint.files import CONFIG, hash_files, read_json
+from quantgate.core.paths import user_path
 from quantgate.model.config import CONFIG_DTYPES, stated_dtype
 from quantgate.report.schema import Report
 
@@ -14,7 +15,7 @@ def source_repositories(names: Iterable[str | None]) -> list[str]:
     """The Hub ids among a source's names. A folder in the download cache tells the one that it came from."""
     found = []
     for name in filter(None, names):
-        cached = re.search(r"/models--([^/]+)/snapshots/", f"{Path(name).expanduser().resolve()}/")
+        cached = re.search(r"/models--([^/]+)/snapshots/", f"{user_path(name).resolve()}/")
         found.append(cached[1].replace("--", "/") if cached else name.strip().rstrip("/"))
     return [name for name in dict.fromkeys(found) if re.fullmatch(r"(?a)\w[\w.-]*(/\w[\w.-]*)?", name)]
 

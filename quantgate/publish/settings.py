@@ -15,7 +15,7 @@ class PushSettings:
     branch: str = "main"
     pull_request: bool = False
     dry_run: bool = False
-    # Replace weights that quantgate did not push.
+    # Replace files that quantgate did not push, or that were edited on the Hub since.
     overwrite: bool = False
     # For the model card, where the report does not tell them.
     base_model: str | None = None

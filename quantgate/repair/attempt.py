@@ -9,19 +9,26 @@ from typing import Any
 
 import torch
 
+from quantgate.checkpoint.files import FACTORS_FILE, write_json
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load, all_objections
+from quantgate.model.architecture import Architecture
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
 from quantgate.repair.fused_scales import Inexact, equalize_global_scales
+from quantgate.repair.loaded_kl import loaded_kl
+from quantgate.repair.mending import MendedFiles, mend_config, mend_tokenizer, mend_warning
 from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.repair.planning import OutOfReach, Planner, ProofAim
 from quantgate.repair.rewrites import Rewrite
 from quantgate.repair.settings import RepairSettings
-from quantgate.repair.writing import FACTORS_FILE, write_repaired
+from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import CURABLE_CHECKS, PROOF, PROVED, UNPROVED, Finding, Report
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.gate import Judgement, Survey
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.settings import GateSettings
+from quantgate.validate.static.metadata import METADATA
 
 REPAIR = "repair"
 BF16_ONLY = "Serve it in bf16, and validate it with validate.dtypes=[bf16]."
@@ -57,10 +64,11 @@ class Repairer:
             return None
         assert before.survey
         failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
+        is_faulty = any(finding.check != PROOF for finding in before.report.rejections)
         fused = [rewrite for rewrite in rewrites if rewrite.kind == "fused"]
         if try_proof and (after := self.towards_proof(before.survey, sizes, failures, fused)):
             return after
-        return self._attempt(before.survey, rewrites, sizes, failures) if rewrites or sizes else None
+        return self._attempt(before.survey, rewrites, sizes, failures) if rewrites or sizes or is_faulty else None
 
     def towards_proof(
         self, survey: Survey, sizes: Sizes, failures: list[str], more: Sequence[Rewrite] = ()
@@ -92,9 +100,12 @@ class Repairer:
 
     def _attempt(self, before: Survey, rewrites: list[Rewrite], sizes: Sizes, failures: list[str]) -> Judgement:
         started, model, max_kl = time.monotonic(), before.profile.model, self.settings.max_kl
-        config = model.architecture.config_naming(self.gate.dtypes)
+        mended, tokenizer = mend_config(model.architecture), _tokenizer_mends(model)
+        config = Architecture(mended.config).config_naming(self.gate.dtypes)
         with self.progress.stage("Rewriting", len(model.tensors.files)) as advance:
             write_repaired(model, rewrites, sizes, config, self.folder, advance)
+        for name, content in tokenizer.files.items():
+            write_json(self.folder / name, content)
         seconds = time.monotonic() - started
         after = self.judge(self.folder)
         kl = after.survey.references.kl_from(before.references) if after.survey else None
@@ -102,10 +113,19 @@ class Repairer:
         listed = [_describe(rewrite, before.profile, new_profile) for rewrite in rewrites]
         listed += [describe_padding(sizes)] if sizes else []
         after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
-        if not (kl is not None and kl <= max_kl):
-            figure = "could not be measured" if kl is None else f"is {kl:.2g}, over repair.max_kl={max_kl:g}"
-            message = f"The rewrite is not exact enough: the KL from the old weights in fp32 {figure}."
-            after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
+        after.report.repair["mended"] = mended.changes + tokenizer.changes
+        figures = {"the KL from the old weights in fp32": kl}
+        if new_profile and kl is not None and kl <= max_kl:
+            added = loaded_kl(before, new_profile.model, rewrites, self.gate.dtypes, self.progress)
+            after.report.repair["loaded_kl"] = added
+            figures = {
+                f"the KL that it adds to the weights as {dtype} holds them": value for dtype, value in added.items()
+            }
+        for what, value in figures.items():
+            if not (value is not None and value <= max_kl):
+                figure = "could not be measured" if value is None else f"is {value:.2g}, over repair.max_kl={max_kl:g}"
+                message = f"The rewrite is not exact enough: {what} {figure}."
+                after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
         return after
 
     def note_shortfall(self, report: Report) -> None:
@@ -120,8 +140,16 @@ class Repairer:
             )
 
 
+def _tokenizer_mends(model: StoredModel) -> MendedFiles:
+    return mend_tokenizer(Tokenizer(model.folder), model.architecture.vocabulary)
+
+
 def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
     rejections = [finding for finding in before.report.causes if finding.check != PROOF]
+    stored = before.survey.profile.model if before.survey else None
+    has_mends = bool(stored and (mend_config(stored.architecture).changes or _tokenizer_mends(stored).changes))
+    # The gate on the copy tells whether the mends were all that the metadata needed.
+    rejections = [finding for finding in rejections if not (has_mends and finding.check == METADATA)]
     if incurable := sorted({finding.check for finding in rejections if finding.check not in CURABLE_CHECKS}):
         raise NoExactRewrite(f"scaling and padding do not cure what the checks {', '.join(incurable)} found")
     assert before.survey
@@ -141,10 +169,11 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
         rewrites += equalize_global_scales(model) if any(finding.check == "fused" for finding in rejections) else []
     except Inexact as error:
         raise NoExactRewrite(str(error), "Quantize again with one global scale for all that are fused.") from error
-    load = Load(model.architecture, model.schemes, model.inventory.tower_linears(), gate.hardware, gate.dtypes)
+    mended = Architecture(mend_config(model.architecture).config)
+    load = Load(mended, model.schemes, model.inventory.tower_linears(), gate.hardware, gate.dtypes)
     for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
         if objection.decisive and not objection.about_shape:
-            raise NoExactRewrite(objection.message.removesuffix("."), f"Quantize again and {objection.cure}.")
+            raise NoExactRewrite(objection.message.removesuffix("."), objection.advice)
     tps = settings.padded_tps(gate.tp)
     sizes = padded_sizes(model.architecture, model.schemes, gate.engines, tps, always=settings.pad)
     if sizes is None:
@@ -152,7 +181,7 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
         raise NoExactRewrite(
             reason, "Choose another validate.tp or repair.pad_tp, or quantize again with a smaller group_size."
         )
-    if rejections and not rewrites and not sizes:
+    if rejections and not (rewrites or sizes or has_mends):
         raise NoExactRewrite("the range pass shows nothing to rescale", BF16_ONLY)
     return rewrites, sizes
 
@@ -190,7 +219,9 @@ def repair_warnings(record: dict[str, Any] | None) -> list[Finding]:
         message="The weights are rescaled or padded, so a LoRA adapter made for the old ones no longer means the "
         f"same. {FACTORS_FILE} has the factors.",
     )
-    return [adapters] * any(rewrite["kind"] != "fused" for rewrite in record["rewrites"]) + [
+    warnings = [*map(mend_warning, record.get("mended", ()))]
+    warnings += [adapters] * any(rewrite["kind"] != "fused" for rewrite in record["rewrites"])
+    return warnings + [
         Finding(
             check=REPAIR,
             severity="warn",

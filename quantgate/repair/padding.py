@@ -36,11 +36,12 @@ def padded_sizes(
 ) -> Sizes | None:
     """The least change of the config at which the engines split the model at each TP, or None if none does.
 
-    A TP at which an engine refuses the source model too is provided for only if `always`.
+    A TP at which an engine refuses the source model too is provided for only if `always`, or if it refuses all.
     """
-    goals = [
-        (engine, tp) for engine, tp in product(engines, tps) if always or not source_refusal(architecture, engine, tp)
-    ]
+    goals = []
+    for engine in engines:
+        loadable = [tp for tp in tps if not source_refusal(architecture, engine, tp)]
+        goals += [(engine, tp) for tp in (tps if always else loadable or tps)]
 
     def fits(sizes: Sizes) -> bool:
         padded = Load(architecture.as_if_resized(sizes), schemes)

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from quantgate.checkpoint.files import CONFIG, INDEX, WEIGHT_SUFFIXES, judged_files, read_json, write_json
+from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, INDEX, WEIGHT_SUFFIXES, judged_files, read_json, write_json
 from quantgate.checkpoint.tensors import save_shard
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Advance
@@ -16,7 +16,6 @@ from quantgate.model.stored import StoredModel
 from quantgate.repair.padding import Padding, Sizes
 from quantgate.repair.rewrites import Change, Rewrite, all_changes, changed
 
-FACTORS_FILE = "quantgate_repairs.json"
 FACTORS_VERSION = 1
 
 

@@ -9,6 +9,7 @@ CHECK_ORDER = (
     "repair",
     "files",
     "labels",
+    "metadata",
     "scales",
     "fused",
     "source",

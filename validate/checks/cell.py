@@ -1,7 +1,7 @@
 """Decides one cell. Each test is written so that a NaN fails it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -77,6 +77,7 @@ class Judge:
         figures: dict[str, float | None] = {
             "looping_share": len(ill) / len(scored),
             "degenerate_share": sum(symptom.degenerate for _, symptom in ill) / len(scored),
+            "choice_gap": float(torch.cat([result.readings[FP32].regret for result in scored]).mean()),
             "logprob_gap": logprob_gap(
                 (result.of_answer(result.readings[SUBJECT].logprob), result) for result in scored
             ),
@@ -118,9 +119,22 @@ class Judge:
                     evidence = f"{REFERENCE_NAMES[name].capitalize()} would not go there."
                     yield collapse_finding(result.probe, symptom, evidence, REQUANTIZE if name == SOURCE else None)
                     return
-        if self.language:
-            remark = " The source model would go there too." * (SOURCE in scored[0].readings)
-            yield from collapse_by_itself([(result.probe, found) for result, found in symptoms], self.tokenizer, remark)
+        if not self.language:
+            return
+        shared = {result.probe.name for result, found in symptoms if found and self._source_enters(result, found)}
+
+        def counted(probe: Probe, symptom: Symptom | None) -> Symptom | None:
+            # Base models loop under greedy decoding, but not even they stutter after raw text.
+            return symptom if probe.name not in shared or (symptom and symptom.stutters and not probe.chat) else None
+
+        own = [(result.probe, counted(result.probe, found)) for result, found in symptoms]
+        for finding in collapse_by_itself(own, self.tokenizer):
+            yield _blaming_the_source(finding) if finding.probe in shared else finding
+
+    def _source_enters(self, result: Scored, symptom: Symptom) -> bool:
+        if SOURCE not in result.readings:
+            return False
+        return _entry_surprise(result, symptom, SOURCE, self.source_kl_limit) <= limits.SHARED_LOOP_ENTRY
 
     def _drift(self, scored: list[Scored], name: str, mean_limit: float, window_limit: float) -> Iterator[Finding]:
         mean, worst, result, rows = drift(scored, name)
@@ -190,6 +204,25 @@ class Judge:
                 + (f" The source model's is {source:.4g}." if source else ""),
                 advice=f"{REQUANTIZE} For a test model with random weights, set validate.language=false.",
             )
+
+
+def _blaming_the_source(finding: Finding) -> Finding:
+    message = f"{finding.message} The source model would go there too."
+    return replace(finding, message=message, advice="Check the source model, since no quantization makes it better.")
+
+
+def blame_dtype(findings: list[Finding], dtype: str, source: list[Scored]) -> list[Finding]:
+    """For a cell that parts from its own weights in fp32. `source` scores the source in that dtype, if there is one."""
+    advice, remark = f"The dtype is to blame, and more bits will not help. Do not serve it in {dtype}.", ""
+    if source:
+        mean, worst, _, _ = drift(source, FP32)
+        if mean <= limits.ARITHMETIC_KL and worst <= limits.ARITHMETIC_WINDOW_KL:
+            return findings
+        remark = f" The source model is wrong in {dtype} too, with a KL of {mean:.3g} from itself in fp32."
+    return [
+        replace(finding, message=finding.message + remark * (finding.check == "drift"), advice=advice)
+        for finding in findings
+    ]
 
 
 class Drift(NamedTuple):

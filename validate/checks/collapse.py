@@ -40,6 +40,8 @@ class Symptom(NamedTuple):
     loop: Loop | None
     # Whether it is something other than a looping sentence, which healthy small models also produce.
     degenerate: bool
+    # Whether it repeats a token or two that are not blank, as in `!!!!`.
+    stutters: bool = False
 
 
 def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -> Symptom | None:
@@ -59,7 +61,7 @@ def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -
         return None
     kind = {1: "one token repeats", 2: "two tokens alternate"}.get(loop.period, f"{loop.period} tokens loop")
     text = "".join(pieces[loop.start : loop.start + loop.period])
-    return Symptom(f"{kind} ({text[:60]!r})", loop, loop.period <= limits.STUTTER_PERIOD)
+    return Symptom(f"{kind} ({text[:60]!r})", loop, loop.period <= limits.STUTTER_PERIOD, loop.period <= 2)
 
 
 def widespread(symptoms: Sequence[Symptom | None]) -> bool:
@@ -88,9 +90,7 @@ def collapse_finding(probe: Probe, symptom: Symptom, evidence: str, advice: str 
     )
 
 
-def collapse_by_itself(
-    symptoms: Sequence[tuple[Probe, Symptom | None]], tokenizer: Tokenizer, remark: str = ""
-) -> Iterator[Finding]:
+def collapse_by_itself(symptoms: Sequence[tuple[Probe, Symptom | None]], tokenizer: Tokenizer) -> Iterator[Finding]:
     """By the limits that need no reference."""
     # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
     counted = [case for case in symptoms if not case[0].from_user and (not case[0].chat or tokenizer.ends_turns)]
@@ -101,4 +101,4 @@ def collapse_by_itself(
     chats_fail = sum(probe.chat and symptom.degenerate for probe, symptom in ill) >= limits.DEGENERATE_CHATS
     if decayed or chats_fail or widespread([symptom for _, symptom in counted]):
         probe, symptom = (decayed or sorted(ill, key=lambda case: not case[1].degenerate))[0]
-        yield collapse_finding(probe, symptom, f"{len(ill)} of {len(counted)} answers collapse.{remark}", REQUANTIZE)
+        yield collapse_finding(probe, symptom, f"{len(ill)} of {len(counted)} answers collapse.", REQUANTIZE)

@@ -232,9 +232,11 @@ class KernelOverflow:
         bounds = (queries.norm(dim=-1).amax(-1) * keys.norm(dim=-1).amax(0)).amax(-1)
         suspects = (bounds > limits.FP16_MAX).nonzero()[:, 0].tolist()
         rows = [self.rows[number] for number in numbers.tolist()] if suspects else []
-        for probe in dict.fromkeys(rows[suspect].probe for suspect in suspects):
-            probe_keys = keys[[index for index, row in enumerate(rows) if row.probe is probe]]
-            probe_suspects = torch.tensor([suspect for suspect in suspects if rows[suspect].probe is probe])
+        members, wanted = defaultdict[int, list[int]](list), set(suspects)
+        for index, row in enumerate(rows):
+            members[id(row.probe)].append(index)
+        for indices in (indices for indices in members.values() if not wanted.isdisjoint(indices)):
+            probe_keys, probe_suspects = keys[indices], torch.tensor([index for index in indices if index in wanted])
             for batch in probe_suspects.split(max(1, VALUES_AT_ONCE // (len(probe_keys) * heads.query))):
                 value, at = torch.einsum("qhgd,khd->qhgk", queries[batch], probe_keys).abs().amax((1, 2, 3)).max(0)
                 if value > (self.score_peaks[module].value if module in self.score_peaks else limits.FP16_MAX):
@@ -267,8 +269,9 @@ class KernelOverflow:
                 what = f"vLLM's {kernel.name} kernel {kernel.arithmetic}"
                 found.append(finding(module, peak, what, fatal, kernel.way_out if fatal else None))
         yield from sorted(found, key=lambda entry: entry.severity)[:MAX_FINDINGS]
+        is_default = self.model.architecture.skeleton.defaults_to_eager
+        fatal = is_default and "transformers" in settings.engines and "fp16" in settings.dtypes
         for module, peak in list(self.score_peaks.items())[:MAX_FINDINGS]:
-            what = "transformers' eager attention keeps q·k in fp16"
-            yield finding(
-                module, peak, what, False, "No rewrite can shrink scores. Use bf16, or sdpa or flash attention."
-            )
+            what = f"transformers' eager attention{', the default of this type,' * is_default} keeps q·k in fp16"
+            cure = "Use bf16." if is_default else "Use bf16, or sdpa or flash attention."
+            yield finding(module, peak, what, fatal, f"No rewrite can shrink scores. {cure}")

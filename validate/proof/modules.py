@@ -32,7 +32,7 @@ NORM_TOLERANCE = 1e-4
 QUANTIZED_GROWTH = 2.0
 
 
-def bound_norm(forward: Callable[..., Tensor], x: Tensor, *more: Any, **options: Any) -> Tensor:
+def bound_norm(forward: Callable[..., Tensor], weight: Tensor | None, x: Tensor, *more: Any, **options: Any) -> Tensor:
     """An RMS or layer norm gives at most the length √d before its gains. Trials tell its gains, and that it is one."""
     if not isinstance(x, Bounded):
         return forward(x, *more, **options)
@@ -51,8 +51,11 @@ def bound_norm(forward: Callable[..., Tensor], x: Tensor, *more: Any, **options:
 
     if not (explains(trial) or explains(trial - trial.mean(-1, keepdim=True))):
         raise Unbounded("it has a norm of an unknown form")
-    # The weight, the normalized input, their product and the sum with any bias are each rounded.
-    form = Normalized(rounded(gains.abs(), 3) * size**0.5 * gains.sign(), rounded(shift.abs(), 2))
+    # Loading rounds the stored weight. Where the gain is 1 plus that, the error is no small share of a small gain.
+    loading = torch.zeros(()) if weight is None else (weight.half().float() - weight).abs()
+    largest = gains.abs() + (loading if loading.shape == (size,) else loading.max())
+    # The gain, the normalized input, their product and the sum with any bias are each rounded.
+    form = Normalized((rounded(largest, 3) * size**0.5).copysign(gains), rounded(shift.abs(), 2))
     form.offset.add_(ABSOLUTE_SLACK * (1 + gains.abs() + size**0.5))
     return Bounded.of(form.gains.abs() + form.offset, [x], form if x.numel() == size else None)
 
@@ -118,6 +121,13 @@ def bound_attention(query: Tensor, key: Tensor, value: Tensor, rounds_cache: boo
     channels: Channels | None = values.channels
     form = channels and Averaged(channels, query.shape[1])
     return Bounded.of(rounded(values.magnitude, 2), (query, key, value), form)
+
+
+def bound_scores(query: Tensor, key: Tensor) -> Tensor:
+    """Return the most that each head's q·k can be, before any scaling."""
+    assert isinstance(query, Bounded) and isinstance(key, Bounded)
+    keys = key.magnitude.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+    return rounded(torch.linalg.vecdot(query.magnitude, keys).flatten())
 
 
 def bound_experts(experts: Experts, total_weight: float, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

@@ -27,12 +27,21 @@ from quantgate.model.stored import StoredModel
 from quantgate.validate.checks.kernel_overflow import Kernel, reached_kernels
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.proof.modules import BoundedLinear, bound_attention, bound_experts, bound_norm, is_norm_module
+from quantgate.validate.proof.modules import (
+    QUANTIZED_GROWTH,
+    BoundedLinear,
+    bound_attention,
+    bound_experts,
+    bound_norm,
+    bound_scores,
+    is_norm_module,
+)
 from quantgate.validate.proof.values import Bounded, Unbounded, rounded
 from quantgate.validate.settings import GateSettings
 
 BOUNDING_ATTENTION = "quantgate_bounds"
 ROTARY_ARGUMENT = "position_embeddings"
+SCORES = "product of queries and keys"
 
 
 @dataclass
@@ -63,7 +72,7 @@ class Bounds:
 def _attend(
     rounds_cache: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
 ) -> Any:
-    attention.report_rotated(module, query, key)
+    attention.report_rotated(module, query, key * QUANTIZED_GROWTH if rounds_cache else key)
     return bound_attention(query, key, value, rounds_cache), None
 
 
@@ -74,7 +83,7 @@ def _replace_forward(module: nn.Module, forward: Any) -> None:
 
 def _bound_norms(model: nn.Module) -> None:
     for module in filter(is_norm_module, model.modules()):
-        _replace_forward(module, partial(bound_norm, module.forward))
+        _replace_forward(module, partial(bound_norm, module.forward, getattr(module, "weight", None)))
 
 
 def _bound_rotation(tables: Any) -> tuple[Tensor, Tensor]:
@@ -177,6 +186,8 @@ class Prover:
     def _on_rotated(self, block: Block, module: nn.Module, queries: Tensor, keys: Tensor) -> None:
         for place, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys)):
             self._report(Site(block.attention_name(module), place), values)
+        if self.architecture.skeleton.defaults_to_eager:
+            self.bounds.channels[Site(block.attention_name(module), SCORES)] = bound_scores(queries, keys)
 
     def _block(self, index: int) -> Block:
         block = load_block(self.model, index, ONLY_RANK, self.device, self._make, self._load)
@@ -219,8 +230,9 @@ class Prover:
         if isinstance(router, BoundedLinear):
             logits, route = router.forward, lambda x: torch.zeros(*x.shape[:-1], shape.form.count)
         else:
-            weight = block.tensor(f"{scores.site.module}.weight")
-            logits, route = BoundedLinear(upload(weight, self.device).T, None), router.forward
+            weight, bias = (f"{scores.site.module}.{part}" for part in ("weight", "bias"))
+            offsets = block.tensor(bias) if bias in block.layout.tensors else None
+            logits, route = BoundedLinear(upload(block.tensor(weight), self.device).T, offsets), router.forward
 
         def forward(x: Tensor) -> Any:
             self._report(scores.site.within(block.prefix), logits(x))

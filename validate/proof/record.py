@@ -7,7 +7,7 @@ from quantgate.model.architecture import Architecture
 from quantgate.model.layout import Site
 from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.proof.prover import Bounds
+from quantgate.validate.proof.prover import SCORES, Bounds
 from quantgate.validate.proof.search import Search
 from quantgate.validate.settings import GateSettings
 
@@ -41,6 +41,9 @@ def _claim(bounds: Bounds, settings: GateSettings) -> dict[str, Any]:
         why = (
             f"No prompt can overflow fp16: no value can pass {bound:,.0f}. This assumes text alone, TP up to "
             f"{max(settings.tp)}, and fp32 inside norms, attention and the sums of linears."
+        )
+        why += " The fp16 scores of eager attention are bounded too." * any(
+            site.place == SCORES for site in bounds.peaks
         )
         kernels = sorted({kernel.name for kernel, _ in bounds.kernel_sums})
         why += f" The fp16 sums of {' and '.join(kernels)} are bounded too." if kernels else ""

@@ -24,7 +24,7 @@ from quantgate.validate import limits
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import RangeProfile, Ranges, rows_that_may_reach
 from quantgate.validate.probes import USER_TEXT_MARK, Probe
-from quantgate.validate.proof.prover import Bounds
+from quantgate.validate.proof.prover import SCORES, Bounds
 from quantgate.validate.proof.shortcuts import Shortcuts, without_hot_scores
 from quantgate.validate.run.scores import MIN_ROWS_AT_ONCE
 from quantgate.validate.run.teacher_forcing import Row
@@ -75,6 +75,7 @@ class Search:
             for tokens in self.prompts
         )
         self._rows = [Row(probe, position, token) for probe in probes for position, token in enumerate(probe.tokens)]
+        self._is_eager = architecture.skeleton.defaults_to_eager
         self._notable = limits.FP16_MAX / headroom
         self.ranges = Ranges(model, self._rows, settings.tp, self._notable)
         self.kernel_overflow = KernelOverflow(model, self._rows, headroom, only_under=settings)
@@ -131,9 +132,14 @@ class Search:
     def _observe(self, site: Site, values: Tensor, rows: Tensor) -> None:
         if site not in self._cool:
             self.ranges(site, values, rows)
-        if site.place not in (ROTATED_QUERIES, ROTATED_KEYS):
+        if site.place not in (ROTATED_QUERIES, ROTATED_KEYS) or self._watches_scores(site.module):
             self.kernel_overflow(site, values, rows)
-            self.kernel_overflow.finish_block()
+            # The keys come next, and the scores need both.
+            if site.place != ROTATED_QUERIES:
+                self.kernel_overflow.finish_block()
+
+    def _watches_scores(self, attention: str) -> bool:
+        return self._is_eager and Site(attention, SCORES) not in self._cool
 
     def profile(self, settings: GateSettings) -> RangeProfile:
         return self.ranges.profile(self.kernel_overflow.input_peaks(settings))
@@ -143,7 +149,7 @@ class Search:
         worst = self.ranges.row_peaks.topk(min(TYPED_CANDIDATES, len(self._rows))).indices.tolist()
         typed = (probe for row in worst if self.tokenizer.text_of((probe := self._rows[row].probe).tokens) is not None)
         chosen = dict.fromkeys(islice(typed, 1))
-        for peaks in (self.ranges.peaks, self.kernel_overflow.kernel_peaks):
+        for peaks in (self.ranges.peaks, self.kernel_overflow.kernel_peaks, self.kernel_overflow.score_peaks):
             hottest = sorted(peaks.values(), key=lambda peak: -peak.value)
             chosen |= dict.fromkeys(islice(dict.fromkeys(peak.row.probe for peak in hottest), PROBES - 1))
         return [replace(probe, name=f"searched {number}") for number, probe in enumerate(chosen, 1)]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from quantgate.core.progress import Progress
+from quantgate.model.architecture import DTYPES
 from quantgate.model.hooks import Hooks
 from quantgate.model.layout import OUTPUT, Site
 from quantgate.model.runner import Runner
@@ -13,7 +14,7 @@ from quantgate.report.schema import WARN_HEADROOM
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.scores import FP32, SOURCE, Scored, View, score
+from quantgate.validate.run.scores import FP32, MIN_ROWS_AT_ONCE, SOURCE, Scored, View, score
 from quantgate.validate.run.teacher_forcing import Answer, Row, Run, TeacherForcedBatch, run_teacher_forced
 from quantgate.validate.settings import GateSettings
 
@@ -32,7 +33,8 @@ class References:
         device: torch.device,
         progress: Progress,
     ) -> None:
-        self.forced, self.stop_tokens = forced, stop_tokens
+        self.forced, self.stop_tokens, self.device = forced, stop_tokens, device
+        self._progress, self._source_drifts = progress, dict[str, list[Scored]]()
         self.ranges = Ranges(model, forced.rows, settings.tp)
         self.kernel_overflow = KernelOverflow(model, forced.rows, max(reach, settings.min_headroom, WARN_HEADROOM))
         self.source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
@@ -82,24 +84,43 @@ class References:
     def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
         return self._runs[name].runner, self.forced.pick(self._runs[name].trace, probe, answer)
 
-    def score_run(self, run: Run) -> list[Scored]:
-        """Another pass over the same rows, against the checkpoint in fp32, on the prompts and one answer to each."""
+    def best_tokens(self, probe: Probe, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the highest logits of the checkpoint in fp32 and their tokens, at each scored position of a prompt."""
+        runner, trace = self._view(FP32, probe)
+        parts = [runner.logits(rows).float().topk(count) for rows in trace.final.split(MIN_ROWS_AT_ONCE)]
+        return torch.cat([part.values for part in parts]).cpu(), torch.cat([part.indices for part in parts]).cpu()
+
+    def score_run(self, run: Run, reference: str = FP32) -> list[Scored]:
+        """Score another pass over the same rows, on the prompts and one answer to each. Its readings are under FP32."""
 
         def scored(probe: Probe) -> Scored:
             answer = self.forced.longest_answer(probe)
             cases = [(answer, (run.runner, self.forced.pick(run.trace, probe, answer)))]
-            return score(probe, cases, lambda answer: {FP32: self._view(FP32, probe, answer)}, self.stop_tokens)[0]
+            return score(probe, cases, lambda answer: {FP32: self._view(reference, probe, answer)}, self.stop_tokens)[0]
 
         return [scored(probe) for probe in self.forced.probes if not probe.searched]
 
-    def kl_from(self, other: "References") -> float:
-        """Between two checkpoints in fp32, over the prompts that both were given."""
+    def source_in(self, dtype: str) -> list[Scored]:
+        """Score the source in a dtype against itself in fp32. The pass is made only when it is first asked for."""
+        if SOURCE in self._runs and dtype not in self._source_drifts:
+            source = self._runs[SOURCE].runner.model
+            with self._progress.stage(f"Source model in {dtype}", source.architecture.num_layers) as advance:
+                run = run_teacher_forced(source, self.forced, self.device, None, advance, dtype=DTYPES[dtype])
+            self._source_drifts[dtype] = self.score_run(run, SOURCE)
+        return self._source_drifts.get(dtype, [])
+
+    def kl_of(self, run: Run, forced: TeacherForcedBatch) -> float:
+        """Return the mean KL from this checkpoint in fp32, over the prompts of another pass."""
 
         def divergence(probe: Probe) -> torch.Tensor:
-            cases, theirs = [((), self._view(FP32, probe))], {FP32: other._view(FP32, probe)}
-            return score(probe, cases, lambda answer: theirs, self.stop_tokens)[0].readings[FP32].kl
+            cases, ours = [((), (run.runner, forced.pick(run.trace, probe, ())))], {FP32: self._view(FP32, probe)}
+            return score(probe, cases, lambda answer: ours, self.stop_tokens)[0].readings[FP32].kl
 
-        return float(torch.cat([divergence(probe) for probe in self.forced.probes if not probe.searched]).mean())
+        return float(torch.cat([divergence(probe) for probe in forced.probes if not probe.searched]).mean())
+
+    def kl_from(self, other: "References") -> float:
+        """Between two checkpoints in fp32, over the prompts that both were given."""
+        return other.kl_of(self._runs[FP32], self.forced)
 
     def unload(self) -> None:
         """Free the heads. They are read again if need be."""

@@ -27,6 +27,7 @@ class TokenStats(NamedTuple):
     choice: Tensor
     stop: Tensor  # The probability of any stop token.
     kl: Tensor  # The subject's divergence from this model.
+    regret: Tensor  # How far the subject's choice lies below this model's own.
     peak: Tensor  # The largest of the head's outputs in magnitude.
 
     @staticmethod
@@ -101,11 +102,12 @@ def _read(
         known = {name: _predict(view, rows, tokens, known_stops) for name, view in references.items()}
         chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
         for part, subject in zip(parts, subjects, strict=True):
-            theirs, reading = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
-            part[SUBJECT].write(start, reading)
+            theirs, own = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
+            part[SUBJECT].write(start, own)
             for name, (logprobs, reading) in known.items():
                 kl = (logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)
-                part[name].write(start, reading._replace(kl=kl))
+                regret = reading.logprob + reading.shortfall - logprobs.gather(1, own.choice[:, None])[:, 0]
+                part[name].write(start, reading._replace(kl=kl, regret=regret.clamp(0, limits.TOKEN_GAP)))
     return parts
 
 
@@ -116,7 +118,9 @@ def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tu
     best, choice = logprobs.max(-1)
     logprob = logprobs.gather(1, following[:, None].to(logits.device))[:, 0]
     peak, stop = torch.maximum(raw.amax(-1), -raw.amin(-1)).float(), logprobs[:, stops].exp().sum(-1)
-    return logprobs, TokenStats(logprob, best - logprob, choice, stop, torch.zeros_like(best), peak)
+    return logprobs, TokenStats(
+        logprob, best - logprob, choice, stop, torch.zeros_like(best), torch.zeros_like(best), peak
+    )
 
 
 def perplexity(scored: list[Scored], model: str) -> float | None:

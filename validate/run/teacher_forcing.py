@@ -74,12 +74,13 @@ def run_teacher_forced(
     hooks: Hooks | None,
     after_block: Advance,
     quantizes: frozenset[str] = frozenset(),
+    dtype: torch.dtype = torch.float32,
 ) -> Run:
     """Holds one block at a time, so it suits a source too large to generate with.
 
     `after_block` gets the share of the tokens that have just passed one.
     """
-    runner = Runner(model, torch.float32, device, hooks=hooks, quantizes=quantizes)
+    runner = Runner(model, dtype, device, hooks=hooks, quantizes=quantizes)
     sketcher = Sketcher(model.architecture.hidden_features, device)
     caches = [span.cache for span in forced.spans if span.cache]
 

@@ -14,10 +14,12 @@ from quantgate.validate.server.replies import Reply
 
 ADVICE = "If the gate's own cells pass, look at the server: the files that it has loaded, its version and its flags."
 Case = tuple[Reply, Scored]
+Figures = dict[str, float | None]
 
 
-def judge_replies(cases: list[Case], judge: Judge, own_gap: float) -> tuple[list[Finding], dict[str, float | None]]:
-    """The findings and the figures of a cell. `own_gap` is the `logprob_gap` of the gate's cells that are like it."""
+def judge_replies(cases: list[Case], judge: Judge, own: list[Figures]) -> tuple[list[Finding], Figures]:
+    """Return the findings and the figures of a cell. `own` has the figures of the gate's cells that are like it."""
+    own_gap = max((cell.get("logprob_gap") or 0 for cell in own), default=0)
     limit = limits.SERVED_GAP + limits.SERVED_GAP_FACTOR * own_gap
     findings, gaps = [], []
     for mode in MODES:
@@ -40,7 +42,7 @@ def judge_replies(cases: list[Case], judge: Judge, own_gap: float) -> tuple[list
             )
             found.append(Finding(check="drift", message=message))
         findings += [asked(mode, finding) for finding in found]
-    figures: dict[str, float | None] = {"logprob_gap": max(gaps), "limit_logprob_gap": limit} if gaps else {}
+    figures: Figures = {"logprob_gap": max(gaps), "limit_logprob_gap": limit} if gaps else {}
     if agreed := [
         scored.of_answer(scored.readings[FP32].shortfall) == 0 for reply, scored in cases if is_judged(reply)
     ]:

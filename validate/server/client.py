@@ -12,12 +12,12 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from uuid import uuid4
 
-from quantgate.core.errors import BadInput, RunFailed, first_line
+from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.secrets import KEY_VARIABLE, hide
 from quantgate.validate.probes import Probe
 from quantgate.validate.server.replies import MALFORMED, Reply, read_reply, refuses_nan
 
 MODES = ("alone", "concurrently", "streamed")
-KEY_VARIABLE = "QUANTGATE_ENDPOINT_KEY"
 MAX_REPLY_BYTES = 32 << 20
 MAX_CONCURRENT = 16
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -40,13 +40,18 @@ class _NoRedirect(request.HTTPRedirectHandler):
 
 
 class Endpoint:
-    def __init__(self, url: str, timeout: float, model: str | None = None) -> None:
+    def __init__(self, url: str, timeout: float, model: str | None = None, key: str = "") -> None:
+        """`key` is the one that a server was started with. Without it, the environment's is sent."""
         self.root, self.timeout, self.model = url.rstrip("/").removesuffix("/v1"), timeout, model
         # Who the list of models says owns them. vLLM and SGLang give their own names.
         self.owners: set[str] = set()
         proxies = request.ProxyHandler({} if urlsplit(url).hostname in LOOPBACK else None)
         self._opener = request.build_opener(_NoRedirect, proxies)
-        self._key, self._salt = os.environ.get(KEY_VARIABLE, "").strip(), uuid4().hex
+        self._key, self._salt = key or os.environ.get(KEY_VARIABLE, "").strip(), uuid4().hex
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise BadInput(
+                f"The API key holds a line break or another character that no header can. Check {KEY_VARIABLE}."
+            )
 
     def call(self, path: str, body: dict[str, Any] | None = None, in_flight: int = 1) -> tuple[int, str]:
         """A slow server may answer the requests in flight one after another, so each adds to the time allowed."""
@@ -62,10 +67,11 @@ class Endpoint:
         except TimeoutError as error:
             raise NoAnswer(f"The server at {self.root} does not answer within validate.timeout.") from error
         except (OSError, HTTPException) as error:
-            raise NoAnswer(f"The server at {self.root} does not answer: {first_line(error)}.") from error
+            cause = hide(str(error), self._key).strip().partition("\n")[0] or type(error).__name__
+            raise NoAnswer(f"The server at {self.root} does not answer: {cause:.300}.") from None
         if status in (401, 403):
             raise BadInput(f"The server at {self.root} answered {status}. Put its API key in {KEY_VARIABLE}.")
-        return status, text.replace(self._key, "<key>") if self._key and status != 200 else text
+        return status, hide(text, self._key)
 
     def is_up(self) -> bool:
         try:
@@ -129,9 +135,9 @@ class Endpoint:
         takes_ids = self.completion_dialect == TOKEN_IDS
         return [probe for probe in probes if not probe.padding and (takes_ids or probe.request is not None)]
 
-    def ask_all(self, probes: Sequence[Probe]) -> Iterator[Reply]:
+    def ask_all(self, probes: Sequence[Probe], modes: Sequence[str] = MODES) -> Iterator[Reply]:
         """Each probe in each mode."""
-        for mode in MODES:
+        for mode in modes:
             in_flight = MAX_CONCURRENT if mode == "concurrently" else 1
             with ThreadPoolExecutor(in_flight) as pool:
                 yield from pool.map(partial(self._ask, mode=mode, in_flight=in_flight), probes)

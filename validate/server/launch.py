@@ -16,6 +16,7 @@ import psutil
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput, RunFailed, quoted
+from quantgate.core.secrets import keys_in, without_keys
 from quantgate.validate.server.blame import read_ending
 from quantgate.validate.server.client import Endpoint, NoAnswer
 
@@ -47,16 +48,25 @@ def launch_command(serve: str) -> list[str]:
     return [program, *words[1:]]
 
 
+def server_key(command: list[str]) -> str:
+    """Return the key that the command tells its server to ask for, if any."""
+    return next(iter(keys_in(shlex.join(command), only_api_keys=True)), "")
+
+
 @contextmanager
 def launched(command: list[str], fields: dict[str, object], timeout: float, log: Path) -> Iterator[str]:
-    """Yield the URL of the server once it answers, and leave no process of it behind."""
+    """Yield the URL of the server once it answers. No process of it stays behind, and no key in its log."""
+    keys = keys_in(shlex.join(command))
     release_memory()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     # The checkpoint's path goes in last, so that braces in it stay as they are.
     for key, value in reversed((fields | {"port": port}).items()):
         command = [word.replace(f"{{{key}}}", str(value)) for word in command]
-    endpoint, environment = Endpoint(f"http://127.0.0.1:{port}", timeout=5), {"VLLM_NO_USAGE_STATS": "1"} | os.environ
+    endpoint, environment = (
+        Endpoint(f"http://127.0.0.1:{port}", timeout=5, key=server_key(command)),
+        {"VLLM_NO_USAGE_STATS": "1"} | os.environ,
+    )
     # An engine compiles kernels with tools such as ninja, which lie beside it in an environment that may not be active.
     environment["PATH"] = os.pathsep.join([str(Path(command[0]).parent), *os.get_exec_path()])
     with log.open("wb") as output:
@@ -67,7 +77,7 @@ def launched(command: list[str], fields: dict[str, object], timeout: float, log:
         deadline = time.monotonic() + timeout
         while not endpoint.is_up():
             if process.poll() is not None:
-                raise _ending(process.returncode, "before it answered", log)
+                raise _ending(process.returncode, "before it answered", log, keys)
             if time.monotonic() > deadline:
                 raise RunFailed(f"The server outlasted validate.serve_timeout before it answered. Its log is {log}.")
             time.sleep(0.25)
@@ -75,16 +85,18 @@ def launched(command: list[str], fields: dict[str, object], timeout: float, log:
             yield endpoint.root
         except NoAnswer as silence:
             with suppress(subprocess.TimeoutExpired):
-                raise _ending(process.wait(SECONDS_TO_STOP), "on a request", log) from silence
+                raise _ending(process.wait(SECONDS_TO_STOP), "on a request", log, keys) from silence
             raise RunFailed(f"{silence} Its log is {log}.") from silence
     finally:
         _stop(process)
+        # vLLM starts by printing its arguments.
+        log.write_text(without_keys(log.read_text(errors="replace"), *keys), errors="replace")
 
 
-def _ending(code: int, when: str, log: Path) -> RunFailed:
+def _ending(code: int, when: str, log: Path, keys: list[str]) -> RunFailed:
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES_READ))
-        error, is_checkpoints_fault = read_ending(file.read().decode(errors="replace"))
+        error, is_checkpoints_fault = read_ending(without_keys(file.read().decode(errors="replace"), *keys))
     ended = f"The server ended with code {code} {when}"
     if is_checkpoints_fault and code not in (USAGE_ERROR, -signal.SIGKILL):
         return EngineEnded(f"{ended}: {error.rstrip('. '):.400}. Its log is {log}.")

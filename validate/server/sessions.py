@@ -1,7 +1,7 @@
 """Gets the replies of `validate.endpoint`, and of a server that `validate.serve` starts for each dtype and TP."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -19,7 +19,7 @@ from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate.probes import Probe, longest
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server.client import MODES, Endpoint
-from quantgate.validate.server.launch import EngineEnded, launch_command, launched
+from quantgate.validate.server.launch import EngineEnded, launch_command, launched, server_key
 from quantgate.validate.server.replies import Reply
 from quantgate.validate.settings import GateSettings
 
@@ -35,6 +35,8 @@ class Session:
     dtype: str | None = None
     tp: int | None = None
     replies: list[Reply] = field(default_factory=list)
+    # To the openings, which only a server without logprobs is asked.
+    first_choices: list[Reply] = field(default_factory=list)
     # How it ended, if it refused the checkpoint or died.
     ending: Finding | None = None
 
@@ -80,6 +82,7 @@ class Servers:
     settings: GateSettings
     context: RunContext
     report: Report
+    openings: Sequence[Probe] = ()
 
     def sessions(self, probes: list[Probe], source_refusal: Callable[[int], str | None]) -> Iterator[Session]:
         """`source_refusal` says why vLLM would refuse the model at a TP even unquantized."""
@@ -132,10 +135,10 @@ class Servers:
         log = logs / f"{dtype}-tp{tp}-{datetime.now():%Y%m%d-%H%M%S-%f}.log"
         self.context.progress.note(f"Starting {Path(command[0]).name} in {dtype} at TP={tp}; its output goes to {log}")
         with launched(command, fields, self.settings.serve_timeout, log) as url:
-            yield self._connect(url), log
+            yield self._connect(url, server_key(command)), log
 
-    def _connect(self, url: str) -> Endpoint:
-        endpoint = Endpoint(url, self.settings.timeout, self.settings.endpoint_model)
+    def _connect(self, url: str, key: str = "") -> Endpoint:
+        endpoint = Endpoint(url, self.settings.timeout, self.settings.endpoint_model, key)
         endpoint.choose_model([self.checkpoint.name, str(self.checkpoint.folder)])
         self._credit(endpoint.owners)
         return endpoint
@@ -153,6 +156,11 @@ class Servers:
             for reply in endpoint.ask_all(probes):
                 session.replies.append(reply)
                 advance(1)
+        if self.openings and not any(reply.logprobs or reply.error for reply in session.replies):
+            with self.context.progress.stage(f"{label} for first tokens", len(self.openings)) as advance:
+                for reply in endpoint.ask_all(self.openings, MODES[:1]):
+                    session.first_choices.append(reply)
+                    advance(1)
 
 
 def _keep_log_of_errors(session: Session, log: Path) -> None:

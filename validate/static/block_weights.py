@@ -12,13 +12,20 @@ from quantgate.model.skeleton import parent_of
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
-from quantgate.validate.static.weight_error import TINY, ModuleError, is_far_from_one, live_outputs, measure, slabs
+from quantgate.validate.static.weight_error import (
+    DEAD_POWER,
+    TINY,
+    ModuleError,
+    is_far_from_one,
+    live_outputs,
+    measure,
+    slabs,
+)
 
 
 def fit(values: Tensor, basis: Tensor, dim: int) -> Tensor:
-    """The least-squares factor from `basis` to `values`, or 1 where the basis is zero."""
-    power = basis.square().sum(dim)
-    return torch.where(power > 0, (values * basis).sum(dim) / power.clamp(min=TINY), 1.0)
+    """The least-squares factor from `basis` to `values`, or 1 where both are dead or the basis is zero."""
+    return ((values * basis).sum(dim) + DEAD_POWER) / (basis.square().sum(dim) + DEAD_POWER)
 
 
 def relative_error(error: Tensor, target: Tensor, limit: float) -> float:

@@ -2,26 +2,40 @@
 
 import math
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from functools import reduce
 from typing import Any
 
+from quantgate.checkpoint.private_keys import without_private_keys
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import TEXT_CONFIG
+from quantgate.model.families import FAMILIES
 from quantgate.model.rescaling import keeps_epsilon
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 
 CHANGED = "source"
-# These bear only on training, on what a forward returns, on other keys that are compared, or name a tool.
+# These bear only on training, on what a forward returns, on other keys that are compared, or name a tool. Each is
+# spelled out, since keys that look like them, such as output_multiplier and token_dropout, change the model.
 HARMLESS_KEYS = (
-    "*dropout*", "*pdrop", "*layerdrop", "init*", "*_loss_*", "*jitter*", "pretraining_tp", "output_*", "return_dict",
-    "id2label", "label2id", "problem_type", "chunk_size_feed_forward", "num_logits_to_keep", "pad_token_id",
-    "bos_token_id", "max_window_layers", "use_sliding_window", "gradient_checkpointing", "torchscript", "use_bfloat16",
-    "tf_legacy_loss", "pruned_heads", "finetuning_task", "task_specific_params", "prefix", "tokenizer_class",
-    "tie_encoder_decoder", "add_cross_attention", "cross_attention_hidden_size", "is_decoder", "sep_token_id",
-    "unk_token_id", "decoder_start_token_id", "cache_implementation", "unsloth_*", "transformers.js_config",
-    "is_llama_config", "max_sequence_length", "name_or_path", "_*", "*_version",
+    "dropout", "dropout_p", "dropout_rate", "attention_dropout", "activation_dropout", "hidden_dropout", "mlp_dropout",
+    "residual_dropout", "resid_dropout", "embed_dropout", "embedding_dropout", "classifier_dropout", "layerdrop",
+    "projection_dropout", "projector_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob", "attn_pdrop",
+    "embd_pdrop", "emb_pdrop", "resid_pdrop", "summary_first_dropout", "encoder_layerdrop", "decoder_layerdrop",
+    "initializer_range", "initializer_factor", "init_std", "init_device", "router_aux_loss_coef", "aux_loss_coef",
+    "aux_loss_alpha", "router_z_loss_coef", "z_loss_coefficient", "moe_loss_weight", "mtp_loss_scaling_factor",
+    "input_jitter_noise", "moe_jitter_eps", "pretraining_tp", "gradient_checkpointing", "output_attentions",
+    "output_hidden_states", "output_router_logits", "output_past", "return_dict", "id2label", "label2id",
+    "chunk_size_feed_forward", "num_logits_to_keep", "pad_token_id", "bos_token_id", "sep_token_id", "unk_token_id",
+    "decoder_start_token_id", "max_window_layers", "use_sliding_window", "_sliding_window_pattern", "torchscript",
+    "use_bfloat16", "tf_legacy_loss", "pruned_heads", "finetuning_task", "task_specific_params", "prefix",
+    "tokenizer_class", "tie_encoder_decoder", "cache_implementation", "transformers.js_config", "is_llama_config",
+    "max_sequence_length", "name_or_path", "_attn_implementation_autoset", "_flash_attn_2_enabled", "_commit_hash",
+    "_num_labels", "unsloth_fixed", "problem_type",
 )  # fmt: skip
+# Older transformers wrote these into every config. They count only for a type whose config class has them.
+LEFTOVER_KEYS = ("is_decoder", "add_cross_attention", "cross_attention_hidden_size")
+# The types that add router_jitter_noise only in training. Phi-MoE also chooses its experts by it.
+JITTER_IN_TRAINING = ("mixtral", "minimax", "minimax_m2", "llama4", "llama4_text")
 # These say how it was saved, or are judged through the tensors, the stop tokens and the loaders.
 JUDGED_ELSEWHERE = (
     "transformers_version", "dtype", "torch_dtype", "_name_or_path", "_from_model_config", "use_cache",
@@ -54,7 +68,7 @@ def _is_implied(config: Any, key: str, value: Any) -> bool:
 
 
 def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.to_dict().items():
+    for key, value in without_private_keys(config.to_dict()).items():
         if key in config.sub_configs and hasattr(part := getattr(config, key), "sub_configs"):
             yield from _settings(part, f"{prefix}{key}.")
         elif key not in JUDGED_ELSEWHERE and not _is_implied(config, key, value):
@@ -73,16 +87,29 @@ def same_structure(model: StoredModel, source: StoredModel) -> bool:
     return structure(model.architecture) == structure(source.architecture)
 
 
+def _is_harmless(config: Any, key: str, found: Any, wanted: Any) -> bool:
+    *parents, leaf = key.split(".") if key.partition(".")[0] in config.sub_configs else [key]
+    owner = reduce(lambda part, name: getattr(part, name, None), parents, config)
+    if leaf == "router_jitter_noise":
+        return config.model_type in JITTER_IN_TRAINING
+    # Tools stamp their version on what they save.
+    is_stamp = leaf.endswith("_version") and isinstance(found or wanted, str)
+    return leaf in HARMLESS_KEYS or ((leaf in LEFTOVER_KEYS or is_stamp) and not hasattr(type(owner), leaf))
+
+
 def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> Iterator[Finding]:
-    ours, theirs = (dict(_settings(side)) for side in (config, source_config))
+    family = FAMILIES.get(config.model_type)
+    # transformers computes as if these had their values. That vLLM lacks them is for its rules to say.
+    ours, theirs = (
+        {**(family.vllm_needs if family else {}), **dict(_settings(side))} for side in (config, source_config)
+    )
     for key in sorted(ours.keys() | theirs.keys()):
         is_repaired = may_be_repaired and key.removeprefix(f"{TEXT_CONFIG}.") in REPAIRED_KEYS
-        if ours.get(key) != theirs.get(key) and not is_repaired:
-            leaf = key.partition("_config.")[2] or key
+        if (found := ours.get(key)) != (wanted := theirs.get(key)) and not is_repaired:
             yield Finding(
                 check=CHANGED,
-                severity="warn" if any(fnmatchcase(leaf, pattern) for pattern in HARMLESS_KEYS) else "reject",
-                message=f"config.json: {key:.80} is {ours.get(key)!r:.99}, but {theirs.get(key)!r:.99} in the source.",
+                severity="warn" if _is_harmless(config, key, found, wanted) else "reject",
+                message=f"config.json: {key:.80} is {found!r:.99}, but {wanted!r:.99} in the source.",
                 advice=f"Restore {key:.80} from the source model's config.json.",
             )
 

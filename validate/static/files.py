@@ -11,11 +11,9 @@ from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.model.config import CONFIG_DTYPES
 from quantgate.model.inventory import UNUSED
 from quantgate.model.skeleton import leaf_of
 from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.settings import GateSettings
@@ -124,33 +122,3 @@ def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
     if vanished.any() and (vanished[weight.groups] & (weight.codes() != weight.zeros[weight.groups])).any():
         message = f"{module} has {int(vanished.sum()):,} scales that are zero in fp16, so their weights are lost."
         yield Finding(check="scales", severity="warn", message=message, module=module)
-
-
-def audit_metadata(model: StoredModel, tokenizer: Tokenizer, settings: GateSettings) -> Iterator[Finding]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    def warning(message: str) -> Finding:
-        return Finding(check="metadata", severity="warn", message=message)
-
-    architecture, config = model.architecture, model.architecture.stored_config
-    expected = [type(architecture.skeleton.model).__name__]
-    if config.get("architectures") is None:
-        yield warning("config.json has no `architectures`, by which vLLM picks the model's code.")
-    elif config["architectures"] not in (expected, [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config["model_type"])]):
-        message = f"config.json names {config['architectures']!r:.80}, but its model_type means {expected}."
-        yield Finding(check=MISLABEL, message=message)
-    if config.get("auto_map"):
-        yield warning("config.json points to custom code. It was not run; transformers' own blocks were.")
-    if architecture.stored_dtype not in [CONFIG_DTYPES[dtype] for dtype in settings.dtypes]:
-        yield warning(
-            f"config.json gives the dtype as {architecture.stored_dtype!r:.40}, which was not validated. "
-            f"Name the dtype when you serve it: {' or '.join(CONFIG_DTYPES[dtype] for dtype in settings.dtypes)}."
-        )
-    if (beyond := len(tokenizer.backend) - architecture.vocabulary) > 0:
-        yield warning(f"The tokenizer has {beyond:,} tokens that the embedding has no row for.")
-    if not tokenizer.stop_tokens:
-        yield warning("The checkpoint names no stop token, so every answer runs to the length limit.")
-    elif tokenizer.has_chat_template and not tokenizer.ends_turns:
-        yield warning("The chat template ends an answer with no stop token, so chat answers will not stop.")
-    if limit := tokenizer.stored_truncation():
-        yield warning(f"tokenizer.json cuts every text to {limit} tokens.")

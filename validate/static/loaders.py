@@ -13,6 +13,7 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import ADAPTER_CONFIG
 from quantgate.core.errors import BadInput, one_line
 from quantgate.core.guard import bounded
+from quantgate.model.inventory import MTP, UNUSED
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer
 from quantgate.report.schema import Finding
@@ -24,8 +25,8 @@ REMOVE = "Delete it, or move it elsewhere."
 MISTRAL_WEIGHTS = "consolidated*.safetensors"
 # A model that always wants to stop must do so within this many tokens.
 STOP_WITHIN = 64
-# They choose a cache or need a tokenizer, which the stand-in below has no use for.
-IDLE_GENERATION_KEYS = {"cache_implementation": None, "cache_config": None, "stop_strings": None, "use_cache": False}
+# They need a cache, a tokenizer or MTP layers, which the stand-in below lacks.
+SWITCHED_OFF = dict.fromkeys(("cache_implementation", "cache_config", "stop_strings", "use_mtp")) | {"use_cache": False}
 
 
 def audit_loading(model: StoredModel, names: list[str], settings: GateSettings) -> Iterator[Finding]:
@@ -59,7 +60,11 @@ def _transformers_weights(model: StoredModel) -> Iterator[Finding]:
             check=LOADER, message=f"transformers cannot read {what}: {type(error).__name__}, {one_line(error)}"
         )
         return
-    if (found := sorted(map(Path, paths or ()))) != sorted(model.folder / name for name in model.tensors.files):
+    # transformers builds no MTP layers, so it loses nothing by skipping a file that holds only those.
+    skipped = {name for name, tensor in model.inventory.untouched.items() if tensor.part in (MTP, UNUSED)}
+    needed = {model.folder / header.file for name, header in model.tensors.headers.items() if name not in skipped}
+    found = sorted(map(Path, paths or ()))
+    if not needed <= set(found) <= {model.folder / name for name in model.tensors.files}:
         message = f"transformers would load {found[0].name:.80}, which is not what was judged."
         yield Finding(check=LOADER, message=message, advice="Remove transformers_weights from config.json.")
 
@@ -82,10 +87,9 @@ def _quantization_files(model: StoredModel) -> Iterator[Finding]:
                 break
 
 
-def audit_generation(tokenizer: Tokenizer, vocabulary: int, settings: GateSettings) -> Iterator[Finding]:
+def audit_generation(tokenizer: Tokenizer, vocabulary: int) -> Iterator[Finding]:
     name = GENERATION_CONFIG if (tokenizer.folder / GENERATION_CONFIG).exists() else CONFIG
-    stops = sorted(token for token in tokenizer.stop_tokens if 0 <= token < vocabulary)
-    stated = [token for token in stops if token in tokenizer.generation_stops]
+    stated = sorted(token for token in tokenizer.generation_stops if 0 <= token < vocabulary)
     generate, advice = _StandIn(vocabulary, stated), f"Correct {name}."
     # So that a failure of the library is not blamed on the file.
     generate(None)
@@ -102,13 +106,6 @@ def audit_generation(tokenizer: Tokenizer, vocabulary: int, settings: GateSettin
     if stated and tokenizer.stop_tokens.isdisjoint(answer):
         message = f"With {name}, transformers does not stop within {STOP_WITHIN} tokens, however the model wants to."
         yield Finding(check=LOADER, message=message, advice=advice)
-    elif stops and not stated:
-        yield Finding(
-            check=LOADER,
-            severity="reject" if "transformers" in settings.engines else "warn",
-            message=f"{name} names no stop token that the model can write, so transformers never stops an answer.",
-            advice=f"Set eos_token_id in {name}.",
-        )
 
 
 def _generation_config(folder: Path, name: str) -> Any:
@@ -137,7 +134,7 @@ class _StandIn:
             torch.tensor([[self.model.config.vocab_size // 2]]),
             STOP_WITHIN if config and self.stops else 1,
         )
-        options = IDLE_GENERATION_KEYS | {"max_new_tokens": length, "max_length": None, "return_dict_in_generate": True}
+        options = SWITCHED_OFF | {"max_new_tokens": length, "max_length": None, "return_dict_in_generate": True}
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
             result = self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)

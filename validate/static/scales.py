@@ -48,6 +48,13 @@ def _positive(model: StoredModel, name: str) -> Iterator[Finding]:
         cause = ", which an engine puts in a scale that it has not loaded" * (least < UNLOADED_BELOW)
         message = f"{name} is {least:g}{cause}. It must be positive."
         yield Finding(check=DAMAGE, message=message, advice=AGAIN, module=module_of(name))
+    elif torch.tensor(least).reciprocal().isinf():
+        yield Finding(
+            check=DAMAGE,
+            message=f"{name} is {least:g}. Kernels multiply by its reciprocal, which is infinite, and give NaN.",
+            advice="Calibration saw only zeros there. Give it the scale of a module beside it.",
+            module=module_of(name),
+        )
 
 
 def _placeholders(model: StoredModel) -> Iterator[Finding]:

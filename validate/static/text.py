@@ -5,12 +5,13 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from math import inf
 from os.path import commonprefix
 from typing import Any
 
 from quantgate.core.documents import Messages
 from quantgate.core.errors import BadInput, DamagedCheckpoint
-from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer
+from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer, neutral_generation
 from quantgate.report.schema import Finding
 from quantgate.validate import probe_text
 from quantgate.validate.static.config_diff import CHANGED, JUDGED_ELSEWHERE
@@ -32,6 +33,16 @@ CONVERSATIONS: tuple[Messages, ...] = (
         {"role": "user", "content": "Goodbye"},
     ],
 )
+# What publishers set. They change the style of the answers, which stay answers.
+SAMPLING_RANGES = {
+    "temperature": (0, 1.5), "top_p": (0, 1), "top_k": (-1, inf), "min_p": (0, 1), "typical_p": (0, 1),
+    "repetition_penalty": (1, 1.3), "presence_penalty": (0, 2), "frequency_penalty": (0, 1),
+}  # fmt: skip
+# They choose between sampling and greedy decoding, how `generate` computes, or what else it returns.
+IDLE_GENERATION_KEYS = (
+    "do_sample", "cache_implementation", "cache_config", "compile_config", "disable_compile", "output_attentions",
+    "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate", "_commit_hash",
+)  # fmt: skip
 TOOL = {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}}
 
 
@@ -50,7 +61,7 @@ def audit_decoding(tokenizer: Tokenizer) -> Iterator[Finding]:
             return
 
 
-def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iterator[Finding]:
+def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int, vocabulary: int) -> Iterator[Finding]:
     def changed(message: str) -> Finding:
         return Finding(check=CHANGED, message=message, advice=RESTORE)
 
@@ -73,7 +84,7 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
                 found, wanted = (text[start : start + 80] for text in texts)
                 yield changed(f"The chat template renders {found!r} where the source's renders {wanted!r}.")
             break
-    if ours.stop_tokens != theirs.stop_tokens:
+    if ours.stop_tokens not in (theirs.stop_tokens, theirs.stop_tokens | theirs.missing_stops(vocabulary)):
         yield changed(
             f"The stop tokens are {sorted(ours.stop_tokens)}, but {sorted(theirs.stop_tokens)} in the source."
         )
@@ -81,14 +92,36 @@ def compare_tokenizers(ours: Tokenizer, theirs: Tokenizer, context: int) -> Iter
         # transformers stops on these alone, whatever the tokenizer says.
         lost = sorted(theirs.generation_stops - ours.generation_stops)
         yield changed(f"The generation config has lost the source's stop tokens {lost}.")
-    keys = (ours.generation_config.keys() | theirs.generation_config.keys()) - set(JUDGED_ELSEWHERE)
-    if differing_keys := sorted(
-        key for key in keys if ours.generation_config.get(key) != theirs.generation_config.get(key)
-    ):
-        message = f"{GENERATION_CONFIG} differs from the source's in {', '.join(differing_keys):.200}."
-        yield Finding(check=CHANGED, severity="warn", message=message)
+    yield from _compare_generation(ours.generation_config, theirs.generation_config, context)
     if ours.pad_token != theirs.pad_token:
         message = f"The pad token is {ours.pad_token}, but {theirs.pad_token} in the source."
+        yield Finding(check=CHANGED, severity="warn", message=message)
+
+
+def _compare_generation(ours: dict[str, Any], theirs: dict[str, Any], context: int) -> Iterator[Finding]:
+    """A setting that is lost leaves an engine's default, which works. One that is added or changed may not."""
+    from transformers import GenerationConfig
+
+    read, neutral, harmless = (
+        {*vars(GenerationConfig()), *SAMPLING_RANGES, "skip_special_tokens"},
+        neutral_generation(),
+        [],
+    )
+    for key in sorted((ours.keys() | theirs.keys()) - {*JUDGED_ELSEWHERE, "bos_token_id", "pad_token_id"}):
+        if (found := ours.get(key)) == (wanted := theirs.get(key)):
+            continue
+        least, most = SAMPLING_RANGES.get(key, (inf, inf))
+        if key in ("max_length", "max_new_tokens"):
+            least = min(context, (wanted if isinstance(wanted, int) else neutral.get(key, context)))
+        is_in_range = isinstance(found, int | float) and least <= found <= most
+        is_idle = key not in read or key in IDLE_GENERATION_KEYS or found in (None, neutral.get(key))
+        if is_in_range or is_idle:
+            harmless.append(key)
+        else:
+            message = f"{GENERATION_CONFIG}: {key:.80} is {found!r:.80}, but {wanted!r:.80} in the source."
+            yield Finding(check=CHANGED, message=message, advice=RESTORE)
+    if harmless:
+        message = f"{GENERATION_CONFIG} differs from the source's in {', '.join(harmless):.200}."
         yield Finding(check=CHANGED, severity="warn", message=message)
 
 
@@ -108,12 +141,10 @@ def _tokenization_difference(ours: Tokenizer, theirs: Tokenizer, context: int) -
         # Quantizers often add a pad token, which no ordinary text holds.
         if token in source_vocabulary or vocabulary[token] != ours.pad_token:
             return f"the token {token!r:.60} is {vocabulary.get(token)}, not {source_vocabulary.get(token)}"
-    if (limit := ours.stored_truncation()) and limit != theirs.stored_truncation():
-        return f"tokenizer.json cuts every text to {limit} tokens"
-    if ours.stored.get("padding") not in (None, theirs.stored.get("padding")) and "Fixed" in str(
-        ours.stored["padding"]
-    ):
-        return "tokenizer.json pads every text to a fixed length"
+    if forced := [
+        effect for effect in ours.forced_lengths().values() if effect not in theirs.forced_lengths().values()
+    ]:
+        return f"tokenizer.json {forced[0]}"
     if (limit := ours.backend.model_max_length) < min(theirs.backend.model_max_length, context):
         return f"model_max_length is only {limit}"
     texts = [
@@ -124,6 +155,9 @@ def _tokenization_difference(ours: Tokenizer, theirs: Tokenizer, context: int) -
     ]
     for text in texts:
         wanted = theirs.encode(text)
+        # transformers picks a tokenizer's class by the model's type, which a wrapper's text model does not share.
+        if ours.model_type != theirs.model_type and ours.encode(text) == theirs.encode_as_stored(text):
+            wanted = ours.encode(text)
         # transformers rebuilds parts of a tokenizer from its class; other servers take the file as it is.
         if ours.encode(text) != wanted or ours.encode_as_stored(text) not in (
             None,

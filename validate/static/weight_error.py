@@ -12,6 +12,8 @@ from quantgate.model.block import outputs_of
 from quantgate.validate import limits
 
 TINY = 1e-30
+# Added to every square, so that weights far below it count as the zeros that they are in effect.
+DEAD_POWER = limits.DEAD_WEIGHT**2
 # A CPU is fastest on what stays in its cache, and a GPU on few launches.
 WEIGHTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 # As many inputs as share a word of 4-bit codes.
@@ -96,10 +98,10 @@ def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor
     Those are of the squared error, its expectation, the weight's size, the target's square and their product. By
     output, the largest squares of the error and of the target follow.
     """
-    error, power = weight - target, target.square()
-    steps = target.new_zeros(()) if scheme is None else _steps(target, scheme)
+    error, power, overlap = weight - target, target.square() + DEAD_POWER, weight * target + DEAD_POWER
+    steps = target.new_zeros(()) if scheme is None else _steps(target, scheme).clamp(min=limits.DEAD_WEIGHT / 100)
     # Rounding to steps of size s leaves a variance of s² / 12.
-    terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs(), power, weight * target
+    terms = error.square(), limits.ROUNDING_ERROR**2 * power + steps.square() / 12, weight.abs(), power, overlap
     by_output = torch.stack([*(term.sum(0) for term in terms), terms[0].amax(0), power.amax(0)])
     totals = torch.stack([error.sum(), steps.sum(), *by_output[3:5].sum(1)])
     return totals, torch.stack([term.sum(1) for term in terms]), by_output
@@ -152,6 +154,6 @@ def measure(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme 
         worst_empty_channel=float((channels * torch.cat([by_output[2] == 0, empty_runs])).max()),
         worst_gain=float(torch.cat([_gain_errors(by_output), _gain_errors(by_input) * alive]).max()),
         worst_weight=float((largest_error / (largest + largest.mean()).clamp(min=TINY)).max()),
-        gain=float(overlap / power.clamp(min=TINY)) if power > 0 else 1.0,
+        gain=float(overlap / power.clamp(min=TINY)),
         offset=0.0 if scheme is None else float(shift / steps.clamp(min=TINY)),
     )

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from quantgate.core.transfers import upload
 from quantgate.model.inventory import MTP, UNUSED
+from quantgate.model.layout import Place
 from quantgate.model.rescaling import can_rescale_stream, is_projector
-from quantgate.model.skeleton import parent_of
+from quantgate.model.skeleton import leaf_of, parent_of
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
@@ -114,20 +115,36 @@ class WeightComparison(Comparer):
             self._compare_tokens(norm if norm and is_same else head, ours.T, theirs.T, *gains)
 
     def _compare_untouched(self) -> None:
-        """Another tool may have quantized or dropped some. Those that both have must be the same."""
+        """Another tool may have quantized or dropped some. Those that both have must be the same, but for rounding."""
         ours = {tensor.path: name for name, tensor in self.model.inventory.untouched.items()}
+        modules = {parent_of(path): parent_of(name) for path, name in ours.items()}
         for name, (part, path) in self.source.inventory.untouched.items():
-            if path not in ours or part == UNUSED:
-                continue
             factor = self.residual_factor if is_projector(self.model.architecture, name) else 1
-            found, wanted = self.model.tensors.load(ours[path]), self.source.tensors.load(name)
-            if found.shape != wanted.shape:
-                self.complain(parent_of(name), "has another shape")
-            elif factor != 1 or not torch.equal(found, wanted.to(found.dtype)):
-                target = wanted.double() * factor
-                error = relative_error(found.double() - target, target, limits.ROUNDING_ERROR)
-                if not error <= limits.ROUNDING_ERROR:
-                    self.complain(parent_of(name), f"is off by {error:.0%}")
+            module, shape = modules.get(parent_of(path)), self.source.tensors.headers[name].shape
+            if part == UNUSED or module is None:
+                continue
+            if leaf_of(name) == "weight" and len(shape) == 2 and self.model.is_packed(module):
+                self._compare_packed(module, upload(self.source.tensors.load(name), self.device).T, factor)
+            elif path in ours:
+                self._compare_plain(
+                    parent_of(name), self.model.tensors.load(ours[path]), self.source.tensors.load(name), factor
+                )
         if MTP in self.source.inventory.parts and MTP not in self.model.inventory.parts:
             message = "The source's MTP layers are missing, so speculative decoding with them will not work."
             self.findings.append(Finding(check="weights", severity="warn", message=message))
+
+    def _compare_plain(self, module: str, found: Tensor, wanted: Tensor, factor: float) -> None:
+        if found.shape != wanted.shape:
+            self.complain(module, "has another shape")
+        elif factor != 1 or not torch.equal(found, wanted.to(found.dtype)):
+            target = wanted.double() * factor
+            error = relative_error(found.double() - target, target, limits.ROUNDING_ERROR)
+            if not error <= limits.ROUNDING_ERROR:
+                self.complain(module, f"is off by {error:.0%}")
+
+    def _compare_packed(self, module: str, wanted: Tensor, factor: float) -> None:
+        place = Place.alone(module, len(wanted), wanted.shape[1], has_bias=False)
+        if scheme := self.model.readable_scheme(place):
+            self.record(measure(module, slabs(self.model.decoded(place, scheme, self.device), wanted, factor), scheme))
+        else:
+            self.complain(module, "is stored packed, in a shape or form that the config does not explain")

@@ -1,9 +1,9 @@
 """Loads tasks with lm-evaluation-harness, and scores a backend on each of their documents."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
 from traceback import extract_tb
 from typing import Any
@@ -15,6 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantgate.core.errors import BadInput, nearest, one_line
+from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate.settings import is_task_file
@@ -51,6 +52,17 @@ class Task:
                 raise BadInput(f"validate.tasks: {entry} has no documents.")
             leaf.set_config("num_fewshot", leaf.get_config("num_fewshot") or 0)
 
+    def require_labels(self, limit: int | None) -> None:
+        """Refuse a document that cannot be asked or marked, which the harness would find only when it scores it."""
+        for name, leaf in self._loaded["tasks"].items():
+            for number, document in enumerate(islice(leaf.eval_docs, limit), 1):
+                try:
+                    fault = _fault_of(leaf, document)
+                except Exception as error:  # A task is a program.
+                    fault = f"it cannot be read ({_cause(error)})"
+                if fault:
+                    raise BadInput(f"validate.tasks: {name}, document {number}: {fault}.")
+
     def requests(self, limit: int | None) -> Iterator[Requests]:
         """Estimate from their first documents what each of its tasks asks, without a tokenizer."""
         for leaf in self._loaded["tasks"].values():
@@ -77,6 +89,23 @@ class Task:
         return scores
 
 
+def _fault_of(task: Any, document: dict[str, Any]) -> str | None:
+    for key in ("doc_to_text", "doc_to_choice", "doc_to_target"):
+        # A field that one row of a file lacks is None there, and a template would write that out.
+        field = re.fullmatch(r"\W*(\w+)(\s*\|[^{]*|\W*)", str(task.get_config(key)))
+        if field and document.get(field[1], "") is None:
+            return f"it has no {field[1]}"
+    task.doc_to_text(document)
+    if (target := task.doc_to_target(document)) is None:
+        return "it has no label"
+    if task.get_config("output_type") == "multiple_choice" and not task.multiple_input:
+        choices = task.doc_to_choice(document)
+        for label in target if isinstance(target, list) else [target]:
+            if not (0 <= label < len(choices) if isinstance(label, int) else label in choices):
+                return f"its label {label!r:.60} is neither one of its {len(choices)} choices nor an index of one"
+    return None
+
+
 @cache
 def _manager(with_built_in_tasks: bool) -> TaskManager:
     """Indexing the built-in tasks takes seconds."""
@@ -84,7 +113,7 @@ def _manager(with_built_in_tasks: bool) -> TaskManager:
 
 
 def _load(entry: str) -> Any:
-    is_file, path = is_task_file(entry), Path(entry).expanduser()
+    is_file, path = is_task_file(entry), user_path(entry)
     if is_file and not path.is_file():
         raise BadInput(f"validate.tasks: there is no file {entry}.")
     if not is_file and entry not in (known := _manager(True).all_tasks):

@@ -22,7 +22,7 @@ from quantgate.validate.matrix import Matrix
 from quantgate.validate.server.client import TOKEN_IDS
 from quantgate.validate.server.launch import EngineEnded
 from quantgate.validate.server.sessions import Servers
-from quantgate.validate.settings import GateSettings
+from quantgate.validate.settings import GateSettings, is_task_file
 from quantgate.validate.tasks.backends import Backend, Served, Streamed
 from quantgate.validate.tasks.cost import Requests, slow_source_warning
 
@@ -45,6 +45,13 @@ def load_tasks(settings: GateSettings) -> "list[Task]":
     from quantgate.validate.tasks.harness import Task
 
     return [Task(entry) for entry in settings.tasks]
+
+
+def check_tasks(settings: GateSettings) -> None:
+    """Refuse mistakes in the tasks before the long part of a run. The harness's own tasks have been tried by many."""
+    for entry, task in zip(settings.tasks, load_tasks(settings), strict=True):
+        if is_task_file(entry):
+            task.require_labels(settings.task_limit)
 
 
 def task_requests(settings: GateSettings) -> list[Requests]:
@@ -131,11 +138,16 @@ def _table(scores: Scores, run_by: str) -> list[dict[str, Any]]:
 
 def recovery_findings(scores: Scores, source_scores: Scores, share: float) -> Iterator[Finding]:
     """Both models answered the same documents, so the error is that of each document's difference."""
+    tested = {task for (task, _), values in source_scores.items() if any(values)}
     for (task, metric), values in scores.items():
+        if task not in tested:
+            raise BadInput(
+                f"On {task}, the source model scores 0, so validate.min_recovery cannot be tested and there is no "
+                "verdict. Check the task's labels, raise validate.task_limit, or choose a task that the source can do."
+            )
         if not any(theirs := source_scores[task, metric]):
-            message = f"On {task}, the source's {metric} is 0, so validate.min_recovery tests nothing there."
-            advice = 'Check the task\'s labels: in multiple choice, "1" in quotes is no index.'
-            yield Finding(check="recovery", severity="warn", message=message, advice=advice)
+            message = f"On {task}, the source's {metric} is 0, so validate.min_recovery tests only the other metrics."
+            yield Finding(check="recovery", severity="warn", message=message)
             continue
         surpluses = [ours - share * source for ours, source in zip(values, theirs, strict=True)]
         if (surplus := fmean(surpluses)) >= 0:

@@ -1,11 +1,14 @@
 """The `fp8` format, in which DeepSeek and Qwen publish models. It is only read."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from quantgate.checkpoint.formats.byte_codes import ByteCodec
 from quantgate.checkpoint.formats.codec import Names, setting, unsupported
 from quantgate.checkpoint.scheme import BLOCK, FP8, Activations, Scheme, preset
+
+E4M3_SPELLING = re.compile(r"(torch\.)?((float|fp|f)8_?)?e4m3(fn)?")
 
 
 def ignored_layers(config: Mapping[str, Any]) -> list[str]:
@@ -24,7 +27,7 @@ class Fp8(ByteCodec):
         activations, block = setting(config, "activation_scheme", str, "dynamic"), config.get("weight_block_size")
         if config.get("kv_cache_scheme"):
             raise unsupported("A KV cache scheme in the fp8 format")
-        if str(config.get("fmt") or "e4m3").lower() != "e4m3":
+        if not E4M3_SPELLING.fullmatch(str(config.get("fmt") or "e4m3").lower()):
             raise unsupported(f"FP8 in the form {config['fmt']!r:.40}")
         if activations not in (("dynamic",) if block else ("dynamic", "static")) or block not in (None, [BLOCK, BLOCK]):
             raise unsupported(f"FP8 with {activations!r:.40} activations and blocks of {block!r:.40}")

@@ -28,6 +28,17 @@ def is_excluded(config: Mapping[str, Any], module: str) -> bool:
     return any(pattern in module or fnmatchcase(module, pattern) for pattern in map(str, patterns))
 
 
+def _rounds_no_inputs(config: Mapping[str, Any]) -> bool:
+    """Some exports say NVFP4 and mean its weights alone. vLLM tells them by their groups."""
+    groups = setting(config, "config_groups", dict, {})
+    is_uniform = _settings(config).get("quant_algo") != "MIXED_PRECISION"
+    return (
+        is_uniform
+        and bool(groups)
+        and all(setting(groups, name, dict).get("input_activations") is None for name in groups)
+    )
+
+
 class ModelOpt(ByteCodec):
     cache_names = CacheNames("k_proj.k_scale", "v_proj.v_scale", ("q_proj.q_scale",), required=False)
 
@@ -56,7 +67,8 @@ class ModelOpt(ByteCodec):
             return None
         if (algorithm := setting(settings, "quant_algo", str).upper()) not in PRESET_OF_ALGORITHM:
             raise unsupported(f"ModelOpt's {algorithm!r:.40}")
-        scheme = preset(PRESET_OF_ALGORITHM[algorithm], "modelopt")
+        is_weight_only = algorithm == "NVFP4" and _rounds_no_inputs(config)
+        scheme = preset("NVFP4A16" if is_weight_only else PRESET_OF_ALGORITHM[algorithm], "modelopt")
         if scheme.number == NVFP4 and settings.get("group_size") not in (None, scheme.group_size):
             raise unsupported(f"NVFP4 in groups of {settings['group_size']!r:.40}")
         return scheme
