@@ -258,6 +258,7 @@ def test_only_the_keys_and_values_that_a_later_block_reads_are_held_and_charged(
 
 
 def test_experts_may_be_saved_as_one_stack_for_each_projection(tmp_path, monkeypatch):
+    pytest.importorskip("transformers", "5.27", reason="In 5.17, Step's experts lack the interface that others have.")
     text = SLIDING | {"head_dim": 32, "pad_token_id": 0, "mlp_layer_types": ["dense", "sparse"], "share_expert_dim": 64}
     text |= {"n_routed_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     monkeypatch.setitem(CURRENT_TYPES, "step3p7", {"text_config": text, "vision_config": TOWER | {"image_size": 16}})
