@@ -72,6 +72,25 @@ def test_a_server_without_logprobs_is_known_by_its_greedy_tokens(trained, rounde
     assert "below the checkpoint's own choice" in messages(wrong.rejections)
 
 
+@pytest.mark.parametrize(("answered", "check"), [((500, "it broke"), "server"), (ids_server.NAN_REFUSAL, "overflow")])
+def test_a_server_that_fails_only_on_first_tokens_is_rejected(trained, tmp_path, answered, check):
+    def respond(request):
+        is_opening = (
+            request["max_tokens"] == 1 and request.get("prompt") not in (None, "Hi") and "logprobs" not in request
+        )
+        return answered if is_opening else plain_answer(trained, "bfloat16", request)
+
+    with serving(respond) as endpoint:
+        (finding,) = validate(trained, tmp_path, endpoint, BF16).report.rejections
+    assert finding.check == check and "for a first token" in finding.message
+
+
+def test_a_short_api_key_is_hidden_in_an_error(monkeypatch):
+    monkeypatch.setenv("QUANTGATE_ENDPOINT_KEY", "zqx")
+    with serving(lambda request: (500, "no use for zqx")) as endpoint:
+        assert Endpoint(endpoint.partition("=")[2], 5).call("/v1/completions", {"a": 1}) == (500, "no use for <key>")
+
+
 KEY = "sk-zqx/secret-of-the-tests"
 LEAKS_ITS_KEY = """
 import http.server, json, sys

@@ -237,6 +237,15 @@ def test_a_quantized_mtp_layer_is_compared_by_what_it_decodes_to(with_mtp, tmp_p
     ]
 
 
+def test_a_quantized_tower_is_compared_by_what_it_decodes_to(current, tmp_path):
+    write_fp8(folder := copy_model(source := current("gemma3"), tmp_path / "model"), "tensor")
+    assert not rejections(folder, source, **RANDOM, engines=[])
+    with edit_tensors(folder) as tensors:
+        tensors[scale := next(name for name in tensors if "vision" in name and name.endswith("weight_scale"))] *= 2
+    (finding,) = rejections(folder, source, **RANDOM, engines=[])
+    assert finding.module == scale.removesuffix(".weight_scale")
+
+
 @pytest.mark.parametrize(("block", "rejected"), [(2, False), (1, True)])
 def test_only_mtp_layers_may_lie_beside_model_safetensors(with_mtp, block, rejected):
     with edit_tensors(with_mtp) as tensors:

@@ -212,7 +212,8 @@ class Matrix:
             add_cell(self.report, self.tokenizer, session.cell(kind, figures), findings, list(answers))
             if not (findings or "logprob_gap" in figures):
                 what = f"that {session.server} has these very weights, on {kind} prompts"
-                why = "it sends no logprobs that line up with the probes, and its tokens show only a larger difference"
+                why = "it sends no logprobs that line up with the probes"
+                why += ", and its first tokens show only a larger difference" if "choice_gap" in figures else ""
                 self.report.leave_unchecked(what, why)
 
     def _judge_quality(self, in_fp32: list[Scored], references: References) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from uuid import uuid4
 
 from quantgate.core.errors import BadInput, RunFailed
-from quantgate.core.secrets import KEY_VARIABLE, hide
+from quantgate.core.secrets import HIDDEN, KEY_VARIABLE, hide
 from quantgate.validate.probes import Probe
 from quantgate.validate.server.replies import MALFORMED, Reply, read_reply, refuses_nan
 
@@ -71,7 +71,8 @@ class Endpoint:
             raise NoAnswer(f"The server at {self.root} does not answer: {cause:.300}.") from None
         if status in (401, 403):
             raise BadInput(f"The server at {self.root} answered {status}. Put its API key in {KEY_VARIABLE}.")
-        return status, hide(text, self._key)
+        # An error is only quoted, so even a key that is too short to hide elsewhere can go from it.
+        return status, hide(text.replace(self._key, HIDDEN) if self._key and status != 200 else text, self._key)
 
     def is_up(self) -> bool:
         try:

@@ -16,7 +16,7 @@ from quantgate.report.schema import Finding
 from quantgate.validate import limits, probe_text
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.references import References
-from quantgate.validate.server.checks import ADVICE, Figures
+from quantgate.validate.server.checks import ADVICE, Figures, asked, reply_faults
 from quantgate.validate.server.replies import Reply
 
 MAX_OPENINGS = 256
@@ -51,6 +51,8 @@ def judge_first_choices(
     replies: list[Reply], references: References, tokenizer: Tokenizer, own: list[Figures]
 ) -> tuple[list[Finding], Figures]:
     """Return the findings and the figures. `own` has the figures of the gate's cells that are like the server's."""
+    if faults := [fault for reply in replies for fault in reply_faults(reply) if fault.severity == "reject"]:
+        return [asked("for a first token", fault) for fault in faults], {}
     shortfalls = list(_shortfalls(replies, references, tokenizer))
     if not shortfalls:
         return [], {}
@@ -67,7 +69,7 @@ def judge_first_choices(
 def _shortfalls(replies: list[Reply], references: References, tokenizer: Tokenizer) -> Iterator[float]:
     is_penalized = any(tokenizer.generation_config.get(key) not in (None, none) for key, none in PENALTIES.items())
     probes = {probe.name: probe for probe in references.forced.probes}
-    usable = (reply for reply in replies if not (reply.error or reply.has_other_prompt))
+    usable = (reply for reply in replies if not reply.has_other_prompt)
     for name, alike in groupby(usable, lambda reply: reply.probe.name):
         best = references.best_tokens(probes[name], CANDIDATES)
         for reply in alike:
