@@ -75,7 +75,8 @@ class Matrix:
         return Servers(self.checkpoint, self.model.architecture.context, self.settings, self.context, self.report)
 
     def run(self, reach: float) -> References:
-        texts = opened_texts(self.answered, self.tokenizer, self.model.architecture.context)
+        has_server = self.settings.serve or self.settings.endpoint
+        texts = opened_texts(self.answered, self.tokenizer, self.model.architecture.context) if has_server else []
         servers = replace(self.servers, openings=openings(texts, self.tokenizer))
         sessions = list(servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
         settings, report = self.settings, self.report

@@ -49,8 +49,8 @@ def naming_files() -> Iterator[None]:
     except OSError as error:
         if error.filename is None:
             raise
-        is_the_paths = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
-        kind = BadInput if is_the_paths or error.errno in (errno.ELOOP, errno.ENAMETOOLONG) else RunFailed
+        is_bad_path = isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError)
+        kind = BadInput if is_bad_path or error.errno in (errno.ELOOP, errno.ENAMETOOLONG) else RunFailed
         raise kind(f"{error.filename} cannot be used: {error.strerror}.") from error
 
 

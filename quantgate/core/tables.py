@@ -85,9 +85,12 @@ def _tsv_rows(lines: Callable[[], Iterator[str]]) -> Rows:
 def _find_header(path: Path, column: str | None, max_bytes: int) -> tuple[str, int]:
     """Return the delimiter, and how many lines (a title, blanks) stand above the header."""
     lines = [line[:HEADER_CHARACTERS].removesuffix("\n") for line in islice(read_lines(path, max_bytes), HEADER_LINES)]
+    by_delimiter = {
+        delimiter: [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+        for delimiter in ("\t,;|" if content_suffix(path) == ".tsv" else ",;\t|")
+    }
     for number in range(len(lines)):
-        for delimiter in "\t,;|" if content_suffix(path) == ".tsv" else ",;\t|":
-            rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
+        for delimiter, rows in by_delimiter.items():
             if not (names := [cell for cell in _filled(rows[number]) if cell in wanted_fields(column)]):
                 continue
             if not _is_header(rows, number, names[0], is_named=bool(column)):

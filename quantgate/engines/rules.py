@@ -180,7 +180,7 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
             engine=engine,
             tp=tp,
             reason=reason,
-            cure="choose another validate.tp, or pad the model with repair.pad=true",
+            cure="choose another validate.tp",
             decisive=False,
             about_shape=True,
             is_inherited=True,

@@ -200,13 +200,14 @@ class BlockDescriber:
         ):
             raise NotImplementedError("its tokens go to several experts, each with another input")
         saved = {stack: self._saved_projections(path, stack) for stack in (form.up, form.down)}
+        apart = {stack: self._projection_stacks(path, stack) for stack in saved}
         # Each rank adds a shared expert's result to the routed ones' before the ranks' sums are added.
         block = parent_of(path)
         has_shared = block and any(is_within(unit, block) and unit != path for unit in self.trace.writers)
         reduced_at = block if self.family and has_shared else call.path
         for number in range(form.count):
             linears = [
-                self._expert_linear(path, form, stack, turn, f"{name}.{number}.{projection}", number)
+                self._expert_linear(path, form, stack, turn, f"{name}.{number}.{projection}", number, apart[stack])
                 for stack in saved
                 for turn, projection in enumerate(saved[stack] or stack.projections)
             ]
@@ -255,14 +256,14 @@ class BlockDescriber:
         return names if is_known and all(self.names.converted(self._prefix + name) == target for name in names) else []
 
     def _expert_linear(
-        self, path: str, form: ExpertsForm, stack: Stack, turn: int, name: str, number: int
+        self, path: str, form: ExpertsForm, stack: Stack, turn: int, name: str, number: int, apart: list[str]
     ) -> LinearShape:
         count, size = len(stack.projections), stack.outputs
         weight = self._tensor_name(f"{path}.{stack.name}")
         bias = self._tensor_name(f"{path}.{stack.name}_bias") if stack.has_bias else None
         outputs = slice(turn, None, count) if form.interleaved else slice(turn * size, (turn + 1) * size)
         shape = (form.count, count * size, stack.inputs)
-        if apart := self._projection_stacks(path, stack):
+        if apart:
             weight, shape, outputs = apart[turn], (form.count, size, stack.inputs), slice(0, size)
         return LinearShape(
             name=name,

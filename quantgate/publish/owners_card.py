@@ -63,7 +63,7 @@ class Published(NamedTuple):
     @property
     def section_is_edited(self) -> bool:
         found = SECTION.search(self.card)
-        return bool(found) and self.part("card").get("section") not in (None, digest(found[1] if found else ""))
+        return found is not None and self.part("card").get("section") not in (None, digest(found[1]))
 
     def owners_part(self, repo: str, branch: str) -> OwnersPart:
         metadata, body = self._split()

@@ -24,6 +24,7 @@ from quantgate.model.tokenizer import Tokenizer
 from quantgate.report.schema import WARN_HEADROOM, Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
+from quantgate.validate.probes import Probe
 from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
@@ -232,9 +233,9 @@ class KernelOverflow:
         bounds = (queries.norm(dim=-1).amax(-1) * keys.norm(dim=-1).amax(0)).amax(-1)
         suspects = (bounds > limits.FP16_MAX).nonzero()[:, 0].tolist()
         rows = [self.rows[number] for number in numbers.tolist()] if suspects else []
-        members, wanted = defaultdict[int, list[int]](list), set(suspects)
+        members, wanted = defaultdict[Probe, list[int]](list), set(suspects)
         for index, row in enumerate(rows):
-            members[id(row.probe)].append(index)
+            members[row.probe].append(index)
         for indices in (indices for indices in members.values() if not wanted.isdisjoint(indices)):
             probe_keys, probe_suspects = keys[indices], torch.tensor([index for index in indices if index in wanted])
             for batch in probe_suspects.split(max(1, VALUES_AT_ONCE // (len(probe_keys) * heads.query))):
