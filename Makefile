@@ -9,13 +9,16 @@ VENV := .venv
 INTEROP := .venv-interop
 OLDEST := .venv-oldest
 ENGINE := .venv-vllm
+LOADER := .venv-loader
+VLLM_VERSION ?= $(shell sed -n '1s/{"vllm": "\([^"]*\)".*/\1/p' quantgate/model/vllm_types.json)
 VLLM ?= $(abspath $(ENGINE))/bin/vllm
 PYTEST := $(VENV)/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 TYPE_TESTS := $(addprefix tests/test_,any_model.py entries.py towers.py model.py)
 PEERS := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 
 .PHONY: quantize push nightly install lint test test-interop test-gpu kernel-report bench bench-kernels zoo healthy zoo-repair bench-repair \
-	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers bench-gate bench-memory
+	rehearse bench-depth kills gpu-check projection bench-audit families test-slow test-oldest proofs test-engine bench-servers bench-gate bench-memory \
+	test-loader vllm-table
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
 quantize: install
@@ -44,7 +47,7 @@ test: install
 	@set -f; $(PYTEST) $(ARGS)
 
 test-slow: install
-	@set -f; $(PYTEST) -m slow $(ARGS)
+	@set -f; $(PYTEST) -m "slow and not loader" $(ARGS)
 
 # vLLM pins an older transformers than we test, and torch's CUDA build an older Triton. Both come from this folder.
 $(OLDEST)/.installed: $(VENV)/.installed Makefile
@@ -86,6 +89,19 @@ test-engine:
 
 bench-servers:
 	@PATH="$(dir $(VLLM)):$$PATH" $(VENV)/bin/python benchmarks/servers.py $(ARGS)
+
+$(LOADER)/.$(VLLM_VERSION): tests/loader/install_vllm.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/python $< $(VLLM_VERSION)
+	@touch $@
+
+test-loader: install $(LOADER)/.$(VLLM_VERSION)
+	@set -f; LOADER_PYTHON=$(abspath $(LOADER))/bin/python $(PYTEST) -m loader tests/loader $(ARGS)
+
+# VLLM_VERSION=X brings the table up to that vLLM. ARGS may name the only types to redo.
+vllm-table: install $(LOADER)/.$(VLLM_VERSION)
+	@$(VENV)/bin/python tests/loader/survey.py $(LOADER)/bin/python $(ARGS)
 
 # KERNEL_PYTHON=python3 runs these four in an environment of your own; docs/gpu.md says what it needs.
 KERNEL_PYTHON ?= $(VENV)/bin/python

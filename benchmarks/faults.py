@@ -59,12 +59,11 @@ def gate_times_up(bench):
     return down
 
 
-@fault("kernel", "Exllama", fails_in=lambda cell: False, repairable=True, format="compressed-tensors")
-def unscaled_codes_on_short_prompts(bench):
-    """vLLM gives Exllama only the groups that its other kernels refuse, and only in this format."""
+@fault("kernel", "Marlin", fails_in=lambda cell: False, repairable=True, format="compressed-tensors")
+def unscaled_codes(bench):
     down = bench.healthy.hottest_mlp
     move_across_mlp(bench, down, power_of_two_above(12_000 / bench.healthy.peak(down, 0)))
-    bench.quantize(f"group_size={16 if bench.format == 'compressed-tensors' else 32}")
+    bench.quantize("group_size=-1")
     return down
 
 

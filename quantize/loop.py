@@ -13,6 +13,7 @@ from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.transfers import upload
 from quantgate.model.runner import Runner
+from quantgate.model.served_tensors import as_served
 from quantgate.model.stored import StoredModel
 from quantgate.quantize.activations import Activations
 from quantgate.quantize.blocks import BlockSolver
@@ -61,7 +62,7 @@ def quantize_model(
             known = solver.log.overflow
             tensors = solver.quantize_block(index)
             if world.is_main:
-                save_shard(tensors, work.weights / shard_name(index + 1, depth + 1))
+                save_shard(as_served(architecture, tensors), work.weights / shard_name(index + 1, depth + 1))
             del tensors
             is_due = (
                 index + 1 == depth or activations.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
@@ -76,7 +77,7 @@ def quantize_model(
     activations.discard()
     if world.is_main:
         outer = {name: source.tensors.load(name) for name in (*source.block_tensors[None], *source.inventory.untouched)}
-        save_shard(outer, work.weights / shard_name(depth + 1, depth + 1))
+        save_shard(as_served(architecture, outer), work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
     return solver.log
 

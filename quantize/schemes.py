@@ -1,5 +1,6 @@
 """Each module's scheme, from the recipe's own and its `modules.*` exceptions."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -53,26 +54,31 @@ def _select(key: str, pattern: str, architecture: Architecture) -> set[str]:
     return chosen
 
 
-def _fused_names(linear: LinearShape, settings: QuantizeSettings) -> list[str]:
-    """Engines look for an exception under the name of the module that they fuse."""
-    if linear.expert is not None and settings.format == "compressed-tensors":
-        return [f"{linear.fused}.0.{projection}" for projection in EXPERT_PROJECTIONS]
-    return [linear.fused] if linear.fused else []
+def _other_names(architecture: Architecture, name: str, linear: LinearShape, format: str) -> list[str]:
+    """Engines look for an exception under the name of the layer that they join a linear into."""
+    fused, layer = linear.fused and name.removesuffix(linear.name) + linear.fused, architecture.vllm_layer(name)
+    if linear.expert is not None and format == "compressed-tensors":
+        return [f"{fused}.0.{projection}" for projection in EXPERT_PROJECTIONS]
+    return [*filter(None, (fused, layer.name if layer else None))]
 
 
 def quantization_config(settings: QuantizeSettings, architecture: Architecture) -> dict[str, Any]:
-    schemes, codec = module_schemes(settings, architecture), WRITERS[settings.main_scheme.format]
+    described = describe_schemes(settings.main_scheme, module_schemes(settings, architecture), architecture)
+    return described | ({"kv_cache_scheme": dict(KV_CACHE_ARGUMENTS)} if settings.kv_cache else {})
+
+
+def describe_schemes(main: Scheme, schemes: Mapping[str, Scheme], architecture: Architecture) -> dict[str, Any]:
+    """Return a config that names each exception from the main scheme in every way that an engine looks for it."""
     # Readers of GPTQ tell an unquantized module by its tensors, so only the recipe's own exceptions are named.
-    names_all = settings.format != "gptq"
+    names_all = main.format != "gptq"
     exceptions: dict[str, Scheme | None] = {}
     for name, linear in architecture.linears():
-        if schemes.get(name) != settings.main_scheme and (names_all or not linear.stays_dense):
-            prefix = name.removesuffix(linear.name)
-            exceptions[prefix + linear.place.module] = schemes.get(name)
-            exceptions |= dict.fromkeys((prefix + other for other in _fused_names(linear, settings)), schemes.get(name))
+        if schemes.get(name) != main and (names_all or not linear.stays_dense):
+            stored = architecture.spellings(architecture.stored_module(name))
+            others = _other_names(architecture, name, linear, main.format)
+            exceptions |= dict.fromkeys([*stored, *others], schemes.get(name))
     if names_all:
         outer = (name for name in architecture.outer_linears if name != "lm_head")
-        exceptions |= dict.fromkeys([*architecture.raw_linears(), *outer])
-    spelled = {spelling: scheme for name, scheme in exceptions.items() for spelling in architecture.spellings(name)}
-    described = codec.describe(settings.main_scheme, spelled, architecture.untouched_modules())
-    return described | ({"kv_cache_scheme": dict(KV_CACHE_ARGUMENTS)} if settings.kv_cache else {})
+        for name in (*architecture.raw_linears(), *outer):
+            exceptions |= dict.fromkeys(architecture.spellings(name))
+    return WRITERS[main.format].describe(main, exceptions, architecture.untouched_modules())

@@ -78,7 +78,9 @@ class QuantizeSettings:
         require_between("damp", self.damp, 0, 1)
         self.scheme = None if self.scheme is None else _scheme_name("scheme", self.scheme)
         self.kv_cache = None if self.kv_cache is None else choose("kv_cache", self.kv_cache, ("fp8",))
-        self.format = choose("format", self.format or self._default_format(), FORMATS)
+        # Those that may be written, the best first. `format` is the first until the model and the engines are known.
+        self.formats = [choose("format", self.format, FORMATS)] if self.format else self._possible_formats()
+        self.format = self.formats[0]
         if self._needs_compressed_tensors and self.format != COMPRESSED:
             raise BadInput(f"format={self.format} holds no scheme and no kv_cache. Nearest: format={COMPRESSED}.")
         if self.scheme and (self.modules.bits or self.modules.group_size):
@@ -100,13 +102,14 @@ class QuantizeSettings:
         schemes = [self.main_scheme, *(scheme for _, scheme in self.modules.schemes())]
         return self.method != "rtn" or bool(self.kv_cache) or any(scheme.has_input_scale for scheme in schemes)
 
-    def _default_format(self) -> str:
+    def _possible_formats(self) -> list[str]:
         if self._needs_compressed_tensors:
-            return COMPRESSED
-        if self.method == "awq" and self.bits == 4 and not self.modules.mixed:
-            return "awq"
+            return [COMPRESSED]
+        fits_awq = self.bits == 4 and not self.modules.mixed
         # transformers reads no exceptions from a GPTQ config.
-        return "gptq" if self.sym and not (self.modules.mixed or self.modules.skip) else "compressed-tensors"
+        is_plain = self.sym and not (self.modules.mixed or self.modules.skip)
+        best = "awq" if self.method == "awq" and fits_awq else "gptq" if is_plain else COMPRESSED
+        return list(dict.fromkeys([best, COMPRESSED, "gptq", *["awq"] * (fits_awq and not self.regroups)]))
 
     def token_budget(self, widest_input: int, sparsity: float = 1) -> int | None:
         """Past this, calibration tokens cost effort=fast more time than their gain is worth."""

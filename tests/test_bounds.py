@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.progress import Progress
 from quantgate.model.stored import StoredModel
-from quantgate.validate.checks.kernel_overflow import KERNELS
+from quantgate.validate.checks.unscaled_sums import largest_sums, sum_bounds
 from quantgate.validate.proof import inequalities, modules, values
 from quantgate.validate.proof.prover import prove
 from quantgate.validate.settings import GateSettings
@@ -208,14 +208,13 @@ def test_the_spectral_norm_is_never_too_low_and_hardly_too_high(seed):
     assert 1 - 1e-6 <= inequalities.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
-def test_no_signs_take_a_kernels_sum_past_its_bound(kernel):
+def test_no_signs_take_a_kernels_sum_past_its_bound():
     torch.manual_seed(0)
     codes, sizes = torch.randint(0, 16, (16, 1), dtype=torch.uint8), torch.rand(16) * 100
     zeros, groups = torch.full((2, 1), 8).byte(), torch.randperm(16).int() // 8
     weight = PackedWeight(bit_stream(codes, 4), torch.ones(2, 1), zeros, groups, 4)
     signs = (torch.arange(1 << 16)[:, None] >> torch.arange(16) & 1) * 2 - 1
-    torch.testing.assert_close(kernel.sums(signs * sizes, weight, 0).by_input, kernel.bounds(sizes, weight))
+    torch.testing.assert_close(largest_sums(signs * sizes, weight).max().expand(16), sum_bounds(sizes, weight))
 
 
 @pytest.mark.parametrize(

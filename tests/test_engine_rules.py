@@ -1,15 +1,19 @@
 """The engine table, on configs alone. Expected answers are read from the engines' sources."""
 
+from pathlib import Path
+
 import pytest
 
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.config.compose import load_recipe
-from quantgate.engines.rules import Load, engine_table, objections
+from quantgate.engines.rules import Load, objections
+from quantgate.engines.table import engine_table
 from quantgate.model.architecture import Architecture
+from quantgate.model.planned import planned_model
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.validate.checks.kernel_overflow import reached_kernels
+from quantgate.validate.checks.unscaled_sums import KernelChoice
 from quantgate.validate.settings import GateSettings
 
 QWEN_72B = {
@@ -28,12 +32,17 @@ QWEN_MOE = SMALL | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermedia
 CT = "format=compressed-tensors"
 
 
-def loads(config, keys, tp=1, hardware="any", edit=dict, more_schemes=()):
-    """The first letter of the answer for vLLM, SGLang and transformers."""
+def planned(config, keys, edit=dict, more_schemes=()):
     recipe, architecture = load_recipe("smollm2-135m-g32", keys), Architecture(config)
     schemes = module_schemes(recipe, architecture) | dict.fromkeys(more_schemes, recipe.main_scheme)
     described = Architecture(config | {"quantization_config": edit(quantization_config(recipe, architecture))})
-    return "".join(row["loads"][0] for row in engine_table(Load(described, schemes, hardware=hardware), [tp]))
+    return planned_model(Path(), described, schemes)
+
+
+def loads(config, keys, tp=1, hardware="any", **changes):
+    """The first letter of the answer for vLLM, SGLang and transformers."""
+    load = Load.of(planned(config, keys, **changes), hardware, ["fp16", "bf16"])
+    return "".join(row.loads[0] for row in engine_table(load, [tp]))
 
 
 def without(word):
@@ -128,22 +137,28 @@ def test_old_awq_keys_are_read():
 
 
 @pytest.mark.parametrize(
-    ("format", "group_size", "hardware", "kernels"),
+    ("keys", "hardware", "width", "kernel"),
     [
-        ("gptq", 32, "any", []),
-        ("gptq", 128, "rocm", []),
-        ("gptq", -1, "any", ["Marlin"]),
-        ("gptq", -1, "rocm", []),
-        ("compressed-tensors", 16, "a100", ["Exllama"]),
-        ("compressed-tensors", 256, "any", ["Exllama"]),
-        ("compressed-tensors", 256, "h100", []),
-        ("compressed-tensors", 256, "rocm", []),
-        ("compressed-tensors", 512, "rocm", ["Exllama"]),
+        ([], "any", 512, None),
+        ([CT, "group_size=16"], "a100", 512, None),
+        ([CT, "group_size=256"], "any", 512, None),
+        (["group_size=-1"], "any", 512, "Marlin"),
+        (["group_size=-1"], "rocm", 512, None),
+        (["group_size=-1"], "h100", 512, None),
+        (["group_size=-1"], "h100", 544, "Humming"),
+        (["group_size=-1", "bits=8"], "a100", 544, None),
+        (["group_size=-1", "bits=8"], "any", 544, "Humming"),
+        (["group_size=-1", "bits=8", "sym=false"], "a100", 512, "Humming"),
+        (["scheme=FP8_DYNAMIC"], "a100", 512, "Humming"),
+        (["scheme=FP8_DYNAMIC"], "h100", 512, None),
+        (["scheme=FP8_DYNAMIC"], "any", 512, None),
+        (["scheme=FP8_BLOCK"], "a100", 512, None),
     ],
 )
-def test_which_kernels_vllm_can_reach(format, group_size, hardware, kernels):
-    scheme = Scheme(format=format, bits=4, group_size=group_size, sym=True)
-    assert [kernel.name for kernel in reached_kernels(scheme, GateSettings(hardware=hardware))] == kernels
+def test_which_kernels_vllm_can_reach(keys, hardware, width, kernel):
+    model = planned(LLAMA | {"intermediate_size": width}, keys)
+    reached = KernelChoice(model, GateSettings(hardware=hardware)).reached("model.layers.0.mlp.down_proj")
+    assert (reached and reached.name) == kernel
 
 
 @pytest.mark.parametrize(

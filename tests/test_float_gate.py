@@ -11,7 +11,8 @@ from test_float_formats import integers, served_logits
 from quantgate import api
 from quantgate.checkpoint.scheme import FP8, NVFP4, Activations
 from quantgate.engines.modes import serving_modes
-from quantgate.engines.rules import Load, engine_table
+from quantgate.engines.rules import Load
+from quantgate.engines.table import engine_table
 from quantgate.model.architecture import DTYPES
 from quantgate.model.attention import Span
 from quantgate.model.hooks import Hooks
@@ -148,24 +149,24 @@ def test_global_scales_that_differ_by_no_power_of_two_are_not_repaired(trained, 
 
 
 def loads(folder, hardware="any", tp=1, dtype="bf16"):
-    model = StoredModel(folder)
-    table = engine_table(Load(model.architecture, model.schemes, hardware=hardware, dtypes=[dtype]), [tp])
-    return " ".join(row["loads"] for row in table)
+    return " ".join(row.loads for row in engine_table(Load.of(StoredModel(folder), hardware, [dtype]), [tp]))
 
 
 @pytest.mark.parametrize(
     ("preset", "hardware", "tp", "wanted"),
     [
-        ("FP8_DYNAMIC", "any", 2, "yes doubtful yes"),
-        ("FP8_DYNAMIC", "sm70", 1, "no doubtful yes"),
-        ("FP8_BLOCK", "any", 1, "yes doubtful yes"),
-        ("FP8_BLOCK", "any", 2, "no doubtful yes"),
-        ("W8A8", "sm90", 1, "yes doubtful yes"),
-        ("W8A8", "sm100", 1, "no doubtful yes"),
-        ("MXFP4", "sm75", 1, "no doubtful yes"),
-        ("MXFP4A16", "sm90", 1, "yes doubtful yes"),
-        ("MXFP4A16", "any", 1, "doubtful doubtful yes"),
-        (integers(6), "any", 1, "doubtful no yes"),
+        ("FP8_DYNAMIC", "any", 2, "yes yes yes"),
+        ("FP8_DYNAMIC", "sm70", 1, "no no yes"),
+        ("FP8_BLOCK", "any", 1, "yes yes yes"),
+        ("FP8_BLOCK", "sm80", 1, "yes no yes"),
+        ("FP8_BLOCK", "any", 2, "no no yes"),
+        ("FP8", "any", 1, "yes doubtful yes"),
+        ("W8A8", "sm90", 1, "yes yes yes"),
+        ("W8A8", "sm100", 1, "no yes yes"),
+        ("MXFP4", "sm75", 1, "no no yes"),
+        ("MXFP4A16", "sm90", 1, "yes yes yes"),
+        ("MXFP4A16", "any", 1, "doubtful yes yes"),
+        (integers(6), "any", 1, "yes no yes"),
     ],
     ids=str,
 )

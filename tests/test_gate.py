@@ -6,13 +6,13 @@ import torch
 
 from quantgate import cli
 from quantgate.api import BadInput, RunFailed
-from quantgate.checkpoint.packed import PackedWeight
+from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
 from quantgate.validate import matrix, probe_text
-from quantgate.validate.checks import kernel_overflow
 from quantgate.validate.checks.collapse import find_loop
+from quantgate.validate.checks.unscaled_sums import largest_sums
 
-from editing import bit_stream, copy_model, edit_json, edit_tensors, scale_residual, write_gptq
+from editing import copy_model, edit_json, edit_tensors, scale_residual, write_gptq
 from faults import FAULTS, overflow_on
 from helpers import kl, messages, our_logits, quantize, save_random_model, spy, their_logits, validate
 from planting import Bench, Healthy
@@ -210,35 +210,33 @@ def test_thin_headroom_warns_and_a_setting_makes_it_reject(trained, tmp_path):
     } == {"range"}
 
 
-def test_the_exllama_sum_matches_a_plain_loop():
-    torch.manual_seed(0)
-    codes, x = torch.randint(0, 16, (32, 5), dtype=torch.uint8), torch.randn(3, 32) * 9000
-    weight = PackedWeight(
-        bit_stream(codes, 4), torch.ones(1, 5), torch.full((1, 5), 8).byte(), torch.zeros(32).int(), 4
-    )
-    products = x[:, :, None] * (codes.float() - 8)
-    sums = [
-        products[:, first : last + 1 : 2].sum(1)
-        for first in range(32)
-        if first % 8 < 2
-        for last in range(first, first + 8, 2)
-    ]
-    torch.testing.assert_close(kernel_overflow.exllama_sums(x, weight, 0).by_row, torch.stack(sums).abs().amax((0, 2)))
+@pytest.mark.parametrize("keys", [["bits=4"], ["bits=8", "sym=false"], ["scheme=FP8_DYNAMIC"]], ids=str)
+def test_an_unscaled_sum_is_the_output_over_its_scale(trained, tmp_path, keys):
+    model = StoredModel(quantize(trained, tmp_path, "method=rtn", "group_size=-1", *keys).weights)
+    weight, x = model.weight("model.layers.0.mlp.up_proj"), torch.randn(3, 128, generator=torch.Generator())
+    wanted = (x.double() @ weight.dequantize().double() / weight.scales.double()).abs().amax(-1)
+    torch.testing.assert_close(largest_sums(x, weight).double(), wanted, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("format", "override"),
-    [
-        ("compressed-tensors", "validate.hardware=H100"),
-        ("compressed-tensors", "validate.engines=[transformers]"),
-        ("gptq", "validate.hardware=any"),
-    ],
-)
-def test_a_kernel_that_cannot_be_reached_only_warns(trained, tmp_path, format, override):
-    bench = planted("unscaled codes on short prompts", trained, tmp_path, format)
+@pytest.mark.parametrize("override", ["validate.hardware=H100", "validate.engines=[transformers]"])
+def test_a_kernel_that_cannot_be_reached_only_warns(trained, tmp_path, override):
+    bench = planted("unscaled codes", trained, tmp_path)
     result = validate(bench.checkpoint, tmp_path / "out", override, "validate.dtypes=[fp16]")
     assert result.accepted, result.report.rejections
-    assert any(finding.emulated and "Exllama" in finding.message for finding in result.report.warnings)
+    assert any(finding.emulated and "Marlin" in finding.message for finding in result.report.warnings)
+
+
+@pytest.mark.parametrize(("hardware", "severity"), [("a100", "reject"), ("any", "warn")])
+def test_hummings_sum_of_fp8_codes_rejects_only_on_a_card_that_is_named(trained, tmp_path, hardware, severity):
+    with edit_tensors(folder := copy_model(trained, tmp_path / "model")) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"] *= 256
+        tensors["model.layers.0.mlp.down_proj.weight"] /= 256
+    weights = quantize(folder, tmp_path / "run", "method=rtn", "scheme=FP8_DYNAMIC").weights
+    findings = validate(
+        weights, tmp_path / "out", f"validate.hardware={hardware}", "validate.search=false"
+    ).report.findings
+    (finding,) = (own for own in findings if own.check == "kernel" and own.module == "model.layers.0.mlp.down_proj")
+    assert finding.severity == severity and "Humming" in finding.message
 
 
 def test_large_attention_scores_warn(qwen, tmp_path):

@@ -48,7 +48,7 @@ def test_gptq_exceptions_name_the_fused_module_or_vllm_rejects(qwen, tmp_path):
     with edit_json(edited := copy_model(folder, tmp_path / "edited")) as config:
         config["quantization_config"]["dynamic"] = {key: rule for key, rule in rules.items() if "qkv" not in key}
     report = validate(edited, tmp_path / "judged", "validate.language=false").report
-    assert "only under the fused module's name" in messages(report.rejections)
+    assert "this module's scheme under model.layers.0.self_attn.qkv_proj" in messages(report.rejections)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,10 @@ def test_gptq_exceptions_name_the_fused_module_or_vllm_rejects(qwen, tmp_path):
         (["modules.bits=[down_proj:7]"], "Nearest: 8"),
         (["modules.group_size=[o_proj:256]"], "does not divide"),
         (["modules.bits=[o_proj:8]", "format=awq"], "cannot mix"),
-        (["modules.bits=[o_proj:8]", "format=gptq", "validate.engines=[transformers]"], "not at all"),
+        (
+            ["modules.bits=[o_proj:8]", "format=gptq", "validate.engines=[transformers]"],
+            "does not read the GPTQ config's `dynamic`",
+        ),
     ],
 )
 def test_impossible_exceptions_are_refused(qwen, tmp_path, overrides, says):

@@ -7,7 +7,10 @@ from dataclasses import replace
 from quantgate.checkpoint.files import CONFIG, read_json
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel
-from quantgate.engines import rules
+from quantgate.core.progress import Progress
+from quantgate.engines.loader.asking import asker
+from quantgate.engines.rules import Load
+from quantgate.engines.table import engine_table
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import parse_config
 from quantgate.model.sharding import require_splittable
@@ -89,7 +92,7 @@ def audit(
             "files on the Hub that were not downloaded", "the Hub could not be asked for their names"
         )
     report.findings += _abridged(audit_loading(model, sorted({*report.files, *(remote or ())}), settings))
-    _apply_engine_rules(model, settings, report)
+    _ask_engines(model, settings, context.progress, report)
     if source:
         report.findings += compare_tokenizers(tokenizer, source[1], architecture.context, architecture.vocabulary)
     predicted_error = 0.0
@@ -158,20 +161,25 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
     return kept
 
 
-def _apply_engine_rules(model: StoredModel, settings: GateSettings, report: Report) -> None:
-    load = rules.Load(
-        model.architecture, model.schemes, model.inventory.tower_linears(), settings.hardware, settings.dtypes
-    )
-    report.engines = rules.engine_table(load, settings.tp)
+def _ask_engines(model: StoredModel, settings: GateSettings, progress: Progress, report: Report) -> None:
+    with asker(settings.loader, settings.hardware, settings.engines, progress) as vllm:
+        reply = vllm.ask(model, settings.tp, settings.dtypes)
+    table = engine_table(Load.of(model, settings.hardware, settings.dtypes), settings.tp, reply)
+    report.engines = [row.to_json() for row in table]
     report.findings += [
         Finding(
             check="engine",
             severity="reject" if objection.decisive else "warn",
-            message=objection.message,
+            message=row.message(objection),
             advice=objection.advice if objection.decisive else None,
             module=objection.module,
-            tp=objection.tp,
+            dtype=objection.dtype,
+            tp=row.tp,
         )
-        for engine in settings.engines
-        for objection in rules.all_objections(load, engine, settings.tp)
+        for row in table
+        for objection in row.objections
+        if row.engine in settings.engines
     ]
+    if reply.is_broken:
+        message = f"What is said of vLLM rests on quantgate's own rules, since {reply.silence}."
+        report.findings.append(Finding(check="loader", severity="warn", message=message))

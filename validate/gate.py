@@ -126,10 +126,10 @@ def _run(matrix: Matrix, reach: float) -> Survey:
         report.seconds["search"] = time.monotonic() - started - report.seconds["proof"]
     report.proof = proof_record(bounds, search, model.architecture, settings)
     report.findings += proof_findings(report.proof, settings)
-    searched = search.profile(settings) if search else None
+    searched = search.profile() if search else None
     del search
     references = matrix.run(reach)
-    profile = references.profile(settings)
+    profile = references.profile()
     return Survey(references, profile.raised_by(searched) if searched else profile, bounds)
 
 
@@ -144,7 +144,7 @@ def survey_for_proof(folder: Path, settings: GateSettings, device: torch.device,
     references = References(
         model.serving(longest(probes)), None, forced, tokenizer.stop_tokens, settings, 0, device, progress
     )
-    return Survey(references, references.profile(settings), bounds)
+    return Survey(references, references.profile(), bounds)
 
 
 def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:

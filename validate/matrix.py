@@ -110,7 +110,7 @@ class Matrix:
             why = "their files were checked, and their ranges on the tokens that came nearest to choosing them"
             report.leave_unchecked(f"16-bit runs of {len(idle):,} experts that no probe chose", why)
         report.findings += references.ranges.findings(references.source_ranges, settings, self.tokenizer)
-        report.findings += references.kernel_overflow.findings(settings, self.tokenizer)
+        report.findings += references.kernel_overflow.findings(self.tokenizer)
         report.ranges = references.ranges.table() + references.kernel_overflow.table()
         references.unload()
         release_memory()

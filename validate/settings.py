@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantgate.core.errors import BadInput, choose, require_between
 from quantgate.core.paths import user_path
-from quantgate.engines.versions import CPU, ENGINE_VERSIONS
+from quantgate.engines.versions import AUTO_LOADER, CPU, ENGINE_TITLES, NO_LOADER
 
 SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"
@@ -29,6 +29,8 @@ class GateSettings:
     tp: list[int] = field(default_factory=lambda: [1, 2])
     engines: list[str] = field(default_factory=lambda: ["vllm"])
     hardware: str = "any"
+    # `auto`, `none`, or the Python of an environment that has vLLM.
+    loader: str = AUTO_LOADER
     source: str | None = None
     language: bool = True
     # Of the long probes. fp16 cannot count past 2,048, so the default goes further.
@@ -56,9 +58,10 @@ class GateSettings:
         self.dtypes = [DTYPE_ALIASES.get(name.lower(), name.lower()) for name in self.dtypes]
         if self.dtypes != [AUTO]:
             self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in self.dtypes))
-        self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_VERSIONS) for name in self.engines))
+        self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_TITLES) for name in self.engines))
         hardware = choose("validate.hardware", self.hardware, (*HARDWARE, CPU, *HARDWARE_ALIASES))
         self.hardware = HARDWARE_ALIASES.get(hardware, hardware)
+        self.loader = self.loader.lower() if self.loader.lower() in (AUTO_LOADER, NO_LOADER) else self.loader
         self.tp, self.lengths = sorted(set(self.tp)), sorted(set(self.lengths))
         for key, example in (("dtypes", "[bf16]"), ("tp", "[1]"), ("lengths", "[2176]")):
             if not getattr(self, key):

@@ -5,7 +5,7 @@ from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.model.inventory import UNUSED
 from quantgate.model.skeleton import long_rope_threshold
 from quantgate.report.schema import UNPROVED
-from quantgate.validate.checks.kernel_overflow import reached_kernels
+from quantgate.validate.checks.unscaled_sums import KernelChoice
 from quantgate.validate.matrix import Matrix
 from quantgate.validate.probes import longest
 from quantgate.validate.settings import SERVING_DTYPES
@@ -15,13 +15,12 @@ def list_unchecked(matrix: Matrix) -> None:
     settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
     for engine in settings.engines:
         if engine not in report.checkpoint.get("run_on", ()):
-            is_known = engine in architecture.known_engines
-            why = "its load rules were applied" if is_known else "there are no load rules for this model type,"
-            why += (
-                " and its arithmetic emulated; validate.serve runs it"
-                if is_known
-                else " so only validate.serve can tell"
-            )
+            if any(row["engine"] == engine and row["basis"] == "loader" for row in report.engines):
+                why = "its loader was asked with no weights, and its arithmetic emulated; validate.serve runs it"
+            elif engine in architecture.known_engines:
+                why = "its load rules were applied and its arithmetic emulated; validate.serve runs it"
+            else:
+                why = "there are no load rules for this model type, so only validate.serve can tell"
             report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
     for part in (part for part in matrix.model.inventory.parts if part != UNUSED):
         report.leave_unchecked(part, "only text is run; these tensors were compared with any source's")
@@ -33,11 +32,11 @@ def list_unchecked(matrix: Matrix) -> None:
     if not architecture.attentions and architecture.analysis.batching.attention == "eager":
         report.leave_unchecked("the ranges inside attention", "the model runs its own; what it gives out is checked")
     schemes = matrix.model.schemes
-    experts = {schemes.get(name) for name, linear in architecture.linears() if linear.expert is not None}
-    if "fp16" in settings.dtypes and any(reached_kernels(scheme, settings) for scheme in experts):
+    experts = (name for name, linear in architecture.linears() if linear.expert == 0)
+    if "fp16" in settings.dtypes and any(map(KernelChoice(matrix.model, settings).reached, experts)):
         report.leave_unchecked("fp16 sums inside the kernels of experts", "only those of plain linears are emulated")
     if "fp16" in settings.dtypes and schemes and "vllm" in settings.engines and settings.hardware in ("any", "sm90"):
-        report.leave_unchecked("the insides of vLLM's kernels for an H100", "Machete and Humming are not emulated")
+        report.leave_unchecked("the insides of vLLM's kernels for an H100", "Machete is not emulated")
     if "fp16" in settings.dtypes and report.proof and report.proof["status"] == UNPROVED:
         what = "the probes and those searched" if report.proof["searched"] else "the probes"
         why = "it is unproved" + ("" if settings.search else ", and validate.search=false")

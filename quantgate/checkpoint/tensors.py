@@ -35,6 +35,12 @@ class Header:
     # Of its bytes in the file.
     start: int
     stop: int
+    # If it is only the even rows (0) or the odd rows (1) of what is stored there.
+    every_other_row: int | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape if self.every_other_row is None else (2 * self.shape[0], *self.shape[1:])
 
 
 class TensorFiles:
@@ -120,7 +126,8 @@ def _map(folder: Path, name: str, header: Header) -> Tensor:
     with (folder / header.file).open("rb") as file:
         size = lead + header.stop - header.start
         pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=header.start - lead)
-    return torch.frombuffer(pages, dtype=DTYPES[header.dtype], offset=lead).view(header.shape)
+    stored = torch.frombuffer(pages, dtype=DTYPES[header.dtype], offset=lead).view(header.stored_shape)
+    return stored if header.every_other_row is None else stored[header.every_other_row :: 2].contiguous()
 
 
 def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:

@@ -75,6 +75,8 @@ def print_plan(plan: Plan) -> None:
             for row in plan.engines
         ),
     )
+    for note in dict.fromkeys(row["note"] for row in plan.engines if row["note"]):
+        say("vLLM:", note)
     for warning in plan.warnings:
         say("warn:", warning, "yellow")
     for shortage in plan.shortages:

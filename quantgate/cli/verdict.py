@@ -10,11 +10,19 @@ from quantgate.cli.output import print_push, say, show
 from quantgate.commands.results import Result
 from quantgate.commands.run_folder import RunFolder
 from quantgate.core.text import printable
+from quantgate.engines.versions import ENGINE_TITLES
 from quantgate.report.schema import CURABLE_CHECKS, PROVED, Cell, Report
 from quantgate.report.summary import figure, narrowed_settings, problems, tightest_range
 
 COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
 MAX_PROBLEMS = 4
+LOAD_LABELS = {
+    "yes": "Loads in:",
+    "no": "Does not load in:",
+    "doubtful": "May not load in:",
+    "unknown": "Not known for:",
+}
+BASES = {"loader": ", by its own loader", "rules": ", by quantgate's rules"}
 
 
 def print_verdict(result: Result, arguments: list[str]) -> None:
@@ -54,6 +62,8 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
     for row in report.tasks:
         source = row["source_score"] is not None and f", the source's {row['source_score']:.3f}"
         say(f"{row['task']}:", f"{row['metric']} {row['score']:.3f}{source or ''}, on {row['documents']:,} documents")
+    for label, places in _where_it_loads(report).items():
+        say(label, "; ".join(places))
     say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
     say("Report:", str(result.folder / "report" / "report.html"))
     for step, command in _next_steps(result, arguments):
@@ -62,6 +72,18 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
             say(" ", command)
     if result.push:
         print_push(result.push)
+
+
+def _where_it_loads(report: Report) -> dict[str, list[str]]:
+    """Sort the engine table by its answers. Reports from before there was a loader to ask name no basis."""
+    tps: dict[tuple[str, str, str], list[str]] = {}
+    for row in sorted(report.engines, key=lambda row: list(LOAD_LABELS).index(row["loads"])):
+        engine = f"{ENGINE_TITLES[row['engine']]} {row['version']}"
+        tps.setdefault((LOAD_LABELS[row["loads"]], engine, row.get("basis", "rules")), []).append(str(row["tp"]))
+    places: dict[str, list[str]] = {}
+    for (label, engine, basis), numbers in tps.items():
+        places.setdefault(label, []).append(f"{engine} at TP={','.join(numbers)}{BASES[basis]}")
+    return places
 
 
 def _grid(report: Report) -> Table:

@@ -9,6 +9,7 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.checkpoint.tensors import DTYPES
 from quantgate.commands.footprint import RUNTIME_BYTES, Footprint
+from quantgate.commands.loadable import settle_format, whole_table
 from quantgate.commands.preflight import check_gate_inputs, check_recipe
 from quantgate.commands.results import Plan
 from quantgate.commands.run_folder import RunFolder
@@ -21,7 +22,6 @@ from quantgate.core.machine import DISK_COUNTS, Machine
 from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress, rough_duration
 from quantgate.core.transfers import CPU
-from quantgate.engines.rules import Load, engine_table
 from quantgate.kernels import ops
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import with_text_settings
@@ -44,7 +44,9 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     machine = Machine.with_card(card) if card else Machine.here(choose_device(recipe.device))
     location = locate(recipe.model, progress, recipe.revision)
     source, gate = source_architecture(location.folder), recipe.validate
-    needs = Needs(recipe, location, source, check_recipe(recipe, source), machine)
+    check_recipe(recipe, source)
+    outlook = settle_format(recipe, source, location.folder, progress)
+    needs = Needs(recipe, location, source, outlook.padding, machine)
     warnings = needs.warnings()
     if gate.enabled and machine.is_here:
         check_servers(gate)
@@ -54,7 +56,6 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
         check_gate_inputs(gate, source, Tokenizer(location.folder))
     ram, gpu = needs.footprint.peaks()
     stages, traffic = needs.workload.stage_seconds(), total(*needs.workload.making.values())
-    load = Load(needs.architecture, needs.schemes, hardware=gate.hardware, dtypes=gate.dtypes)
     return Plan(
         model=location.name,
         device=machine.title,
@@ -70,8 +71,8 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
         stage_seconds=stages,
         basis=machine.basis,
         padding=needs.padding,
-        engines=engine_table(load, recipe.repair.padded_tps(gate.tp)),
-        shortages=needs.shortages() + needs.too_slow(sum(stages.values())),
+        engines=[row.to_json() for row in whole_table(recipe, outlook)],
+        shortages=[*filter(None, [outlook.refusal]), *needs.shortages(), *needs.too_slow(sum(stages.values()))],
         warnings=warnings,
     )
 

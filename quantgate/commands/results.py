@@ -61,7 +61,7 @@ class Plan:
     basis: str
     padding: dict[str, int]
     engines: list[dict[str, Any]]
-    # What the machine lacks.
+    # What the machine lacks, and any engine's refusal of the model as such.
     shortages: list[str]
     warnings: list[str]
 

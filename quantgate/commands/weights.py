@@ -13,6 +13,7 @@ from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
 from quantgate.checkpoint.locate import locate
+from quantgate.commands.loadable import settle_format
 from quantgate.commands.plan import Needs, announce
 from quantgate.commands.preflight import check_gate_inputs, check_recipe, refuse_inherited
 from quantgate.commands.provenance import Provenance
@@ -38,7 +39,7 @@ from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import describe_padding
 from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning
-from quantgate.repair.padding import padded_view
+from quantgate.repair.padding import Sizes, padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
 from quantgate.report.schema import DAMAGED_REPORT, Report
@@ -54,15 +55,19 @@ class WeightMaker:
         self.location = locate(recipe.model, progress, recipe.revision)
         architecture = source_architecture(self.location.folder)
         self.tokenizer = Tokenizer(self.location.folder)
-        self.padding = check_recipe(recipe, architecture)
+        self.run = RunFolder(Path(str(recipe.output)), progress.note)
+        check_recipe(recipe, architecture)
         if recipe.validate.enabled:
             check_servers(recipe.validate)
             check_gate_inputs(recipe.validate, architecture, self.tokenizer)
+        settled = self._settle_format(architecture) if world.is_main else None
+        recipe.format, recipe.modules.skip, self.padding = cast(
+            tuple[str, list[str], Sizes], world.exchange(settled)[0]
+        )
         other_source = recipe.validate.source not in (None, recipe.model)
         self.reference = locate(str(recipe.validate.source), progress) if other_source else self.location
         recipe.validate.source = self.reference.name
         self.provenance = Provenance(recipe, self.location, world.device)
-        self.run = RunFolder(Path(str(recipe.output)), progress.note)
         data = user_path(recipe.calibration.data)
         self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
         if world.is_main:
@@ -75,6 +80,15 @@ class WeightMaker:
             progress.note(mend_warning(mend).message)
         self._kept_samples = KeptSamples(self.run.cells, recipe.calibration, self.location.folder)
         self.samples = world.exchange(self._read_samples(architecture) if world.is_main else None)[0]
+
+    def _settle_format(self, architecture: Architecture) -> tuple[str, list[str], Sizes]:
+        recipe = self.recipe
+        last = self.run.last_report() if self.run.weight_folders() and not recipe.overwrite else None
+        earlier = last.recipe.get("format") if last else None
+        outlook = settle_format(recipe, architecture, self.location.folder, self.progress, earlier)
+        if outlook.refusal:
+            raise BadInput(outlook.refusal)
+        return outlook.format, recipe.modules.skip, outlook.padding
 
     def _read_samples(self, architecture: Architecture) -> Samples | None:
         recipe = self.recipe

@@ -1,26 +1,21 @@
-"""Which modules an engine takes to be packed, going by the config's lists, and where the tensors say otherwise."""
+"""Which modules SGLang and transformers take to be packed, going by the config's lists, and what no engine reads."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from typing import Any, NamedTuple
 
 from quantgate.checkpoint.formats import CODECS, WRITERS, method_of
-from quantgate.checkpoint.formats.auto_round import is_in_quantized_block
 from quantgate.checkpoint.formats.codec import matches
 from quantgate.checkpoint.formats.compressed import is_targeted
-from quantgate.checkpoint.formats.fp8 import ignored_layers
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.errors import one_line
 from quantgate.model.architecture import Architecture
 from quantgate.model.layout import LinearShape
-from quantgate.model.skeleton import is_within
 
 CURE = "name it in quantization_config as the engine does, or use format=compressed-tensors"
 
-# Servers look up a block's experts in compressed-tensors under the first one's, by these names.
+# SGLang looks up a block's experts in compressed-tensors under the first one's, by these names.
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # The keys that servers have no default for, each with its spellings.
 SERVERS_NEED = {
@@ -50,37 +45,43 @@ def method_of_load(architecture: Architecture, schemes: Mapping[str, Scheme]) ->
     return method_of(config) if config else next((scheme.format for scheme in schemes.values()), "")
 
 
-def misreading(
-    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
-) -> Misreading | None:
-    """The first module that the engine would build differently from how it is stored."""
+def unread_config(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str) -> Misreading | None:
+    """Return what the engine refuses in the config itself, whatever the model's type."""
     config = architecture.stored_config.get("quantization_config") or {}
     if engine == "transformers" and config.get("kv_cache_scheme") and len(set(architecture.attentions.values())) > 1:
         reason = "compressed-tensors cannot set up an FP8 KV cache where blocks differ in their heads"
         return Misreading(None, reason, "leave out kv_cache")
     if not (schemes and config):
         return None
-    method = method_of(config)
-    if found := _unread_config(config, method, engine):
-        return found
-    if engine not in architecture.known_engines:
-        return None
-    reader = {"transformers": _as_transformers_reads, "vllm": _as_vllm_reads, "sglang": _as_sglang_reads}[engine]
-    reader = reader if method in WRITERS else partial(_as_other_formats_are_read, engine)
-    config = _with_served_names(architecture, config) if engine == "vllm" and architecture.wrapper else config
-    found_in_blocks = (
-        reader(architecture, config, method, module) for module in _modules(architecture, schemes, tower_linears)
-    )
-    return next(filter(None, found_in_blocks), None) or _at_the_ends(architecture, config, schemes, engine)
-
-
-def _unread_config(config: Mapping[str, Any], method: str, engine: str) -> Misreading | None:
+    if architecture.head in schemes and architecture.tied:
+        reason = "the config ties the head to the embedding, so it never loads the packed head"
+        return Misreading(architecture.head, reason, "set tie_word_embeddings to false")
     if engine == "transformers":
-        return _refused_by_transformers(config) if method in SERVERS_NEED else None
-    for spellings in SERVERS_NEED.get(method, ()):
+        return _refused_by_transformers(config) if method_of(config) in SERVERS_NEED else None
+    for spellings in SERVERS_NEED.get(method_of(config), ()):
         if config.keys().isdisjoint(spellings):
             return Misreading(None, f"it needs the key {spellings[0]} in quantization_config", "write that key")
     return None
+
+
+def misreading(
+    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
+) -> Misreading | None:
+    """Return the first module that SGLang or transformers would build differently from how it is stored."""
+    config = architecture.stored_config.get("quantization_config")
+    if not (schemes and config and engine in architecture.known_engines):
+        return None
+    method, reader = method_of(config), {"transformers": _as_transformers_reads, "sglang": _as_sglang_reads}[engine]
+    modules = _modules(architecture, schemes, tower_linears) if method in WRITERS else ()
+    found_in_blocks = (reader(architecture, config, method, module) for module in modules)
+    return next(filter(None, found_in_blocks), None) or _at_the_ends(architecture, config, schemes, engine)
+
+
+def unless_agreed(module: str, is_packed: bool, spelled: str, expects_packed: bool) -> Misreading | None:
+    if expects_packed == is_packed:
+        return None
+    taken, stored = ("packed", "unquantized") if expects_packed else ("unquantized", "packed")
+    return Misreading(module, f"by the config's lists it takes {spelled} to be {taken}, but that is stored {stored}")
 
 
 def _refused_by_transformers(config: Mapping[str, Any]) -> Misreading | None:
@@ -100,26 +101,21 @@ def _refused_by_transformers(config: Mapping[str, Any]) -> Misreading | None:
 def _at_the_ends(
     architecture: Architecture, config: Mapping[str, Any], schemes: Mapping[str, Scheme], engine: str
 ) -> Misreading | None:
-    """The head and the embedding. To a server, neither is a Linear."""
-    method, head = method_of(config), _Module(architecture.head, architecture.head in schemes)
-    spell = architecture.path_of if engine == "transformers" else architecture.served_name
-    if head.is_packed and architecture.tied:
-        reason = "the config ties the head to the embedding, so it never loads the packed head"
-        return Misreading(head.name, reason, "set tie_word_embeddings to false")
+    """Check the head and the embedding. To SGLang, neither is a Linear."""
+    method, head, embedding = method_of(config), architecture.head, architecture.embedding
+    is_packed, spell = head in schemes, architecture.path_of if engine == "transformers" else architecture.served_name
     if method not in WRITERS:
-        return _unless_agreed(head, spell(head.name), head.is_packed and method != "fp8")
+        return unless_agreed(head, is_packed, spell(head), is_packed and method != "fp8")
     if method != "compressed-tensors":
-        listed = CODECS[method].scheme_of(config, "lm_head", head.is_packed) and engine != "transformers"
-        names = str(config.get("modules_in_block_to_quantize") or "lm_head")
-        return _unless_agreed(head, spell(head.name), bool(listed) and (engine != "vllm" or "lm_head" in names))
-    if engine == "transformers" and architecture.embedding in schemes:
+        is_listed = bool(CODECS[method].scheme_of(config, "lm_head", is_packed))
+        return unless_agreed(head, is_packed, spell(head), is_listed and engine != "transformers")
+    if engine == "transformers" and embedding in schemes:
         reason = "it reads the embedding's `weight` while it loads, which a packed one lacks"
-        return Misreading(architecture.embedding, reason, "leave the embedding unquantized")
+        return Misreading(embedding, reason, "leave the embedding unquantized")
     head_class = "Linear" if engine == "transformers" else None
-    found = _unless_agreed(head, spell(head.name), is_targeted(config, spell(head.name), head_class))
-    is_embedding_targeted = engine != "sglang" and is_targeted(config, spell(architecture.embedding), "Embedding")
-    embedding = _Module(architecture.embedding, architecture.embedding in schemes)
-    return found or _unless_agreed(embedding, "the embedding", is_embedding_targeted)
+    found = unless_agreed(head, is_packed, spell(head), is_targeted(config, spell(head), head_class))
+    is_embedding_targeted = engine != "sglang" and is_targeted(config, spell(embedding), "Embedding")
+    return found or unless_agreed(embedding, embedding in schemes, "the embedding", is_embedding_targeted)
 
 
 def _modules(
@@ -136,15 +132,6 @@ def _modules(
     yield from (_Module(name, is_packed) for name, is_packed in tower_linears.items())
 
 
-def _unless_agreed(module: _Module, spelled: str, expects_packed: bool) -> Misreading | None:
-    if expects_packed == module.is_packed:
-        return None
-    taken, stored = ("packed", "unquantized") if expects_packed else ("unquantized", "packed")
-    return Misreading(
-        module.name, f"by the config's lists it takes {spelled} to be {taken}, but that is stored {stored}"
-    )
-
-
 def _as_transformers_reads(
     architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
 ) -> Misreading | None:
@@ -155,46 +142,23 @@ def _as_transformers_reads(
     is_dense_expert = module.linear and module.linear.expert is not None and not module.is_packed
     if is_dense_expert and method == "compressed-tensors" and any(stack.form.parts_when_compressed for stack in stacks):
         return Misreading(module.name, "it looks for these experts one by one, but they are stacked", "include them")
-    if module.linear and (module.linear.expert is not None or (module.linear.place.transposed and method != "gptq")):
+    if module.linear and (module.linear.expert is not None or module.linear.place.transposed):
         # No `nn.Linear`, so the lists do not reach it.
         return None
     if method == "awq":
         skipped = map(str, config.get("modules_to_not_convert") or ())
-        is_skipped = any(matches(rf"(?:{key})((?<=\.)|(?=\.|$))", path) or path.endswith(key) for key in skipped)
-        return _unless_agreed(module, path, not is_skipped)
-    if method == "compressed-tensors":
-        return _unless_agreed(module, path, bool(CODECS[method].scheme_of(config, path, True)))
-    if not path.startswith(f"{architecture.skeleton.blocks_path}."):
+        is_listed = not any(matches(rf"(?:{key})((?<=\.)|(?=\.|$))", path) or path.endswith(key) for key in skipped)
+    elif method == "compressed-tensors":
+        is_listed = bool(CODECS[method].scheme_of(config, path, True))
+    elif not path.startswith(f"{architecture.skeleton.blocks_path}."):
         return None
-    seen = CODECS[method].scheme_of({**config, "dynamic": None}, path, True)
-    if config.get("dynamic") and seen != module.scheme:
-        return _unread_exception(module, "not at all")
-    return _unless_agreed(module, path, bool(seen))
-
-
-def _as_vllm_reads(
-    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
-) -> Misreading | None:
-    linear, served = module.linear, architecture.served_name(module.name)
-    if linear and linear.is_router:
-        reason = "it never quantizes a router, but this one is stored packed"
-        return Misreading(module.name, reason, "leave the routers out") if module.is_packed else None
-    fused = architecture.served_name(module.prefix + linear.fused) if linear and linear.fused else served
-    is_expert = bool(linear and linear.expert is not None)
-    if method == "awq":
-        # Without a list, it goes by the tensors.
-        skipped = [str(key) for key in config.get("modules_to_not_convert") or ()]
-        is_skipped = any(key in name for key in skipped for name in ((fused,) if is_expert else (fused, served)))
-        return _unless_agreed(module, fused, not is_skipped) if skipped else None
-    if method == "compressed-tensors":
-        is_listed = fused in (config.get("ignore") or ()) or not CODECS[method].scheme_of(config, served, True)
-        return _unless_agreed(module, served, not is_listed) if module.is_packed or not is_expert else None
-    # It tests `dynamic` against the joined name alone.
-    listed = CODECS[method].scheme_of({**config, "dynamic": None}, served, module.is_packed)
-    seen = listed and CODECS[method].scheme_of({**config, "modules_in_block_to_quantize": None}, fused, True)
-    if linear and config.get("dynamic") and seen != module.scheme:
-        return _unread_exception(module, "only under the fused module's name")
-    return _unless_agreed(module, fused, bool(seen))
+    else:
+        seen = CODECS[method].scheme_of({**config, "dynamic": None}, path, True)
+        if config.get("dynamic") and seen != module.scheme:
+            reason = "it does not read the GPTQ config's `dynamic` exceptions, and so mistakes this module's scheme"
+            return Misreading(module.name, reason, "use format=compressed-tensors")
+        is_listed = bool(seen)
+    return unless_agreed(module.name, module.is_packed, path, is_listed)
 
 
 def _as_sglang_reads(
@@ -220,36 +184,3 @@ def _as_sglang_reads(
     if method == "gptq":
         return Misreading(module.name, "it gives all experts the GPTQ config's main scheme", "use compressed-tensors")
     return Misreading(module.name, f"it looks for this module's scheme under {fused}, where the config has another")
-
-
-def _as_other_formats_are_read(
-    engine: str, architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
-) -> Misreading | None:
-    """In those that quantgate only reads, it knows how vLLM reads the lists, for the linears of the blocks."""
-    linear, served = module.linear, architecture.served_name(module.name)
-    if engine != "vllm" or not linear or linear.is_router:
-        return None
-    fused = architecture.served_name(module.prefix + linear.fused) if linear.fused else served
-    if method == "fp8":
-        names = (
-            fused if linear.expert is not None and is_within(name, fused) else name for name in ignored_layers(config)
-        )
-        expects_packed = {served, fused}.isdisjoint(names)
-    else:
-        expects_packed = bool(CODECS[method].scheme_of(config, served, True))
-        expects_packed &= method != "auto-round" or is_in_quantized_block(config, served)
-    return _unless_agreed(module, served, expects_packed)
-
-
-def _unread_exception(module: _Module, where: str) -> Misreading:
-    reason = f"it reads the GPTQ config's `dynamic` exceptions {where}, and so mistakes this module's scheme"
-    return Misreading(module.name, reason, "use format=compressed-tensors")
-
-
-def _with_served_names(architecture: Architecture, value: Any) -> Any:
-    """vLLM translates the module names in a config to its own, but not patterns."""
-    if isinstance(value, dict):
-        return {key: _with_served_names(architecture, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_served_names(architecture, item) for item in value]
-    return architecture.served_name(value) if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value) else value

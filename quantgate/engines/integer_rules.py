@@ -55,7 +55,7 @@ INTEGER_RULES = (
         "use a group_size of 32, 64, 128 or -1",
     ),
     Rule(
-        SERVERS,
+        ("sglang",),
         lambda s: not s.stored_as("gptq") and s.scheme.group_size not in KERNEL_GROUP_SIZES,
         "its fast kernels take no groups of {group_size}",
         "use a group_size of 32, 64, 128 or -1",
@@ -80,13 +80,6 @@ INTEGER_RULES = (
         "use bits=4",
     ),
     Rule(
-        ("vllm",),
-        lambda s: s.method != "gptq" and _has_odd_bits(s),
-        "{bits}-bit {method} needs the Humming kernel",
-        "use bits=4",
-        verified=False,
-    ),
-    Rule(
         ("sglang",),
         lambda s: s.method == "auto-round",
         "quantgate applies its rules for GPTQ and AWQ to auto-round",
@@ -94,13 +87,31 @@ INTEGER_RULES = (
         verified=False,
     ),
     Rule(
-        SERVERS,
+        ("sglang",),
         lambda s: s.stored_as("compressed-tensors") and s.scheme.bits == 8 and not s.scheme.sym,
         "few of its kernels take asymmetric 8-bit weights",
         "use sym=true",
         verified=False,
     ),
+    Rule(
+        ("vllm",),
+        lambda s: (
+            _has_odd_bits(s)
+            or s.scheme.group_size not in KERNEL_GROUP_SIZES
+            or (s.scheme.bits == 8 and not s.scheme.sym)
+        ),
+        "such weights go to the Humming kernel on NVIDIA's cards, and there may be none for them on ROCm",
+        "use bits=4 with a group_size of 32, 64 or 128",
+        verified=False,
+        hardware=("rocm",),
+    ),
     Rule(("vllm",), lambda s: _straddles(s) and not _halves_groups(s), *_STRADDLING, about_shape=True),
+    Rule(
+        ("vllm",),
+        lambda s: s.stored_as("awq") and not s.grouped and s.inputs_adjoin and not s.routed,
+        "it does not split the inputs of AWQ weights that have one scale for each output",
+        "use a group_size of 32, 64 or 128",
+    ),
     Rule(("sglang",), _straddles, *_STRADDLING, about_shape=True),
     Rule(
         SERVERS,

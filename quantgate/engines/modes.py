@@ -22,11 +22,15 @@ class Mode(NamedTuple):
     weight_only: str | None
 
 
+def _runs_weight_only(number: str, engine: str, card: str) -> bool:
+    return (engine, number) == ("sglang", MXFP4) or (engine in SERVERS and card not in NATIVE_ON.get(number, [card]))
+
+
 def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[str]) -> list[Mode]:
     """Each way in which these engines and cards run it. The first quantizes most."""
     numbers = frozenset(scheme.activations.number for scheme in model.schemes.values() if scheme.activations)
     fallbacks = [
-        frozenset(number for number in numbers if engine in SERVERS and card not in NATIVE_ON.get(number, [card]))
+        frozenset(number for number in numbers if _runs_weight_only(number, engine, card))
         for engine, card in product(engines or ["transformers"], cards)
     ]
     cache = {KV_CACHE} if model.kv_cache else set()

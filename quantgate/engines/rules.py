@@ -1,32 +1,41 @@
-"""Will it load? What each serving engine refuses or misreads, as rules read from its source."""
+"""Will it load? What each serving engine refuses or misreads, by quantgate's own rules."""
 
-from collections import Counter
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.formats import CODECS, method_of
+from quantgate.checkpoint.scheme import KV_PER_HEAD, Scheme
 from quantgate.engines.cpu_rules import CPU_RULES
-from quantgate.engines.exclusions import method_of_load, misreading
+from quantgate.engines.exclusions import misreading, unread_config
 from quantgate.engines.float_rules import FLOAT_RULES
 from quantgate.engines.integer_rules import INTEGER_RULES
-from quantgate.engines.shard import SERVERS, Rule, Shard
-from quantgate.engines.versions import ENGINE_TITLES, ENGINE_VERSIONS
+from quantgate.engines.shard import SERVERS, Rule, Shard, shards_of, split_side
+from quantgate.engines.vllm_reading import vllm_misreading
 from quantgate.model.architecture import Architecture
-from quantgate.model.layout import LinearShape
-from quantgate.model.sharding import Rank, slice_of
+from quantgate.model.served_config import vllm_needs
+from quantgate.model.served_tensors import respelled, unserved
+from quantgate.model.stored import StoredModel
+
+# Keys of config.json that count the heads of recurrent layers, and their groups, of which a single one is copied.
+RECURRENT_HEADS = ("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
+SPARSE_ATTENTION, BEFORE_HOPPER = ("deepseek_v32", "glm_moe_dsa"), ("sm70", "sm75", "sm80", "sm86", "sm89")
+MAMBA_GROUPS = ("mamba_n_groups", "n_groups")
 
 
 class Load(NamedTuple):
-    """What an engine is asked to load, and on which cards."""
+    """What an engine is asked to load, and on which cards. Without `files`, no list of the config is checked."""
 
     architecture: Architecture
     schemes: Mapping[str, Scheme]
-    # The linears of any towers in the files, and whether each is packed.
-    towers: Mapping[str, bool] = MappingProxyType({})
+    files: StoredModel | None = None
     hardware: str = "any"
     dtypes: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, model: StoredModel, hardware: str = "any", dtypes: Sequence[str] = ()) -> "Load":
+        return cls(model.architecture, model.schemes, model, hardware, dtypes)
 
 
 COMMON_RULES = (
@@ -35,7 +44,19 @@ COMMON_RULES = (
         lambda s: True,
         "its kernels need a card of capability 7.5",
         "name other validate.hardware",
+        past_loading=True,
         hardware=("sm70",),
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: (
+            s.model_type == "llama4_text"
+            and s.leaf in ("q_proj", "k_proj")
+            and (s.stored_as("gptq", "awq") or not s.scheme.sym)
+        ),
+        "it reorders the outputs of Llama 4's {leaf} for RoPE, but leaves some tensors of this format as they are",
+        "use format=compressed-tensors with sym=true",
+        past_loading=True,
     ),
     Rule(
         SERVERS,
@@ -72,34 +93,31 @@ COMMON_RULES = (
     ),
     Rule(
         ("transformers",),
-        lambda s: s.is_conv1d and not s.stored_as("gptq"),
-        "it unpacks this format only into nn.Linear, and this model's linears are Conv1D",
-        "use format=gptq",
+        lambda s: s.is_conv1d,
+        "it does not load packed weights into this model's linears, which are Conv1D",
+        "serve it with another engine",
     ),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objection:
-    engine: str
-    tp: int
     reason: str
     cure: str
     module: str | None = None
     # Whether it is certain that the checkpoint cannot be served as asked. Other objections only warn.
-    decisive: bool
+    decisive: bool = True
     about_shape: bool = False
+    past_loading: bool = False
     # Whether the unquantized model would meet it too.
     is_inherited: bool = False
+    # If it holds in only one.
+    dtype: str | None = None
 
     @property
     def advice(self) -> str:
         first = self.cure[0].upper() + self.cure[1:] if self.is_inherited else f"Quantize again and {self.cure}"
         return f"{first}, or name other validate.engines."
-
-    @property
-    def message(self) -> str:
-        return f"{ENGINE_TITLES[self.engine]} {ENGINE_VERSIONS[self.engine]} at TP={self.tp}: {self.reason}."
 
 
 def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | None:
@@ -108,61 +126,65 @@ def source_refusal(architecture: Architecture, engine: str, tp: int) -> str | No
         copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
         if heads % tp or (kv_heads % tp and not copies_kv_heads):
             return f"{heads} heads with {kv_heads} KV heads do not split {tp} ways"
-    for linear in architecture.distinct_linears:
-        if linear.split == "rowwise" and linear.inputs % tp:
-            return f"a width of {linear.inputs:,} does not split {tp} ways"
+    for layout, prefix in {layout: prefix for prefix, layout in architecture.blocks()}.items():
+        for name, linear in (item for item in layout.linears.items() if not item[1].expert):
+            layer = architecture.vllm_layer(f"{prefix}.{name}") if engine == "vllm" else None
+            if split_side(linear, layer) == "inputs" and not linear.stays_dense and linear.inputs % tp:
+                return f"a width of {linear.inputs:,} does not split {tp} ways"
+    for key, count in _recurrent_counts(architecture).items() if engine in SERVERS else ():
+        if count % tp and not (count == 1 and key in MAMBA_GROUPS):
+            return f"{key}={count} does not split {tp} ways"
+    return _tower_refusal(architecture, tp) if engine == "vllm" and architecture.in_vllm else None
+
+
+def _tower_refusal(architecture: Architecture, tp: int) -> str | None:
+    assert architecture.in_vllm
+    vision = getattr(architecture.config, "vision_config", None)
+    if (heads := getattr(vision, "num_attention_heads", None) or getattr(vision, "num_heads", tp)) % tp:
+        refusal = f"the vision tower's {heads} heads do not split {tp} ways"
+        return refusal if architecture.in_vllm.splits_tower_heads else None
+    for name, (inputs, _) in architecture.tower_sizes.items():
+        layer = architecture.vllm_layer(respelled(architecture, name))
+        if layer and layer.split == "inputs" and inputs % tp:
+            return f"a width of {inputs:,} in a tower does not split {tp} ways"
     return None
 
 
-def _rank_size(linear: LinearShape, tp: int) -> tuple[int, int]:
-    part = slice_of(linear, Rank(0, tp))
-    kept = part.stop - part.start
-    return (kept, linear.outputs) if linear.split == "rowwise" else (linear.inputs, kept)
+def _recurrent_counts(architecture: Architecture) -> dict[str, int]:
+    """A config has these keys even if all its blocks are of attention."""
+    if not any("conv1d" in name for layout in set(architecture.layouts) for name in layout.tensors):
+        return {}
+    counts = {key: getattr(architecture.text_config, key, None) for key in (*RECURRENT_HEADS, *MAMBA_GROUPS)}
+    return {key: count for key, count in counts.items() if isinstance(count, int)}
 
 
-def _shards(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) -> dict[Shard, str]:
-    """Each with the first module that it is a shard of. A block's first expert stands for all."""
-    firsts: dict[Shard, str] = {}
-    needs_weight: dict[frozenset[str], bool] = {}
-    method = method_of_load(architecture, schemes)
-    for index, (prefix, layout) in enumerate(architecture.blocks()):
-        stacks = {experts.path: experts for experts in layout.experts}
-        linears = [
-            linear for name, linear in layout.linears.items() if f"{prefix}.{name}" in schemes and not linear.expert
-        ]
-        paths = frozenset(linear.path for linear in linears if linear.expert is None and not linear.place.transposed)
-        if paths not in needs_weight:
-            needs_weight[paths] = architecture.skeleton.needs_dense_weights(index, paths)
-        sizes, joined = {linear.name: _rank_size(linear, tp) for linear in linears}, Counter[str]()
-        for linear in linears:
-            joined[linear.fused or linear.name] += sizes[linear.name][1]
-        for linear in linears:
-            name = f"{prefix}.{linear.name}"
-            stack, is_compressed = stacks.get(linear.path), schemes[name].format == "compressed-tensors"
-            unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.parts_when_compressed))
-            shard = Shard(
-                scheme=schemes[name],
-                method=method,
-                inputs=sizes[linear.name][0],
-                outputs=sizes[linear.name][1],
-                fused_outputs=joined[linear.fused or linear.name],
-                inputs_adjoin=sizes[linear.name][0] < linear.inputs,
-                outputs_adjoin=sizes[linear.name][1] < linear.outputs
-                or name != architecture.fused_with.get(name, [name])[-1],
-                routed=bool(stack),
-                unstacked=unstacked,
-                found_unstacked=bool(architecture.family and architecture.family.engines_find_unstacked_experts),
-                is_conv1d=linear.place.transposed,
-                needs_weight=needs_weight[paths],
-            )
-            firsts.setdefault(shard, name)
-    if scheme := schemes.get(head := architecture.head):
-        # Servers pad the vocabulary to a multiple of 64, and then split it.
-        inputs, outputs = architecture.outer_linears[head][1].shape[1], -(-architecture.vocabulary // 64) * 64 // tp
-        firsts.setdefault(
-            Shard(scheme=scheme, method=method, inputs=inputs, outputs=outputs, fused_outputs=outputs), head
+def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
+    """Each rule that applies, once, at the first module that it applies to."""
+    architecture, schemes, files = load[:3]
+    if refusal := source_refusal(architecture, engine, tp):
+        reason, cure = f"{refusal}, with or without quantization", "choose another validate.tp"
+        yield Objection(reason=reason, cure=cure, decisive=False, about_shape=True, is_inherited=True)
+        return
+    yield from _vllm_objections(load, tp) if engine == "vllm" else ()
+    yield from _shard_objections(load, engine, tp)
+    if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
+        yield Objection(
+            reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
+            cure="quantize q, k and v alike, gate and up alike, and a block's experts alike",
+            module=module,
         )
-    return firsts
+    config = architecture.stored_config.get("quantization_config")
+    if engine == "sglang" and config and CODECS[method_of(config)].kv_cache(config) == KV_PER_HEAD:
+        reason = "it ignores the KV cache's scales for each head, which the gate has run"
+        yield Objection(reason=reason, cure="use kv_cache=fp8", decisive=False)
+    found = unread_config(architecture, schemes, engine)
+    if files and not found:
+        if engine == "vllm":
+            found = vllm_misreading(architecture, schemes, files.tensors.headers)
+        else:
+            found = misreading(architecture, schemes, files.inventory.tower_linears(), engine)
+    if found:
+        yield Objection(reason=found.reason, cure=found.cure, module=found.module)
 
 
 def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
@@ -171,62 +193,53 @@ def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
         yield from ((rule, [shard for shard in shards if shard.scheme.in_words == in_words]) for rule in rules)
 
 
-def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
-    """Each rule that applies, once, at the first module that it applies to."""
-    architecture, schemes, towers, hardware, dtypes = load
-    if refusal := source_refusal(architecture, engine, tp):
-        reason = f"{refusal}, with or without quantization"
-        yield Objection(
-            engine=engine,
-            tp=tp,
-            reason=reason,
-            cure="choose another validate.tp",
-            decisive=False,
-            about_shape=True,
-            is_inherited=True,
-        )
-        return
-    if engine == "vllm" and (lacking := _lacking_for_vllm(architecture)):
-        reason = f"config.json lacks {lacking}, so it fails or computes another model, with or without quantization"
-        yield Objection(
-            engine=engine, tp=tp, reason=reason, cure="set that in config.json", decisive=True, is_inherited=True
-        )
-    firsts, is_known = _shards(architecture, schemes, tp), engine in architecture.known_engines
+def _shard_objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
+    firsts = shards_of(load.architecture, load.schemes, engine, tp)
     for rule, shards in _rules_for(list(firsts)):
-        is_in_force = (
-            engine in rule.engines and hardware in (rule.hardware or [hardware]) and rule.dtype in (None, *dtypes)
-        )
-        if is_in_force and (shard := next(filter(rule.applies, shards), None)):
+        is_in_force = load.hardware in (rule.hardware or [load.hardware]) and rule.dtype in (None, *load.dtypes)
+        if is_in_force and engine in rule.engines and (shard := next(filter(rule.applies, shards), None)):
+            fields = vars(shard) | shard.scheme.to_json() | {"outputs": shard.outputs}
             # How an engine splits a type that we have no rules for is a guess.
-            fields, verified = (
-                vars(shard) | shard.scheme.to_json(),
-                rule.verified and (is_known or not rule.about_shape),
-            )
+            verified = rule.verified and (engine in load.architecture.known_engines or not rule.about_shape)
             yield Objection(
-                engine=engine,
-                tp=tp,
                 reason=rule.reason.format(**fields) + ("" if verified else " (unverified)"),
                 cure=rule.cure.format(**fields),
                 module=firsts[shard],
                 decisive=verified,
                 about_shape=rule.about_shape,
+                past_loading=rule.past_loading,
+                dtype=rule.dtype,
             )
-    if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
+
+
+def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
+    """Yield those that concern the model as a whole."""
+    architecture, schemes, files = load[:3]
+    if architecture.in_vllm and (refusal := architecture.in_vllm.refusal):
+        reason = f"it does not load this model type, with or without quantization: {refusal}"
+        yield Objection(reason=reason, cure="show that your vLLM does with validate.loader", is_inherited=True)
+    if unmet := [need for need in vllm_needs(architecture.config) if need.stated != need.wanted]:
+        lacking = " and ".join(f'"{need.dotted}": {json.dumps(need.wanted)}' for need in unmet)
+        reason = f"config.json lacks {lacking}, so it fails or computes another model, with or without quantization"
+        yield Objection(reason=reason, cure="set that in config.json", past_loading=True, is_inherited=True)
+    if architecture.text_config.model_type in SPARSE_ATTENTION and load.hardware in BEFORE_HOPPER:
+        reason = "its sparse attention needs a card of capability 9.0, with or without quantization"
+        yield Objection(reason=reason, cure="name other validate.hardware", is_inherited=True)
+    counts = _recurrent_counts(architecture)
+    if tp > 1 and 1 in map(counts.get, MAMBA_GROUPS):
+        for module in [name for name in schemes if name.endswith(".in_proj")][:1]:
+            reason = "it splits a Mamba layer with one group only if that is not quantized"
+            yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
+    for name in list(unserved(architecture, files.tensors.headers) if files else ())[:1]:
+        assert files
+        is_towers = name in files.inventory.untouched
         yield Objection(
-            engine=engine,
-            tp=tp,
-            reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
-            cure="quantize q, k and v alike, gate and up alike, and a block's experts alike",
-            module=module,
-            decisive=True,
+            reason=f"it reads {files.tensors.headers[name].key} only under another name or shape",
+            cure="let quantgate write the files",
+            module=name.rpartition(".")[0],
+            # Other tools copy a tower as it is, so this says nothing of their work.
+            decisive=not is_towers,
         )
-    if found := misreading(architecture, schemes, towers, engine):
-        yield Objection(engine=engine, tp=tp, reason=found.reason, cure=found.cure, module=found.module, decisive=True)
-
-
-def _lacking_for_vllm(architecture: Architecture) -> str:
-    needs, config = architecture.family.vllm_needs if architecture.family else {}, architecture.text_config
-    return " and ".join(f'"{key}": "{value}"' for key, value in needs.items() if getattr(config, key, None) != value)
 
 
 def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:
@@ -239,28 +252,14 @@ def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Schem
     return None
 
 
-def all_objections(load: Load, engine: str, tps: list[int]) -> Iterator[Objection]:
-    """Objections at each TP. An engine must run one of them; if it runs none, what it says to TP=1 counts too."""
+def objections_by_tp(load: Load, engine: str, tps: Sequence[int]) -> dict[int, list[Objection]]:
+    """An engine must run one of the TPs. If it runs none, what it says to TP=1 counts too."""
     runs_none = all(source_refusal(load.architecture, engine, tp) for tp in tps)
-    for tp in [1, *tps] if runs_none else tps:
-        for objection in objections(load, engine, tp):
-            yield replace(objection, decisive=True) if runs_none and objection.is_inherited else objection
-
-
-def engine_table(load: Load, tps: list[int]) -> list[dict[str, Any]]:
-    rows, architecture = [], load.architecture
-    for engine, version in ENGINE_VERSIONS.items():
-        found = list(all_objections(load, engine, tps))
-        for tp in sorted({*tps, *(objection.tp for objection in found)}):
-            at_tp = [objection for objection in found if objection.tp == tp]
-            reasons = [objection.reason for objection in at_tp]
-            if source_refusal(architecture, engine, tp) or any(objection.decisive for objection in at_tp):
-                loads = "no"
-            elif engine not in architecture.known_engines:
-                loads, reasons = "unknown", ["quantgate has no rules for this model type", *reasons]
-            elif engine == "transformers" and tp > 1 and not architecture.text_config.base_model_tp_plan:
-                loads, reasons = "unknown", ["it has no plan for splitting this model type", *reasons]
-            else:
-                loads = "doubtful" if at_tp else "yes"
-            rows.append({"engine": engine, "version": version, "tp": tp, "loads": loads, "reasons": reasons})
-    return rows
+    found = {
+        tp: [
+            replace(own, decisive=True) if runs_none and own.is_inherited else own
+            for own in objections(load, engine, tp)
+        ]
+        for tp in ([1, *tps] if runs_none else tps)
+    }
+    return {tp: own for tp, own in found.items() if own or tp in tps}

@@ -13,11 +13,12 @@ from torch import nn
 
 from quantgate.model.analysis import analyse
 from quantgate.model.config import CONFIG_DTYPES, stated_dtype, with_text_settings
-from quantgate.model.families import WRAPPERS
+from quantgate.model.families import PROJECTORS
 from quantgate.model.layout import BlockLayout, HeldTensor, LinearShape, Place
 from quantgate.model.linear import linear_size
 from quantgate.model.skeleton import join, leaf_of, stored_tensors_of
 from quantgate.model.tracing import Heads
+from quantgate.model.vllm_types import Layer, VllmType, vllm_table
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # For a model whose config names no limit.
@@ -31,7 +32,7 @@ class Architecture:
         analysis = self.analysis
         self.skeleton, self.names, self.family = analysis.skeleton, analysis.names, analysis.family
         self.config, self.text_config = analysis.config, analysis.config.get_text_config(decoder=True)
-        self.wrapper = WRAPPERS.get(self.config.model_type)
+        self.projectors = PROJECTORS.get(self.config.model_type)
         self.layouts = analysis.layouts
         self.num_layers, self.hidden_size = len(self.layouts), self.skeleton.hidden_size
         self.vocabulary = analysis.vocabulary
@@ -77,18 +78,25 @@ class Architecture:
         return with_text_settings(self.stored_config, change) | change
 
     @property
-    def _entry_is_whole(self) -> bool:
-        """Whether the tables know the model that config.json names, and not only a text model inside it."""
-        return bool(self.family and (self.wrapper or self.text_config is self.config))
+    def in_vllm(self) -> VllmType | None:
+        """What the table knows of the type. Under another class's name, vLLM would run other code."""
+        known = vllm_table().types.get(self.config.model_type)
+        return known if known and self.stored_config.get("architectures") in (None, [known.architecture]) else None
 
-    @property
+    @cached_property
     def known_engines(self) -> tuple[str, ...]:
-        return ("transformers", *(self.family.engines if self.family and self._entry_is_whole else ()))
+        """Those whose rules cover this model."""
+        layers = (self.vllm_layer(name) for name, linear in self.linears() if not (linear.expert or linear.stays_dense))
+        is_known = {
+            "vllm": self.in_vllm and (self.in_vllm.refusal or all(layers)),
+            "sglang": self.family and self.family.in_sglang and (self.projectors or self.text_config is self.config),
+            "transformers": True,
+        }
+        return tuple(engine for engine in is_known if is_known[engine])
 
     @property
     def refused_dtypes(self) -> tuple[str, ...]:
-        entry = self.wrapper or (self.family if self._entry_is_whole else None)
-        return entry.refused_dtypes if entry else ()
+        return self.in_vllm.refused_dtypes if self.in_vllm else ()
 
     def wraps(self, other: "Architecture") -> bool:
         """Whether `other` is of the type of the text model inside this one."""
@@ -157,6 +165,15 @@ class Architecture:
             for name, tensor in stored_tensors_of(module).items()
         }
 
+    @cached_property
+    def tower_sizes(self) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each linear of the towers."""
+        model = self.skeleton.model
+        modules = (
+            item for tower in self.skeleton.towers for item in model.get_submodule(tower).named_modules(prefix=tower)
+        )
+        return {self.names.saved_module(path): size for path, module in modules if (size := linear_size(module))}
+
     def held_tensors(self) -> dict[str, HeldTensor]:
         """Embeddings, norms, routers and the like, which are never quantized."""
         inner = {f"{prefix}.{name}": held for prefix, layout in self.blocks() for name, held in layout.tensors.items()}
@@ -207,14 +224,24 @@ class Architecture:
     def path_of(self, module: str) -> str:
         return self.names.loaded(f"{module}.weight").removesuffix(".weight")
 
+    @cached_property
+    def _stored_modules(self) -> dict[str, str]:
+        return {name: name.removesuffix(linear.name) + linear.place.module for name, linear in self.linears()}
+
+    def stored_module(self, name: str) -> str:
+        """Return the module that holds a linear in the files, alone or with others."""
+        return self._stored_modules.get(name, name)
+
+    def vllm_layer(self, module: str) -> Layer | None:
+        """Return the layer that vLLM loads a module of the files into, if the table knows."""
+        layer = self.in_vllm.layer_of(self.stored_module(module)) if self.in_vllm else None
+        if layer and layer.may_be_alone and len(self.fused_with.get(module, ())) == 1:
+            return replace(layer, name=layer.unfused_name, members=(), member="")
+        return layer
+
     def served_name(self, module: str) -> str:
-        """What vLLM calls a module of the files, before it joins any."""
-        if not self.wrapper:
-            return module
-        path = self.path_of(module)
-        if path == self.skeleton.head_path:
-            return f"language_model.{path}"
-        return path.replace("model.language_model.", "language_model.model.", 1).removeprefix("model.")
+        """What vLLM calls a module of the files, before it joins any. For an expert's, it is the first expert's."""
+        return layer.unfused_name if (layer := self.vllm_layer(module)) else module
 
     def spellings(self, module: str) -> list[str]:
         return list(dict.fromkeys((module, self.path_of(module), self.served_name(module))))

@@ -29,6 +29,7 @@ from quantgate.model.names import Names
 from quantgate.model.selfcheck import SAMPLE_TOKENS
 from quantgate.model.skeleton import Skeleton, is_within, join, leaf_of, parent_of, stored_tensors_of
 from quantgate.model.tracing import BlockTrace, Heads, ModuleCall, Value, is_norm, norm_offset, unit_path
+from quantgate.model.vllm_types import fused_leaf
 
 # A linear with fewer inputs or outputs saves nothing by being packed, and fills no kernel's tile.
 SMALLEST_PACKED = 16
@@ -171,7 +172,7 @@ class BlockDescriber:
         is_small = min(module.inputs, module.outputs) < SMALLEST_PACKED
         is_replicated = family and leaf_of(path) in family.replicated
         for part, size, end in zip(names, sizes, accumulate(sizes), strict=True):
-            fused = (join(parent_of(name), key) for key, members in families.FUSED.items() if leaf_of(part) in members)
+            fused = fused_leaf(self.skeleton.model_type, self._prefix + part)
             self.linears[part] = LinearShape(
                 name=part,
                 path=path,
@@ -184,7 +185,7 @@ class BlockDescriber:
                 split="rowwise" if writes and not is_replicated else None,
                 heads=heads if writes and heads and module.inputs % heads.query == 0 else None,
                 reduced_at=path if writes and not is_replicated else None,
-                fused=name if parts else next(fused, None),
+                fused=name if parts else fused and join(parent_of(name), fused),
                 is_router=is_router,
                 stays_dense=is_router or is_small or bool(family and leaf_of(path) in family.dense),
             )

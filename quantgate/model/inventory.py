@@ -9,6 +9,7 @@ from torch import nn
 from quantgate.checkpoint.formats import CACHE_SUFFIXES, PACKED_SUFFIXES
 from quantgate.checkpoint.tensors import TensorFiles
 from quantgate.model.architecture import Architecture
+from quantgate.model.served_tensors import parted_experts
 from quantgate.model.skeleton import is_within, join, leaf_of, parent_of, stored_tensors_of
 
 MTP, UNUSED = "the MTP layers", "tensors that transformers skips"
@@ -27,6 +28,7 @@ class Inventory:
     def __init__(self, architecture: Architecture, tensors: TensorFiles) -> None:
         self._architecture = architecture
         self.untouched: dict[str, Untouched] = {}
+        tensors.headers = parted_experts(architecture, tensors.headers)
         names, known = architecture.names, _known_tensors(architecture)
         for name in list(tensors.headers):
             # A packed module's tensors are named as its weight would be, and an attention's as its output's.

@@ -1,7 +1,7 @@
 """Between transformers' module paths and the names in files. Only this file uses its conversion tables."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from quantgate.model.skeleton import Skeleton
@@ -32,12 +32,25 @@ class Names:
         candidates = (f"{base}.{path}", path.removeprefix(f"{base}."), name)
         return path if path in self._paths else next((known for known in candidates if known in self._paths), path)
 
+    def renamed(self, name: str) -> str:
+        """Apply transformers' renamings to any name, whether or not the model has it."""
+        return _applied(self._renamings, name)
+
     def saved(self, path: str) -> str:
         """The name that save_pretrained gives a tensor."""
         return _applied(self._reversed, path)
 
     def saved_module(self, path: str) -> str:
         return self.saved(f"{path}.weight").removesuffix(".weight")
+
+    def saved_shapes(self, modules: Iterable[str]) -> dict[str, tuple[int, ...]]:
+        """Return the tensors that save_pretrained writes of these modules, with any that it joins or splits."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        model = self._skeleton.model
+        held = (item for path in modules for item in model.get_submodule(path).state_dict(prefix=f"{path}.").items())
+        untied = {path: tensor for path, tensor in held if path not in model.all_tied_weights_keys}
+        return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, untied).items()}
 
     def converted(self, name: str) -> str | None:
         """The path of the tensor that from_pretrained makes from this one by more than renaming it."""

@@ -21,7 +21,7 @@ class StreamRoles(NamedTuple):
 
 def can_rescale_stream(architecture: Architecture) -> bool:
     """Towers write to the stream too, so their last layers must be known."""
-    return bool(architecture.family and (architecture.wrapper or not architecture.skeleton.towers))
+    return bool(architecture.family and (architecture.projectors or not architecture.skeleton.towers))
 
 
 def keeps_epsilon(architecture: Architecture) -> bool:
@@ -46,7 +46,7 @@ def stream_roles(architecture: Architecture, layout: BlockLayout) -> StreamRoles
 
 def is_projector(architecture: Architecture, tensor: str) -> bool:
     """Whether a tower's tensor writes to the stream."""
-    return bool(architecture.wrapper and re.search(architecture.wrapper.projectors, tensor))
+    return bool(architecture.projectors and re.search(architecture.projectors, tensor))
 
 
 def score_traders(architecture: Architecture, layout: BlockLayout) -> dict[str, tuple[str, str]]:

@@ -17,6 +17,7 @@ from quantgate.checkpoint.formats import CACHE_SUFFIXES, CODECS
 from quantgate.checkpoint.formats.byte_codes import power_of_two_scales
 from quantgate.checkpoint.formats.codec import Codec, setting
 from quantgate.checkpoint.formats.compressed_args import read_scheme
+from quantgate.checkpoint.formats.modelopt import settings_of
 from quantgate.checkpoint.scheme import FP8, MXFP4, Scheme
 from quantgate.checkpoint.tensors import Header, Index, TensorFiles, module_of
 from quantgate.core.errors import BadInput, DamagedCheckpoint
@@ -32,6 +33,8 @@ STACKED_MXFP4, BLOCKS, SCALES = "mxfp4", "_blocks", "_scales"
 
 def _is_published_form(quantization: Any) -> bool:
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method == "modelopt":
+        return str(settings_of(quantization).get("quant_algo")).startswith("FP8")
     if method != "compressed-tensors":
         return method in ("fp8", STACKED_MXFP4)
     groups = setting(quantization, "config_groups", dict)
@@ -103,6 +106,8 @@ class _DecodedFiles(TensorFiles):
         outputs, inputs = codes.shape[0], codes.shape[1] * 8 // scheme.bits
         for suffix, spec in codec.specs(scheme, inputs, outputs).items():
             self._take(f"{module}.{suffix}", spec.describes)
+        for suffix in codec.idle_names(scheme):
+            self.headers.pop(f"{module}.{suffix}", None)
         decode = partial(self._linear, codec, scheme, module, inputs, outputs)
         self._add(f"{module}.weight", codes, (outputs, inputs), decode)
 

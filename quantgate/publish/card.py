@@ -21,7 +21,11 @@ COMMANDS = {
 
 def card_metadata(summary: dict[str, Any], base_model: str | None, licence: dict[str, str]) -> dict[str, Any]:
     formats = sorted({scheme["format"] for scheme in summary["schemes"]})
-    metadata = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["quantgate", *formats]}
+    # The Hub offers code for the library that is named here, so it must be one that reads the weights rightly.
+    loading = {row["engine"] for row in summary["engines"] if row["loads"] == "yes"}
+    library = next((name for name in ("transformers", "vllm") if name in loading), None)
+    metadata: dict[str, Any] = {"library_name": library} if library else {}
+    metadata |= {"pipeline_tag": "text-generation", "tags": ["quantgate", *formats]}
     if base_model:
         metadata |= {"base_model": base_model} | ({"base_model_relation": "quantized"} if formats else {})
     return metadata | licence

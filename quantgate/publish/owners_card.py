@@ -76,7 +76,7 @@ class Published(NamedTuple):
             with suppress(*WRONG_SHAPE):
                 if "card" not in self.summary:
                     before = _without_lines(body, card_section(self.summary, repo, branch, metadata.get("base_model")))
-                    written = card_metadata(self.summary, None, {})
+                    written = card_metadata(self.summary, None, {}) | {"library_name": "transformers"}
         theirs = {key: value for key, value in metadata.items() if written.get(key) != value}
         tags = [tag for tag in _tags(metadata) if tag not in _tags(written)]
         return OwnersPart(theirs | {"tags": tags}, before.strip("\n"), after.strip("\n"))

@@ -70,5 +70,5 @@ def public_summary(report: Report) -> dict[str, Any]:
             _only(rewrite, ("description", "headroom_before", "headroom_after"))
             for rewrite in (report.repair or {}).get("rewrites", [])
         ],
-        "engines": [_only(row, ("engine", "version", "tp", "loads")) for row in report.engines],
+        "engines": [_only(row, ("engine", "version", "tp", "loads", "basis")) for row in report.engines],
     }

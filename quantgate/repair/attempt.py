@@ -11,7 +11,8 @@ import torch
 
 from quantgate.checkpoint.files import FACTORS_FILE, write_json
 from quantgate.core.progress import Progress
-from quantgate.engines.rules import Load, all_objections
+from quantgate.engines.rules import Load
+from quantgate.engines.table import engine_rows
 from quantgate.model.architecture import Architecture
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
@@ -170,10 +171,13 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
     except Inexact as error:
         raise NoExactRewrite(str(error), "Quantize again with one global scale for all that are fused.") from error
     mended = Architecture(mend_config(model.architecture).config)
-    load = Load(mended, model.schemes, model.inventory.tower_linears(), gate.hardware, gate.dtypes)
-    for objection in (found for engine in gate.engines for found in all_objections(load, engine, gate.tp)):
-        if objection.decisive and not objection.about_shape:
-            raise NoExactRewrite(objection.message.removesuffix("."), objection.advice)
+    load = Load(mended, model.schemes, model, gate.hardware, gate.dtypes)
+    # A loader that has taken the checkpoint has overruled the rules.
+    loaded = {(row["engine"], row["tp"]) for row in before.report.engines if row["loads"] != "no"}
+    for row in (row for engine in gate.engines for row in engine_rows(load, engine, gate.tp)):
+        for objection in () if (row.engine, row.tp) in loaded else row.objections:
+            if objection.decisive and not objection.about_shape:
+                raise NoExactRewrite(row.message(objection).removesuffix("."), objection.advice)
     tps = settings.padded_tps(gate.tp)
     sizes = padded_sizes(model.architecture, model.schemes, gate.engines, tps, always=settings.pad)
     if sizes is None:

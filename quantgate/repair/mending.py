@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from quantgate.model.architecture import Architecture
-from quantgate.model.config import with_text_settings
+from quantgate.model.served_config import vllm_needs
 from quantgate.model.tokenizer import GENERATION_CONFIG, TOKENIZER_FILE, Tokenizer
 from quantgate.report.schema import Finding
 
@@ -29,10 +29,12 @@ def mend_config(model: Architecture) -> MendedConfig:
     if not model.names_its_class and {*map(str, config.get("architectures") or ())}.isdisjoint(dir(transformers)):
         config["architectures"] = [model.class_name]
         changes.append(f"config.json names {model.class_name} in `architectures`, by which servers pick its code")
-    needs = model.family.vllm_needs if model.family else {}
-    if lacking := {key: value for key, value in needs.items() if getattr(model.text_config, key, None) is None}:
-        config = with_text_settings(config, lacking)
-        changes.append(f"config.json has {' and '.join(lacking)}, without which vLLM computes another model")
+    lacking = [need for need in vllm_needs(model.config) if need.stated is None]
+    for part, key, wanted, _ in lacking:
+        config |= {part: (config.get(part) or {}) | {key: wanted}} if part else {key: wanted}
+    if lacking:
+        keys = " and ".join(need.dotted for need in lacking)
+        changes.append(f"config.json has {keys}, without which vLLM fails or computes another model")
     return MendedConfig(config, changes)
 
 

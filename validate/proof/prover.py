@@ -24,8 +24,8 @@ from quantgate.model.sharding import ONLY_RANK
 from quantgate.model.skeleton import leaf_of, parent_of
 from quantgate.model.static_scales import input_quantizer
 from quantgate.model.stored import StoredModel
-from quantgate.validate.checks.kernel_overflow import Kernel, reached_kernels
 from quantgate.validate.checks.ranges import RangeProfile
+from quantgate.validate.checks.unscaled_sums import Kernel, KernelChoice, sum_bounds
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.proof.modules import (
     QUANTIZED_GROWTH,
@@ -101,7 +101,7 @@ class Prover:
     def __init__(self, model: StoredModel, settings: GateSettings, device: torch.device, advance: Advance) -> None:
         self.model, self.settings, self.device, self.advance = model, settings, device, advance
         self.architecture, self.bounds = model.architecture, Bounds()
-        self._module = self.architecture.embedding
+        self._module, self._kernels = self.architecture.embedding, KernelChoice(model, settings)
 
     def run(self) -> Bounds:
         try:
@@ -213,10 +213,10 @@ class Prover:
     def _watch_kernels(self, name: str, linear: Any) -> None:
         def bound_sums(kernel: Kernel, module: nn.Module, args: tuple[Any, ...]) -> None:
             if isinstance(args[0], Bounded) and isinstance(linear.stored, PackedWeight):
-                sums = kernel.bounds(upload(args[0].magnitude.flatten(), self.device), linear.stored)
+                sums = sum_bounds(upload(args[0].magnitude.flatten(), self.device), linear.stored)
                 self.bounds.kernel_sums[kernel, name] = rounded(sums.cpu(), 8)
 
-        for kernel in reached_kernels(self.model.schemes.get(name), self.settings):
+        if kernel := self._kernels.reached(name):
             linear.register_forward_pre_hook(partial(bound_sums, kernel))
 
     def _bound_experts(self, block: Block, shape: ExpertsShape) -> None:

@@ -78,7 +78,7 @@ class Search:
         self._is_eager = architecture.skeleton.defaults_to_eager
         self._notable = limits.FP16_MAX / headroom
         self.ranges = Ranges(model, self._rows, settings.tp, self._notable)
-        self.kernel_overflow = KernelOverflow(model, self._rows, headroom, only_under=settings)
+        self.kernel_overflow = KernelOverflow(model, self._rows, settings, headroom, only_reached=True)
         self._cool = {site for site, bound in bounds.peaks.items() if bound <= self._notable}
         self._hooks = Shortcuts(self._observe, without_hot_scores(architecture, bounds, self._cool))
         for name, linear in architecture.linears():
@@ -141,8 +141,8 @@ class Search:
     def _watches_scores(self, attention: str) -> bool:
         return self._is_eager and Site(attention, SCORES) not in self._cool
 
-    def profile(self, settings: GateSettings) -> RangeProfile:
-        return self.ranges.profile(self.kernel_overflow.input_peaks(settings))
+    def profile(self) -> RangeProfile:
+        return self.ranges.profile(self.kernel_overflow.input_peaks())
 
     def probes(self) -> list[Probe]:
         """The worst prompt that can be typed, then those at which the hottest sites and kernels peak."""

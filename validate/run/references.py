@@ -36,7 +36,9 @@ class References:
         self.forced, self.stop_tokens, self.device = forced, stop_tokens, device
         self._progress, self._source_drifts = progress, dict[str, list[Scored]]()
         self.ranges = Ranges(model, forced.rows, settings.tp)
-        self.kernel_overflow = KernelOverflow(model, forced.rows, max(reach, settings.min_headroom, WARN_HEADROOM))
+        self.kernel_overflow = KernelOverflow(
+            model, forced.rows, settings, max(reach, settings.min_headroom, WARN_HEADROOM)
+        )
         self.source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
 
         def observe(site: Site, values: torch.Tensor, rows: torch.Tensor) -> None:
@@ -78,8 +80,8 @@ class References:
             peak = Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position]))
             self.ranges.add(Site(self.ranges.model.architecture.head, OUTPUT), peak)
 
-    def profile(self, settings: GateSettings) -> RangeProfile:
-        return self.ranges.profile(self.kernel_overflow.input_peaks(settings))
+    def profile(self) -> RangeProfile:
+        return self.ranges.profile(self.kernel_overflow.input_peaks())
 
     def _view(self, name: str, probe: Probe, answer: Answer = ()) -> View:
         return self._runs[name].runner, self.forced.pick(self._runs[name].trace, probe, answer)

@@ -13,7 +13,7 @@ import torch
 
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import BadInput
-from quantgate.engines.versions import CPU, ENGINE_VERSIONS
+from quantgate.engines.versions import CPU, ENGINE_TITLES
 from quantgate.model.config import CONFIG_DTYPES
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate.probes import Probe, longest
@@ -145,7 +145,7 @@ class Servers:
 
     def _credit(self, names: set[str]) -> None:
         described = self.report.checkpoint
-        described["run_on"] = sorted((names & ENGINE_VERSIONS.keys()).union(described.get("run_on", ())))
+        described["run_on"] = sorted((names & ENGINE_TITLES.keys()).union(described.get("run_on", ())))
 
     def _ask(self, endpoint: Endpoint, session: Session, probes: list[Probe], version: str | None = None) -> None:
         """The session keeps the replies that came before any error."""

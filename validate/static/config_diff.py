@@ -8,8 +8,8 @@ from typing import Any
 from quantgate.checkpoint.private_keys import without_private_keys
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import TEXT_CONFIG
-from quantgate.model.families import FAMILIES
 from quantgate.model.rescaling import keeps_epsilon
+from quantgate.model.served_config import vllm_needs
 from quantgate.model.stored import StoredModel
 from quantgate.report.schema import Finding
 
@@ -98,10 +98,10 @@ def _is_harmless(config: Any, key: str, found: Any, wanted: Any) -> bool:
 
 
 def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> Iterator[Finding]:
-    family = FAMILIES.get(config.model_type)
     # transformers computes as if these had their values. That vLLM lacks them is for its rules to say.
     ours, theirs = (
-        {**(family.vllm_needs if family else {}), **dict(_settings(side))} for side in (config, source_config)
+        {need.dotted: need.wanted for need in vllm_needs(side)} | dict(_settings(side))
+        for side in (config, source_config)
     )
     for key in sorted(ours.keys() | theirs.keys()):
         is_repaired = may_be_repaired and key.removeprefix(f"{TEXT_CONFIG}.") in REPAIRED_KEYS

@@ -17,21 +17,20 @@ PRESET_OF_ALGORITHM = {
 }
 
 
-def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def settings_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """hf_quant_config.json has them one level down."""
     return setting(config, "quantization", dict, dict(config))
 
 
-def is_excluded(config: Mapping[str, Any], module: str) -> bool:
-    settings = _settings(config)
-    patterns = setting(settings, "ignore", list, []) + setting(settings, "exclude_modules", list, [])
-    return any(pattern in module or fnmatchcase(module, pattern) for pattern in map(str, patterns))
+def exclusions_of(config: Mapping[str, Any]) -> list[str]:
+    settings = settings_of(config)
+    return [*map(str, setting(settings, "ignore", list, []) + setting(settings, "exclude_modules", list, []))]
 
 
 def _rounds_no_inputs(config: Mapping[str, Any]) -> bool:
     """Some exports say NVFP4 and mean its weights alone. vLLM tells them by their groups."""
     groups = setting(config, "config_groups", dict, {})
-    is_uniform = _settings(config).get("quant_algo") != "MIXED_PRECISION"
+    is_uniform = settings_of(config).get("quant_algo") != "MIXED_PRECISION"
     return (
         is_uniform
         and bool(groups)
@@ -55,8 +54,8 @@ class ModelOpt(ByteCodec):
         return () if scheme.has_input_scale else ("input_scale",)
 
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
-        settings = _settings(config)
-        if is_excluded(config, module):
+        settings = settings_of(config)
+        if any(pattern in module or fnmatchcase(module, pattern) for pattern in exclusions_of(config)):
             return None
         if settings.get("quant_algo") == "MIXED_PRECISION":
             layers = setting(settings, "quantized_layers", dict)
@@ -74,7 +73,7 @@ class ModelOpt(ByteCodec):
         return scheme
 
     def kv_cache(self, config: Mapping[str, Any]) -> str | None:
-        settings = _settings(config)
+        settings = settings_of(config)
         stated = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
         is_fp8 = stated == "FP8" or (
             isinstance(stated, dict) and (stated.get("type"), stated.get("num_bits")) == ("float", 8)

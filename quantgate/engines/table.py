@@ -1,0 +1,83 @@
+"""The engine table: for each engine and TP, whether it loads a checkpoint, and what that rests on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantgate.engines.loader.answers import Fault
+from quantgate.engines.loader.asking import Reply
+from quantgate.engines.rules import Load, Objection, objections_by_tp
+from quantgate.engines.versions import ENGINE_TITLES, rules_version
+
+NOT_ASKED = Reply(silence="it was not asked")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    engine: str
+    version: str
+    tp: int
+    objections: list[Objection]
+    # Why the rules cannot say yes.
+    gap: str | None = None
+    # Either "loader" or "rules", and a clause for people on how that came about.
+    basis: str = "rules"
+    note: str | None = None
+
+    @property
+    def loads(self) -> str:
+        if any(found.decisive or (found.is_inherited and found.about_shape) for found in self.objections):
+            return "no"
+        return "unknown" if self.gap else "doubtful" if self.objections else "yes"
+
+    def message(self, objection: Objection) -> str:
+        return f"{ENGINE_TITLES[self.engine]} {self.version} at TP={self.tp}: {objection.reason}."
+
+    def to_json(self) -> dict[str, Any]:
+        reasons = [self.gap] * (self.loads == "unknown") + [objection.reason for objection in self.objections]
+        fields = {"engine": self.engine, "version": self.version, "tp": self.tp, "loads": self.loads}
+        return fields | {"reasons": reasons, "basis": self.basis, "note": self.note}
+
+
+def engine_table(load: Load, tps: Sequence[int], reply: Reply = NOT_ASKED) -> list[Row]:
+    """`reply` is that of vLLM's loader."""
+    return [row for engine in ENGINE_TITLES for row in engine_rows(load, engine, tps, reply)]
+
+
+def engine_rows(load: Load, engine: str, tps: Sequence[int], reply: Reply = NOT_ASKED) -> Iterator[Row]:
+    for tp, found in objections_by_tp(load, engine, tps).items():
+        row = Row(engine=engine, version=rules_version(engine), tp=tp, objections=found, gap=_gap(load, engine, tp))
+        yield _with_reply(row, reply) if engine == "vllm" else row
+
+
+def _gap(load: Load, engine: str, tp: int) -> str | None:
+    if engine not in load.architecture.known_engines:
+        return "quantgate has no rules for this model type"
+    if engine == "transformers" and tp > 1 and not load.architecture.text_config.base_model_tp_plan:
+        return "it has no plan for splitting this model type"
+    return None
+
+
+def _with_reply(row: Row, reply: Reply) -> Row:
+    """The loader's answer beats the rules, but for those about what comes after loading."""
+    if not (answer := reply.by_tp.get(row.tp)):
+        return replace(row, note=f"its loader was not asked: {reply.silence or 'this TP is not among those wanted'}")
+    if answer.doubt:
+        return replace(row, note=f"the loader of vLLM {reply.version} cannot tell: {answer.doubt}")
+    note = f"its own loader was asked, as {reply.card} and with no weights"
+    if reply.version.partition("+")[0] != row.version:
+        note += f"; quantgate's way of asking was made for {row.version}"
+    # Where the rules agree, they know the cause and the cure.
+    causes = [found for found in row.objections if found.decisive and not found.past_loading and answer.faults]
+    later = [found for found in row.objections if found.past_loading]
+    faults = [_objection(fault, causes[0] if causes else None) for fault in answer.faults]
+    return replace(row, version=reply.version, objections=causes + faults + later, gap=None, basis="loader", note=note)
+
+
+def _objection(fault: Fault, cause: Objection | None) -> Objection:
+    if cause:
+        return replace(cause, reason=fault.reason, module=fault.module or cause.module)
+    cure = "use another group_size or validate.tp" if fault.about_shape else "use another format, or modules.skip"
+    return Objection(
+        reason=fault.reason, cure=cure, module=fault.module, decisive=not fault.is_weak, about_shape=fault.about_shape
+    )
