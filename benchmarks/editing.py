@@ -114,7 +114,9 @@ def write_fp8(folder, strategy, input_peaks=None):
                 tensors[f"{module}.weight_scale"] = scales.reshape(())
             if input_peaks is not None:
                 tensors[f"{module}.input_scale"] = torch.tensor(input_peaks[module] / 448)
+        routers = [name.removesuffix(".weight") for name in tensors if name.endswith(".gate.weight")]
     with edit_json(folder) as config:
         described = {"quant_method": "fp8", "activation_scheme": "dynamic" if input_peaks is None else "static"}
+        described |= {"modules_to_not_convert": routers} if routers else {}
         config["quantization_config"] = described | ({"weight_block_size": [128, 128]} if strategy == "block" else {})
     return meant

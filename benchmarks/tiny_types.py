@@ -65,9 +65,10 @@ CURRENT_TYPES = {
     "deepseek_v3": DEEPSEEK_MOE | MLA,
     "glm4_moe": dict(DEEPSEEK_MOE, head_dim=32, use_qk_norm=True, attention_bias=True),
     "qwen3_next": DELTA | QWEN_MOE,
-    "minimax_m2": dict(LOCAL_MOE, head_dim=32),
+    "minimax_m2": dict(LOCAL_MOE, head_dim=32, rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "gpt_oss": dict(LOCAL_MOE | SLIDING, head_dim=32, rope_parameters=dict(
-        rope_type="yarn", rope_theta=150000.0, factor=4.0, original_max_position_embeddings=128, truncate=False)),
+        rope_type="yarn", rope_theta=150000.0, factor=4.0, original_max_position_embeddings=128, truncate=False,
+        beta_fast=32.0, beta_slow=1.0)),
     "llama4_text": dict(LOCAL_MOE, num_experts_per_tok=1, num_hidden_layers=4, head_dim=32, intermediate_size_mlp=256,
                         interleave_moe_layer_step=2, attention_chunk_size=16, floor_scale=16),
     "granitemoehybrid": dict(HYBRID | MAMBA | LOCAL_MOE, shared_intermediate_size=128, embedding_multiplier=1.5,

@@ -8,12 +8,24 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from quantgate import api
+from quantgate.checkpoint.files import hash_files
+from quantgate.checkpoint.locate import locate
+from quantgate.config.compose import load_settings
+from quantgate.config.schema import Validation
+from quantgate.core.progress import Progress
+from quantgate.model.stored import StoredModel
+from quantgate.model.tokenizer import Tokenizer
+from quantgate.report.schema import Report
 from quantgate.validate import probe_text
+from quantgate.validate.audit import audit
+from quantgate.validate.run.cells import RunContext
+from quantgate.validate.settings import GateSettings
 
 from tiny_types import auto_class
 
@@ -58,7 +70,7 @@ def mostly_slow(model_types, *quick):
 
 
 def make_tokenizer():
-    core = Tokenizer(models.BPE())
+    core = tokenizers.Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -114,6 +126,20 @@ def validate(checkpoint, output, *overrides):
     return api.validate(checkpoint, [f"output={output}", *QUICK_GATE, *overrides])
 
 
+def audited(folder, source=None, **keys):
+    """The report, and what would be run."""
+    report, quiet = Report(files=hash_files(folder)), Progress(visible=False)
+    context = RunContext(torch.device("cpu"), quiet, folder, None)
+    source = source and (StoredModel(source), Tokenizer(source))
+    with torch.no_grad():
+        return report, audit(locate(str(folder), quiet), source, GateSettings(**keys), context, report)
+
+
+def audit_report(folder, *overrides, source=None):
+    settings = load_settings(Validation, [*QUICK_GATE, "validate.language=false", *overrides]).validate
+    return audited(folder, **vars(settings) | {"source": source})[0]
+
+
 def spy(monkeypatch, owner, name, interrupt_at=None):
     """Returns the list of calls."""
     calls, real = [], getattr(owner, name)
@@ -162,7 +188,6 @@ def some_tokens(count=96, seed=1):
 def our_logits(folder, tokens, dtype=torch.float32):
     from quantgate.model.attention import Span
     from quantgate.model.runner import Runner
-    from quantgate.model.stored import StoredModel
 
     runner = Runner(StoredModel(folder), dtype, torch.device("cpu"))
     return runner.logits(runner.forward([Span(len(tokens))], tokens)).float()

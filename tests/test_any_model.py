@@ -85,10 +85,11 @@ def test_a_type_is_quantized_accepted_and_rejected_where_an_overflow_is_planted(
         kind = auto_class(AutoConfig.from_pretrained(result.weights))
         assert kind.from_pretrained(result.weights, output_loading_info=True)[1]["missing_keys"]
     with edit_tensors(result.weights) as tensors:
+        headers = StoredModel(result.weights).tensors.headers
         (name,) = (
-            name for name in tensors if name.endswith(f"{PLANTED[model_type]}.weight_scale") and "vis" not in name
+            name for name in headers if name.endswith(f"{PLANTED[model_type]}.weight_scale") and "vis" not in name
         )
-        tensors[name] *= 2**18
+        tensors[headers[name].key] *= 2**18
     report = validate(result.weights, tmp_path / "out", *FP16).report
     assert {finding.module for finding in report.rejections if finding.check == "overflow"} >= {name.rpartition(".")[0]}
     assert next(finding.module for finding in report.rejections if finding.check == "range") == name.rpartition(".")[0]
@@ -265,6 +266,9 @@ def test_experts_may_be_saved_as_one_stack_for_each_projection(tmp_path, monkeyp
     source, tokens = save_current_type(tmp_path / "source", "step3p7"), some_tokens()
     torch.testing.assert_close(our_logits(source, tokens), their_logits(source, tokens), atol=1e-4, rtol=0)
     assert (
-        kl(their_logits(source, tokens), our_logits(quantize(source, tmp_path / "run", "bits=8").weights, tokens))
+        kl(
+            their_logits(source, tokens),
+            our_logits(quantize(source, tmp_path / "run", "bits=8", "validate.engines=[]").weights, tokens),
+        )
         < 1e-3
     )

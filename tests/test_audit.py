@@ -7,38 +7,23 @@ import torch
 from safetensors.torch import save_file
 
 from quantgate.api import BadInput, RunFailed
-from quantgate.checkpoint.files import hash_files
-from quantgate.checkpoint.locate import locate
-from quantgate.core.progress import Progress
 from quantgate.model import skeleton
 from quantgate.model.attention import Span
 from quantgate.model.layout import Site
 from quantgate.model.runner import Runner
 from quantgate.model.stored import StoredModel
 from quantgate.model.tokenizer import Tokenizer
-from quantgate.report.schema import Report
 from quantgate.validate import limits
-from quantgate.validate.audit import audit
 from quantgate.validate.checks.ranges import Peak, Ranges
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.cells import RunContext
 from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
 from editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_gptq
-from helpers import messages, quantize, save_random_model, some_tokens, their_logits, validate
+from helpers import audited, messages, quantize, save_random_model, some_tokens, their_logits, validate
 
 BLOCK, EMBEDDING = "model.layers.1", "model.embed_tokens.weight"
 TRANSFORMERS = {"engines": ["transformers"]}
-
-
-def audited(folder, source=None, **keys):
-    """The report, and what would be run."""
-    report, quiet = Report(files=hash_files(folder)), Progress(visible=False)
-    context = RunContext(torch.device("cpu"), quiet, folder, None)
-    source = source and (StoredModel(source), Tokenizer(source))
-    with torch.no_grad():
-        return report, audit(locate(str(folder), quiet), source, GateSettings(**keys), context, report)
 
 
 def rejections(folder, source=None, **keys):

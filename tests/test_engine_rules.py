@@ -26,6 +26,7 @@ SMALL = {
 }  # fmt: skip
 LLAMA = SMALL | {"model_type": "llama"}
 MIXTRAL = SMALL | {"model_type": "mixtral", "num_local_experts": 2}
+GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 256, "n_head": 4}
 GRANITE = MIXTRAL | {"model_type": "granitemoe"}
 # Qwen3-30B-A3B's experts.
 QWEN_MOE = SMALL | {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 768, "head_dim": 128}
@@ -87,6 +88,13 @@ def test_we_write_the_names_and_keys_that_engines_look_for(config, keys, word, o
         (MIXTRAL, [CT, "sym=false"], {}, "yyy"),
         (MIXTRAL, [CT, "sym=false"], {"hardware": "rocm"}, "yny"),
         (GRANITE, [CT], {}, "yyn"),
+        (GPT2, [], {}, "yun"),
+        (LLAMA, ["format=awq", "group_size=-1"], {"tp": 2}, "nyy"),
+        (LLAMA, [CT, "group_size=16"], {}, "ydy"),
+        (MIXTRAL, ["scheme=W8A8"], {}, "ynn"),
+        (MIXTRAL | {"intermediate_size": 96}, ["scheme=NVFP4A16"], {}, "yn"),
+        (MIXTRAL | {"intermediate_size": 96}, ["scheme=NVFP4"], {"hardware": "sm100"}, "yy"),
+        (MIXTRAL | {"intermediate_size": 96}, ["scheme=NVFP4"], {"hardware": "sm90"}, "yn"),
         (LLAMA, [], {"edit": lambda described: described | {"damp_percent": 7}}, "yyn"),
     ],
 )

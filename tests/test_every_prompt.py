@@ -105,7 +105,7 @@ def test_a_token_that_no_probe_holds_rejects_with_a_prompt_that_overflows(health
 
 def test_a_kernels_sum_on_a_token_that_no_probe_holds_rejects(healthy, tmp_path):
     bench = Bench(healthy, tmp_path, "compressed-tensors")
-    module = overflow_on(bench, healthy.spare_tokens[0], product=20_000, write=1000)
+    module = overflow_on(bench, healthy.spare_tokens[0], product=20_000, write=6000)
     (finding,) = validate(bench.quantize("group_size=-1"), tmp_path / "out", *SHORT).report.rejections
     assert (finding.check, finding.module) == ("kernel", module) and quoted_prompt(finding)
 

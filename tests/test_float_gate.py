@@ -203,7 +203,7 @@ def test_the_table_says_what_transformers_really_does(current, tmp_path, model_t
 
 
 @pytest.mark.parametrize("method", ["fp8", "auto-round"])
-def test_a_module_that_the_lists_forget_is_misread_by_vllm(qwen, tmp_path, method):
+def test_a_module_that_the_lists_forget_is_misread_by_vllm_in_fp8(qwen, tmp_path, method):
     folder, module = copy_model(qwen, tmp_path / "model"), "model.layers.1.mlp.down_proj"
     meant = write_fp8(folder, "tensor") if method == "fp8" else write_gptq(folder)
     with edit_tensors(folder) as tensors, edit_json(folder) as config:
@@ -211,7 +211,8 @@ def test_a_module_that_the_lists_forget_is_misread_by_vllm(qwen, tmp_path, metho
             del tensors[name]
         tensors[f"{module}.weight"] = meant[module].T.bfloat16()
         config["quantization_config"]["quant_method"] = method
-    assert loads(folder).startswith("no")
+    # In auto-round's format it goes by the tensors.
+    assert loads(folder).startswith("no" if method == "fp8" else "yes")
     with edit_json(folder) as config:
         config["quantization_config"] |= {"ignored_layers": [module], "extra_config": {module: {"bits": 16}}}
     assert loads(folder).startswith("yes")

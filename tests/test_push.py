@@ -84,6 +84,18 @@ def test_the_card_says_what_is_proved(hub, run):
     assert "a check on a server" not in hub.files(REPO)["README.md"].decode()
 
 
+def test_the_card_says_where_it_loads_and_claims_no_library_that_misreads_it(hub, run):
+    def card():
+        assert push(run) == 0
+        return ModelCard(hub.files(REPO)["README.md"].decode())
+
+    assert card().data.library_name == "transformers" and "- vLLM 0.36.0 loads it at TP=1.\n" in card().text
+    with edit_json(run / "report", "report.json") as report:
+        report["engines"][0]["basis"], report["engines"][2]["loads"] = "loader", "no"
+    assert card().data.library_name == "vllm" and "transformers 5.27.1 does not load it at TP=1." in card().text
+    assert "loads it at TP=1, by its own loader." in card().text
+
+
 def test_a_config_whose_own_dtype_did_not_pass_is_refused_until_it_is_repaired(hub, trained, tmp_path, capsys):
     with edit_json(model := copy_model(trained, tmp_path / "model")) as config:
         config["dtype"] = "float16"

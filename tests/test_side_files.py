@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from test_audit import TRANSFORMERS, audited, dropping, generating, rejections, setting, writing
+from test_audit import TRANSFORMERS, dropping, generating, rejections, setting, writing
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from quantgate import api
@@ -13,7 +13,7 @@ from quantgate.model.source import source_architecture
 from quantgate.validate.static.config_diff import compare_config
 
 from editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
-from helpers import QUICK_GATE, messages, quantize, save_random_model, validate
+from helpers import QUICK_GATE, audited, messages, quantize, save_random_model, validate
 
 GATE = ("validate.enabled=true", "method=rtn", "validate.dtypes=[bf16]")
 TRUNCATION = {"direction": "Right", "max_length": 64, "strategy": "LongestFirst", "stride": 0}

@@ -9,7 +9,7 @@ from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.engines.loader.asking import Asker, Reply, asker
-from quantgate.engines.rules import Load, Objection
+from quantgate.engines.rules import Load, Objection, unsplit_mamba_inputs
 from quantgate.engines.table import Row, engine_rows, engine_table
 from quantgate.engines.vllm_reading import unpackable
 from quantgate.model.architecture import Architecture
@@ -94,15 +94,16 @@ def _validated_tps(recipe: Recipe) -> list[int]:
 
 def _skip_unpackable(recipe: Recipe, source: Architecture, progress: Progress) -> bool:
     """Leave in 16 bits the few linears that vLLM reads in no format which the recipe may take."""
-    linears, refused = dict(source.linears()), []
+    linears, refused, tps = dict(source.linears()), [], recipe.repair.padded_tps(_validated_tps(recipe))
     for format in recipe.formats:
         recipe.format = format
-        refused.append(unpackable(source, module_schemes(recipe, source)))
+        schemes = module_schemes(recipe, source)
+        refused.append({*unpackable(source, schemes), *unsplit_mamba_inputs(source, schemes, max(tps))})
     left = [linear for name, linear in linears.items() if all(name in names for names in refused)]
     if not 0 < sum(linear.inputs * linear.outputs for linear in left) <= MOST_LEFT_SHARE * source.weight_count:
         return False
     recipe.modules.skip += (names := list(dict.fromkeys(linear.name for linear in left)))
-    progress.note(f"Leaving {', '.join(names)} in 16 bits, since vLLM does not read them in this scheme.")
+    progress.note(f"Leaving {', '.join(names)} in 16 bits, since vLLM would not load them in this scheme.")
     return True
 
 

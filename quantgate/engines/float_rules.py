@@ -1,9 +1,10 @@
 """The load rules for FP8, FP4 and W8A8."""
 
 from functools import partial
+from math import gcd
 
 from quantgate.checkpoint.scheme import BLOCK, INT, MXFP4, NVFP4
-from quantgate.engines.modes import BLACKWELL
+from quantgate.engines.modes import BLACKWELL, WITHOUT_FP8
 from quantgate.engines.shard import Rule, Shard
 
 
@@ -12,8 +13,13 @@ def _cuts_blocks(shard: Shard) -> bool:
     return shard.scheme.block_outputs == BLOCK and any(size % BLOCK for size in adjoined)
 
 
+def _gets_finer_blocks(shard: Shard) -> bool:
+    """On a card with FP8, vLLM repeats the scales of experts in the fp8 format, for blocks of down to 32."""
+    return shard.routed and shard.stored_as("fp8") and gcd(*shard.hidden_and_inner) % 32 == 0
+
+
 def _misses_marlins_tiles(shard: Shard) -> bool:
-    hidden, inner = (shard.outputs, shard.inputs) if shard.writes else (shard.inputs, shard.outputs)
+    hidden, inner = shard.hidden_and_inner
     return shard.routed and shard.scheme.number == NVFP4 and bool(hidden % 128 or inner % 64)
 
 
@@ -109,8 +115,14 @@ FLOAT_RULES = (
         "use validate.dtypes=[bf16]",
         dtype="fp16",
     ),
-    # For experts in the fp8 format, vLLM pads or makes a finer grid of scales.
-    Rule(("vllm",), lambda s: _cuts_blocks(s) and not (s.routed and s.stored_as("fp8")), *_CUT_BLOCK, about_shape=True),
+    Rule(("vllm",), lambda s: _cuts_blocks(s) and not _gets_finer_blocks(s), *_CUT_BLOCK, about_shape=True),
+    Rule(
+        ("vllm",),
+        lambda s: _cuts_blocks(s) and _gets_finer_blocks(s),
+        *_CUT_BLOCK,
+        about_shape=True,
+        hardware=WITHOUT_FP8,
+    ),
     Rule(
         ("vllm",),
         lambda s: s.scheme.bits == 4 and _has_ragged_group(s),

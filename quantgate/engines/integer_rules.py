@@ -23,6 +23,15 @@ def _has_marlin_tile(shard: Shard) -> bool:
     return shard.inputs % 128 == 0 or (shard.inputs % 64 == 0 and -(-shard.fused_outputs // 64) % 2 == 0)
 
 
+def _needs_marlin(shard: Shard) -> bool:
+    return shard.routed and shard.stored_as("compressed-tensors") and not shard.grouped
+
+
+_USE_GROUPS = "use a group_size of 32, 64 or 128"
+_NO_MARLIN = (
+    "only Marlin takes experts with one scale for each output, and these would go to another kernel",
+    _USE_GROUPS,
+)
 _STRADDLING = (
     "a rank's {inputs:,} inputs are no whole number of groups of {group_size}, so it stops or reads the wrong scales",
     "use a group_size that divides {inputs:,}, or another validate.tp",
@@ -108,9 +117,28 @@ INTEGER_RULES = (
     Rule(("vllm",), lambda s: _straddles(s) and not _halves_groups(s), *_STRADDLING, about_shape=True),
     Rule(
         ("vllm",),
-        lambda s: s.stored_as("awq") and not s.grouped and s.inputs_adjoin and not s.routed,
-        "it does not split the inputs of AWQ weights that have one scale for each output",
-        "use a group_size of 32, 64 or 128",
+        lambda s: s.stored_as("awq") and not s.grouped and (s.inputs_adjoin or s.routed),
+        "it reads AWQ with one scale for each output neither in experts nor where ranks split the inputs",
+        _USE_GROUPS,
+    ),
+    Rule(("vllm",), lambda s: _needs_marlin(s) and (_has_odd_bits(s) or s.hidden_and_inner[0] % 128 != 0), *_NO_MARLIN),
+    Rule(("vllm",), _needs_marlin, *_NO_MARLIN, hardware=("any", "sm90", "rocm")),
+    Rule(
+        ("vllm",),
+        lambda s: s.routed and s.stored_as("compressed-tensors") and s.scheme.bits == 8 and not s.scheme.sym,
+        "it has no kernel for asymmetric 8-bit experts",
+        "use sym=true",
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: (
+            s.model_type == "granitemoehybrid"
+            and s.method == "auto-round"
+            and s.routed
+            and s.hidden_and_inner[1] % 64 != 0
+        ),
+        "it reads this type's experts from auto-round only if a rank's width is a multiple of 64",
+        "choose another validate.tp",
     ),
     Rule(("sglang",), _straddles, *_STRADDLING, about_shape=True),
     Rule(

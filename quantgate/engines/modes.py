@@ -10,7 +10,7 @@ from quantgate.engines.versions import CPU
 from quantgate.model.quantizers import KV_CACHE
 from quantgate.model.stored import StoredModel
 
-BLACKWELL = ("sm100", "sm120")
+WITHOUT_FP8, BLACKWELL = ("sm70", "sm75", "sm80", "sm86"), ("sm100", "sm120")
 # Where servers quantize activations. ROCm emulates FP4, and INT8 has no weight-only kernel to fall back to.
 NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", CPU), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
 

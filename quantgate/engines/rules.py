@@ -11,6 +11,7 @@ from quantgate.engines.cpu_rules import CPU_RULES
 from quantgate.engines.exclusions import misreading, unread_config
 from quantgate.engines.float_rules import FLOAT_RULES
 from quantgate.engines.integer_rules import INTEGER_RULES
+from quantgate.engines.modes import WITHOUT_FP8
 from quantgate.engines.shard import SERVERS, Rule, Shard, shards_of, split_side
 from quantgate.engines.vllm_reading import vllm_misreading
 from quantgate.model.architecture import Architecture
@@ -20,8 +21,8 @@ from quantgate.model.stored import StoredModel
 
 # Keys of config.json that count the heads of recurrent layers, and their groups, of which a single one is copied.
 RECURRENT_HEADS = ("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
-SPARSE_ATTENTION, BEFORE_HOPPER = ("deepseek_v32", "glm_moe_dsa"), ("sm70", "sm75", "sm80", "sm86", "sm89")
 MAMBA_GROUPS = ("mamba_n_groups", "n_groups")
+SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 
 
 class Load(NamedTuple):
@@ -158,6 +159,14 @@ def _recurrent_counts(architecture: Architecture) -> dict[str, int]:
     return {key: count for key, count in counts.items() if isinstance(count, int)}
 
 
+def unsplit_mamba_inputs(architecture: Architecture, schemes: Mapping[str, Scheme], tp: int) -> list[str]:
+    """Where ranks copy a Mamba layer's one group, vLLM splits only plain bytes with a scale for each output."""
+    if tp == 1 or 1 not in map(_recurrent_counts(architecture).get, MAMBA_GROUPS):
+        return []
+    is_plain = {own: own.bits == 8 and not own.in_words and own.block_outputs == 1 for own in set(schemes.values())}
+    return [name for name, scheme in schemes.items() if name.endswith(".in_proj") and not is_plain[scheme]]
+
+
 def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
     """Each rule that applies, once, at the first module that it applies to."""
     architecture, schemes, files = load[:3]
@@ -222,14 +231,16 @@ def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
         lacking = " and ".join(f'"{need.dotted}": {json.dumps(need.wanted)}' for need in unmet)
         reason = f"config.json lacks {lacking}, so it fails or computes another model, with or without quantization"
         yield Objection(reason=reason, cure="set that in config.json", past_loading=True, is_inherited=True)
-    if architecture.text_config.model_type in SPARSE_ATTENTION and load.hardware in BEFORE_HOPPER:
+    if architecture.text_config.model_type in SPARSE_ATTENTION and load.hardware in (*WITHOUT_FP8, "sm89"):
         reason = "its sparse attention needs a card of capability 9.0, with or without quantization"
         yield Objection(reason=reason, cure="name other validate.hardware", is_inherited=True)
-    counts = _recurrent_counts(architecture)
-    if tp > 1 and 1 in map(counts.get, MAMBA_GROUPS):
-        for module in [name for name in schemes if name.endswith(".in_proj")][:1]:
-            reason = "it splits a Mamba layer with one group only if that is not quantized"
-            yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
+    has_unlike_heads = len({heads.size for heads in architecture.attentions.values()}) > 1
+    if files and has_unlike_heads and load.hardware in WITHOUT_FP8 and files.kv_cache:
+        reason = "where blocks differ in the size of their heads, its FP8 KV cache needs a card of capability 8.9"
+        yield Objection(reason=reason, cure="leave out kv_cache")
+    for module in unsplit_mamba_inputs(architecture, schemes, tp)[:1]:
+        reason = "it cannot split the packed in_proj of a Mamba layer with one group"
+        yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
     for name in list(unserved(architecture, files.tensors.headers) if files else ())[:1]:
         assert files
         is_towers = name in files.inventory.untouched

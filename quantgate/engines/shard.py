@@ -51,6 +51,11 @@ class Shard:
         return sum(self.parts)
 
     @property
+    def hidden_and_inner(self) -> tuple[int, int]:
+        """For an expert's linear, the hidden size and a rank's share of the expert's width."""
+        return (self.outputs, self.inputs) if self.writes else (self.inputs, self.outputs)
+
+    @property
     def grouped(self) -> bool:
         return self.scheme.group_size != PER_CHANNEL
 

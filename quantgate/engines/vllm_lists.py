@@ -96,6 +96,7 @@ class VllmLists:
 
     def _compressed(self, layer: Layer, kind: str) -> Scheme | bool:
         classes = {kind, LINEAR} if kind == EXPERTS else {kind, "Embedding"} if kind == EMBEDDING else {kind}
+        classes -= set() if layer.is_linear else {LINEAR}
         by_class = next((scheme for targets, scheme in self._groups if not classes.isdisjoint(targets.names)), False)
         if kind == EXPERTS:
             names = layer.member_names
@@ -184,8 +185,12 @@ class VllmLists:
             listed = blocks if isinstance(blocks, list) else str(blocks).split(",")
             config["block_name_to_quantize"] = list(self._all_renamed(listed))
         config["extra_config"] = {self._renamed(key): own for key, own in (config.get("extra_config") or {}).items()}
-        name = layer.name if layer.is_experts else layer.unfused_name
-        return bool(CODECS["auto-round"].scheme_of(config, name, True)) and is_in_quantized_block(config, name)
+
+        def is_packed(name: str) -> bool:
+            return bool(CODECS["auto-round"].scheme_of(config, name, True)) and is_in_quantized_block(config, name)
+
+        members = [] if layer.is_experts or layer.name in config["extra_config"] else layer.member_names
+        return _alike(map(is_packed, members or [layer.name]))
 
 
 class _Targets:

@@ -25,6 +25,8 @@ class Layer:
     # Whether it can be quantized at all, and the values of `quant_method` under which it is not.
     packs: bool = True
     not_in: tuple[str, ...] = ()
+    # Whether a config's target `Linear` takes it, which goes by the name of its class.
+    is_linear: bool = True
     # If it joins several linears: its names for them, and for this one. Experts' are those of the first.
     members: tuple[str, ...] = ()
     member: str = ""

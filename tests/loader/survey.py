@@ -129,7 +129,7 @@ def fault_of(loader, architecture, method, scheme, kinds):
         answer = asked.answer(1, ["bf16"])
     if answer.doubt:
         print(f"  {architecture.config.model_type}, {layout_name(method, scheme)}: {answer.doubt}", flush=True)
-    return starred(answer.faults[0].reason) if answer.faults else None
+    return answer.faults[0] if answer.faults else None
 
 
 def refusals(loader, architecture):
@@ -137,10 +137,13 @@ def refusals(loader, architecture):
     for method, scheme in LAYOUTS:
         kinds = kinds_of(architecture, scheme)
         probe = partial(fault_of, loader, architecture, method, scheme)
-        if kinds and probe(kinds) is not None:
-            for kind in kinds:
-                if reason := probe([kind]):
-                    yield kind, layout_name(method, scheme), reason
+        if not kinds or probe(kinds) is None:
+            continue
+        faults = {number: fault for number, kind in enumerate(kinds) if (fault := probe([kind]))}
+        # Some linears fail only while another is packed too.
+        if fault := probe([kind for number, kind in enumerate(kinds) if number not in faults]):
+            faults |= {number: fault for number, kind in enumerate(kinds) if fault.module in kind}
+        yield from ((kinds[number], layout_name(method, scheme), starred(own.reason)) for number, own in faults.items())
 
 
 def install(model_type, entry):
@@ -166,7 +169,7 @@ def loader_version():
 
 def trimmed(layer):
     """Leave out the defaults."""
-    return {key: value for key, value in layer.items() if (value is False if key == "packs" else value)}
+    return {key: value for key, value in layer.items() if (value is False if key in ("packs", "is_linear") else value)}
 
 
 def text_of(version, types):

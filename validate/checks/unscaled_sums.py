@@ -13,6 +13,7 @@ from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import FP8, PER_CHANNEL, Scheme
+from quantgate.engines.modes import WITHOUT_FP8
 from quantgate.engines.shard import shards_of
 from quantgate.kernels import ops
 from quantgate.model.layout import Site
@@ -71,7 +72,7 @@ def _humming_takes(scheme: Scheme, on: Serving) -> bool:
         return False
     if scheme.number == FP8:
         # Most FP8 models would overflow there, which no card has confirmed. So `any` only warns of it.
-        return on.is_named and (on.card in ("sm75", "sm80", "sm86") or not scheme.activations)
+        return on.is_named and (on.card in WITHOUT_FP8 or not scheme.activations)
     if on.card == "sm90":
         return scheme.bits not in (4, 8) or not on.fits_machete
     return scheme.bits != 4 and not (scheme.bits == 8 and scheme.sym)

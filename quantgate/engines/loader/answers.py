@@ -106,7 +106,9 @@ class Question:
         if ignored := beyond([name for name in outcome.ignored if name in self._essential], control.ignored):
             yield Fault(f"it ignores {_listed(ignored)}", module_of(ignored[0]))
         scales = [name for name in outcome.uneven if name.rpartition(".")[2] in SCALES]
-        if uneven := beyond(scales, list(set(outcome.uneven).difference(scales))):
+        words = [name for name in outcome.uneven if name.endswith(".qweight")]
+        # Where vLLM pads, the last rank gets less of a module's codes and of its scales alike. No word may be cut.
+        if uneven := beyond(scales, list(set(outcome.uneven).difference(scales))) + beyond(words, control.uneven):
             yield Fault(f"the ranks' shares of {_listed(uneven)} do not add up", module_of(uneven[0]), about_shape=True)
 
     @cached_property

@@ -35,6 +35,8 @@ class LayerWatch:
 
     def describe(self, model: nn.Module) -> dict[str, Any]:
         """Give the layer that took each tensor of the checkpoint, as the fields of `vllm_types.Layer`."""
+        from vllm.model_executor.layers.linear import LinearBase
+
         tensors: dict[str, dict[str, Any]] = {}
         for path, module in model.named_modules():
             name = self._asked.get(module) or path
@@ -42,6 +44,7 @@ class LayerWatch:
             if (split := _split(module)) == "experts":
                 members = (module.ckpt_gate_proj_name, module.ckpt_up_proj_name, module.ckpt_down_proj_name)
             layer = {"name": name, "split": split, "packs": module in self._asked, "members": [*filter(None, members)]}
+            layer["is_linear"] = "Linear" in type(module).__name__ or not isinstance(module, LinearBase)
             sources = (source for own in module.parameters(recurse=False) for source in traffic_of(own).sources)
             tensors = dict.fromkeys(sources, layer) | tensors
         return {"tensors": tensors, "renamings": [*filter(None, self._renamings)]}

@@ -85,10 +85,11 @@ class Loader:
         assert self._process.stdout
         if not select.select([self._process.stdout], [], [], MOST_SECONDS)[0]:
             raise LoaderFailed(f"it gave no answer in {MOST_SECONDS} s")
-        if not (line := self._process.stdout.readline()).startswith("{"):
+        try:
+            return json.loads(self._process.stdout.readline())
+        except ValueError:
             last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise LoaderFailed(f"it ended with {last_words or 'no message'!r:.300}")
-        return json.loads(line)
+            raise LoaderFailed(f"it ended with {last_words or 'no message'!r:.300}") from None
 
 
 @contextmanager

@@ -44,7 +44,9 @@ def dry_load(flow: Flow, folder: str, tp: int, dtype: str, describe: bool) -> di
             model = utils.initialize_model(config)
         with flow:
             get_model_loader(config.load_config).load_weights(model, config.model_config)
-    used = {name for tensor in (*model.parameters(), *model.buffers()) for name in traffic_of(tensor).sources}
+    # A rank whose share of a tensor rounds down to nothing has an empty parameter for it.
+    held = (tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.numel())
+    used = {name for tensor in held for name in traffic_of(tensor).sources}
     read = {name: sum(traffic_of(tensor).read.values()) for name, tensor in flow.offered.items() if tensor.numel()}
     return {
         "unfilled": _unfilled(model),

@@ -1,0 +1,74 @@
+"""The gate and `quantize` with the real loader."""
+
+import json
+
+import pytest
+
+from quantgate import api
+from quantgate.engines.loader.answers import question
+from quantgate.model.stored import StoredModel
+
+from editing import copy_model, edit_json, edit_tensors
+from helpers import audit_report, messages, quantize, save_random_model
+from tiny_types import CURRENT_TYPES, save_current_type
+
+pytestmark = pytest.mark.loader
+# vLLM has attention kernels only for the true sizes of a latent.
+TRUE_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+QWEN_72B = {
+    "model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "hidden_size": 8192, "intermediate_size": 29568,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 2,
+}  # fmt: skip
+
+
+def answer(loader, folder, tp=1):
+    with question(loader, StoredModel(folder), is_planned=False) as asked:
+        return asked.answer(tp, ["bf16"])
+
+
+@pytest.mark.parametrize("model_type", CURRENT_TYPES)
+def test_the_default_output_of_each_type_loads_whole(loader_on, tmp_path, model_type):
+    sizes = TRUE_LATENT if "kv_lora_rank" in CURRENT_TYPES[model_type] else {}
+    sizes = sizes | ({"index_head_dim": 128} if "index_head_dim" in CURRENT_TYPES[model_type] else {})
+    source = save_current_type(tmp_path / "source", model_type, **sizes)
+    weights = quantize(source, tmp_path / "run", "method=rtn", "validate.loader=none").weights
+    found = answer(loader_on("sm90"), weights)
+    assert not found.faults and not found.doubt, found
+
+
+@pytest.mark.parametrize(
+    ("lost", "says"),
+    [("mlp.down_proj", "never loads model.layers.1.mlp.down_proj.scales"), ("self_attn.k_proj", "only 75% of")],
+)
+def test_scales_that_are_lost_show(loader_on, editable, lost, says):
+    with edit_tensors(editable) as tensors:
+        del tensors[f"model.layers.1.{lost}.scales"]
+    (fault,) = answer(loader_on("sm90"), editable).faults
+    assert says in fault.reason
+
+
+def test_scales_that_split_unevenly_are_refused_in_the_plan(loader_on, loader_python, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_72B))
+    keys = [f"model={tmp_path}", "device=h100", "format=gptq", f"validate.loader={loader_python}"]
+    rows = api.plan("smollm2-135m-g32", [*keys, "validate.tp=[1,4]"]).engines[:2]
+    assert [(row["loads"], row["basis"]) for row in rows] == [("yes", "loader")] * 2
+    with pytest.raises(api.BadInput, match="TP=8"):
+        api.plan("smollm2-135m-g32", [*keys, "validate.tp=[8]"])
+
+
+def test_the_gate_rejects_by_the_loader_what_the_rules_do_not_know(loader_python, tmp_path):
+    source = save_random_model(tmp_path / "source", "helium", head_dim=32, pad_token_id=None)
+    keys = ("method=rtn", "format=compressed-tensors", "modules.skip=[q_proj]", "validate.loader=none")
+    weights = quantize(source, tmp_path / "run", *keys).weights
+    assert not audit_report(weights, f"validate.loader={loader_python}").rejections
+    with edit_json(broken := copy_model(weights, tmp_path / "broken")) as config:
+        config["quantization_config"]["config_groups"]["group_0"]["targets"] += ["Embedding"]
+    assert not audit_report(broken, "validate.loader=none").rejections
+    assert "embed_tokens" in messages(audit_report(broken, f"validate.loader={loader_python}").rejections)
+
+
+def test_the_loader_runs_no_code_of_a_checkpoints(loader_on, editable, tmp_path):
+    (editable / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with edit_json(editable) as config:
+        config |= {"auto_map": {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}, "architectures": ["Model"]}
+    assert not answer(loader_on("sm90"), editable).faults and not (tmp_path / "ran").exists()
