@@ -21,7 +21,8 @@ print(json.dumps({{"version": {version!r}}}), flush=True)
 for line in sys.stdin:
     config = json.loads(pathlib.Path(json.loads(line)["folder"], "config.json").read_text())
     method = config.get("quantization_config", {{}}).get("quant_method")
-    print(json.dumps(quantized.get(method, {{}}) if method else plain), flush=True)
+    is_meant = method == "gptq" or "kv_cache_scheme" in config.get("quantization_config", ())
+    print(json.dumps(quantized if is_meant else {{}} if method else plain), flush=True)
 """
 DOWN = "model.layers.1.mlp.down_proj"
 RAISES = {"error": "KeyError: 'layers.1.mlp.down_proj.qweight'", "reached": f"{DOWN}.qweight"}
@@ -35,10 +36,10 @@ def program(path, text):
 
 @pytest.fixture
 def loader(tmp_path):
-    """Gives the key for a loader with these outcomes for GPTQ and for the unquantized model."""
+    """Gives the key for a loader with these outcomes for GPTQ or an FP8 cache, and for the unquantized model."""
 
-    def key(gptq=None, plain=None, version="0.36.0"):
-        text = SCRIPT.format(python=sys.executable, outcomes=({"gptq": gptq or {}}, plain or {}), version=version)
+    def key(quantized=None, plain=None, version="0.36.0"):
+        text = SCRIPT.format(python=sys.executable, outcomes=(quantized or {}, plain or {}), version=version)
         return f"validate.loader={program(tmp_path / 'python', text)}"
 
     return key
@@ -56,6 +57,7 @@ def vllm_row(report):
         ({"unfilled": {"layers.0.qkv_proj.scales": 0.75}}, "only 75% of layers.0.qkv_proj.scales"),
         ({"ignored": [f"{DOWN}.qweight"]}, f"ignores {DOWN}.qweight"),
         ({"uneven": [f"{DOWN}.scales"]}, f"shares of {DOWN}.scales"),
+        ({"uneven": [f"{DOWN}.qweight", f"{DOWN}.qzeros"]}, f"shares of {DOWN}.qweight"),
     ],
 )
 def test_a_fault_that_the_rules_miss_rejects_by_name(rounded, loader, outcome, says):
@@ -70,7 +72,7 @@ def test_a_fault_that_the_rules_miss_rejects_by_name(rounded, loader, outcome, s
     [
         ({"ignored": [f"{DOWN}.g_idx", f"{DOWN}.qzeros", "mtp.fc.weight"]}, {}),
         ({"unfilled": {"layers.0.self_attn.attn.k_scale": 0.0, "layers.0.experts.w13_bias": 0.0}}, {}),
-        ({"uneven": [f"{DOWN}.scales", f"{DOWN}.qweight"]}, {}),
+        ({"uneven": [f"{DOWN}.scales", f"{DOWN}.qweight"]}, {"uneven": [f"{DOWN}.weight"]}),
         ({"ignored": [f"{DOWN}.qweight"]}, {"ignored": [f"{DOWN}.weight"]}),
     ],
 )
@@ -95,6 +97,14 @@ def test_where_the_pretence_fails_the_rules_stand(editable, loader, outcome, pla
     with edit_json(editable) as config:
         del config["quantization_config"]["sym"]
     assert "needs the key sym" in messages(audit_report(editable, loader(outcome, plain)).rejections)
+
+
+def test_an_ignored_scale_of_the_cache_counts_only_if_a_parameter_waits_for_it(trained, tmp_path, loader):
+    weights = quantize(trained, tmp_path / "run", "method=rtn", "kv_cache=fp8").weights
+    ignored = {"ignored": ["model.layers.0.self_attn.k_scale"]}
+    assert not audit_report(weights, loader(ignored)).rejections
+    waiting = ignored | {"unfilled": {"model.layers.0.self_attn.attn.k_scale": 0.0}}
+    assert "ignores model.layers.0.self_attn.k_scale" in messages(audit_report(weights, loader(waiting)).rejections)
 
 
 def test_a_missing_kernel_that_the_rules_do_not_know_of_only_warns(rounded, loader):

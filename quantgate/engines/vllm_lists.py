@@ -9,6 +9,7 @@ from typing import Any
 from quantgate.checkpoint.formats import CODECS, method_of
 from quantgate.checkpoint.formats.auto_round import is_in_quantized_block
 from quantgate.checkpoint.formats.codec import FLOATS, matches, setting
+from quantgate.checkpoint.formats.compressed import groups_of
 from quantgate.checkpoint.formats.compressed_args import read_scheme
 from quantgate.checkpoint.formats.fp8 import ignored_layers
 from quantgate.checkpoint.formats.modelopt import exclusions_of, settings_of
@@ -87,17 +88,20 @@ class VllmLists:
         return self._targets(setting(self._config, "ignore", list, []))
 
     @cached_property
-    def _groups(self) -> list[tuple["_Targets", Scheme]]:
-        groups = (group for group in setting(self._config, "config_groups", dict, {}).values() if group.get("weights"))
-        return [(self._targets(group["targets"]), read_scheme(group, self._config.get("format"))) for group in groups]
+    def _groups(self) -> list[tuple["_Targets", Mapping[str, Any]]]:
+        return [(self._targets(setting(group, "targets", list)), group) for group in groups_of(self._config)]
+
+    def _targeted(self, is_target: Callable[["_Targets"], bool]) -> Scheme | None:
+        group = next((group for targets, group in self._groups if is_target(targets)), None)
+        return read_scheme(group, self._config.get("format")) if group else None
 
     def _named(self, name: str) -> Scheme | None:
-        return next((scheme for targets, scheme in self._groups if name in targets), None)
+        return self._targeted(lambda targets: name in targets)
 
     def _compressed(self, layer: Layer, kind: str) -> Scheme | bool:
         classes = {kind, LINEAR} if kind == EXPERTS else {kind, "Embedding"} if kind == EMBEDDING else {kind}
         classes -= set() if layer.is_linear else {LINEAR}
-        by_class = next((scheme for targets, scheme in self._groups if not classes.isdisjoint(targets.names)), False)
+        by_class = self._targeted(lambda targets: not classes.isdisjoint(targets.names)) or False
         if kind == EXPERTS:
             names = layer.member_names
             found = _alike(name not in self._ignored and (self._named(name) or by_class) for name in names)

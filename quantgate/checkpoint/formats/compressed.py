@@ -33,7 +33,7 @@ def _names(targets: list[Any], module: str) -> bool:
     )
 
 
-def _groups(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def groups_of(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     by_name = setting(config, "config_groups", dict, {} if config.get("kv_cache_scheme") else None)
     groups = [setting(by_name, name, dict) for name in by_name]
     for group in (group for group in groups if group.get("input_activations") and not group.get("weights")):
@@ -45,7 +45,7 @@ def _group_of(config: Mapping[str, Any], module: str, kind: str | None = "Linear
     """A group that names the module beats one that names its class."""
     if _names(setting(config, "ignore", list, []), module):
         return None
-    groups = _groups(config)
+    groups = groups_of(config)
     named = [group for group in groups if _names(setting(group, "targets", list), module)]
     return next(iter(named or [group for group in groups if kind in group["targets"]]), None)
 

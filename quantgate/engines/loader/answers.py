@@ -25,11 +25,9 @@ MAY_STAY_UNLOADED = {
     r"input_(global_)?scale$": "weight-only layers have this too; the audit finds one that is needed and missing",
 }
 # The checkpoint's tensors that vLLM may leave unread, and why.
-MAY_BE_IGNORED = {
-    r"\.(weight_shape|g_idx)$": "vLLM works these out from the config, and refuses groups in another order",
-    r"\.(input_scale|input_global_scale)$": "a card without kernels for the activations runs the weights alone",
-    r"\.(q|k|v)_scale$": "the cache is then not quantized with them, which loses nothing",
-}
+MAY_BE_IGNORED = {r"\.(weight_shape|g_idx)$": "vLLM works these out from the config, and refuses another order"}
+# These may too, where the card runs a layer weight-only or the cache in 16 bits. Then no parameter waits for them.
+RUN_TIME_SCALES = ("input_scale", "input_global_scale", "k_scale", "v_scale")
 # Errors that come from a fake, from a tensor without values, or from the machine.
 PRETENCE = re.compile(
     r"^(Import|ModuleNotFound|OS|Memory|Permission|FileNotFound)Error|Anything|Mock|_OpNamespace|[Mm]eta tensor"
@@ -75,15 +73,15 @@ class Question:
     def _answer_in(self, tp: int, dtype: str) -> Answer:
         outcome = self._loader.load(self._folder, tp, dtype)
         if outcome.error and PRETENCE.search(outcome.error):
-            return Answer(doubt=f"it cannot go on without a card or a package ({self._quoted(outcome)})")
+            return Answer(doubt=f"it cannot go on without a card or a package ({_quoted(outcome)})")
         if not outcome.error and not any(self._faults(outcome, Outcome())):
             return Answer()
         control = self._loader.load(self._unquantized, tp, dtype)
         if control.error:
-            return Answer(doubt=f"it fails on the unquantized model too ({self._quoted(control)})")
+            return Answer(doubt=f"it fails on the unquantized model too ({_quoted(control)})")
         if outcome.error:
             place = f" at {outcome.reached}" if outcome.reached else ""
-            reason, is_weak = f"its loader raises {self._quoted(outcome)}{place}", bool(NO_KERNEL.search(outcome.error))
+            reason, is_weak = f"its loader raises {_quoted(outcome)}{place}", bool(NO_KERNEL.search(outcome.error))
             return Answer([Fault(reason, _module(outcome.reached), is_weak=is_weak)])
         if faults := list(self._faults(outcome, control)):
             return Answer(faults)
@@ -103,7 +101,9 @@ class Question:
             yield Fault(f"it never loads {_listed(never)}")
         if partly := [name for name in unfilled if outcome.unfilled[name]]:
             yield Fault(f"it loads only {outcome.unfilled[partly[0]]:.0%} of {_listed(partly)}")
-        if ignored := beyond([name for name in outcome.ignored if name in self._essential], control.ignored):
+        spare = tuple(end for end in RUN_TIME_SCALES if not any(name.endswith(end) for name in outcome.unfilled))
+        lost = [name for name in outcome.ignored if name in self._essential and not name.endswith(spare)]
+        if ignored := beyond(lost, control.ignored):
             yield Fault(f"it ignores {_listed(ignored)}", module_of(ignored[0]))
         scales = [name for name in outcome.uneven if name.rpartition(".")[2] in SCALES]
         words = [name for name in outcome.uneven if name.endswith(".qweight")]
@@ -139,14 +139,6 @@ class Question:
         folder = self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="quantgate-"))
         return write_without_values(model, Path(folder))
 
-    def _quoted(self, outcome: Outcome) -> str:
-        """Give the error in one line. pydantic wraps the reason in a description of its input."""
-        error = re.sub(
-            r"(?s)^ValidationError.*?(?:Value|Assertion) \w+, (.*?) \[type=.*", r"ValueError: \1", str(outcome.error)
-        )
-        words = " ".join(error.split()).partition(" The available parameters")[0].rstrip(":. ")
-        return words if len(words) <= 300 else f"{words[:300]}…"
-
 
 @contextmanager
 def question(loader: Loader, model: StoredModel, is_planned: bool) -> Iterator[Question]:
@@ -170,3 +162,12 @@ def _listed(names: list[str]) -> str:
         kinds.setdefault(starred(name), name)
     firsts = list(kinds.values())[:3]
     return ", ".join(firsts) + (f" and {len(names) - len(firsts):,} more" if len(names) > len(firsts) else "")
+
+
+def _quoted(outcome: Outcome) -> str:
+    """Give the error in one line. pydantic wraps the reason in a description of its input."""
+    error = re.sub(
+        r"(?s)^ValidationError.*?(?:Value|Assertion) \w+, (.*?) \[type=.*", r"ValueError: \1", str(outcome.error)
+    )
+    words = " ".join(error.split()).partition(" The available parameters")[0].rstrip(":. ")
+    return words if len(words) <= 300 else f"{words[:300]}…"

@@ -110,9 +110,9 @@ def started(python: Path, capability: int) -> Iterator[Loader]:
                 )
         except OSError as error:
             raise LoaderFailed(f"{python} cannot be started: {error.strerror}") from error
-        with suppress(BrokenPipeError), process:
-            try:
-                yield Loader(process, work / "log")
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+        try:
+            yield Loader(process, work / "log")
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
