@@ -161,7 +161,7 @@ def test_without_an_entry_the_report_says_what_is_unknown_or_undone(current, tmp
     )
     result = quantize(source, tmp_path / "run", "method=awq", "format=gptq", *SMALL_JOB, "validate.enabled=true", *FP16)
     assert result.accepted, result.report.rejections
-    assert engine_says(result.report, "vllm") == "unknown" and "AWQ moved no factors" in messages(
+    assert engine_says(result.report, "sglang") == "unknown" and "AWQ moved no factors" in messages(
         result.report.warnings
     )
     assert any("repair, padding" in entry["what"] for entry in result.report.unchecked)

@@ -12,7 +12,7 @@ from quantgate.validate.static.weights import WeightComparison
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import SMALL_JOB, kl, mostly_slow, our_logits, quantize, some_tokens, their_logits
-from tiny_types import auto_class
+from tiny_types import auto_class, save_current_type
 
 ENTRIES = (
     "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_vl", "gemma3", "gemma4", "mistral3", "glm4_moe", "deepseek_v3",
@@ -159,9 +159,10 @@ def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, t
 
 
 @pytest.mark.slow
-def test_a_wrapped_text_model_is_padded(current, tmp_path):
+def test_a_wrapped_text_model_is_padded(tmp_path):
+    source = save_current_type(tmp_path / "source", "qwen3_5", linear_num_key_heads=4, max_position_embeddings=24)
     gate = ("validate.enabled=true", *FP16, "validate.tp=[4]", "repair.enabled=true", *SMALL_JOB)
-    result = quantize(current("qwen3_5"), tmp_path, "group_size=128", "modules.skip=[o_proj,out_proj]", *gate)
+    result = quantize(source, tmp_path / "run", "group_size=128", "modules.skip=[o_proj,out_proj]", *gate)
     assert result.accepted, result.report.rejections
     with edit_json(result.weights) as config:
         assert config["text_config"]["intermediate_size"] == 512

@@ -10,7 +10,7 @@ from quantgate.model.architecture import Architecture
 from quantgate.quantize.schemes import quantization_config
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import messages, our_logits, quantize, some_tokens, their_logits, validate
+from helpers import audit_report, messages, our_logits, quantize, some_tokens, their_logits, validate
 from shrinking import tiny_model
 from tiny_types import save
 
@@ -78,7 +78,7 @@ def without(part, *added):
         (without("in_proj_a", "re:.*in_proj_ba$"), "vllm", "in_proj_a is stored unquantized, but the lists"),
         (without("nothing", "re:.*linear_attn.*"), "vllm", "is stored packed, but the lists"),
         (without("visual"), "transformers", "takes model.visual.blocks.0.attn.qkv to be packed"),
-        (without("visual", r"re:model\.visual.*"), "vllm", "takes visual.blocks.0.attn.qkv to be packed"),
+        (without("visual", r"re:(model)\.visual.*"), "vllm", "takes visual.blocks.0.attn.proj to be packed"),
         (without("in_proj", r"re:model\.language_model.*in_proj_[ab]$"), "vllm", "takes language_model.model.layers.0"),
         (without("in_proj", r"re:language_model\.model.*in_proj_[ab]$"), "transformers", "takes model.language_model"),
     ],
@@ -88,6 +88,13 @@ def test_a_list_that_an_engine_reads_differently_from_the_tensors_rejects(rounde
     with edit_json(folder := copy_model(rounded_qwen, tmp_path / "model")) as config:
         config["quantization_config"]["ignore"] = change(config["quantization_config"]["ignore"])
     assert says in messages(validate(folder, tmp_path / "out", f"validate.engines=[{engine}]", *FP16).report.rejections)
+
+
+def test_vllm_translates_the_start_of_a_pattern(rounded_qwen, tmp_path):
+    with edit_json(folder := copy_model(rounded_qwen, tmp_path / "model")) as config:
+        stated = config["quantization_config"]
+        stated["ignore"] = without("visual", r"re:model\.visual\..*")(stated["ignore"])
+    assert not audit_report(folder).rejections
 
 
 def test_a_list_in_transformers_names_alone_is_read_as_vllm_translates_it(current, tmp_path):

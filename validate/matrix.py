@@ -11,7 +11,7 @@ from quantgate.checkpoint.locate import Location
 from quantgate.core.device import release_memory
 from quantgate.core.progress import Advance, Progress
 from quantgate.engines.modes import Mode, serving_modes
-from quantgate.engines.rules import source_refusal
+from quantgate.engines.splitting import source_refusal
 from quantgate.model.architecture import DTYPES
 from quantgate.model.residency import cache_bytes
 from quantgate.model.runner import Runner

@@ -9,7 +9,8 @@ from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.engines.loader.asking import Asker, Reply, asker
-from quantgate.engines.rules import Load, Objection, unsplit_mamba_inputs
+from quantgate.engines.rules import Load, Objection
+from quantgate.engines.splitting import unsplit_mamba_inputs
 from quantgate.engines.table import Row, engine_rows, engine_table
 from quantgate.engines.vllm_reading import unpackable
 from quantgate.model.architecture import Architecture

@@ -19,7 +19,8 @@ from quantgate.checkpoint.scheme import BLOCK, KV_PER_HEAD, PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.core.transfers import CPU, upload
-from quantgate.engines.rules import Load, objections, source_refusal
+from quantgate.engines.rules import Load, objections
+from quantgate.engines.splitting import source_refusal
 from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.architecture import Architecture
 from quantgate.model.config import parse_config, with_text_settings
