@@ -86,6 +86,7 @@ def test_what_is_harmless_passes(rounded, loader, outcome, plain):
     [
         (RAISES, {"error": "AttributeError: no rotary_dim"}, "unquantized model too"),
         ({"error": "ModuleNotFoundError: No module named 'triton_kernels'"}, {}, "triton_kernels"),
+        ({"error": "RuntimeError: DefaultCPUAllocator: can't allocate memory"}, {}, "allocate memory"),
         ({"error": "RuntimeError: Tensor.item() cannot be called on meta tensors"}, {}, "without a card"),
         ({"unfilled": {"lm_head.weight": 0.0}}, {"unfilled": {"lm_head.weight": 0.0}}, "lm_head.weight"),
     ],

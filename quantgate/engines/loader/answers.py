@@ -31,7 +31,7 @@ RUN_TIME_SCALES = ("input_scale", "input_global_scale", "k_scale", "v_scale")
 # Errors that come from a fake, from a tensor without values, or from the machine.
 PRETENCE = re.compile(
     r"^(Import|ModuleNotFound|OS|Memory|Permission|FileNotFound)Error|Anything|Mock|_OpNamespace|[Mm]eta tensor"
-    r"|accelerator|with CUDA|be inspected|(attention|prefill) backend|a dry load"
+    r"|accelerator|with CUDA|be inspected|(attention|prefill) backend|a dry load|allocate memory"
 )
 NO_KERNEL = re.compile(r"No \w+ MoE backend|Failed to find a kernel")
 SCALES = ("scales", "qzeros", "weight_scale", "weight_scale_inv", "weight_zero_point")

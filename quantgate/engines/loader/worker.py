@@ -3,13 +3,16 @@
 import gc
 import json
 import os
+import resource
 import sys
+import traceback
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -19,6 +22,8 @@ from quantgate.engines.loader.pretence import CudaIsMeta, become_last_rank, pret
 
 # A sum of floats may fall this much short of the share that it should reach.
 ROUNDING = 1e-9
+# What one load may allocate. Code that takes a fake for a size could otherwise bring the machine down.
+MOST_BYTES = 4 << 30
 
 
 def dry_load(flow: Flow, folder: str, tp: int, dtype: str, describe: bool) -> dict[str, Any]:
@@ -76,11 +81,15 @@ def _unpadded_share(module: Any) -> float:
 
 def _answer(request: dict[str, Any], parent: Connection) -> None:
     known, flow = set(sys.modules), Flow()
+    most, (_, hard) = psutil.Process().memory_info().data + MOST_BYTES, resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (most if hard < 0 else min(most, hard), hard))
     try:
         outcome = dry_load(flow, **request)
     except Exception as error:  # Whatever vLLM raises is the answer.
         guess = " (after a dry load has guessed at values)" * flow.has_guessed
-        outcome = {"error": f"{type(error).__name__}: {error}{guess}", "reached": next(reversed(flow.offered), None)}
+        # A bare assert has no message.
+        reason = str(error) or f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
+        outcome = {"error": f"{type(error).__name__}: {reason}{guess}", "reached": next(reversed(flow.offered), None)}
     parent.send((outcome, [name for name in sys.modules if name not in known]))
 
 
