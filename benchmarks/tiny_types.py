@@ -33,7 +33,7 @@ GROUPED_MOE = dict(n_routed_experts=8, num_experts_per_tok=2, n_shared_experts=1
                    topk_group=1, routed_scaling_factor=1.5)
 DEEPSEEK_MOE = dict(GROUPED_MOE, num_hidden_layers=3, first_k_dense_replace=1)
 TOWER = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2, patch_size=4)
-QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=2, patch_size=4, out_hidden_size=128,
+QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=4, patch_size=4, out_hidden_size=128,
                   num_position_embeddings=16)
 MROPE = dict(rope_type="default", rope_theta=10000.0, mrope_interleaved=True)
 QWEN3_5 = dict(DELTA, rope_parameters=dict(MROPE, mrope_section=[2, 1, 1], partial_rotary_factor=0.25))
