@@ -120,6 +120,16 @@ def test_transformers_reads_what_is_respelled_or_turned_for_vllm(current, tmp_pa
         assert kl(their_logits(source, tokens), our_logits(weights, tokens)) < 1e-3
 
 
+def test_a_tower_under_names_that_vllm_does_not_read_rejects(current, tmp_path):
+    weights = rounded(current("gemma3"), tmp_path / "run").weights
+    assert not audit_report(weights).rejections
+    with edit_tensors(renamed := copy_model(weights, tmp_path / "renamed")) as tensors:
+        for name in list(tensors):
+            tensors[name.replace(".vision_model.", ".")] = tensors.pop(name)
+    assert "only under another name" in messages(audit_report(renamed).rejections)
+    assert not audit_report(renamed, "validate.engines=[sglang]").rejections
+
+
 def test_keys_that_only_vllm_needs_are_added_and_their_lack_rejects(current, tmp_path):
     with edit_json(source := copy_model(current("minimax_m2"), tmp_path / "source")) as config:
         del config["rotary_dim"], config["use_routing_bias"]

@@ -195,13 +195,10 @@ def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
         yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
     for name in list(unserved(architecture, files.tensors.headers) if files else ())[:1]:
         assert files
-        is_towers = name in files.inventory.untouched
         yield Objection(
             reason=f"it reads {files.tensors.headers[name].key} only under another name or shape",
             cure="let quantgate write the files",
             module=name.rpartition(".")[0],
-            # Other tools copy a tower as it is, so this says nothing of their work.
-            decisive=not is_towers,
         )
 
 
