@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from quantgate.checkpoint.locate import Location
 from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
-from quantgate.model.architecture import Architecture
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.validate.gate import run_gate
 from quantgate.validate.matrix import Matrix
 from quantgate.validate.run.cells import RunContext
@@ -30,7 +30,7 @@ DEPTHS, MOST_GROWTH = (2, 20), 12
 
 def save_mixture(folder, depth):
     config = MIXTURE | {"num_hidden_layers": depth}
-    shapes = Architecture(config).tensor_shapes()
+    shapes = ModelSpec(config).tensor_shapes()
     save_file(
         {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()},
         save_description(folder, config) / "model.safetensors",

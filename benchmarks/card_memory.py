@@ -15,12 +15,12 @@ import torch
 
 from quantgate import api
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
-from quantgate.commands.footprint import CONTEXT_BYTES
+from quantgate.commands.estimates import CONTEXT_BYTES
 from quantgate.config.compose import load_recipe
 from quantgate.core.cards import CARDS
-from quantgate.model.architecture import Architecture
-from quantgate.model.residency import cache_bytes
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.residency import cache_bytes
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.schemes import quantization_config
 from quantgate.quantize.stores import HOST_SHARE
 from quantgate.validate.cost import probe_lengths
@@ -49,7 +49,7 @@ def solver_peak(recipe, config, work):
 
 def save_hollow_checkpoint(folder, config):
     save_shard({}, save_description(folder, config) / "model.safetensors")
-    specs = {name: spec for name, spec in StoredModel(folder).specs.items() if spec.required}
+    specs = {name: spec for name, spec in StoredModel(folder).tensor_specs.items() if spec.required}
     (folder / "model.safetensors").unlink()
     files = [shard_name(number + 1, len(specs)) for number in range(len(specs))]
     for file, (name, spec) in zip(files, specs.items(), strict=True):
@@ -65,7 +65,7 @@ def cell_peaks(recipe, config, work):
     from fake_cuda.card import card
 
     settings = load_recipe(recipe, ["format=compressed-tensors"])
-    described = {"quantization_config": quantization_config(settings, Architecture(config))}
+    described = {"quantization_config": quantization_config(settings, ModelSpec(config))}
     save_hollow_checkpoint(folder := work / "checkpoint", config | described)
     lengths = probe_lengths(config["max_position_embeddings"], settings.validate)
     probes = [Probe(name="", kind="long", tokens=(3,) * length, answer_tokens=3) for length in lengths]

@@ -15,9 +15,9 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from quantgate import api
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
 
 from shrinking import tiny_model
 from tiny_types import CURRENT_TYPES, auto_class, save, save_current_type
@@ -34,7 +34,7 @@ WORKS, REFUSED, NOT_BUILT, NOT_CAUSAL, FAILED = "works", "refused", "not built",
 def our_logits(folder):
     """Prefilled in chunks, and then decoded."""
     runner, cache = Runner(StoredModel(folder), torch.float32, torch.device("cpu")), KvCache(TOKENS.shape[1])
-    runner.shell.chunk_tokens = CHUNK
+    runner.replay.chunk_tokens = CHUNK
     spans = [Span(PREFILLED, 0, cache), *(Span(1, at, cache) for at in range(PREFILLED, TOKENS.shape[1]))]
     return runner.logits(torch.cat([runner.forward([span], TOKENS[:, span.start : span.end]) for span in spans]))
 

@@ -9,9 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from quantgate.checkpoint.files import flush, hash_files
 from quantgate.checkpoint.tensors import load_tensor, save_shard
-from quantgate.core.transfers import download, upload
+from quantgate.core.device import download, upload
 from quantgate.kernels import ops
-from quantgate.model.attention import FUSED_KERNELS
+from quantgate.model.run.attention import FUSED_KERNELS
 
 HEADS, HEAD_SIZE, DISK_FILES = 64, 128, 4
 

@@ -18,9 +18,9 @@ from quantgate.core.device import choose_device, describe
 from quantgate.core.distributed import DistContext
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.model.attention import Span
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.attention import Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
 from quantgate.report.schema import installed_versions
 
 import gpu_rates
@@ -149,7 +149,7 @@ def tf32(check):
     tokens, written, seconds = torch.zeros(1, len(hidden), dtype=torch.long), {}, {}
     for name in ("fp32", "tf32"):
         runner = Runner(StoredModel(folder), torch.float32, check.device, editable=True, tf32=name == "tf32")
-        runner.shell.record(chunk := runner.shell.chunk([Span(len(hidden) // 2)] * 2, tokens))
+        runner.replay.record(chunk := runner.replay.chunk([Span(len(hidden) // 2)] * 2, tokens))
         call = (0, runner.block(0).module, hidden[None])
         seconds[name] = gpu_rates.seconds(check.device, chunk.call, *call)
         written[name] = chunk.call(*call) - hidden

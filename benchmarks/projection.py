@@ -16,10 +16,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from quantgate import api
-from quantgate.commands.workload import saves_in
+from quantgate.commands.estimates import saves_in
 from quantgate.config.schema import Recipe
 from quantgate.core.cards import CARDS
-from quantgate.core.machine import CELLS_START, QUANTIZING_START, card_rates, seconds
+from quantgate.model.cost import CELLS_START, QUANTIZING_START, card_rates, seconds
 
 import fake_cuda
 from synthetic import QWEN_72B, save_description, save_model

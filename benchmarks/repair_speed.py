@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
-from quantgate.model.architecture import Architecture
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.repair.rewrites import Rewrite, Scaling, underflow_error
 from quantgate.repair.writing import write_repaired
 
@@ -27,13 +27,13 @@ REPEATS = 3
 def make(folder, config):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    architecture = Architecture(config)
+    spec = ModelSpec(config)
     files, kind = (
-        [shard_name(number + 1, architecture.num_layers + 1) for number in range(architecture.num_layers + 1)],
+        [shard_name(number + 1, spec.num_layers + 1) for number in range(spec.num_layers + 1)],
         torch.bfloat16,
     )
     block = {}
-    for linear in architecture.layouts[0].linears.values():
+    for linear in spec.layouts[0].linears.values():
         inputs, outputs = linear.inputs, linear.outputs
         if "quantization_config" in config:
             block[f"{linear.name}.qweight"] = torch.randint(2**31, (inputs // 8, outputs), dtype=torch.int32)
@@ -41,16 +41,14 @@ def make(folder, config):
             block[f"{linear.name}.scales"] = torch.rand(inputs // 128, outputs).half() / 100
         else:
             block[f"{linear.name}.weight"] = torch.randn(outputs, inputs, dtype=kind) / 50
-    block |= {name: torch.ones(held.shape, dtype=kind) for name, held in architecture.layouts[0].tensors.items()}
-    for index in range(architecture.num_layers):
+    block |= {name: torch.ones(held.shape, dtype=kind) for name, held in spec.layouts[0].tensors.items()}
+    for index in range(spec.num_layers):
         save_shard(
-            {f"{architecture.block_name(index)}.{name}": tensor for name, tensor in block.items()},
+            {f"{spec.block_name(index)}.{name}": tensor for name, tensor in block.items()},
             folder / files[index],
         )
     outer = {
-        name: torch.randn(shape, dtype=kind)
-        for name, shape in architecture.tensor_shapes().items()
-        if ".layers." not in name
+        name: torch.randn(shape, dtype=kind) for name, shape in spec.tensor_shapes().items() if ".layers." not in name
     }
     save_shard(outer, folder / files[-1])
     write_index(folder, files)
@@ -59,12 +57,12 @@ def make(folder, config):
 
 def repair(source, target, sizes):
     model = StoredModel(source)
-    writers = [name for name, linear in model.architecture.linears() if linear.writes]
+    writers = [name for name, linear in model.spec.linears() if linear.writes]
     scalings = [Scaling(name, "outputs", torch.tensor(1 / 8)) for name in ("model.embed_tokens", *writers)]
     rewrite = Rewrite(kind="residual", description="", scalings=scalings)
     underflow_error(model, rewrite)
     target.mkdir()
-    write_repaired(model, [rewrite], sizes, dict(model.architecture.stored_config), target, lambda shards: None)
+    write_repaired(model, [rewrite], sizes, dict(model.spec.stored_config), target, lambda shards: None)
 
 
 def seconds(action, source, target, *arguments):

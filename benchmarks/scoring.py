@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from quantgate.model.skeleton import parent_of
-from quantgate.model.static_scales import input_quantizer
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.quantizers import input_quantizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.skeleton import parent_of
 
 from tiny_types import auto_class
 
@@ -75,17 +75,15 @@ class Scorer:
         """Every tool's files are read by the same reader, the one that `make test-interop` checks."""
         stored, model = StoredModel(folder), deepcopy(self.model)
         for path, parameter in model.named_parameters():
-            if (name := stored.architecture.names.saved(path)) in stored.specs and parent_of(
-                name
-            ) not in stored.schemes:
+            if (name := stored.spec.names.saved(path)) in stored.tensor_specs and parent_of(name) not in stored.schemes:
                 parameter.copy_(stored.tensors.load(name))
-        for name, linear in stored.architecture.linears():
+        for name, linear in stored.spec.linears():
             if name in stored.schemes:
-                module = model.get_submodule(stored.architecture.path_of(stored.places[name].module))
-                module.weight[linear.place.outputs] = stored.dense(name, module.weight.device).T
+                module = model.get_submodule(stored.spec.path_of(stored.locations[name].module))
+                module.weight[linear.location.outputs] = stored.dense(name, module.weight.device).T
                 if (bias := stored.bias(name)) is not None:
-                    module.bias[linear.place.outputs] = bias
-                if (quantize := input_quantizer(stored, name)) and not linear.place.outputs.start:
+                    module.bias[linear.location.outputs] = bias
+                if (quantize := input_quantizer(stored, name)) and not linear.location.outputs.start:
                     module.register_forward_pre_hook(lambda module, args, quantize=quantize: quantize(args[0]))
         figures = {}
         for kind, text in self.texts.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from quantgate import api
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.server.launch import launch_command, launched
 
 from editing import copy_model, edit_tensors

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from quantgate.checkpoint.tensors import DTYPES, save_shard, shard_name, write_index
+from quantgate.checkpoint.tensors import FILE_DTYPES, save_shard, shard_name, write_index
 from quantgate.commands.jobs import Job, run_jobs
 from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
-from quantgate.model.architecture import Architecture
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.validate.probe_text import log_days
 
 TINY = Path(__file__).parents[1] / "tests/fixtures/tiny"
@@ -52,7 +52,7 @@ def _save_random(name, shape, path):
 
 def save_zeros(name, shape, path, dtype="BF16"):
     """A sparse file, which takes no disk."""
-    size = DTYPES[dtype].itemsize * prod(shape)
+    size = FILE_DTYPES[dtype].itemsize * prod(shape)
     header = json.dumps({name: {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
@@ -66,7 +66,7 @@ def save_model(folder, config, tokens=1 << 14, zeros=False):
     Returns the overrides that such a model needs.
     """
     save_description(folder, config)
-    shapes = Architecture(config).tensor_shapes()
+    shapes = ModelSpec(config).tensor_shapes()
     torch.manual_seed(0)
     files = [shard_name(number + 1, len(shapes)) for number in range(len(shapes))]
     for file, (name, shape) in zip(files, shapes.items(), strict=True):

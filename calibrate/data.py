@@ -1,25 +1,31 @@
 """Calibration samples from a local file or a Hub dataset, with an account of what was used."""
 
+import hashlib
 import heapq
+import json
 import random
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from quantgate.calibrate.dataset_rows import dataset_documents
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.core.documents import Document
-from quantgate.core.errors import BadInput
-from quantgate.core.paths import user_path
-from quantgate.core.progress import Progress
+from quantgate.checkpoint.files import hash_files, read_json, side_files, write_atomically
+from quantgate.core.documents import Document, as_document
+from quantgate.core.errors import BadInput, QuantgateError, RunFailed, first_line
+from quantgate.core.progress import Advance, Progress
 from quantgate.core.records import holds_records, read_documents
-from quantgate.core.text import content_suffix, read_text
-from quantgate.model.encoding import Unused, encode_document
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.core.stored_files import from_json, reading
+from quantgate.core.text import content_suffix, read_text, user_path
+from quantgate.model.storage.tokenizer import Tokenizer, Unused, encode_document
 
 # More than any token takes on average.
 CHARACTERS_PER_TOKEN = 16
+# A dataset may be endless for all purposes, so a shuffle draws from this many rows of its shards in a random order.
+SHUFFLED_ROWS = 250_000
+SAVED_TO_DISK = ("state.json", "dataset_dict.json")
 
 
 @dataclass
@@ -138,3 +144,72 @@ def _from_records(documents: Iterator[Document], settings: CalibrationSettings, 
         samples.cut_tokens += count - len(tokens)
         samples.sequences += [tokens] if tokens else []
     return samples
+
+
+def dataset_documents(settings: CalibrationSettings, advance: Advance) -> Iterator[Document]:
+    """Yield the rows. `advance` gets each one's share of the most that will be read."""
+    try:
+        rows = _open(settings)
+    except Exception as error:  # datasets passes on the errors of many libraries.
+        raise BadInput(
+            f"calibration.data={settings.data} is no file, and cannot be opened as a dataset: {first_line(error)}"
+        ) from error
+    split = (rows.info.splits or {}).get(settings.split)
+    most = min(SHUFFLED_ROWS, (split and split.num_examples) or SHUFFLED_ROWS) if settings.shuffle else settings.samples
+    try:
+        for number, row in enumerate(islice(rows, SHUFFLED_ROWS if settings.shuffle else None), 1):
+            advance(1 / most)
+            yield as_document(row, settings.column, f"{settings.data}, row {number}")
+    except QuantgateError:
+        raise
+    except Exception as error:
+        raise RunFailed(f"Reading the dataset {settings.data} failed: {first_line(error)}") from error
+
+
+def _open(settings: CalibrationSettings) -> Any:
+    from datasets import DatasetDict, load_dataset, load_from_disk
+
+    folder = user_path(settings.data)
+    if any((folder / name).exists() for name in SAVED_TO_DISK):
+        if settings.data_files or settings.subset:
+            raise ValueError("a folder from save_to_disk has no data_files or subset to choose")
+        saved = load_from_disk(str(folder))
+        if isinstance(saved, DatasetDict) and settings.split not in saved:
+            raise ValueError(f"it has no split {settings.split}, only {', '.join(saved)}")
+        saved = saved[settings.split] if isinstance(saved, DatasetDict) else saved
+        rows = saved.with_format(None).to_iterable_dataset(num_shards=max(1, min(len(saved), 32)))
+    else:
+        rows = load_dataset(
+            str(folder) if folder.is_dir() else settings.data,
+            settings.subset,
+            data_files={settings.split: settings.data_files} if settings.data_files else None,
+            split=settings.split,
+            revision=settings.revision,
+            streaming=True,
+        )
+    # A larger buffer would be quicker, but would draw other samples, and so disown the weights that users have.
+    return rows.shuffle(seed=settings.seed, buffer_size=1) if settings.shuffle else rows
+
+
+class KeptSamples:
+    """The file's name follows from the settings and the model's tokenizer, so no other run's samples are taken."""
+
+    def __init__(self, folder: Path, settings: CalibrationSettings, model_folder: Path) -> None:
+        origin = json.dumps([asdict(settings), hash_files(model_folder, side_files(model_folder))], sort_keys=True)
+        self._file = folder / f"{hashlib.sha256(origin.encode()).hexdigest()}.samples.json"
+        # Data on this machine is read anew, since its owner may have changed it.
+        self._is_remote = not user_path(settings.data).exists()
+
+    def load(self) -> Samples | None:
+        if not (self._is_remote and self._file.exists()):
+            return None
+        with reading(self._file, "Delete it, and run the command again."):
+            content = read_json(self._file, limit=None)
+            unused = {
+                kind: Counter(from_json(dict[str, int], counts)) for kind, counts in content.pop("unused").items()
+            }
+            return replace(from_json(Samples, content), unused=Unused(**unused))
+
+    def save(self, samples: Samples) -> None:
+        if self._is_remote:
+            write_atomically(self._file, json.dumps(vars(samples) | {"unused": samples.unused.account()}))

@@ -10,13 +10,13 @@ from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.hooks import Hooks
-from quantgate.model.layout import Site
-from quantgate.model.residency import cache_bytes
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.residency import cache_bytes
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.layout import Site
 
 SEQUENCES_AT_ONCE = 64
 SHORTEST_TEXT = 256
@@ -98,5 +98,5 @@ def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torc
 
     runner = Runner(model, torch.float32, device, hooks=Hooks(observe))
     runner.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
-    module, place = faulty[0] if faulty else Site(model.architecture.head, "output")
+    module, place = faulty[0] if faulty else Site(model.spec.head, "output")
     return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")

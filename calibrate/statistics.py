@@ -18,7 +18,7 @@ SINK_WEIGHT = 0.25
 
 
 class InputStatistics:
-    """XᵀX, and with an `aim` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's.
+    """XᵀX, and with an `target` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's.
 
     The sums of several `modules` of one shape are kept as a stack, [modules, inputs, ...].
     """
@@ -28,27 +28,27 @@ class InputStatistics:
         modules: Sequence[str],
         inputs: int,
         device: torch.device,
-        aim: Literal["inputs", "outputs"] | None = None,
+        target: Literal["inputs", "outputs"] | None = None,
         outputs: int = 0,
     ) -> None:
-        self.modules, self.aim, self.tokens = modules, aim, [0] * len(modules)
+        self.modules, self.target, self.tokens = modules, target, [0] * len(modules)
         rows = (len(modules), inputs)
         self._upper = torch.zeros(*rows, inputs, device=device)
-        self._cross = torch.zeros(*rows, inputs if aim == "inputs" else outputs, device=device) if aim else None
+        self._cross = torch.zeros(*rows, inputs if target == "inputs" else outputs, device=device) if target else None
         self._panel = max(GRAM_PANEL, -(-inputs // MAX_GRAM_PANELS))
 
     def add(
-        self, x: Tensor, shortfall: Tensor | None = None, token_weights: Tensor | None = None, member: int = 0
+        self, x: Tensor, residual: Tensor | None = None, token_weights: Tensor | None = None, member: int = 0
     ) -> None:
-        """`x` is [tokens, inputs], `shortfall` [tokens, any] and `token_weights` [tokens, 1]."""
+        """`x` is [tokens, inputs], `residual` [tokens, any] and `token_weights` [tokens, 1]."""
         self.tokens[member] += len(x)
         weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
         for start in range(0, x.shape[1], self._panel):
             stop = start + self._panel
             self._upper[member, start:stop, start:].add_(ops.matmul_tf32(weighted[start:stop], x[:, start:]))
-        if self._cross is not None and shortfall is not None:
-            self._cross[member].add_(ops.matmul_tf32(weighted, shortfall))
+        if self._cross is not None and residual is not None:
+            self._cross[member].add_(ops.matmul_tf32(weighted, residual))
 
     def finish(self, world: DistContext = SINGLE_PROCESS) -> tuple[Tensor, Tensor | None]:
         """Hand over both sums, of all ranks. No copy is made, since a 72B model's Hessian takes 3.3 GiB."""

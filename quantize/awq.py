@@ -11,7 +11,7 @@ from torch import Tensor
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.distributed import SINGLE_PROCESS, DistContext
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Solution, covering_grid, in_groups, round_to_grid, search_grid, slabs
+from quantgate.quantize.grid import QuantizedWeight, covering_grid, in_groups, round_to_grid, search_grid, slabs
 
 EXPONENTS = tuple(step / 20 for step in range(20))
 # The quietest inputs keep a factor of 1 and the others get more, so folding makes no activation
@@ -43,7 +43,9 @@ def search_factors(
     return factors(EXPONENTS[int(world.sum_(errors).argmin())])
 
 
-def clip_and_round(weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]) -> Solution:
+def clip_and_round(
+    weight: Tensor, hessian: Tensor, scheme: Scheme, signed: bool, factors: Sequence[float]
+) -> QuantizedWeight:
     """Choose each group's range for the least error in that group's share of the output."""
     by_group = (-1, scheme.group_length(weight.shape[-2]))
     blocks = hessian.unflatten(-1, by_group).unflatten(-3, by_group).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_power, token_weights
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.core.device import free_memory, release_memory
+from quantgate.core.device import free_memory, release_memory, upload
 from quantgate.core.errors import BadInput
-from quantgate.core.transfers import upload
-from quantgate.model.layout import ExpertsShape
-from quantgate.quantize.activations import OURS, SOURCE, Activations, Pass
-from quantgate.quantize.grid import Solution
+from quantgate.model.structure.layout import ExpertsShape
+from quantgate.quantize.activations import OURS, SOURCE, CalibrationStream, Pass
+from quantgate.quantize.grid import QuantizedWeight
 from quantgate.quantize.log import SolverLog
 from quantgate.quantize.routing import Routing
 from quantgate.quantize.saving import block_tensors
@@ -22,8 +21,8 @@ from quantgate.quantize.schemes import module_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.shared_scales import share_scales
 from quantgate.quantize.smoothing import AwqSmoother
-from quantgate.quantize.solving import Solved, solve
-from quantgate.quantize.stacks import stack_size
+from quantgate.quantize.solving import SolveResult, solve
+from quantgate.quantize.stacks import solve_batch_size
 from quantgate.quantize.static_scales import StaticScales
 from quantgate.quantize.sublayers import OpenSublayer, Peaks
 
@@ -34,10 +33,10 @@ LARGE_SOLVE_BYTES = 1 << 29
 
 
 class BlockSolver:
-    def __init__(self, activations: Activations, settings: QuantizeSettings, log: SolverLog) -> None:
+    def __init__(self, activations: CalibrationStream, settings: QuantizeSettings, log: SolverLog) -> None:
         self.runner, self.activations, self.settings, self.log = activations.runner, activations, settings, log
         self.source, self.device = self.runner.model, self.runner.device
-        self.schemes = module_schemes(settings, self.source.architecture)
+        self.schemes = module_schemes(settings, self.source.spec)
         self._packed: dict[str, PackedWeight] = {}
         self._sample: Pass | None = None
 
@@ -76,7 +75,7 @@ class BlockSolver:
             # The stored scales must follow the smoothed activations, so the last pass runs the whole sublayer.
             static.forget()
             kept = {}
-        if self._sample and self.source.architecture.analysis.dependent_blocks:
+        if self._sample and self.source.spec.dependent_blocks:
             # Later blocks read what this leaves in the sample's arguments.
             opened.run(self._sample)
         for batch, tokens in self.activations.passes():
@@ -147,7 +146,7 @@ class BlockSolver:
         for part, inputs in ((slice(-1), Routing.inputs), (slice(-1, None), Routing.inners)):
             each = [tuple(names[part]) for names in stack.linears]
             shape = opened.shapes[each[0][0]]
-            size = stack_size(shape.inputs, shape.outputs * len(each[0]), self.device)
+            size = solve_batch_size(shape.inputs, shape.outputs * len(each[0]), self.device)
             for first in range(0, len(each), size):
                 members = each[first : first + size]
                 statistics = self._statistics(opened, [names[0] for names in members], None)
@@ -155,33 +154,35 @@ class BlockSolver:
                     for number, x in inputs(routing, range(first, first + len(members))):
                         opened.peaks.see(opened.shapes[each[number][0]].input_site.within(opened.prefix), x)
                         statistics.add(x, member=number - first)
-                self._pack(opened, members, self._solve(opened, members, statistics).solution)
+                self._pack(opened, members, self._solve(opened, members, statistics).quantized)
         self.log.starved_experts |= routing.starved if routing else {}
         if exact is not None:
             self._rank(opened, (stack.name,), [name for names in stack.linears for name in names], exact)
 
     def _statistics(
-        self, opened: OpenSublayer, names: list[str], aim: Literal["inputs", "outputs"] | None
+        self, opened: OpenSublayer, names: list[str], target_side: Literal["inputs", "outputs"] | None
     ) -> InputStatistics | None:
         modules, shape = [f"{opened.prefix}.{name}" for name in names], opened.shapes[names[0]]
         return (
-            InputStatistics(modules, shape.inputs, self.device, aim, shape.outputs) if self.activations.tokens else None
+            InputStatistics(modules, shape.inputs, self.device, target_side, shape.outputs)
+            if self.activations.tokens
+            else None
         )
 
     def _quantize(self, opened: OpenSublayer, names: tuple[str, ...], statistics: InputStatistics | None) -> None:
-        weight, solution, _ = self._solve(opened, [names], statistics)
+        weight, quantized, _ = self._solve(opened, [names], statistics)
         exact = None
         if self._sample:
             opened.install(names, weight[0])
             exact = opened.run(self._sample)
         del weight
-        self._pack(opened, [names], solution)
+        self._pack(opened, [names], quantized)
         if exact is not None:
             self._rank(opened, names, list(names), exact)
 
     def _solve(
         self, opened: OpenSublayer, members: list[tuple[str, ...]], statistics: InputStatistics | None
-    ) -> Solved:
+    ) -> SolveResult:
         """Each member of the stack names linears that share an input."""
         modules = [f"{opened.prefix}.{names[0]}" for names in members]
         opened.peaks.finite()
@@ -190,19 +191,19 @@ class BlockSolver:
         )
         dampings = zip(modules, solved.damps, strict=True)
         self.log.raised_damping |= {module: damp for module, damp in dampings if damp != self.settings.damp}
-        if not (fits := solved.solution.scales.half().isfinite().all(1)).all():
+        if not (fits := solved.quantized.scales.half().isfinite().all(1)).all():
             member, output = (~fits).nonzero()[0].tolist()
             name = next(name for name, part in opened.outputs(members[member]).items() if output < part.stop)
             raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
         return solved
 
-    def _pack(self, opened: OpenSublayer, members: list[tuple[str, ...]], solutions: Solution) -> None:
+    def _pack(self, opened: OpenSublayer, members: list[tuple[str, ...]], batch: QuantizedWeight) -> None:
         """Pack each linear's share of a solve, and run on the rounded weights from here on."""
         scheme = self.schemes[f"{opened.prefix}.{members[0][0]}"]
-        for names, solution in zip(members, solutions.members(), strict=True):
-            solution, global_scale = share_scales(solution, scheme, opened.stored_together(names))
+        for names, quantized in zip(members, batch.members(), strict=True):
+            quantized, global_scale = share_scales(quantized, scheme, opened.stored_together(names))
             for name, part in opened.outputs(names).items():
-                share = solution.outputs(part)
+                share = quantized.outputs(part)
                 packed = PackedWeight.from_codes(*share, scheme.bits)
                 if global_scale is not None:
                     packed = replace(packed, scales=share.scales * global_scale, global_scale=global_scale)
@@ -222,7 +223,7 @@ class BlockSolver:
         def hot() -> Iterator[dict[str, Any]]:
             for site, peak in peaks.finite().items():
                 if peak > torch.finfo(torch.float16).max:
-                    yield {**site._asdict(), "peak": peak}
+                    yield {**site.to_json(), "peak": peak}
 
         firsts = self.activations.world.exchange(next(hot(), None))
         self.log.overflow = next(filter(None, (self.log.overflow, *firsts)), None)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from quantgate.kernels.ops import PANEL
-from quantgate.model.architecture import Architecture
-from quantgate.model.forward import CHUNK_TOKENS
+from quantgate.model.run.replay import CHUNK_TOKENS
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
 from quantgate.quantize.grid import SLAB_WEIGHTS, scale_factors
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stacks import stack_size
+from quantgate.quantize.stacks import solve_batch_size
 
 # Of the products in XᵀX, those on or above the diagonal's panels.
 GRAM_SHARE = 0.55
@@ -19,7 +19,7 @@ GRAM_SHARE = 0.55
 ROUNDING_FLOPS = 200
 
 
-class Solve(NamedTuple):
+class SolveShape(NamedTuple):
     inputs: int
     outputs: int
     # Of all tokens, those that it sees.
@@ -29,17 +29,19 @@ class Solve(NamedTuple):
     peers: int
 
 
-def _block_solves(model: Architecture, index: int) -> list[Solve]:
+def _block_solves(model: ModelSpec, index: int) -> list[SolveShape]:
     outputs: Counter[tuple[str, bool, int, float, int]] = Counter()
     experts = max((stack.form.count for stack in model.layouts[index].experts), default=1)
     for linear in (linear for linear in model.layouts[index].linears.values() if not linear.stays_dense):
         share, peers = (1, 1) if linear.expert is None else (1 / model.sparsity, experts)
         outputs[linear.group, linear.writes, linear.inputs, share, peers] += linear.outputs
-    return [Solve(inputs, count, share, writes, peers) for (_, writes, inputs, share, peers), count in outputs.items()]
+    return [
+        SolveShape(inputs, count, share, writes, peers) for (_, writes, inputs, share, peers), count in outputs.items()
+    ]
 
 
 class SolverCost:
-    def __init__(self, model: Architecture, tokens: int, settings: QuantizeSettings, device: torch.device) -> None:
+    def __init__(self, model: ModelSpec, tokens: int, settings: QuantizeSettings, device: torch.device) -> None:
         self.model, self.tokens, self.device = model, tokens, device
         self.streams = 2 if settings.effort == "full" else 1
         scheme = settings.main_scheme
@@ -61,7 +63,7 @@ class SolverCost:
         A solve holds a stack's weights, two Hessians, its target, and copies of a slab with its trials.
         """
         solving = max(
-            min(peers, stack_size(inputs, outputs, self.device))
+            min(peers, solve_batch_size(inputs, outputs, self.device))
             * (
                 (2 * inputs**2 + self.streams * inputs * outputs if self.tokens else 0)
                 + inputs * outputs
@@ -69,7 +71,7 @@ class SolverCost:
             )
             for inputs, outputs, *_, peers in self._solves
         )
-        shared = self.streams * self.tokens * self.model.analysis.shared.features
+        shared = self.streams * self.tokens * self.model.shared.features
         return 4 * (self.model.weight_count // self.model.num_layers + solving + shared) + self.chunk_bytes(self.tokens)
 
     def calibration_flops(self, kept_share: float) -> float:
@@ -97,6 +99,6 @@ class SolverCost:
     def panels(self) -> float:
         """The turns of the column loop. A stack of experts takes them together."""
         return sum(
-            inputs / PANEL / min(peers, stack_size(inputs, outputs, self.device))
+            inputs / PANEL / min(peers, solve_batch_size(inputs, outputs, self.device))
             for inputs, outputs, *_, peers in self._solves
         )

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from quantgate.checkpoint.packed import consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.core.transfers import upload
+from quantgate.core.device import upload
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Grid, Solution, candidate_grids, levels_of, search_grid
-from quantgate.quantize.hessian import Factor
+from quantgate.quantize.grid import Grid, QuantizedWeight, candidate_grids, levels_of, search_grid
+from quantgate.quantize.hessian import HessianFactor
 from quantgate.quantize.stacks import products, rows_of
 
 # In a longer group the luck of single roundings averages out, so trying each scale gains too little.
@@ -28,8 +28,8 @@ def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
 
 
 def solve_gptq(
-    weight: Tensor, factor: Factor, scheme: Scheme, signed: bool, scale_factors: Sequence[float]
-) -> Solution:
+    weight: Tensor, factor: HessianFactor, scheme: Scheme, signed: bool, scale_factors: Sequence[float]
+) -> QuantizedWeight:
     """Lower |errorᵀ·root|², which is the error of the layer's output on the calibration tokens.
 
     A group is a run of inputs in the factor's order. Its grid is chosen when the solver gets there.
@@ -56,9 +56,11 @@ def solve_gptq(
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
     turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)
     if scheme.act_order:
-        return Solution(rows_of(codes, turn), scales, zeros, in_order[turn])
+        return QuantizedWeight(rows_of(codes, turn), scales, zeros, in_order[turn])
     groups = turn[:, ::length] // length
-    return Solution(rows_of(codes, turn), rows_of(scales, groups), rows_of(zeros, groups), in_order.expand_as(turn))
+    return QuantizedWeight(
+        rows_of(codes, turn), rows_of(scales, groups), rows_of(zeros, groups), in_order.expand_as(turn)
+    )
 
 
 def _solve_group(

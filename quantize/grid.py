@@ -50,7 +50,7 @@ def scale_factors(scheme: Scheme, effort: str) -> tuple[float, ...]:
     return (SCALE_FACTORS if not scheme.floats else FP4_FACTORS if scheme.bits == 4 else FP8_FACTORS)[effort]
 
 
-class Solution(NamedTuple):
+class QuantizedWeight(NamedTuple):
     """Of one weight, or with a first axis more of a stack of them."""
 
     codes: Tensor  # uint8 [inputs, outputs]
@@ -58,14 +58,14 @@ class Solution(NamedTuple):
     zeros: Tensor  # [groups, outputs]
     groups: Tensor  # [inputs]
 
-    def members(self) -> list["Solution"]:
-        return list(map(Solution, *self))
+    def members(self) -> list["QuantizedWeight"]:
+        return list(map(QuantizedWeight, *self))
 
     def values(self, scheme: Scheme) -> Tensor:
         return levels_of(self.codes, self.zeros[self.groups], scheme).mul_(self.scales[self.groups])
 
-    def outputs(self, part: slice) -> "Solution":
-        return Solution(self.codes[:, part], self.scales[:, part], self.zeros[:, part], self.groups)
+    def outputs(self, part: slice) -> "QuantizedWeight":
+        return QuantizedWeight(self.codes[:, part], self.scales[:, part], self.zeros[:, part], self.groups)
 
 
 def exact_in_16_bits(scales: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _grid(low: Tensor, high: Tensor, scheme: Scheme, factor: Tensor | float, sig
     scales = exact_in_16_bits(torch.maximum(-low, high) * (2 * factor / scheme.top_code))
     # Codes reach one step further below the zero point than above it. A negative scale turns that round.
     return Grid(
-        scales.where(-low >= high, -scales) if signed and scheme.in_words else scales,
+        scales.where(-low >= high, -scales) if signed and scheme.is_packed_int else scales,
         torch.full_like(scales, scheme.middle_code),
     )
 
@@ -148,11 +148,11 @@ def search_grid(
     return best
 
 
-def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> Solution:
+def round_to_grid(weight: Tensor, grid: Grid, scheme: Scheme) -> QuantizedWeight:
     codes = grid.codes(in_groups(weight, scheme), scheme).flatten(-3, -2).to(torch.uint8)
     groups = consecutive_groups(weight.shape[-2], scheme.group_length(weight.shape[-2]), weight.device)
-    return Solution(codes, grid.scales[..., 0, :], grid.zeros[..., 0, :], groups.expand(weight.shape[:-1]))
+    return QuantizedWeight(codes, grid.scales[..., 0, :], grid.zeros[..., 0, :], groups.expand(weight.shape[:-1]))
 
 
-def round_to_nearest(weight: Tensor, scheme: Scheme, signed: bool = False) -> Solution:
+def round_to_nearest(weight: Tensor, scheme: Scheme, signed: bool = False) -> QuantizedWeight:
     return round_to_grid(weight, covering_grid(in_groups(weight, scheme), scheme, signed), scheme)

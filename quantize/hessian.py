@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantgate.core.device import upload
 from quantgate.core.errors import RunFailed
-from quantgate.core.transfers import upload
 from quantgate.quantize.stacks import rows_of
 
 MAX_DAMP = 10.0
@@ -19,7 +19,7 @@ REFIT_STEP = 0.9
 MOVED_AT_ONCE = 1 << 24
 
 
-class Factor(NamedTuple):
+class HessianFactor(NamedTuple):
     """For each member of a stack, `root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
 
     root: Tensor  # Upper triangular.
@@ -28,7 +28,9 @@ class Factor(NamedTuple):
     damps: list[float]
 
 
-def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkages: list[float], modules: Sequence[str]) -> Factor:
+def factorize(
+    hessian: Tensor, damp: float, order: Tensor, shrinkages: list[float], modules: Sequence[str]
+) -> HessianFactor:
     """Add `damp` times the mean diagonal, and more to a member for as long as its factorization fails.
 
     A shrinkage enlarges each input's own entry, so that chance correlations between inputs count less.
@@ -46,7 +48,7 @@ def factorize(hessian: Tensor, damp: float, order: Tensor, shrinkages: list[floa
         succeeded = ((failures == 0) & (pivots.square().amin(1) > SMALLEST_PIVOT)).tolist()
         if all(succeeded):
             _reverse_(lower.mT.view(len(lower), -1))
-            return Factor(lower, order, unit, damps)
+            return HessianFactor(lower, order, unit, damps)
         del lower, pivots
         damps = [old if ok else max(10 * old, SMALLEST_RETRY_DAMP) for old, ok in zip(damps, succeeded, strict=True)]
     module = modules[damps.index(max(damps))]
@@ -72,13 +74,13 @@ def _reverse_(values: Tensor) -> None:
         back.copy_(held)
 
 
-def refit(weight: Tensor, factor: Factor, cross: Tensor, reach: Tensor) -> Tensor:
+def refit(weight: Tensor, factor: HessianFactor, cross: Tensor, bound: Tensor) -> Tensor:
     """Move toward the least-squares weights that make up for the error of all that ran before.
 
     `cross` is Xᵀ·(the source model's output − X·weight), where X is the quantized model's input.
-    No output's weights move further than its `reach`.
+    No output's weights move further than its `bound`.
     """
     half = torch.linalg.solve_triangular(factor.root, rows_of(cross, factor.order).div_(factor.unit), upper=True)
     step = torch.linalg.solve_triangular(factor.root.mT, half, upper=False)
-    step *= (reach / step.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(max=REFIT_STEP)
+    step *= (bound / step.norm(dim=1, keepdim=True).clamp(min=1e-30)).clamp(max=REFIT_STEP)
     return rows_of(step, factor.order.argsort()).add_(weight)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from quantgate.model.architecture import Architecture
+    from quantgate.model.structure.spec import ModelSpec
     from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -30,9 +30,9 @@ class SolverLog:
             describe_overflow(self.overflow)
 
 
-def left_undone(architecture: "Architecture", settings: "QuantizeSettings") -> list[str]:
+def left_undone(spec: "ModelSpec", settings: "QuantizeSettings") -> list[str]:
     """What the recipe asked for, and the model's type has no entry for."""
-    if settings.method == "awq" and not architecture.family:
+    if settings.method == "awq" and not spec.family:
         return ["This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less."]
     return []
 

@@ -8,14 +8,14 @@ import torch
 from quantgate.calibrate.statistics import absmax
 from quantgate.checkpoint.files import flush, hash_files
 from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
+from quantgate.core.device import upload
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
-from quantgate.core.transfers import upload
-from quantgate.model.runner import Runner
-from quantgate.model.served_tensors import as_served
-from quantgate.model.stored import StoredModel
-from quantgate.quantize.activations import Activations
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.inventory import as_served
+from quantgate.model.storage.stored import StoredModel
+from quantgate.quantize.activations import CalibrationStream
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.quantize.log import SolverLog, describe_overflow
 from quantgate.quantize.resume import State, Unfinished
@@ -31,7 +31,7 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
             if not is_finite:
                 raise BadInput(f"The source model is damaged: {name} holds NaN or infinity.")
 
-    with progress.stage("Checking the source", source.architecture.num_layers) as advance:
+    with progress.stage("Checking the source", source.spec.num_layers) as advance:
         check(source.block_tensors[None])
         for index in source.prefetching(device):
             check(source.block_tensors[index])
@@ -49,9 +49,9 @@ def quantize_model(
     progress: Progress,
 ) -> SolverLog:
     """Go on from `state`, until the main rank has the quantized tensors and their index in `work.weights`."""
-    architecture, depth = source.architecture, source.architecture.num_layers
+    spec, depth = source.spec, source.spec.num_layers
     runner = Runner(source, torch.float32, world.device, editable=True, tf32=True)
-    activations = Activations(runner, sequences, settings, work.streams, world)
+    activations = CalibrationStream(runner, sequences, settings, work.streams, world)
     _check_finished_blocks(work, state, activations, progress)
     first, solver = len(state.shards), BlockSolver(activations, settings, SolverLog(**state.log))
     with progress.stage(f"Quantizing with {settings.method.upper()}", depth - first) as advance:
@@ -62,13 +62,13 @@ def quantize_model(
             known = solver.log.overflow
             tensors = solver.quantize_block(index)
             if world.is_main:
-                save_shard(as_served(architecture, tensors), work.weights / shard_name(index + 1, depth + 1))
+                save_shard(as_served(spec, tensors), work.weights / shard_name(index + 1, depth + 1))
             del tensors
             is_due = (
                 index + 1 == depth or activations.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
             )
             # Only the residuals are saved, so no save comes before a block that needs more.
-            if any(world.exchange(is_due)) and index + 1 not in architecture.analysis.dependent_blocks:
+            if any(world.exchange(is_due)) and index + 1 not in spec.dependent_blocks:
                 _save_progress(index + 1, work, state, solver, saved_at)
                 saved_at = time.monotonic()
             if solver.log.overflow and not known:
@@ -77,14 +77,14 @@ def quantize_model(
     activations.discard()
     if world.is_main:
         outer = {name: source.tensors.load(name) for name in (*source.block_tensors[None], *source.inventory.untouched)}
-        save_shard(as_served(architecture, outer), work.weights / shard_name(depth + 1, depth + 1))
+        save_shard(as_served(spec, outer), work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
     return solver.log
 
 
 def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSolver, since: float) -> None:
     """Blocks count as finished only together with the activations that follow them."""
-    activations, depth = solver.activations, solver.source.architecture.num_layers
+    activations, depth = solver.activations, solver.source.spec.num_layers
     if blocks < depth:
         activations.save(blocks)
     if activations.world.is_main:
@@ -97,8 +97,8 @@ def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSol
     activations.keep_only(blocks)
 
 
-def _check_finished_blocks(work: Unfinished, state: State, activations: Activations, progress: Progress) -> None:
-    world, done, depth = activations.world, len(state.shards), activations.runner.architecture.num_layers
+def _check_finished_blocks(work: Unfinished, state: State, activations: CalibrationStream, progress: Progress) -> None:
+    world, done, depth = activations.world, len(state.shards), activations.runner.spec.num_layers
     if done:
         has_weights = world.exchange(world.is_main and work.is_intact(state))[0]
         if has_weights and (done == depth or activations.can_resume(done)):

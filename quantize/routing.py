@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from quantgate.core.transfers import download
-from quantgate.model.experts import nearest_tokens, routes
-from quantgate.model.layout import ExpertsShape
-from quantgate.quantize.activations import EXPERT_INPUTS, Activations
-from quantgate.quantize.stacks import STACK_VALUES
+from quantgate.core.device import download
+from quantgate.model.run.experts import nearest_tokens, routes
+from quantgate.model.structure.layout import ExpertsShape
+from quantgate.quantize.activations import EXPERT_INPUTS, CalibrationStream
+from quantgate.quantize.stacks import BATCH_VALUES
 from quantgate.quantize.sublayers import OpenSublayer
 
 
 class Routing:
     """Making one runs the router, and stores the experts' inputs."""
 
-    def __init__(self, opened: OpenSublayer, stack: ExpertsShape, activations: Activations) -> None:
+    def __init__(self, opened: OpenSublayer, stack: ExpertsShape, activations: CalibrationStream) -> None:
         self._activations, self._experts, count = activations, opened.block.experts[stack.name], stack.form.count
         self._tokens: list[list[Tensor]] = []
         for batch, tokens in activations.passes():
@@ -33,9 +33,9 @@ class Routing:
         if starved:
             for routed, (_, tokens) in zip(self._tokens, activations.passes(), strict=True):
                 rows = len(opened.inputs(stack.linears[0][0], tokens))
-                chances = self._experts.chances(rows).cpu()
+                probabilities = self._experts.probabilities(rows).cpu()
                 for number in starved:
-                    nearest = nearest_tokens(chances, number, -(-wanted * rows // activations.tokens))
+                    nearest = nearest_tokens(probabilities, number, -(-wanted * rows // activations.tokens))
                     routed[number] = torch.cat([routed[number], nearest]).unique()
 
     def inputs(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
@@ -46,7 +46,7 @@ class Routing:
             tokens = [routed[number] for number in numbers]
             rows = self._activations.rows(batch, EXPERT_INPUTS, torch.cat(tokens))
             waiting.append(rows.split(list(map(len, tokens))))
-            if (values := values + rows.numel()) >= STACK_VALUES[rows.device.type] or batch is batches[-1]:
+            if (values := values + rows.numel()) >= BATCH_VALUES[rows.device.type] or batch is batches[-1]:
                 joined = zip(numbers, map(torch.cat, zip(*waiting, strict=True)), strict=True)
                 yield from ((number, x) for number, x in joined if len(x))
                 waiting, values = [], 0

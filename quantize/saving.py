@@ -8,8 +8,8 @@ from torch import Tensor
 from quantgate.checkpoint.formats import WRITERS
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.model.block import Block
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.block import Block
+from quantgate.model.storage.stored import StoredModel
 
 
 def block_tensors(
@@ -21,20 +21,20 @@ def block_tensors(
     stacked = {stack.path for stack in layout.experts if stack.saved_stacked}
     joined: dict[str, list[str]] = {}
     for name, shape in layout.linears.items():
-        linear, old = block.linears[name], source.places[f"{prefix}.{name}"]
+        linear, old = block.linears[name], source.locations[f"{prefix}.{name}"]
         is_stacked = name not in packed and shape.path in stacked
-        place = (shape.stacked if shape.stacked and is_stacked else shape.place).within(prefix)
+        location = (shape.stacked if shape.stacked and is_stacked else shape.location).within(prefix)
         if name in packed:
-            joined.setdefault(place.module, []).append(name)
+            joined.setdefault(location.module, []).append(name)
         else:
-            weight = _whole(tensors, place.weight, place.stored_shape, linear.dense(), dtype_of(old.weight))
-            weight[place.part] = linear.dense() if place.transposed else linear.dense().T
-        if place.bias and old.bias and linear.bias is not None:
-            _whole(tensors, place.bias, place.shape[:-1], linear.bias, dtype_of(old.bias))[place.bias_part] = (
+            weight = _whole(tensors, location.weight, location.stored_shape, linear.dense(), dtype_of(old.weight))
+            weight[location.part] = linear.dense() if location.transposed else linear.dense().T
+        if location.bias and old.bias and linear.bias is not None:
+            _whole(tensors, location.bias, location.shape[:-1], linear.bias, dtype_of(old.bias))[location.bias_part] = (
                 linear.bias
             )
     for module, names in joined.items():
-        scheme, old = schemes[f"{prefix}.{names[0]}"], source.places[f"{prefix}.{names[0]}"]
+        scheme, old = schemes[f"{prefix}.{names[0]}"], source.locations[f"{prefix}.{names[0]}"]
         weight_of_all = PackedWeight.side_by_side([packed[name] for name in names])
         encoded = WRITERS[scheme.format].encode(weight_of_all, scheme, dtype_of(old.weight))
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in encoded.items()}

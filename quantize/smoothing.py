@@ -8,8 +8,8 @@ from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, token_power, token_weights
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.model.layout import Fold
-from quantgate.quantize.activations import Activations
+from quantgate.model.structure.layout import Fold
+from quantgate.quantize.activations import CalibrationStream
 from quantgate.quantize.awq import search_factors
 from quantgate.quantize.routing import Routing
 from quantgate.quantize.sublayers import OpenSublayer
@@ -21,7 +21,7 @@ WeightedInput = tuple[Tensor, Tensor | None]
 @dataclass(frozen=True)
 class AwqSmoother:
     opened: OpenSublayer
-    activations: Activations
+    activations: CalibrationStream
     schemes: Mapping[str, Scheme]
 
     def smooth(self) -> None:

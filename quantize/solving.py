@@ -11,27 +11,27 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.distributed import DistContext
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import Solution, round_to_nearest, rounding_error, scale_factors, slabs
+from quantgate.quantize.grid import QuantizedWeight, round_to_nearest, rounding_error, scale_factors, slabs
 from quantgate.quantize.hessian import factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.stacks import products
 
 # In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
-REFIT_REACH = 3.0
+REFIT_BOUND = 3.0
 # Times inputs per token, which is how much of the Hessian is chance.
 SHRINKAGE = 2.5
 
 
-class Solved(NamedTuple):
+class SolveResult(NamedTuple):
     # The weights that were rounded, what became of them, and the damping that each took.
     weight: Tensor
-    solution: Solution
+    quantized: QuantizedWeight
     damps: list[float]
 
 
 def solve(
     weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, world: DistContext
-) -> Solved:
+) -> SolveResult:
     """Overwrites `weight`, and uses up `statistics`."""
     outputs, damps = weight.shape[2], [settings.damp] * len(weight)
     # With more ranks than outputs to share, each solves them all.
@@ -41,11 +41,11 @@ def solve(
         turns = list(_calibrated(local, share, statistics, scheme, settings, world))
     else:
         turns = [(round_to_nearest(local[..., part], scheme, settings.signed_scales), None) for part in slabs(local)]
-    solutions, damps = [solution for solution, _ in turns], turns[0][1] or damps
-    fields = [local, *(torch.cat(parts, dim=2) for parts in list(zip(*solutions, strict=True))[:3])]
+    batch, damps = [quantized for quantized, _ in turns], turns[0][1] or damps
+    fields = [local, *(torch.cat(parts, dim=2) for parts in list(zip(*batch, strict=True))[:3])]
     if outputs >= world.size**2:
         fields = [world.join_columns(field, outputs) for field in fields]
-    return Solved(fields[0], Solution(fields[1], fields[2], fields[3], solutions[0].groups), damps)
+    return SolveResult(fields[0], QuantizedWeight(fields[1], fields[2], fields[3], batch[0].groups), damps)
 
 
 def _calibrated(
@@ -55,7 +55,7 @@ def _calibrated(
     scheme: Scheme,
     settings: QuantizeSettings,
     world: DistContext,
-) -> Iterator[tuple[Solution, list[float] | None]]:
+) -> Iterator[tuple[QuantizedWeight, list[float] | None]]:
     """Each slab's solution, with the dampings if there was a factorization."""
     hessian, cross = statistics.finish(world)
     signed, by_awq, factors = settings.signed_scales, settings.method == "awq", scale_factors(scheme, settings.effort)
@@ -64,7 +64,7 @@ def _calibrated(
             (clip_and_round(weight[..., part], hessian, scheme, signed, factors), None) for part in slabs(weight)
         )
         return
-    if cross is not None and statistics.aim == "inputs":
+    if cross is not None and statistics.target == "inputs":
         cross = products(cross, weight)
     elif cross is not None:
         # Less what the weights already deliver.
@@ -80,7 +80,7 @@ def _calibrated(
     for part in slabs(weight):
         slab = weight[..., part]
         if cross is not None:
-            slab.copy_(refit(slab, factor, cross[..., part], REFIT_REACH * rounding_error(slab, scheme)))
+            slab.copy_(refit(slab, factor, cross[..., part], REFIT_BOUND * rounding_error(slab, scheme)))
         if by_awq:
             yield clip_and_round(slab, hessian, scheme, signed, factors), factor.damps
         else:

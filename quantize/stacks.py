@@ -6,11 +6,11 @@ from torch import Tensor
 from quantgate.kernels import ops
 
 # In a stack's Hessians and weights. It does not follow the free memory, so that a resumed run gives the same bytes.
-STACK_VALUES = {"cpu": 1 << 22, "cuda": 1 << 28}
+BATCH_VALUES = {"cpu": 1 << 22, "cuda": 1 << 28}
 
 
-def stack_size(inputs: int, outputs: int, device: torch.device) -> int:
-    return max(1, STACK_VALUES[device.type] // (inputs * (inputs + outputs)))
+def solve_batch_size(inputs: int, outputs: int, device: torch.device) -> int:
+    return max(1, BATCH_VALUES[device.type] // (inputs * (inputs + outputs)))
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from quantgate.checkpoint.formats import WRITERS
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.distributed import DistContext
 from quantgate.kernels.minifloats import E2M1, E4M3
-from quantgate.model.attention import intercept_cache
-from quantgate.model.block import Block
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.attention import intercept_cache
+from quantgate.model.run.block import Block
+from quantgate.model.storage.stored import StoredModel
 from quantgate.quantize.grid import exact_in_16_bits
 from quantgate.quantize.settings import COMPRESSED
 
@@ -37,7 +37,7 @@ class StaticScales:
         for name, shape in block.layout.linears.items():
             if (scheme := schemes.get(f"{block.prefix}.{name}")) and scheme.has_input_scale:
                 key = f"{shape.fused or name}{' output' * shape.writes}"
-                self._inputs[f"{shape.place.module}.{self._codec.names(scheme).input_scale}"] = key
+                self._inputs[f"{shape.location.module}.{self._codec.names(scheme).input_scale}"] = key
                 block.linears[name].register_forward_pre_hook(partial(self._see_input, key))
         for path, (name, _) in block.layout.attentions.items() if has_kv_cache else ():
             # vLLM rounds the queries to FP8 as well. Without a scale of their own, they would clip at 448.
@@ -82,7 +82,7 @@ class StaticScales:
                 require_finite(peaks.get(key, 0), f"what {prefix}.{key} is calibrated on")
             return max(LEAST_PEAK, *(peaks.get(key, 0) for peaks in by_rank))
 
-        reach, dtype = E4M3.largest * E2M1.largest, source.tensors.dtype_of(f"{source.architecture.embedding}.weight")
+        reach, dtype = E4M3.largest * E2M1.largest, source.tensors.dtype_of(f"{source.spec.embedding}.weight")
         scales = {name: torch.tensor([reach / (INPUT_HEADROOM * peak(key))]) for name, key in self._inputs.items()}
         for name in self._cache:
             scales[name] = exact_in_16_bits(torch.tensor([CACHE_HEADROOM * peak(name) / E4M3.largest])).to(dtype)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.tensors import load_tensor, save_shard
-from quantgate.core.device import free_memory
-from quantgate.core.machine import Machine
-from quantgate.core.transfers import CPU, upload
+from quantgate.core.device import HOST, free_memory, upload
+from quantgate.model.cost import Machine
 
 # The solver's memory is an estimate, and the allocator loses some to fragmentation.
 SOLVER_MARGIN = 1.25
@@ -19,7 +18,7 @@ SOLVER_MARGIN = 1.25
 HOST_SHARE = {"cpu": 0.25, "cuda": 0.5}
 
 
-class Key(NamedTuple):
+class StoreKey(NamedTuple):
     batch: str
     kind: str
 
@@ -34,20 +33,20 @@ class Store(ABC):
         self.folder = Path()
 
     @abstractmethod
-    def fetch(self, key: Key) -> Callable[[], Tensor]:
+    def fetch(self, key: StoreKey) -> Callable[[], Tensor]:
         """Start bringing a tensor to the device. The result must be called, and is valid until the next `write`."""
 
     @abstractmethod
-    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+    def rows(self, key: StoreKey, tokens: Tensor) -> Tensor:
         """A copy of some rows, on the device. `tokens` is on the host."""
 
     @abstractmethod
-    def write(self, key: Key, hidden: Tensor) -> None: ...
+    def write(self, key: StoreKey, hidden: Tensor) -> None: ...
 
     @abstractmethod
-    def save(self, key: Key) -> None: ...
+    def save(self, key: StoreKey) -> None: ...
 
-    def restore(self, key: Key, folder: Path) -> None:
+    def restore(self, key: StoreKey, folder: Path) -> None:
         self.write(key, upload(load_tensor(key.file(folder), key.kind), self.device))
 
 
@@ -56,20 +55,20 @@ class DeviceStore(Store):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._held: dict[Key, Tensor] = {}
+        self._held: dict[StoreKey, Tensor] = {}
 
-    def fetch(self, key: Key) -> Callable[[], Tensor]:
+    def fetch(self, key: StoreKey) -> Callable[[], Tensor]:
         return lambda: self._held[key]
 
-    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+    def rows(self, key: StoreKey, tokens: Tensor) -> Tensor:
         return self._held[key][upload(tokens, self.device)]
 
-    def write(self, key: Key, hidden: Tensor) -> None:
+    def write(self, key: StoreKey, hidden: Tensor) -> None:
         if key not in self._held or self._held[key].shape != hidden.shape:
             self._held[key] = torch.empty_like(hidden)
         self._held[key].copy_(hidden)
 
-    def save(self, key: Key) -> None:
+    def save(self, key: StoreKey) -> None:
         save_shard({key.kind: self._held[key]}, key.file(self.folder))
 
 
@@ -78,7 +77,7 @@ class PinnedStore(Store):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._held: dict[Key, Tensor] = {}
+        self._held: dict[StoreKey, Tensor] = {}
         self._compute, self._copies = torch.cuda.current_stream(device), torch.cuda.Stream(device)
 
     def _copy(self, target: Tensor, source: Tensor) -> None:
@@ -88,7 +87,7 @@ class PinnedStore(Store):
             target.copy_(source, non_blocking=True)
         (target if target.is_cuda else source).record_stream(self._copies)
 
-    def fetch(self, key: Key) -> Callable[[], Tensor]:
+    def fetch(self, key: StoreKey) -> Callable[[], Tensor]:
         hidden = torch.empty(self._held[key].shape, device=self.device)
         self._copy(hidden, self._held[key])
         arrived = self._copies.record_event()
@@ -99,16 +98,16 @@ class PinnedStore(Store):
 
         return wait
 
-    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+    def rows(self, key: StoreKey, tokens: Tensor) -> Tensor:
         self._copies.synchronize()
         return upload(self._held[key][tokens], self.device)
 
-    def write(self, key: Key, hidden: Tensor) -> None:
+    def write(self, key: StoreKey, hidden: Tensor) -> None:
         if key not in self._held or self._held[key].shape != hidden.shape:
             self._held[key] = torch.empty(hidden.shape, pin_memory=True)
         self._copy(self._held[key], hidden)
 
-    def save(self, key: Key) -> None:
+    def save(self, key: StoreKey) -> None:
         self._copies.synchronize()
         save_shard({key.kind: self._held[key]}, key.file(self.folder))
 
@@ -118,24 +117,24 @@ class DiskStore(Store):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._files: dict[Key, Path] = {}
+        self._files: dict[StoreKey, Path] = {}
 
-    def fetch(self, key: Key) -> Callable[[], Tensor]:
+    def fetch(self, key: StoreKey) -> Callable[[], Tensor]:
         return lambda: upload(load_tensor(self._files[key], key.kind), self.device)
 
-    def rows(self, key: Key, tokens: Tensor) -> Tensor:
+    def rows(self, key: StoreKey, tokens: Tensor) -> Tensor:
         return upload(load_tensor(self._files[key], key.kind, tokens), self.device)
 
-    def write(self, key: Key, hidden: Tensor) -> None:
+    def write(self, key: StoreKey, hidden: Tensor) -> None:
         self._files[key] = key.file(self.folder)
         save_shard({key.kind: hidden}, self._files[key])
 
-    def save(self, key: Key) -> None:
+    def save(self, key: StoreKey) -> None:
         """Each block has written every file anew, though perhaps into the folder of a save that was left out."""
         if self._files[key] != (file := key.file(self.folder)):
             self._files[key] = self._files[key].replace(file)
 
-    def restore(self, key: Key, folder: Path) -> None:
+    def restore(self, key: StoreKey, folder: Path) -> None:
         self._files[key] = key.file(folder)
 
 
@@ -144,7 +143,7 @@ def choose_store(
 ) -> type[Store]:
     """The fastest place with room. `sizes` are the bytes of all ranks' tensors, of which a card holds `card_share`."""
     free = machine.free_memory if machine else free_memory
-    host_room = HOST_SHARE[device.type] * free(CPU)
+    host_room = HOST_SHARE[device.type] * free(HOST)
     if device.type != "cuda":
         return DeviceStore if sum(sizes) <= host_room else DiskStore
     if card_share * sum(sizes) + SOLVER_MARGIN * solver_bytes <= free(device):

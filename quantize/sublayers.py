@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from quantgate.calibrate.statistics import require_finite, token_power
-from quantgate.model.block import Block
-from quantgate.model.hooks import tap_block
-from quantgate.model.layout import RESIDUAL_SUM, ExpertsShape, Site, Tap
-from quantgate.model.sublayer import SublayerRun
+from quantgate.model.run.block import Block
+from quantgate.model.run.hooks import tap_block
+from quantgate.model.run.sublayer import SublayerRun
+from quantgate.model.structure.layout import RESIDUAL_SUM, ExpertsShape, Site, Tap
 from quantgate.quantize.activations import Pass
 
 
@@ -27,7 +27,7 @@ class Peaks:
         def is_watched(tap: Tap) -> bool:
             if linear := block.layout.linears.get(tap.module):
                 return linear.writes and (tap.is_input or linear.expert is None)
-            return tap.site.place != RESIDUAL_SUM
+            return tap.site.kind != RESIDUAL_SUM
 
         tap_block(block, filter(is_watched, block.layout.taps), self.see)
 
@@ -40,7 +40,7 @@ class Peaks:
         ends = [end for _, pair in unread for end in pair]
         peaks = torch.stack(ends).view(-1, 2).abs().amax(1).tolist() if ends else []
         for (site, _), peak in zip(unread, peaks, strict=True):
-            require_finite(peak, f"the {site.place} of {site.module}")
+            require_finite(peak, f"the {site.kind} of {site.module}")
             self._peaks[site] = max(peak, self._peaks.get(site, 0))
         return self._peaks
 
@@ -130,7 +130,7 @@ class OpenSublayer:
         """Of the `joined` outputs, those of each tensor in the files."""
         runs: dict[str, slice] = {}
         for name, part in self.outputs(names).items():
-            module = self.shapes[name].place.module
+            module = self.shapes[name].location.module
             runs[module] = slice(runs.get(module, part).start, part.stop)
         return list(runs.values())
 

@@ -19,8 +19,8 @@ from quantgate.checkpoint.locate import locate
 from quantgate.config.compose import load_settings
 from quantgate.config.schema import Validation
 from quantgate.core.progress import Progress
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import Report
 from quantgate.validate import probe_text
 from quantgate.validate.audit import audit
@@ -186,8 +186,8 @@ def some_tokens(count=96, seed=1):
 
 
 def our_logits(folder, tokens, dtype=torch.float32):
-    from quantgate.model.attention import Span
-    from quantgate.model.runner import Runner
+    from quantgate.model.run.attention import Span
+    from quantgate.model.run.runner import Runner
 
     runner = Runner(StoredModel(folder), dtype, torch.device("cpu"))
     return runner.logits(runner.forward([Span(len(tokens))], tokens)).float()

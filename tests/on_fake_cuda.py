@@ -10,17 +10,17 @@ import torch
 
 from quantgate import api
 from quantgate.checkpoint.locate import Location
-from quantgate.commands.footprint import Footprint
+from quantgate.commands.estimates import Footprint
 from quantgate.config.compose import load_recipe
-from quantgate.core.machine import Machine
 from quantgate.kernels import gemm, ops
-from quantgate.model import forward
-from quantgate.model.architecture import DTYPES
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.runner import Runner
-from quantgate.model.sharding import Rank
-from quantgate.model.stored import StoredModel
-from quantgate.nightly.regression import report_figures
+from quantgate.model.cost import Machine
+from quantgate.model.run import replay
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.sharding import Rank
+from quantgate.model.structure.spec import DTYPES
+from quantgate.nightly.history import report_figures
 from quantgate.quantize import activations, stores
 from quantgate.quantize.blocks import BlockSolver
 
@@ -50,7 +50,7 @@ GATE = ("validate.enabled=true", "validate.language=false")
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that a small job has many, as a large one does."""
-    monkeypatch.setitem(forward.CHUNK_TOKENS, "cuda", 2 * LENGTH)
+    monkeypatch.setitem(replay.CHUNK_TOKENS, "cuda", 2 * LENGTH)
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,7 @@ def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tm
 
 
 def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path, monkeypatch):
-    monkeypatch.setitem(forward.CHUNK_TOKENS, "cuda", 4096)
+    monkeypatch.setitem(replay.CHUNK_TOKENS, "cuda", 4096)
     sizes = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts_per_tok": 2, "num_hidden_layers": 1}
     counts = []
     for experts in (8, 128):
@@ -158,7 +158,7 @@ def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path
 def test_activations_that_do_not_fit_move_beside_the_compute_and_give_the_same_bytes(deep, tmp_path, monkeypatch):
     more, activations = "calibration.samples=32", 4 * 32 * LENGTH * WIDTH
     roomy, counted = counted_run(*job(deep, tmp_path / "roomy", more))
-    footprint = Footprint(load_recipe(*job(deep, tmp_path, more)), StoredModel(deep).architecture, 0, Machine.here(GPU))
+    footprint = Footprint(load_recipe(*job(deep, tmp_path, more)), StoredModel(deep).spec, 0, Machine.here(GPU))
     assert footprint.calibration_flops() == pytest.approx(counted.stages[QUANTIZING]["flops tf32"], rel=0.2)
     # Room for one kind of activations, but not for both.
     room = int(stores.SOLVER_MARGIN * footprint.solver.peak_bytes) + activations
@@ -319,7 +319,7 @@ def test_attention_finds_a_fused_kernel_for_odd_heads_and_old_cards(tmp_path, mo
 def test_a_model_is_padded_after_it_is_prefetched(tmp_path):
     source, tokens = save_random_model(tmp_path / "source", intermediate_size=200), some_tokens()
     weights = api.quantize(*job(source, tmp_path / "run", "method=rtn", "bits=8", "repair.enabled=true")).weights
-    assert StoredModel(weights).architecture.config.intermediate_size == 224
+    assert StoredModel(weights).spec.config.intermediate_size == 224
     assert kl(their_logits(source, tokens), our_logits(weights, tokens)) < 1e-3
 
 

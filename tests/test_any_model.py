@@ -6,11 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from quantgate import api
-from quantgate.model import analysis, attention
-from quantgate.model.architecture import Architecture
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
+from quantgate.model.run import attention
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure import traced
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize import activations, stores
 from quantgate.quantize.blocks import BlockSolver
 
@@ -61,7 +62,7 @@ def engine_says(report, engine):
 def test_prefill_forks_and_decoding_match_transformers(current, model_type):
     folder, tokens = current(model_type), some_tokens(48)
     expected, runner = their_logits(folder, tokens), Runner(StoredModel(folder), torch.float32, CPU)
-    runner.shell.chunk_tokens, cache = 17, KvCache(48)
+    runner.replay.chunk_tokens, cache = 17, KvCache(48)
     spans = [Span(5), Span(40, 0, cache), Span(6, 40, cache.fork()), Span(4, 40, last := cache.fork())]
     prefill = runner.forward(spans, tokens[:5] + tokens[:40] + tokens[:6] + tokens[40:44])
     decoded = [runner.forward([Span(1, position, last)], [tokens[position]]) for position in range(44, 48)]
@@ -121,15 +122,15 @@ def test_a_model_that_is_not_causal_gets_no_verdict(qwen, tmp_path):
 def test_the_self_check_does_not_use_an_attention_that_is_wrong(monkeypatch):
     config = {"model_type": "mistral", "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     config |= {"num_hidden_layers": 1, "sliding_window": 4, "vocab_size": 64}
-    assert Architecture(config).analysis.batching.packed
+    assert ModelSpec(config).batching.packed
     monkeypatch.setattr(attention.Mask, "is_plain", lambda mask, span, keys: span.length in (1, keys))
-    monkeypatch.setattr(analysis, "_analysis", analysis._analysis.__wrapped__)
-    assert Architecture(config).analysis.batching.attention == "eager"
+    monkeypatch.setattr(traced, "_analysis", traced._traced.__wrapped__)
+    assert ModelSpec(config).batching.attention == "eager"
 
 
 def test_a_model_that_acts_on_positions_past_the_sample_is_not_packed():
     config = {"model_type": "llama4_text", "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    assert not Architecture(config | {"num_hidden_layers": 4, "floor_scale": 8192}).analysis.batching.packed
+    assert not ModelSpec(config | {"num_hidden_layers": 4, "floor_scale": 8192}).batching.packed
 
 
 class LargestTensor(TorchDispatchMode):
@@ -254,7 +255,7 @@ def test_only_the_keys_and_values_that_a_later_block_reads_are_held_and_charged(
     monkeypatch.setattr(BlockSolver, "quantize_block", measured)
     quantize(source, tmp_path / "run", *SMALL_JOB, "validate.engines=[]")
     # Two streams of 16 × 24 tokens.
-    assert max(held) == 2 * 16 * 24 * StoredModel(source).architecture.analysis.shared.features
+    assert max(held) == 2 * 16 * 24 * StoredModel(source).spec.shared.features
     assert bool(max(held)) == bool(readers)
 
 

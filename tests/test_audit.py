@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 from quantgate.api import BadInput, RunFailed
-from quantgate.model import skeleton
-from quantgate.model.attention import Span
-from quantgate.model.layout import Site
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.run.attention import Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure import skeleton
+from quantgate.model.structure.layout import Site
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import Peak, Ranges
 from quantgate.validate.probes import Probe

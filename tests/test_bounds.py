@@ -10,9 +10,9 @@ from transformers.masking_utils import sdpa_mask
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.progress import Progress
-from quantgate.model.stored import StoredModel
-from quantgate.validate.checks.unscaled_sums import largest_sums, sum_bounds
-from quantgate.validate.proof import inequalities, modules, values
+from quantgate.model.storage.stored import StoredModel
+from quantgate.validate.checks.kernel_overflow import largest_sums, sum_bounds
+from quantgate.validate.proof import modules, values
 from quantgate.validate.proof.prover import prove
 from quantgate.validate.settings import GateSettings
 
@@ -186,7 +186,7 @@ def test_no_rounding_of_activations_passes_a_bound(tmp_path, kind, monkeypatch):
     ("owner", "name", "kind", "place"),
     [
         (values, "products", "mlp", ("mlp.down_proj", "input")),
-        (inequalities, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
+        (modules, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
         (modules, "weighted_products", "mlp", ("mlp.down_proj", "output")),
         (modules, "summed_heads", "attention", ("self_attn.o_proj", "output")),
         (modules, "rounded", "random", ("self_attn.q_proj", "output")),
@@ -205,7 +205,7 @@ def test_the_spectral_norm_is_never_too_low_and_hardly_too_high(seed):
     torch.manual_seed(seed)
     matrix = torch.randn(40 + 30 * seed, 100) * torch.randn(100).mul(seed / 2).exp() * 10.0 ** (4 * seed - 12)
     matrix = torch.eye(100) if seed == 0 else matrix
-    assert 1 - 1e-6 <= inequalities.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
+    assert 1 - 1e-6 <= modules.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
 
 
 def test_no_signs_take_a_kernels_sum_past_its_bound():

@@ -12,7 +12,7 @@ from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.progress import Progress
 from quantgate.core.records import read_documents
 from quantgate.core.text import printable
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.tokenizer import Tokenizer
 
 from helpers import make_tokenizer, quantize
 

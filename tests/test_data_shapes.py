@@ -17,10 +17,10 @@ from quantgate.calibrate.data import load_samples
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.progress import Progress
 from quantgate.core.records import read_documents
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.validate.probes import user_probes
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.user_probes import user_probes
 
 from editing import copy_model
 from helpers import FIXTURES, make_tokenizer, messages, quantize, save_random_model
@@ -193,7 +193,7 @@ def test_each_sample_starts_with_one_bos(with_bos, tmp_path):
     (book := tmp_path / "book.txt").write_text(text := "Warm air rises. " * 50)
     windows = load(book, tokenizer, samples=999, length=16).sequences
     assert [token for window in windows for token in window[1:]] == tokenizer.encode(text, special_tokens=False)
-    probes, _ = user_probes(tokenizer, StoredModel(with_bos).architecture, GateSettings(text=str(book)))
+    probes, _ = user_probes(tokenizer, StoredModel(with_bos).spec, GateSettings(text=str(book)))
     sequences += windows + load(book, tokenizer, length=16, shuffle=True).sequences + [probe.tokens for probe in probes]
     assert len(probes) > 1 and all(tokens[0] == 0 and 0 not in tokens[1:] for tokens in sequences)
 
@@ -239,9 +239,7 @@ def test_a_dataset_takes_data_files_and_a_revision(tmp_path, tokenizer, monkeypa
 def test_a_logged_request_is_probed_without_its_answer_and_with_its_tools(qwen, with_bos):
     def probed(folder, name):
         tokenizer = Tokenizer(folder)
-        probes, warnings = user_probes(
-            tokenizer, StoredModel(folder).architecture, GateSettings(prompts=str(DATA / name))
-        )
+        probes, warnings = user_probes(tokenizer, StoredModel(folder).spec, GateSettings(prompts=str(DATA / name)))
         return [tokenizer.decode(probe.tokens) for probe in probes], probes[0], messages(warnings)
 
     (text,), probe, warned = probed(qwen, "answered.jsonl")
@@ -293,9 +291,7 @@ def test_a_table_without_a_header_is_refused_though_a_cell_has_a_columns_name(tm
 )
 def test_prompts_are_the_records_of_a_file_and_not_its_lines(tmp_path, trained, name, content):
     (tmp_path / name).write_text(content)
-    probes, _ = user_probes(
-        Tokenizer(trained), StoredModel(trained).architecture, GateSettings(prompts=str(tmp_path / name))
-    )
+    probes, _ = user_probes(Tokenizer(trained), StoredModel(trained).spec, GateSettings(prompts=str(tmp_path / name)))
     assert [probe.request for probe in probes if not probe.chat] == ["No", "Two\nlines"]
 
 

@@ -9,11 +9,11 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.config.compose import load_recipe
 from quantgate.engines.rules import Load, objections
 from quantgate.engines.table import engine_table
-from quantgate.model.architecture import Architecture
-from quantgate.model.planned import planned_model
+from quantgate.model.storage.planned import planned_model
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.validate.checks.unscaled_sums import KernelChoice
+from quantgate.validate.checks.kernel_overflow import KernelChoice
 from quantgate.validate.settings import GateSettings
 
 QWEN_72B = {
@@ -34,9 +34,9 @@ CT = "format=compressed-tensors"
 
 
 def planned(config, keys, edit=dict, more_schemes=()):
-    recipe, architecture = load_recipe("smollm2-135m-g32", keys), Architecture(config)
-    schemes = module_schemes(recipe, architecture) | dict.fromkeys(more_schemes, recipe.main_scheme)
-    described = Architecture(config | {"quantization_config": edit(quantization_config(recipe, architecture))})
+    recipe, spec = load_recipe("smollm2-135m-g32", keys), ModelSpec(config)
+    schemes = module_schemes(recipe, spec) | dict.fromkeys(more_schemes, recipe.main_scheme)
+    described = ModelSpec(config | {"quantization_config": edit(quantization_config(recipe, spec))})
     return planned_model(Path(), described, schemes)
 
 
@@ -180,12 +180,12 @@ def test_which_kernels_vllm_can_reach(keys, hardware, width, kernel):
     ],
 )
 def test_engine_rules_on_qwen_72b(engine, width, group_size, refused):
-    architecture = Architecture(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
-    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in architecture.linears()}
+    spec = ModelSpec(QWEN_72B | {"intermediate_size": width, "num_hidden_layers": 2})
+    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in spec.linears()}
     found = [
         tp
         for tp in (1, 2, 4, 8)
-        if any(objection.decisive for objection in objections(Load(architecture, schemes), engine, tp))
+        if any(objection.decisive for objection in objections(Load(spec, schemes), engine, tp))
     ]
     assert found == refused
 
@@ -205,9 +205,9 @@ def test_vllm_needs_routing_keys_that_transformers_does_not(keys, expected):
 
 
 def test_fused_linears_must_be_quantized_alike():
-    architecture = Architecture(QWEN_72B)
-    schemes = {name: QuantizeSettings().main_scheme for name, _ in architecture.linears()}
+    spec = ModelSpec(QWEN_72B)
+    schemes = {name: QuantizeSettings().main_scheme for name, _ in spec.linears()}
     del schemes["model.layers.7.self_attn.v_proj"]
-    (objection,) = objections(Load(architecture, schemes), "vllm", 1)
+    (objection,) = objections(Load(spec, schemes), "vllm", 1)
     assert objection.decisive and objection.module == "model.layers.7.self_attn.v_proj"
-    assert not list(objections(Load(architecture, schemes), "transformers", 1))
+    assert not list(objections(Load(spec, schemes), "transformers", 1))

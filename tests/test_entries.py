@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig
 
 from quantgate import api
-from quantgate.model.served_tensors import respelled
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.inventory import respelled
+from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.static.weights import WeightComparison
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
@@ -152,10 +152,10 @@ def heat(folder, factor):
 def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(current, tmp_path, model_type):
     hot = heat(copy_model(current(model_type), tmp_path / "hot"), 2**15)
     # vLLM reads Gemma 3's tower only under its publisher's names, and repair renames nothing.
-    architecture = StoredModel(hot).architecture
+    spec = StoredModel(hot).spec
     with edit_tensors(hot) as tensors:
         for name in list(tensors):
-            tensors[respelled(architecture, name)] = tensors.pop(name)
+            tensors[respelled(spec, name)] = tensors.pop(name)
     result = repair(hot, hot, tmp_path / "out")
     assert result.report.repair["rewrites"][0]["kind"] == "residual"
     assert kl(their_logits(hot, some_tokens()), their_logits(result.weights, some_tokens())) < 1e-4

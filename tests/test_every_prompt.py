@@ -12,9 +12,9 @@ from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
 from quantgate.config.compose import load_recipe
 from quantgate.core.progress import Progress
-from quantgate.model.layout import ROTATED_KEYS, Site
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.layout import ROTATED_KEYS, Site
 from quantgate.repair import attempt, planning
 from quantgate.validate import gate
 from quantgate.validate.proof import search

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from quantgate import api
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import (

@@ -11,13 +11,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.llama import modeling_llama
 
 from quantgate import api
-from quantgate.checkpoint.scheme import FP8, INT, MXFP4, NVFP4, Activations
-from quantgate.model.attention import Span
-from quantgate.model.quantizers import KV_CACHE, Quantizer
-from quantgate.model.runner import Runner
-from quantgate.model.source import open_source
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.checkpoint.scheme import FP8, INT, MXFP4, NVFP4, ActivationScheme
+from quantgate.model.run.attention import Span
+from quantgate.model.run.quantizers import KV_CACHE, Quantizer
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.source import open_source
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate import probe_text
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
@@ -65,11 +65,11 @@ def test_a_mixed_model_with_a_packed_head_decodes_alike(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("preset", "quantizer"),
     [
-        ("FP8_DYNAMIC", Quantizer(Activations(FP8))),
-        ("FP8_BLOCK", Quantizer(Activations(FP8, 128))),
-        ("FP8", Quantizer(Activations(FP8, static=True), 2.0**-4)),
-        ("NVFP4", Quantizer(Activations(NVFP4, 16, static=True), 2.0**-6)),
-        ("MXFP4", Quantizer(Activations(MXFP4, 32))),
+        ("FP8_DYNAMIC", Quantizer(ActivationScheme(FP8))),
+        ("FP8_BLOCK", Quantizer(ActivationScheme(FP8, 128))),
+        ("FP8", Quantizer(ActivationScheme(FP8, static=True), 2.0**-4)),
+        ("NVFP4", Quantizer(ActivationScheme(NVFP4, 16, static=True), 2.0**-6)),
+        ("MXFP4", Quantizer(ActivationScheme(MXFP4, 32))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -85,7 +85,7 @@ def test_activations_round_and_clip_as_in_the_library(preset, quantizer):
 
 
 def test_int8_activations_take_127_steps_to_the_peak_as_in_vllm():
-    assert Quantizer(Activations(INT))(torch.tensor([[254, -3, 5, 0.9]])).tolist() == [[254, -4, 4, 0]]
+    assert Quantizer(ActivationScheme(INT))(torch.tensor([[254, -3, 5, 0.9]])).tolist() == [[254, -4, 4, 0]]
 
 
 @pytest.mark.parametrize(

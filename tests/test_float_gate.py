@@ -9,17 +9,17 @@ from library_checkpoints import FP8_CACHE, as_modelopt, compress
 from test_float_formats import integers, served_logits
 
 from quantgate import api
-from quantgate.checkpoint.scheme import FP8, NVFP4, Activations
-from quantgate.engines.modes import serving_modes
+from quantgate.checkpoint.scheme import FP8, NVFP4, ActivationScheme
 from quantgate.engines.rules import Load
+from quantgate.engines.serving import serving_modes
 from quantgate.engines.table import engine_table
-from quantgate.model.architecture import DTYPES
-from quantgate.model.attention import Span
-from quantgate.model.hooks import Hooks
-from quantgate.model.quantizers import Quantizer
-from quantgate.model.runner import Runner
-from quantgate.model.sharding import Rank
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.attention import Span
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.quantizers import Quantizer
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.sharding import Rank
+from quantgate.model.structure.spec import DTYPES
 from quantgate.publish.card import card_section
 from quantgate.publish.public_summary import public_summary
 from quantgate.quantize import grid
@@ -103,10 +103,10 @@ def test_a_rank_finds_its_dynamic_scale_in_its_own_inputs(qwen, tmp_path):
 
 def test_saturating_clips_and_flushes_but_does_not_round():
     x = torch.tensor([[1000, -0.0009, 0.001, 3.3]])
-    clipped, flushed = Quantizer(Activations(FP8, static=True)).saturate(x)
+    clipped, flushed = Quantizer(ActivationScheme(FP8, static=True)).saturate(x)
     assert torch.equal(clipped, x.clamp(max=448)) and torch.equal(flushed, clipped * torch.tensor([1, 0, 1, 1]))
     groups = torch.tensor([[3000.0, 0.01, 0.005, 0.004]])
-    assert Quantizer(Activations(NVFP4, 2, True)).saturate(groups).flushed.tolist() == [[2688, groups[0, 1], 0, 0]]
+    assert Quantizer(ActivationScheme(NVFP4, 2, True)).saturate(groups).flushed.tolist() == [[2688, groups[0, 1], 0, 0]]
 
 
 def heat(folder, factor=128):

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
 
 from editing import copy_model, load_tensors, write_gptq
 from helpers import our_logits, quantize, save_random_model, some_tokens, their_logits

@@ -6,11 +6,11 @@ import torch
 
 from quantgate import cli
 from quantgate.api import BadInput, RunFailed
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate import matrix, probe_text
 from quantgate.validate.checks.collapse import find_loop
-from quantgate.validate.checks.unscaled_sums import largest_sums
+from quantgate.validate.checks.kernel_overflow import largest_sums
 
 from editing import copy_model, edit_json, edit_tensors, scale_residual, write_gptq
 from faults import FAULTS, overflow_on

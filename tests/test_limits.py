@@ -11,7 +11,7 @@ from quantgate import api, cli
 from quantgate.checkpoint import tensors as reading
 from quantgate.core import guard
 from quantgate.core.guard import bounded
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.tokenizer import Tokenizer
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import QUICK_GATE, messages, quantize, spy, validate
@@ -73,7 +73,7 @@ def test_a_mistyped_tokenizer_value_is_a_rejection(editable, tmp_path):
 
 @pytest.mark.parametrize("form", ["{}", '{{"text": "{}"}}', '{{"messages": [{{"role": "user", "content": "{}"}}]}}'])
 def test_only_the_start_of_a_huge_text_is_tokenized(qwen, tmp_path, monkeypatch, form):
-    monkeypatch.setattr("quantgate.model.tokenizer.WHOLE_CHARACTERS", 10_000)
+    monkeypatch.setattr("quantgate.model.storage.tokenizer.WHOLE_CHARACTERS", 10_000)
     (path := tmp_path / ("a.txt" if form == "{}" else "a.jsonl")).write_text(form.format("word " * 200_000))
     encoded = spy(monkeypatch, Tokenizer, "encode")
     with pytest.raises(api.BadInput, match="prompt 1: it has too many tokens"):

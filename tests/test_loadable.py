@@ -7,8 +7,8 @@ import torch
 
 from quantgate import api
 from quantgate.checkpoint.tensors import TensorFiles
-from quantgate.model.planned import planned_headers
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.planned import planned_headers
+from quantgate.model.storage.stored import StoredModel
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8
 from helpers import QUICK_GATE, audit_report, kl, messages, mostly_slow, our_logits, quantize, some_tokens, their_logits
@@ -29,7 +29,7 @@ def planned(source, *keys):
 def test_the_planned_headers_are_those_that_are_written(current, tmp_path, model_type):
     weights = rounded(current(model_type), tmp_path).weights
     model, written = StoredModel(weights), TensorFiles(weights).headers
-    plan = planned_headers(model.architecture, model.schemes)
+    plan = planned_headers(model.spec, model.schemes)
     assert {name: header.shape for name, header in plan.items()} == {name: own.shape for name, own in written.items()}
     assert not [finding for finding in audit_report(weights).findings if finding.check == "engine"]
 
@@ -148,7 +148,9 @@ def test_a_type_that_vllm_does_not_load_at_all_gets_a_plan_that_says_so(tmp_path
 
 
 def test_a_model_that_modelopt_has_published_in_fp8_is_a_source(qwen, tmp_path):
-    write_fp8(source := copy_model(qwen, tmp_path / "source"), "tensor", dict.fromkeys(StoredModel(qwen).places, 16.0))
+    write_fp8(
+        source := copy_model(qwen, tmp_path / "source"), "tensor", dict.fromkeys(StoredModel(qwen).locations, 16.0)
+    )
     wanted = rounded(source, tmp_path / "first").report.files
     with edit_json(source) as config:
         del config["quantization_config"]

@@ -5,11 +5,11 @@ import torch
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.kernels import reference
-from quantgate.model import forward
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.runner import Runner
-from quantgate.model.sharding import Rank, head_ranges
-from quantgate.model.stored import StoredModel
+from quantgate.model.run import replay
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.sharding import Rank, head_ranges
 
 from editing import bit_stream
 from helpers import FAMILY_SIZES, our_logits, save_random_model, some_tokens, their_logits
@@ -34,7 +34,7 @@ def test_prefill_and_decoding_match_transformers(tmp_path, monkeypatch, family, 
     folder, tokens = save_random_model(tmp_path, family, **sizes), some_tokens()
     expected = their_logits(folder, tokens)
     torch.testing.assert_close(our_logits(folder, tokens), expected, atol=1e-4, rtol=0)
-    monkeypatch.setitem(forward.CHUNK_TOKENS, "cpu", 32)
+    monkeypatch.setitem(replay.CHUNK_TOKENS, "cpu", 32)
     runner, cache = Runner(StoredModel(folder), torch.float32, CPU), KvCache(len(tokens))
     finals = [runner.forward([Span(5), Span(90, 0, cache)], tokens[:5] + tokens[:90])[5:]]
     finals += [runner.forward([Span(1, position, cache)], [tokens[position]]) for position in range(90, 96)]

@@ -6,7 +6,7 @@ import torch
 
 from quantgate.api import BadInput
 from quantgate.config.compose import load_recipe
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
 from helpers import kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits, validate

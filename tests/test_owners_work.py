@@ -8,8 +8,7 @@ import pytest
 from huggingface_hub import HfApi, ModelCard
 
 from quantgate import api
-from quantgate.publish.card import card_section
-from quantgate.publish.owners_card import END, START
+from quantgate.publish.card import END, START, card_section
 
 from editing import copy_model, edit_json, scale_residual
 from helpers import QUICK_GATE, quantize, validate

@@ -6,9 +6,9 @@ import pytest
 from quantgate import api
 from quantgate.checkpoint.files import read_json
 from quantgate.cli import main
-from quantgate.commands import workload
+from quantgate.commands import estimates
+from quantgate.validate.cost import Requests
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.tasks.cost import Requests
 from quantgate.validate.tasks.recovery import task_requests
 
 from editing import copy_model, edit_json, load_tensors
@@ -63,7 +63,7 @@ def test_a_card_that_is_not_here_is_planned_for_from_a_config(only_a_config, cap
 @pytest.mark.slow
 def test_a_source_that_does_not_fit_makes_tasks_take_a_day(only_a_config, monkeypatch):
     # gsm8k with its five examples.
-    monkeypatch.setattr(workload, "task_requests", lambda settings: [Requests(1319, 850, 256)])
+    monkeypatch.setattr(estimates, "task_requests", lambda settings: [Requests(1319, 850, 256)])
     small, large = (api.plan("qwen72b-g32", [only_a_config, f"device={card}"]) for card in ("h100", "b200"))
     assert 20 < small.stage_seconds["tasks"] / 3600 < 40 and large.stage_seconds["tasks"] < small.stage_seconds["tasks"]
     assert "do not fit and are read again" in small.warnings[0]

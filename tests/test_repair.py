@@ -6,11 +6,12 @@ from float_faults import FLOAT_FAULTS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api, cli
-from quantgate.model.architecture import Architecture
-from quantgate.model.stored import StoredModel
+from quantgate.checkpoint.files import FACTORS_FILE
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.padding import padded_sizes
-from quantgate.repair.writing import FACTORS_FILE, write_repaired
+from quantgate.repair.writing import write_repaired
 
 from editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
 from faults import FAULTS
@@ -166,7 +167,7 @@ def test_padding_keeps_the_function(tmp_path, format, heads, kv_heads):
     model, padded = StoredModel(folder), tmp_path / "padded"
     padded.mkdir()
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 32, "intermediate_size": 320}
-    write_repaired(model, [], sizes, dict(model.architecture.stored_config), padded, lambda shards: None)
+    write_repaired(model, [], sizes, dict(model.spec.stored_config), padded, lambda shards: None)
     assert not list(StoredModel(padded).defects())
     read = their_logits if format in ("dense", "compressed-tensors") else our_logits
     torch.testing.assert_close(read(padded, some_tokens()), our_logits(folder, some_tokens()), atol=1e-4, rtol=0)
@@ -190,9 +191,9 @@ def test_padding_keeps_the_function(tmp_path, format, heads, kv_heads):
 )
 def test_the_least_padding_is_chosen(config, group_size, tps, always, expected):
     keys = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    architecture = Architecture(dict(zip(keys, config, strict=True), num_hidden_layers=2))
-    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in architecture.linears()}
-    assert padded_sizes(architecture, schemes, ["vllm"], tps, always) == expected
+    spec = ModelSpec(dict(zip(keys, config, strict=True), num_hidden_layers=2))
+    schemes = {name: QuantizeSettings(group_size=group_size).main_scheme for name, _ in spec.linears()}
+    assert padded_sizes(spec, schemes, ["vllm"], tps, always) == expected
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

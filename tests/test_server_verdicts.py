@@ -13,12 +13,10 @@ from ids_server import answer, plain_answer, serving
 from servers import widened
 
 from quantgate import api, cli
-from quantgate.nightly.regression import regressions, report_figures
-from quantgate.publish.settings import Tolerances
+from quantgate.nightly.history import Tolerances, regressions, report_figures
 from quantgate.validate.probes import Probe
-from quantgate.validate.server.blame import read_ending
 from quantgate.validate.server.client import MODES, Endpoint
-from quantgate.validate.server.launch import EngineEnded, launched
+from quantgate.validate.server.launch import EngineEnded, launched, read_ending
 from quantgate.validate.server.sessions import check_servers, gpu_shortage
 from quantgate.validate.settings import GateSettings
 

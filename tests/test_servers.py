@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from quantgate.api import BadInput, RunFailed
-from quantgate.validate.server.client import KEY_VARIABLE, Endpoint
+from quantgate.core.secrets import KEY_VARIABLE
+from quantgate.validate.server.client import Endpoint
 from quantgate.validate.server.launch import launched
 
 from helpers import messages, validate

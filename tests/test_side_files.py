@@ -9,7 +9,7 @@ from test_audit import TRANSFORMERS, dropping, generating, rejections, setting, 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from quantgate import api
-from quantgate.model.source import source_architecture
+from quantgate.model.storage.source import source_spec
 from quantgate.validate.static.config_diff import compare_config
 
 from editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
@@ -107,8 +107,8 @@ def test_quantize_mends_the_source_and_says_so(trained, tmp_path):
 def test_weights_that_were_made_without_the_mends_get_them_and_are_reused(trained, tmp_path, monkeypatch):
     source = with_all_mendable_faults(trained, tmp_path / "source")
     with monkeypatch.context() as patch:
-        patch.setattr("quantgate.model.tokenizer.Tokenizer.missing_stops", lambda *unused: frozenset())
-        patch.setattr("quantgate.model.tokenizer.Tokenizer.forced_lengths", lambda *unused: {})
+        patch.setattr("quantgate.model.storage.tokenizer.Tokenizer.missing_stops", lambda *unused: frozenset())
+        patch.setattr("quantgate.model.storage.tokenizer.Tokenizer.forced_lengths", lambda *unused: {})
         assert "64" in (quantize(source, tmp_path / "run", "method=rtn").weights / "tokenizer.json").read_text()[:200]
     monkeypatch.setattr("quantgate.commands.weights.quantize_model", None)
     require_mended(quantize(source, tmp_path / "run", *GATE))
@@ -203,7 +203,7 @@ def test_a_key_that_only_looks_harmless_rejects(model_type, key, value, rejected
 def test_a_wrappers_config_with_its_text_keys_at_the_top_is_read_as_meant(current, tmp_path):
     with edit_json(source := copy_model(current("qwen3_5"), tmp_path / "source")) as config:
         config |= config.pop("text_config") | {"model_type": config["model_type"]}
-    assert source_architecture(source).num_layers == 3
+    assert source_spec(source).num_layers == 3
     result = quantize(source, tmp_path / "run", "method=rtn")
     assert AutoConfig.from_pretrained(result.weights).text_config.hidden_size == 128
     assert "`text_config`" in messages(result.report.warnings)

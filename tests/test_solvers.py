@@ -7,7 +7,7 @@ from quantgate.quantize.gptq import solve_gptq, solving_order
 from quantgate.quantize.grid import SCALE_FACTORS, exact_in_16_bits, round_to_nearest
 from quantgate.quantize.hessian import REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stacks import STACK_VALUES
+from quantgate.quantize.stacks import BATCH_VALUES
 
 from editing import copy_model, edit_tensors, load_tensors
 from helpers import FAMILY_SIZES, kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits
@@ -85,7 +85,7 @@ def test_experts_solved_together_get_the_weights_that_each_gets_alone(tmp_path, 
     source = save_random_model(tmp_path / "source", "qwen3_moe", **FAMILY_SIZES["qwen3_moe"], num_hidden_layers=1)
     keys = [*keys.split(), "format=compressed-tensors", "validate.engines=[]"]
     together = load_tensors(quantize(source, tmp_path / "together", *keys).weights)
-    monkeypatch.setitem(STACK_VALUES, "cpu", 1)
+    monkeypatch.setitem(BATCH_VALUES, "cpu", 1)
     alone = load_tensors(quantize(source, tmp_path / "alone", *keys).weights)
     packed = [name for name in alone if "experts" in name and name.endswith("weight_packed")]
     # Sums in another order tip a few roundings.

@@ -10,10 +10,9 @@ from lm_eval.tasks import TaskManager
 from local_tasks import documents, write_task
 
 from quantgate import api
-from quantgate.model.tokenizer import Tokenizer
-from quantgate.nightly.regression import regressions, report_figures
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.nightly.history import Tolerances, regressions, report_figures
 from quantgate.publish.public_summary import public_summary
-from quantgate.publish.settings import Tolerances
 from quantgate.validate.probes import built_in_probes
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.backends import Streamed

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from quantgate.config.compose import load_recipe
-from quantgate.model.architecture import Architecture
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.schemes import quantization_config
 
 from editing import copy_model, edit_json, edit_tensors, load_tensors
@@ -59,9 +59,9 @@ def test_a_wrapper_that_takes_its_device_from_its_first_parameter_runs(tmp_path)
 def test_compressed_tensors_own_matching_excludes_exactly_what_is_dense(current, model_type):
     from compressed_tensors.utils import is_match
 
-    architecture = Architecture(json.loads((current(model_type) / "config.json").read_text()))
-    ignore = quantization_config(load_recipe("smollm2-135m-g32", ["format=compressed-tensors"]), architecture)["ignore"]
-    for path, module in architecture.skeleton.model.named_modules():
+    spec = ModelSpec(json.loads((current(model_type) / "config.json").read_text()))
+    ignore = quantization_config(load_recipe("smollm2-135m-g32", ["format=compressed-tensors"]), spec)["ignore"]
+    for path, module in spec.skeleton.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             is_quantized = "language_model.layers" in path and ("self_attn" in path or ".mlp." in path)
             assert is_match(path, module, "Linear", ignore) == is_quantized, path

@@ -11,24 +11,25 @@ from quantgate.core.progress import Progress
 from quantgate.engines.loader.asking import asker
 from quantgate.engines.rules import Load
 from quantgate.engines.table import engine_table
-from quantgate.model.architecture import Architecture
-from quantgate.model.config import parse_config
-from quantgate.model.sharding import require_splittable
-from quantgate.model.source import text_model_of
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.source import text_model_of
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.config import parse_config
+from quantgate.model.structure.sharding import require_splittable
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import Finding, Report
 from quantgate.validate import limits
 from quantgate.validate.matrix import Matrix
-from quantgate.validate.probes import Probe, built_in_probes, longest
+from quantgate.validate.probes import Dimensions, Probe, built_in_probes, longest, user_probes
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.config_diff import CHANGED, compare_config, compare_epsilon, same_structure
-from quantgate.validate.static.files import DAMAGE, audit_tensors
-from quantgate.validate.static.loaders import audit_generation, audit_loading
+from quantgate.validate.static.files import DAMAGE, audit_tensors, audit_zeros
 from quantgate.validate.static.metadata import (
     audit_class_name,
     audit_config,
+    audit_generation,
+    audit_loading,
     audit_processors,
     audit_stopping,
     audit_tokens,
@@ -36,8 +37,6 @@ from quantgate.validate.static.metadata import (
 from quantgate.validate.static.scales import audit_scales
 from quantgate.validate.static.text import audit_decoding, compare_tokenizers
 from quantgate.validate.static.weights import WeightComparison
-from quantgate.validate.static.zeros import audit_zeros
-from quantgate.validate.user_probes import Dimensions, user_probes
 
 MAX_ALIKE = 5
 
@@ -56,36 +55,36 @@ def audit(
         # Its source is supported, so a change to the config may be the cause.
         if source:
             config = parse_config(read_json(checkpoint.folder / CONFIG))
-            report.findings += compare_config(config, source[0].architecture.config, may_be_repaired=False)
+            report.findings += compare_config(config, source[0].spec.config, may_be_repaired=False)
         if report.rejections:
             return None
         raise
-    architecture, device = model.architecture, context.device
-    settings.settle_dtypes(architecture.refused_dtypes)
-    require_splittable(architecture, max(settings.tp))
+    spec, device = model.spec, context.device
+    settings.settle_dtypes(spec.refused_dtypes)
+    require_splittable(spec, max(settings.tp))
     schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
-    report.checkpoint = {"model_type": architecture.config.model_type, "schemes": schemes}
+    report.checkpoint = {"model_type": spec.config.model_type, "schemes": schemes}
     report.checkpoint |= {"kv_cache": model.kv_cache} if model.kv_cache else {}
     report.findings += _abridged(audit_tensors(model, settings, device))
-    if source and source[0].architecture.wraps(architecture):
+    if source and source[0].spec.wraps(spec):
         source = text_model_of(source[0]), source[1]
         message = "The checkpoint holds only the source's text model, so it takes no images or sound."
         report.findings.append(Finding(check=CHANGED, severity="warn", message=message))
     comparable = source[0] if source and same_structure(model, source[0]) else None
     if source:
-        may_be_repaired = bool(comparable and architecture.family)
-        report.findings += compare_config(architecture.config, source[0].architecture.config, may_be_repaired)
+        may_be_repaired = bool(comparable and spec.family)
+        report.findings += compare_config(spec.config, source[0].spec.config, may_be_repaired)
     if not any(finding.check == DAMAGE for finding in report.findings):
         report.findings += _abridged(audit_scales(model, settings, device))
     if any(finding.check == DAMAGE for finding in report.findings):
         return None
     tokenizer = Tokenizer(checkpoint.folder)
-    probes, warnings = build_probes(tokenizer, architecture, settings)
-    report.findings += [*warnings, *audit_config(architecture, settings)]
+    probes, warnings = build_probes(tokenizer, spec, settings)
+    report.findings += [*warnings, *audit_config(spec, settings)]
     report.findings += [
-        *_audit_context(architecture.context, settings),
-        *audit_inheritance(tokenizer, architecture, settings),
-        *audit_processors(architecture, checkpoint.folder, source and source[0].folder, settings),
+        *_audit_context(spec.context, settings),
+        *audit_inheritance(tokenizer, spec, settings),
+        *audit_processors(spec, checkpoint.folder, source and source[0].folder, settings),
     ]
     if (remote := checkpoint.files_on_the_hub()) is None:
         report.leave_unchecked(
@@ -94,7 +93,7 @@ def audit(
     report.findings += _abridged(audit_loading(model, sorted({*report.files, *(remote or ())}), settings))
     _ask_engines(model, settings, context.progress, report)
     if source:
-        report.findings += compare_tokenizers(tokenizer, source[1], architecture.context, architecture.vocabulary)
+        report.findings += compare_tokenizers(tokenizer, source[1], spec.context, spec.vocabulary)
     predicted_error = 0.0
     if comparable:
         weights = WeightComparison(model, comparable, device)
@@ -121,7 +120,7 @@ def _audit_context(context: int, settings: GateSettings) -> Iterator[Finding]:
         yield Finding(check="context", message=message, advice="Check max_position_embeddings.")
 
 
-def audit_inheritance(tokenizer: Tokenizer, model: Architecture, settings: GateSettings) -> list[Finding]:
+def audit_inheritance(tokenizer: Tokenizer, model: ModelSpec, settings: GateSettings) -> list[Finding]:
     """Of files that quantizing only copies, so that a source can be refused for them before any work."""
     return [
         *audit_class_name(model, settings),
@@ -132,12 +131,10 @@ def audit_inheritance(tokenizer: Tokenizer, model: Architecture, settings: GateS
     ]
 
 
-def build_probes(
-    tokenizer: Tokenizer, model: Architecture, settings: GateSettings
-) -> tuple[list[Probe], list[Finding]]:
+def build_probes(tokenizer: Tokenizer, model: ModelSpec, settings: GateSettings) -> tuple[list[Probe], list[Finding]]:
     """Ours and the user's, with warnings of what their files hold besides."""
     probes = built_in_probes(tokenizer, model.context, settings)
-    probes = [probe for probe in probes if model.analysis.takes_padding or not probe.padding]
+    probes = [probe for probe in probes if model.takes_padding or not probe.padding]
     theirs, warnings = user_probes(tokenizer, Dimensions(model.context, model.vocabulary), settings)
     for probe in probes + theirs:
         if max(probe.tokens) >= model.vocabulary:

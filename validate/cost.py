@@ -1,9 +1,14 @@
-"""Counts the work of each stage of the gate, from shapes and settings alone."""
+"""Counts the work of each stage of the gate and of the tasks, from shapes and settings alone."""
 
-from quantgate.core.machine import CELLS_START, Counts
-from quantgate.model.cost import RunCost, total
+from collections.abc import Iterable, Iterator
+from math import ceil
+from typing import NamedTuple
+
+from quantgate.core.progress import rough_duration
+from quantgate.model.cost import CELLS_START, Counts, RunCost, total
 from quantgate.validate.probes import ANSWER_TOKENS
 from quantgate.validate.settings import GateSettings
+from quantgate.validate.tasks.backends import BATCH_TOKENS
 
 # About what the short probes and their answers come to.
 SHORT_PROBES, SHORT_PROBE_TOKENS = 15, 1800
@@ -14,6 +19,7 @@ SCORED_POSITIONS = 2500
 WEIGHT_TRAFFIC, LAUNCHES_PER_LINEAR = 80, 1500
 # In the proof, for each weight and each channel of the residual stream.
 PROOF_FLOPS = 1.5
+SECONDS_WORTH_A_WARNING = 3600
 
 
 def probe_lengths(context: int, settings: GateSettings) -> list[int]:
@@ -69,3 +75,34 @@ class GateCost:
         heads = 2 + len(self.settings.dtypes) * len(self.settings.tp)
         logits = {"flops fp32": 2 * SCORED_POSITIONS * heads * self.checkpoint.head_weights}
         return total(self.reference(self.checkpoint), self.reference(self.source), logits)
+
+
+class Requests(NamedTuple):
+    """About what a task asks of a model."""
+
+    number: int
+    prompt_tokens: float
+    # The most that it writes for each. 0 where it only scores given text.
+    answer_tokens: int
+
+
+def task_counts(tasks: Iterable[Requests], cost: RunCost) -> Counts:
+    parts, batch_tokens = [], BATCH_TOKENS[cost.machine.device.type]
+    for number, prompt_tokens, answer_tokens in tasks:
+        tokens = number * (prompt_tokens + answer_tokens)
+        batches = ceil(tokens / batch_tokens)
+        decoding = cost.decode(answer_tokens, number / batches, min(tokens, batch_tokens), "16-bit")
+        loading = cost.rereading(cost.block_bytes if answer_tokens else cost.unkept_bytes(0))
+        parts += [cost.prefill([prompt_tokens], "16-bit", copies=number), total(loading, decoding, times=batches)]
+    return total(*parts)
+
+
+def slow_source_warning(tasks: Iterable[Requests], source: RunCost) -> Iterator[str]:
+    """The source is scored on one device, even where a server scores the checkpoint."""
+    if (seconds := source.machine.seconds(task_counts(tasks, source))) > SECONDS_WORTH_A_WARNING:
+        unkept = source.unkept_bytes(BATCH_TOKENS[source.machine.device.type]) / 2**30
+        cause = f", since {unkept:,.0f} GiB of it do not fit and are read again at each step" if unkept >= 1 else ""
+        yield (
+            f"Scoring the source on validate.tasks takes up to {rough_duration(seconds)}{cause}. "
+            "validate.task_limit shortens that."
+        )

@@ -14,9 +14,9 @@ from quantgate.core.device import describe, gpu_peak, release_memory, reset_gpu_
 from quantgate.core.errors import BadInput, DamagedCheckpoint, RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
-from quantgate.model.source import open_source
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.source import open_source
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import CURABLE_CHECKS, WARN_HEADROOM, Report, installed_versions
 from quantgate.validate.audit import audit, build_probes
 from quantgate.validate.checks.ranges import RangeProfile
@@ -35,7 +35,7 @@ from quantgate.validate.tasks.recovery import check_tasks, judge_tasks
 from quantgate.validate.unchecked import list_unchecked
 
 
-class Survey(NamedTuple):
+class RepairInputs(NamedTuple):
     """What a repair plans from, and measures its copy against."""
 
     references: References
@@ -44,10 +44,10 @@ class Survey(NamedTuple):
     bounds: Bounds
 
 
-class Judgement(NamedTuple):
+class GateResult(NamedTuple):
     report: Report
     # None if the checkpoint could not be run.
-    survey: Survey | None
+    repair_inputs: RepairInputs | None
 
 
 def new_report(device: torch.device) -> Report:
@@ -64,11 +64,15 @@ def _note_fallback(report: Report, device: torch.device) -> None:
 @torch.no_grad()
 @ops.fp32_precision("ieee")
 def run_gate(
-    checkpoint: Location, source_folder: Path | None, settings: GateSettings, context: RunContext, reach: float = 0
-) -> Judgement:
+    checkpoint: Location,
+    source_folder: Path | None,
+    settings: GateSettings,
+    context: RunContext,
+    wanted_headroom: float = 0,
+) -> GateResult:
     """Judge the files of `checkpoint`, and change none. An error means that there is no verdict.
 
-    Kernels' sums are worked out wherever they leave less headroom than `reach`, or than the gate asks.
+    Kernels' sums are worked out wherever they leave less headroom than `wanted_headroom`, or than the gate asks.
     """
     if settings.max_kl is not None and source_folder is None:
         raise BadInput("validate.max_kl needs validate.source, the model to measure the KL from.")
@@ -90,7 +94,7 @@ def run_gate(
             matrix = None
     release_memory()
     report.seconds["audit"] = time.monotonic() - started
-    survey = _run(matrix, reach) if matrix else None
+    repair_inputs = _run(matrix, wanted_headroom) if matrix else None
     if matrix and settings.tasks and not report.rejections:
         judge_tasks(matrix)
     if matrix:
@@ -108,43 +112,45 @@ def run_gate(
     report.note_gpu_peak(gpu_peak(device))
     # Again, since the kernels for these weights have been checked meanwhile.
     _note_fallback(report, device)
-    return Judgement(report, survey)
+    return GateResult(report, repair_inputs)
 
 
-def _run(matrix: Matrix, reach: float) -> Survey:
+def _run(matrix: Matrix, wanted_headroom: float) -> RepairInputs:
     model, settings, report, started = matrix.model, matrix.settings, matrix.report, time.monotonic()
     bounds, search = prove(model, settings, matrix.device, matrix.progress), None
     report.seconds["proof"] = time.monotonic() - started
     # No prompt can change a verdict that no repair can.
     is_open = all(finding.check in CURABLE_CHECKS for finding in report.rejections)
     if "fp16" in settings.dtypes and settings.search and is_open and not bounds.proved:
-        headroom = max(reach, settings.min_headroom, WARN_HEADROOM)
+        headroom = max(wanted_headroom, settings.min_headroom, WARN_HEADROOM)
         search = Search(model, matrix.tokenizer, bounds, settings, headroom)
         search.run(matrix.device, matrix.progress)
         matrix = replace(matrix, probes=matrix.probes + search.probes())
         release_memory()
         report.seconds["search"] = time.monotonic() - started - report.seconds["proof"]
-    report.proof = proof_record(bounds, search, model.architecture, settings)
+    report.proof = proof_record(bounds, search, model.spec, settings)
     report.findings += proof_findings(report.proof, settings)
     searched = search.profile() if search else None
     del search
-    references = matrix.run(reach)
+    references = matrix.run(wanted_headroom)
     profile = references.profile()
-    return Survey(references, profile.raised_by(searched) if searched else profile, bounds)
+    return RepairInputs(references, profile.raised_by(searched) if searched else profile, bounds)
 
 
 @torch.no_grad()
 @ops.fp32_precision("ieee")
-def survey_for_proof(folder: Path, settings: GateSettings, device: torch.device, progress: Progress) -> Survey | None:
+def repair_inputs_for_proof(
+    folder: Path, settings: GateSettings, device: torch.device, progress: Progress
+) -> RepairInputs | None:
     """For weights that quantgate has just made, without the gate. None unless rescaling could lead to a proof."""
     model, tokenizer = StoredModel(folder), Tokenizer(folder)
-    if not model.architecture.family or (bounds := prove(model, settings, device, progress)).proved or bounds.obstacle:
+    if not model.spec.family or (bounds := prove(model, settings, device, progress)).proved or bounds.obstacle:
         return None
-    forced = TeacherForcedBatch(probes := build_probes(tokenizer, model.architecture, settings)[0], {})
+    forced = TeacherForcedBatch(probes := build_probes(tokenizer, model.spec, settings)[0], {})
     references = References(
         model.serving(longest(probes)), None, forced, tokenizer.stop_tokens, settings, 0, device, progress
     )
-    return Survey(references, references.profile(), bounds)
+    return RepairInputs(references, references.profile(), bounds)
 
 
 def _open_source(folder: Path) -> tuple[StoredModel, Tokenizer]:

@@ -10,17 +10,16 @@ import torch
 from quantgate.checkpoint.locate import Location
 from quantgate.core.device import release_memory
 from quantgate.core.progress import Advance, Progress
-from quantgate.engines.modes import Mode, serving_modes
-from quantgate.engines.splitting import source_refusal
-from quantgate.model.architecture import DTYPES
-from quantgate.model.residency import cache_bytes
-from quantgate.model.runner import Runner
-from quantgate.model.static_scales import input_quantizer
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.engines.serving import Mode, serving_modes, source_refusal
+from quantgate.model.run.quantizers import input_quantizer
+from quantgate.model.run.residency import cache_bytes
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate import limits
-from quantgate.validate.checks.cell import Judge, blame_dtype
+from quantgate.validate.checks.cell import CellChecks, blame_dtype
 from quantgate.validate.checks.quality import quality_figures, quality_findings, quality_probes, score_as_served
 from quantgate.validate.checks.saturation import Saturation, activation_error
 from quantgate.validate.probes import Probe
@@ -30,9 +29,14 @@ from quantgate.validate.run.outcomes import Outcome
 from quantgate.validate.run.references import References
 from quantgate.validate.run.scores import Scored, View, drift_by_position, summarize
 from quantgate.validate.run.teacher_forcing import Answer, TeacherForcedBatch
-from quantgate.validate.server.checks import first_of_each_check, judge_replies
-from quantgate.validate.server.first_choices import judge_first_choices, opened_texts, openings
-from quantgate.validate.server.replies import Reply
+from quantgate.validate.server.checks import (
+    first_of_each_check,
+    judge_first_choices,
+    judge_replies,
+    opened_texts,
+    openings,
+)
+from quantgate.validate.server.client import Reply
 from quantgate.validate.server.sessions import Servers, Session
 from quantgate.validate.settings import GateSettings
 
@@ -72,13 +76,13 @@ class Matrix:
 
     @property
     def servers(self) -> Servers:
-        return Servers(self.checkpoint, self.model.architecture.context, self.settings, self.context, self.report)
+        return Servers(self.checkpoint, self.model.spec.context, self.settings, self.context, self.report)
 
-    def run(self, reach: float) -> References:
+    def run(self, wanted_headroom: float) -> References:
         has_server = self.settings.serve or self.settings.endpoint
-        texts = opened_texts(self.answered, self.tokenizer, self.model.architecture.context) if has_server else []
+        texts = opened_texts(self.answered, self.tokenizer, self.model.spec.context) if has_server else []
         servers = replace(self.servers, openings=openings(texts, self.tokenizer))
-        sessions = list(servers.sessions(self.answered, partial(source_refusal, self.model.architecture, "vllm")))
+        sessions = list(servers.sessions(self.answered, partial(source_refusal, self.model.spec, "vllm")))
         settings, report = self.settings, self.report
         stops = self.tokenizer.stop_tokens
         runner = CellRunner(self.model, self.answered, stops, settings, self.context, report)
@@ -91,7 +95,9 @@ class Matrix:
             answers[reply.probe.name].append(self._tokens(reply))
         opened = texts if any(session.first_choices for session in sessions) else []
         forced = TeacherForcedBatch(list(dict.fromkeys(self.probes + opened)), answers)
-        references = References(self.model, self.source, forced, stops, settings, reach, self.device, self.progress)
+        references = References(
+            self.model, self.source, forced, stops, settings, wanted_headroom, self.device, self.progress
+        )
         judges = {mode: self._judge(mode, references) for mode in self.modes}
         if quantizes := self.modes[0].quantizes:
             saturation = Saturation(self.model, references, quantizes, self.device, self.progress)
@@ -117,10 +123,10 @@ class Matrix:
         self._add_reference_answers()
         return references
 
-    def _judge(self, mode: Mode, references: References) -> Judge:
+    def _judge(self, mode: Mode, references: References) -> CellChecks:
         rounding = activation_error(self.model, mode.quantizes)
-        return Judge(
-            architecture=self.model.architecture,
+        return CellChecks(
+            spec=self.model.spec,
             tokenizer=self.tokenizer,
             source_kl_limit=limits.source_kl(hypot(self.predicted_error, rounding)),
             rounding_kl=limits.ROUNDING_KL_PER_SQUARED_ERROR * rounding**2,
@@ -129,14 +135,14 @@ class Matrix:
         )
 
     def _tokens(self, reply: Reply) -> Answer:
-        return reply.answer(self.tokenizer, self.model.architecture.vocabulary)
+        return reply.answer(self.tokenizer, self.model.spec.vocabulary)
 
     def _score(
         self, outcomes: dict[Serving, list[Outcome]], references: References, advance: Advance
     ) -> tuple[dict[Serving, list[Scored]], list[Scored]]:
         """By cell, the probes that stayed finite; and every prompt under the checkpoint in fp32."""
         # Only their heads are used, and few heads have quantized inputs.
-        has_rounded_head = bool(input_quantizer(self.model, self.model.architecture.head))
+        has_rounded_head = bool(input_quantizer(self.model, self.model.spec.head))
         runner = cache(lambda dtype, quantizes: Runner(self.model, DTYPES[dtype], self.device, quantizes=quantizes))
         subjects = {
             cell: runner(cell.dtype, cell.mode.quantizes if has_rounded_head else frozenset()) for cell in outcomes
@@ -164,7 +170,7 @@ class Matrix:
         return by_cell, in_fp32
 
     def _judge_outcomes(
-        self, serving: Serving, outcomes: list[Outcome], finite: list[Scored], judge: Judge, references: References
+        self, serving: Serving, outcomes: list[Outcome], finite: list[Scored], judge: CellChecks, references: References
     ) -> None:
         dtype, tp, mode = serving
         for kind in PROMPT_KINDS:
@@ -192,7 +198,7 @@ class Matrix:
                 [(probe, self.tokenizer.decode(outcome.answer), outcome.fault is None) for probe, outcome in cases],
             )
 
-    def _judge_session(self, session: Session, references: References, judge: Judge) -> None:
+    def _judge_session(self, session: Session, references: References, judge: CellChecks) -> None:
         for kind in PROMPT_KINDS:
             replies = [reply for reply in session.replies if reply.probe.kind == kind]
             distinct = {(reply.probe, self._tokens(reply)) for reply in replies}
@@ -233,7 +239,7 @@ class Matrix:
         probes, reference = probes[:MAX_REFERENCE_ANSWERS], self.source or self.model
         # An illustration is not worth reading a large model from disk for every token.
         room = cache_bytes(self.device, self.context.cache_gib)
-        if not probes or 4 * reference.architecture.weight_count > room:
+        if not probes or 4 * reference.spec.weight_count > room:
             return
         with self.progress.stage("Reference answers", 1) as advance:
             stops = self.tokenizer.stop_tokens
@@ -251,7 +257,7 @@ def add_cell(
     """Each answer comes with whether it stayed finite."""
     failed = {finding.probe for finding in findings if finding.severity == "reject"}
     report.cells.append(replace(cell, passed=cell.passed and not failed))
-    report.findings += [replace(finding, **cell.place) for finding in findings]
+    report.findings += [replace(finding, **cell.key) for finding in findings]
     for probe, answer, finite in answers:
         prompt = tokenizer.decode(probe.tokens[-PROMPT_TOKENS_SHOWN:])
         report.answers.append(

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from quantgate.core.cards import AUTO_LOADER, CPU, ENGINE_TITLES, NO_LOADER
 from quantgate.core.errors import BadInput, choose, require_between
-from quantgate.core.paths import user_path
-from quantgate.engines.versions import AUTO_LOADER, CPU, ENGINE_TITLES, NO_LOADER
+from quantgate.core.text import user_path
 
 SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"

@@ -1,38 +1,38 @@
 """What a verdict does not cover."""
 
 from quantgate.checkpoint.scheme import FP8
-from quantgate.engines.versions import ENGINE_TITLES
-from quantgate.model.inventory import UNUSED
-from quantgate.model.skeleton import long_rope_threshold
+from quantgate.core.cards import ENGINE_TITLES
+from quantgate.model.storage.inventory import UNUSED
+from quantgate.model.structure.skeleton import long_rope_threshold
 from quantgate.report.schema import UNPROVED
-from quantgate.validate.checks.unscaled_sums import KernelChoice
+from quantgate.validate.checks.kernel_overflow import KernelChoice
 from quantgate.validate.matrix import Matrix
 from quantgate.validate.probes import longest
 from quantgate.validate.settings import SERVING_DTYPES
 
 
 def list_unchecked(matrix: Matrix) -> None:
-    settings, report, architecture = matrix.settings, matrix.report, matrix.model.architecture
+    settings, report, spec = matrix.settings, matrix.report, matrix.model.spec
     for engine in settings.engines:
         if engine not in report.checkpoint.get("run_on", ()):
             if any(row["engine"] == engine and row["basis"] == "loader" for row in report.engines):
                 why = "its loader was asked with no weights, and its arithmetic emulated; validate.serve runs it"
-            elif engine in architecture.known_engines:
+            elif engine in spec.known_engines:
                 why = "its load rules were applied and its arithmetic emulated; validate.serve runs it"
             else:
                 why = "there are no load rules for this model type, so only validate.serve can tell"
             report.leave_unchecked(f"not run on {ENGINE_TITLES[engine]}", why)
     for part in (part for part in matrix.model.inventory.parts if part != UNUSED):
         report.leave_unchecked(part, "only text is run; these tensors were compared with any source's")
-    if not architecture.family:
+    if not spec.family:
         why = "the model type has no entry; docs/families.md says what one adds"
         report.leave_unchecked("repair, padding, and splitting heads across ranks", why)
-    if not architecture.analysis.takes_padding:
+    if not spec.takes_padding:
         report.leave_unchecked("left-padded prompts", "the model takes no mask for them")
-    if not architecture.attentions and architecture.analysis.batching.attention == "eager":
+    if not spec.attentions and spec.batching.attention == "eager":
         report.leave_unchecked("the ranges inside attention", "the model runs its own; what it gives out is checked")
     schemes = matrix.model.schemes
-    experts = (name for name, linear in architecture.linears() if linear.expert == 0)
+    experts = (name for name, linear in spec.linears() if linear.expert == 0)
     if "fp16" in settings.dtypes and any(map(KernelChoice(matrix.model, settings).reached, experts)):
         report.leave_unchecked("fp16 sums inside the kernels of experts", "only those of plain linears are emulated")
     if "fp16" in settings.dtypes and schemes and "vllm" in settings.engines and settings.hardware in ("any", "sm90"):
@@ -48,15 +48,15 @@ def list_unchecked(matrix: Matrix) -> None:
     if not settings.language:
         report.leave_unchecked("absolute limits on repetition and perplexity", "validate.language=false")
     for dtype in (dtype for dtype in SERVING_DTYPES if dtype not in settings.dtypes):
-        refused = dtype in matrix.model.architecture.refused_dtypes
+        refused = dtype in matrix.model.spec.refused_dtypes
         report.leave_unchecked(dtype, "vLLM refuses this family in it" if refused else "it is not in validate.dtypes")
     if not matrix.tokenizer.has_chat_template:
         report.leave_unchecked("chat prompts", "the checkpoint has no chat template")
     _list_unjudged_skills(matrix)
-    if (length := longest(matrix.probes)) < architecture.context:
-        why = f"the model takes {architecture.context:,}; see validate.lengths"
+    if (length := longest(matrix.probes)) < spec.context:
+        why = f"the model takes {spec.context:,}; see validate.lengths"
         report.leave_unchecked(f"sequences over {length:,} tokens", why)
-    if original := long_rope_threshold(architecture.text_config):
+    if original := long_rope_threshold(spec.text_config):
         why = (
             f"vLLM takes the long ones for all tokens if it serves over {original:,}, as validate.lengths decides here"
         )

@@ -18,8 +18,8 @@ from quantgate.checkpoint.files import (
 )
 from quantgate.core.errors import BadInput, RunFailed, first_line
 from quantgate.core.hub_requests import Trouble, busy_hub, causes, lost_connection, with_retries
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
+from quantgate.core.text import user_path
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -23,7 +23,7 @@ def minifloat_of(number: str) -> "Minifloat | None":
 
 
 @dataclass(frozen=True)
-class Activations:
+class ActivationScheme:
     """How an engine quantizes a linear's inputs as it runs. Integers are symmetric, and have 8 bits."""
 
     number: str
@@ -45,7 +45,7 @@ class Scheme:
     number: str = INT
     # How many outputs share a scale: 1, a block's, or PER_TENSOR.
     block_outputs: int = 1
-    activations: Activations | None = None
+    activations: ActivationScheme | None = None
 
     def to_json(self) -> dict[str, object]:
         """Reports store `act_order` as `shuffled`."""
@@ -68,7 +68,7 @@ class Scheme:
         return minifloat_of(self.number)
 
     @property
-    def in_words(self) -> bool:
+    def is_packed_int(self) -> bool:
         """Whether it is weight-only and integer, with codes in int32 words. The others store them in bytes."""
         return self.number == INT and not self.activations
 
@@ -101,12 +101,12 @@ class Scheme:
 _FP8: dict[str, Any] = {"number": FP8, "bits": 8, "group_size": PER_CHANNEL}
 _NVFP4: dict[str, Any] = {"number": NVFP4, "bits": 4, "group_size": 16}
 PRESETS: dict[str, dict[str, Any]] = {
-    "FP8": _FP8 | {"block_outputs": PER_TENSOR, "activations": Activations(FP8, static=True)},
-    "FP8_DYNAMIC": _FP8 | {"activations": Activations(FP8)},
-    "FP8_BLOCK": _FP8 | {"group_size": BLOCK, "block_outputs": BLOCK, "activations": Activations(FP8, BLOCK)},
-    "NVFP4": _NVFP4 | {"activations": Activations(NVFP4, 16, static=True)},
+    "FP8": _FP8 | {"block_outputs": PER_TENSOR, "activations": ActivationScheme(FP8, static=True)},
+    "FP8_DYNAMIC": _FP8 | {"activations": ActivationScheme(FP8)},
+    "FP8_BLOCK": _FP8 | {"group_size": BLOCK, "block_outputs": BLOCK, "activations": ActivationScheme(FP8, BLOCK)},
+    "NVFP4": _NVFP4 | {"activations": ActivationScheme(NVFP4, 16, static=True)},
     "NVFP4A16": _NVFP4,
-    "W8A8": {"bits": 8, "group_size": PER_CHANNEL, "activations": Activations(INT)},
+    "W8A8": {"bits": 8, "group_size": PER_CHANNEL, "activations": ActivationScheme(INT)},
 }
 
 

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantgate.checkpoint.files import INDEX, SINGLE_FILE, read_json, write_json
+from quantgate.core.device import download, upload
 from quantgate.core.errors import DamagedCheckpoint, Unsupported, first_line
-from quantgate.core.transfers import download, upload
 
 Index = slice | Tensor | tuple[int | slice, ...]
-DTYPES = {
+FILE_DTYPES = {
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,
     "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu,
@@ -88,7 +88,7 @@ class TensorFiles:
         return upload(self.load(name, rows).contiguous(), device)
 
     def dtype_of(self, name: str) -> torch.dtype:
-        return DTYPES[self.headers[name].dtype]
+        return FILE_DTYPES[self.headers[name].dtype]
 
     def load_pinned(self, name: str) -> Tensor:
         return self._mapped(name).pin_memory()
@@ -118,15 +118,15 @@ def read_headers(path: Path) -> dict[str, Header]:
 
 
 def _map(folder: Path, name: str, header: Header) -> Tensor:
-    if header.dtype not in DTYPES:
+    if header.dtype not in FILE_DTYPES:
         raise Unsupported(f"{name} is stored as {header.dtype}, which is not supported.")
     if header.start == header.stop:
-        return torch.empty(header.shape, dtype=DTYPES[header.dtype])
+        return torch.empty(header.shape, dtype=FILE_DTYPES[header.dtype])
     lead = header.start % mmap.ALLOCATIONGRANULARITY
     with (folder / header.file).open("rb") as file:
         size = lead + header.stop - header.start
         pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=header.start - lead)
-    stored = torch.frombuffer(pages, dtype=DTYPES[header.dtype], offset=lead).view(header.stored_shape)
+    stored = torch.frombuffer(pages, dtype=FILE_DTYPES[header.dtype], offset=lead).view(header.stored_shape)
     return stored if header.every_other_row is None else stored[header.every_other_row :: 2].contiguous()
 
 

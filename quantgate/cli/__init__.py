@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantgate import __version__
+from quantgate.cli import output
 from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed, quoted
 from quantgate.core.text import printable, write_out
 
@@ -100,7 +101,6 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(arguments: argparse.Namespace) -> int:
     from quantgate import api
-    from quantgate.cli import output
 
     command, target, overrides = arguments.command, arguments.target, arguments.overrides
     if getattr(arguments, "multirun", False):
@@ -131,7 +131,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return max(record.exit_code for record in result.records)
     if not result.report.files and result.verdict == "unvalidated":  # A rank that only helped.
         return DONE
-    from quantgate.cli.verdict import print_verdict
+    from quantgate.cli.output import print_verdict
 
     print_verdict(result, [command, target, *overrides])
     return REJECTED if result.verdict == "rejected" or (result.push and result.push.refusal) else DONE

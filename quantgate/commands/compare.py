@@ -9,22 +9,19 @@ import torch
 from quantgate.checkpoint.files import CONFIG, write_atomically
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
-from quantgate.compare.page import SIGNATURES, render_page
-from quantgate.compare.result import Comparison
+from quantgate.compare.result import SIGNATURES, Comparison, render_page
 from quantgate.compare.scoring import Scorer, built_in_windows, differences
 from quantgate.config.schema import Comparing
 from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
+from quantgate.core.text import user_path
 from quantgate.kernels import ops
-from quantgate.model.encoding import Unused, require_known
-from quantgate.model.source import open_source
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
-from quantgate.validate.probes import Probe
-from quantgate.validate.user_probes import Dimensions, text_windows
+from quantgate.model.storage.source import open_source
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer, Unused, require_known
+from quantgate.validate.probes import Dimensions, Probe, text_windows
 
 
 @torch.no_grad()
@@ -49,8 +46,8 @@ def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: P
         with _naming(name):
             location.fetch_weights(progress)
             models[name] = _open(location, source, tokenizer)
-    context = min(model.architecture.context for model in (source, *models.values()))
-    windows = _windows(tokenizer, Dimensions(context, source.architecture.vocabulary), settings, unused := Unused())
+    context = min(model.spec.context for model in (source, *models.values()))
+    windows = _windows(tokenizer, Dimensions(context, source.spec.vocabulary), settings, unused := Unused())
     folder.mkdir(parents=True, exist_ok=True)
     scorer = Scorer(source, windows, device, progress)
     ranked = sorted((scorer.measure(name, model) for name, model in models.items()), key=lambda one: one.standing.kl)
@@ -100,7 +97,7 @@ def _open(location: Location, source: StoredModel, tokenizer: Tokenizer) -> Stor
     for defect in model.defects():
         raise defect
     has_tokens = tokenizer.backend.get_vocab().items() <= Tokenizer(location.folder).backend.get_vocab().items()
-    if not has_tokens or model.architecture.vocabulary != source.architecture.vocabulary:
+    if not has_tokens or model.spec.vocabulary != source.spec.vocabulary:
         raise BadInput("its vocabulary is not the source's, so their predictions cannot be compared.")
     return model
 

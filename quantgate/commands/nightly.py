@@ -11,11 +11,20 @@ from quantgate.commands.run_folder import RunFolder, locked
 from quantgate.config.schema import Nightly
 from quantgate.config.suites import Entry, load_suite
 from quantgate.core.errors import REJECTED
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
-from quantgate.nightly import pages, regression
-from quantgate.nightly.history import Record, append_record, last_good, read_history
+from quantgate.core.text import user_path
+from quantgate.nightly import pages
+from quantgate.nightly.history import (
+    Record,
+    append_record,
+    changed_versions,
+    last_good,
+    read_history,
+    regressions,
+    report_figures,
+    report_versions,
+)
 from quantgate.report.schema import installed_versions
 from quantgate.report.summary import problems
 
@@ -65,18 +74,16 @@ def _compare(night: str, entry: Entry, outcome: JobResult, baseline: Record | No
         record.status, record.problems = "broken", [outcome.error]
         record.versions = (baseline.versions if baseline else {}) | installed_versions()
     else:
-        record.figures = regression.report_figures(report) | outcome.usage
-        record.versions = regression.report_versions(report)
+        record.figures = report_figures(report) | outcome.usage
+        record.versions = report_versions(report)
         record.problems = [f"Rejected: {finding.message}" for finding, _ in problems(report, "reject")[:MAX_PROBLEMS]]
-        record.problems += regression.regressions(
-            record.figures, baseline.figures if baseline else {}, settings.tolerance
-        )
+        record.problems += regressions(record.figures, baseline.figures if baseline else {}, settings.tolerance)
         if record.problems or report.verdict != "accepted":
             record.status, record.exit_code = "regressed", REJECTED
             record.problems = record.problems or [f"The verdict is {report.verdict}."]
     if baseline:
         record.baseline, record.changes = (
             baseline.night,
-            regression.changed_versions(record.versions, baseline.versions),
+            changed_versions(record.versions, baseline.versions),
         )
     return record

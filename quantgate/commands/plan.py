@@ -7,27 +7,23 @@ import torch
 
 from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
-from quantgate.checkpoint.tensors import DTYPES
-from quantgate.commands.footprint import RUNTIME_BYTES, Footprint
-from quantgate.commands.loadable import settle_format, whole_table
-from quantgate.commands.preflight import check_gate_inputs, check_recipe
+from quantgate.checkpoint.tensors import FILE_DTYPES
+from quantgate.commands.estimates import RUNTIME_BYTES, Footprint, Workload
+from quantgate.commands.preflight import check_gate_inputs, check_recipe, settle_format, whole_table
 from quantgate.commands.results import Plan
 from quantgate.commands.run_folder import RunFolder
-from quantgate.commands.workload import Workload
 from quantgate.config.schema import Recipe
 from quantgate.core import cards
-from quantgate.core.device import choose_device
+from quantgate.core.device import HOST, choose_device
 from quantgate.core.errors import BadInput
-from quantgate.core.machine import DISK_COUNTS, Machine
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress, rough_duration
-from quantgate.core.transfers import CPU
+from quantgate.core.text import user_path
 from quantgate.kernels import ops
-from quantgate.model.architecture import Architecture
-from quantgate.model.config import with_text_settings
-from quantgate.model.cost import total
-from quantgate.model.source import source_architecture
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.cost import DISK_COUNTS, Machine, total
+from quantgate.model.storage.source import source_spec
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.config import with_text_settings
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.schemes import module_schemes, quantization_config
 from quantgate.repair.padding import Sizes
 from quantgate.validate.server.sessions import check_servers
@@ -43,7 +39,7 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     card = cards.CARDS.get(recipe.device)
     machine = Machine.with_card(card) if card else Machine.here(choose_device(recipe.device))
     location = locate(recipe.model, progress, recipe.revision)
-    source, gate = source_architecture(location.folder), recipe.validate
+    source, gate = source_spec(location.folder), recipe.validate
     check_recipe(recipe, source)
     outlook = settle_format(recipe, source, location.folder, progress)
     needs = Needs(recipe, location, source, outlook.padding, machine)
@@ -90,35 +86,33 @@ def announce(needs: "Needs", reuses_weights: bool, progress: Progress) -> None:
 
 
 class Needs:
-    def __init__(
-        self, recipe: Recipe, location: Location, source: Architecture, padding: Sizes, machine: Machine
-    ) -> None:
+    def __init__(self, recipe: Recipe, location: Location, source: ModelSpec, padding: Sizes, machine: Machine) -> None:
         self.recipe, self.location, self.padding, self.machine = recipe, location, padding, machine
         self.kernels = ops.backend(machine.device) if machine.is_here else "triton"
         described = {"quantization_config": quantization_config(recipe, source)}
-        self.architecture = Architecture(with_text_settings(source.stored_config, padding) | described)
-        self.schemes = module_schemes(recipe, self.architecture)
+        self.spec = ModelSpec(with_text_settings(source.stored_config, padding) | described)
+        self.schemes = module_schemes(recipe, self.spec)
         self.value_bytes = 4 if source.stored_dtype == "float32" else 2
         self.source_bytes = self.value_bytes * source.parameter_count
         present = sum(path.stat().st_size for path in location.folder.glob("*.safetensors"))
         self.download_bytes = max(0, self.source_bytes - present) if location.commit else 0
         self.output_bytes = self._output_bytes()
-        outer = self.value_bytes * (self.architecture.parameter_count - self.architecture.weight_count)
-        self.footprint = Footprint(recipe, self.architecture, self.output_bytes - outer, machine)
+        outer = self.value_bytes * (self.spec.parameter_count - self.spec.weight_count)
+        self.footprint = Footprint(recipe, self.spec, self.output_bytes - outer, machine)
         self.workload = Workload(self.footprint, self.source_bytes, self.output_bytes, not location.commit)
         # The activations of one save go when those of the next are safe, and old weights when a repair is.
         copy = self.output_bytes if recipe.repair.enabled else 0
         self.run_bytes = self.output_bytes + max(copy, 2 * self.footprint.stream_bytes)
 
     def _output_bytes(self) -> int:
-        size, stored = self.value_bytes * self.architecture.parameter_count, set()
-        for name, linear in self.architecture.linears():
+        size, stored = self.value_bytes * self.spec.parameter_count, set()
+        for name, linear in self.spec.linears():
             if scheme := self.schemes.get(name):
                 size -= self.value_bytes * linear.inputs * linear.outputs
-                stored.add((name.removesuffix(linear.name) + linear.place.module, linear.place.shape, scheme))
+                stored.add((name.removesuffix(linear.name) + linear.location.module, linear.location.shape, scheme))
         for _, (outputs, inputs), scheme in stored:
             specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()
-            size += sum(math.prod(spec.shape) * DTYPES[spec.dtypes[0]].itemsize for spec in specs)
+            size += sum(math.prod(spec.shape) * FILE_DTYPES[spec.dtypes[0]].itemsize for spec in specs)
         return size
 
     def warnings(self) -> list[str]:
@@ -127,7 +121,7 @@ class Needs:
         return slow + self.workload.warnings()
 
     def too_slow(self, seconds: float) -> list[str]:
-        if self.machine.card or self.recipe.device == cards.CPU or seconds <= LONGEST_UNASKED_CPU_SECONDS:
+        if self.machine.card or self.recipe.device == cards.HOST or seconds <= LONGEST_UNASKED_CPU_SECONDS:
             return []
         return [
             f"It would take about {rough_duration(seconds)} on the CPU, and torch {torch.__version__} finds no GPU. "
@@ -155,7 +149,7 @@ class Needs:
             check(f"disk in {output}", needed, shutil.disk_usage(output).free, "Choose another output.")
             if not shared:
                 check("disk for the download", self.download_bytes, shutil.disk_usage(cache).free, "Set HF_HOME.")
-            check("RAM", ram - RUNTIME_BYTES, self.machine.free_memory(CPU), "Use a larger machine.", DOUBT)
+            check("RAM", ram - RUNTIME_BYTES, self.machine.free_memory(HOST), "Use a larger machine.", DOUBT)
         if gpu:
             # A GPU cannot swap, so there the doubt would cost hours.
             check("GPU memory", gpu, self.machine.free_memory(self.machine.device), "Use a larger GPU.")

@@ -1,42 +1,198 @@
-"""Refuses what cannot work, from the config alone, before any weight is downloaded or read."""
+"""Before any weight is downloaded, refuses what cannot work and settles a format that the named engines load."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
 from quantgate.calibrate.settings import SELF
-from quantgate.commands.side_files import as_written
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
-from quantgate.model.architecture import Architecture
-from quantgate.model.tokenizer import Tokenizer
-from quantgate.repair.mending import mend_config
+from quantgate.core.progress import Progress
+from quantgate.engines.loader.asking import Asker, Reply, asker
+from quantgate.engines.rules import Load, Objection
+from quantgate.engines.serving import unsplit_mamba_inputs
+from quantgate.engines.table import Row, engine_rows, engine_table
+from quantgate.engines.vllm_reading import unpackable
+from quantgate.model.storage.planned import planned_model
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.config import with_text_settings
+from quantgate.model.structure.sharding import require_splittable
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.publish.push_checks import engine_objection
+from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.settings import COMPRESSED, GROUP_SIZES
+from quantgate.repair.mending import as_written, mend_config, portable
+from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.report.schema import Finding
 from quantgate.validate.audit import audit_inheritance, build_probes
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.recovery import check_tasks
 
+# Of the blocks' weights. To leave more in 16 bits is for the user to decide.
+MOST_LEFT_SHARE = 0.25
 
-def check_recipe(recipe: Recipe, architecture: Architecture) -> None:
-    if recipe.calibrates and recipe.calibration.length > architecture.context:
+
+def check_recipe(recipe: Recipe, spec: ModelSpec) -> None:
+    if recipe.calibrates and recipe.calibration.length > spec.context:
         raise BadInput(
-            f"calibration.length={recipe.calibration.length} is more than the model takes. "
-            f"Nearest: {architecture.context}."
+            f"calibration.length={recipe.calibration.length} is more than the model takes. Nearest: {spec.context}."
         )
     if recipe.calibrates and recipe.calibration.data == SELF:
         recipe.calibration.refuse_column("calibration.data is `self`, the model's own text")
-    if recipe.kv_cache and not architecture.caches_keys_and_values:
-        raise BadInput(f"kv_cache=fp8 is not supported in {architecture.config.model_type}'s kind of attention.")
-    recipe.validate.settle_dtypes(architecture.refused_dtypes)
+    if recipe.kv_cache and not spec.caches_keys_and_values:
+        raise BadInput(f"kv_cache=fp8 is not supported in {spec.config.model_type}'s kind of attention.")
+    recipe.validate.settle_dtypes(spec.refused_dtypes)
 
 
-def check_gate_inputs(gate: GateSettings, architecture: Architecture, tokenizer: Tokenizer) -> None:
+def check_gate_inputs(gate: GateSettings, spec: ModelSpec, tokenizer: Tokenizer) -> None:
     """Read the user's tasks, prompts and text now, so that a mistake in them does not surface hours later."""
     check_tasks(gate)
-    build_probes(tokenizer, architecture, gate)
-    with as_written(tokenizer, architecture) as written:
-        refuse_inherited(audit_inheritance(written, Architecture(mend_config(architecture).config), gate))
+    build_probes(tokenizer, spec, gate)
+    with as_written(tokenizer, spec) as written:
+        refuse_inherited(audit_inheritance(written, ModelSpec(mend_config(spec).config), gate))
 
 
 def refuse_inherited(findings: Iterable[Finding]) -> None:
     for finding in (finding for finding in findings if finding.severity == "reject"):
         message = f"The gate would reject any checkpoint of this model. {finding.message} {finding.advice or ''}"
         raise BadInput(message.strip())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook:
+    """What the engines will make of the checkpoint in one format."""
+
+    format: str
+    # The sizes to pad the model to before solving.
+    padding: Sizes
+    load: Load
+    reply: Reply
+    # Those of the named engines.
+    rows: list[Row]
+    # Why an engine loads no checkpoint of this model, whatever the recipe.
+    refusal: str | None
+
+    @property
+    def doubts(self) -> int:
+        return sum(not objection.is_inherited for row in self.rows for objection in row.objections)
+
+
+def settle_format(
+    recipe: Recipe, source: ModelSpec, folder: Path, progress: Progress, earlier: str | None = None
+) -> Outlook:
+    """Set the recipe's format, and skip what vLLM reads only in 16 bits. Refuse it if no format will load.
+
+    `earlier` is the format of weights that a run has already made, which are kept if they load.
+    """
+    gate, usual, formats = recipe.validate, recipe.format, list(recipe.formats)
+    if "vllm" in gate.engines and _skip_unpackable(recipe, source, progress):
+        # transformers reads no exceptions from a GPTQ config.
+        formats.sort(key=lambda format: format != COMPRESSED)
+    formats.sort(key=lambda format: format != earlier)
+    outlooks, refusals = [], {}
+    with asker(gate.loader, gate.hardware, gate.engines, progress) as vllm:
+        for format in formats:
+            recipe.format = format
+            try:
+                outlooks.append(outlook := _outlook(recipe, source, folder, vllm))
+            except BadInput as refusal:
+                refusals[format] = refusal
+                continue
+            if not outlook.doubts or format == earlier:
+                break
+    if not outlooks:
+        # Where the format that holds the most fails, the cause lies deeper than the format.
+        cause = refusals.get(COMPRESSED, refusals[formats[0]])
+        raise BadInput(f"{cause}{' No other format helps.' * (len(formats) > 1)}") from cause
+    best = min(outlooks, key=lambda outlook: outlook.doubts)
+    recipe.format = best.format
+    if best.format not in (usual, earlier):
+        why = f" {refusals[usual]}".partition(" Either ")[0] if usual in refusals else ""
+        progress.note(f"Writing format={best.format} in place of {usual}.{why}")
+    if recipe.push.repo and not gate.serve:
+        table = [row.to_json() for row in whole_table(recipe, best)]
+        if objection := engine_objection(table):
+            raise BadInput(f"Nothing can be pushed to {recipe.push.repo}, since {objection}.")
+    return best
+
+
+def whole_table(recipe: Recipe, outlook: Outlook) -> list[Row]:
+    return engine_table(outlook.load, recipe.repair.padded_tps(_validated_tps(recipe)), outlook.reply)
+
+
+def _validated_tps(recipe: Recipe) -> list[int]:
+    return recipe.validate.tp if recipe.validate.enabled else [1]
+
+
+def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> bool:
+    """Leave in 16 bits the few linears that vLLM reads in no format which the recipe may take."""
+    linears, refused, tps = dict(source.linears()), [], recipe.repair.padded_tps(_validated_tps(recipe))
+    for format in recipe.formats:
+        recipe.format = format
+        schemes = module_schemes(recipe, source)
+        refused.append({*unpackable(source, schemes), *unsplit_mamba_inputs(source, schemes, max(tps))})
+    left = [linear for name, linear in linears.items() if all(name in names for names in refused)]
+    if not 0 < sum(linear.inputs * linear.outputs for linear in left) <= MOST_LEFT_SHARE * source.weight_count:
+        return False
+    recipe.modules.skip += (names := list(dict.fromkeys(linear.name for linear in left)))
+    progress.note(f"Leaving {', '.join(names)} in 16 bits, since vLLM would not load them in this scheme.")
+    return True
+
+
+def _outlook(recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker) -> Outlook:
+    """Raise if an engine would not load the checkpoint in the recipe's present format."""
+    gate, repair, tps = recipe.validate, recipe.repair, _validated_tps(recipe)
+    schemes, padding = module_schemes(recipe, source), {}
+    if repair.enabled:
+        padding = padded_sizes(source, schemes, gate.engines, repair.padded_tps(gate.tp), always=repair.pad) or {}
+    config = portable(with_text_settings(mend_config(source).config, padding))
+    spec = ModelSpec(config | {"quantization_config": quantization_config(recipe, source)})
+    _check_shapes(schemes, spec)
+    require_splittable(spec, max(tps))
+    model = planned_model(folder, spec, schemes)
+    load, further = Load.of(model, gate.hardware, gate.dtypes), [tp for tp in repair.pad_tp if tp not in tps]
+    reply = vllm.ask(model, [*tps, *further], gate.dtypes, is_planned=True)
+    rows = [row for engine in gate.engines for row in engine_rows(load, engine, tps, reply)]
+    # With a TP that is validated among them, a further one that the source does not split at only warns.
+    padded = (row for engine in gate.engines if further for row in engine_rows(load, engine, [*tps, *further], reply))
+    rows += [row for row in padded if row.tp in further]
+    refusal, known = None, spec.in_vllm
+    for row in rows:
+        for objection in (found for found in row.objections if found.decisive):
+            if not (row.engine == "vllm" and known and known.refusal and objection.is_inherited):
+                raise BadInput(_refusal(recipe, row, objection))
+            refusal = refusal or _refusal(recipe, row, objection)
+    return Outlook(format=str(recipe.format), padding=padding, load=load, reply=reply, rows=rows, refusal=refusal)
+
+
+def _refusal(recipe: Recipe, row: Row, objection: Objection) -> str:
+    return (
+        f"The checkpoint would not work in {row.message(objection)}"
+        + f" This shows first in {objection.module}." * bool(objection.module)
+        + f" Either {objection.cure}, or name other validate.engines."
+        + " Only repair.pad_tp asks for that TP." * (row.tp not in (1, *_validated_tps(recipe)))
+        + " repair.enabled=true pads the model." * (objection.about_shape and not recipe.repair.enabled)
+    )
+
+
+def _check_shapes(schemes: dict[str, Scheme], spec: ModelSpec) -> None:
+    linears = spec.distinct_linears
+    for linear, scheme in ((linear, schemes[name]) for name, linear in spec.linears() if name in schemes):
+        if scheme.group_size > 0 and linear.inputs % scheme.group_size:
+            if not scheme.is_packed_int:
+                raise BadInput(
+                    f"{scheme.name} takes inputs in groups of {scheme.group_size}, and {linear.name} has "
+                    f"{linear.inputs:,}. Nearest: scheme=FP8_DYNAMIC."
+                )
+            fitting = [size for size in GROUP_SIZES if all(other.inputs % size == 0 for other in linears)]
+            closest = min(fitting, key=lambda size: abs(size - scheme.group_size), default=-1)
+            raise BadInput(
+                f"group_size={scheme.group_size} does not divide the {linear.inputs:,} inputs of "
+                f"{linear.name}. Nearest: {closest}."
+            )
+        if scheme.format != "compressed-tensors" and (linear.inputs | linear.outputs) * scheme.bits % 32:
+            raise BadInput(
+                f"{linear.name} is {linear.inputs} × {linear.outputs}, which does not fill the 32-bit words "
+                f"of format={scheme.format}. Nearest: format=compressed-tensors."
+            )

@@ -7,21 +7,17 @@ from typing import Any
 import yaml
 from huggingface_hub.repocard import metadata_load
 
-from quantgate.checkpoint.files import FACTORS_FILE, json_text, read_json, write_atomically
-from quantgate.checkpoint.private_keys import without_private_keys
+from quantgate.checkpoint.files import FACTORS_FILE, json_text, read_json, without_private_keys, write_atomically
 from quantgate.commands.results import Push
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading, require_ours
-from quantgate.publish.card import CARD_FILE, LICENCE_KEYS, card_section
+from quantgate.publish.card import CARD_FILE, LICENCE_KEYS, Pages, Published, card_section, listed_repairs
 from quantgate.publish.hub import PAGES, Hub, Refused, Upload
-from quantgate.publish.model_files import model_files
-from quantgate.publish.owners_card import Published
-from quantgate.publish.pages import Pages, listed_repairs
 from quantgate.publish.public_summary import SUMMARY_FILE, public_summary
-from quantgate.publish.push_checks import objection, source_objection, source_repositories
+from quantgate.publish.push_checks import model_files, objection, source_objection, source_repositories
 from quantgate.publish.settings import HUB_ID, PushSettings
 from quantgate.report.schema import Report
 

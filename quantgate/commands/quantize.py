@@ -18,7 +18,7 @@ from quantgate.kernels import ops
 from quantgate.repair.attempt import Repairer
 from quantgate.repair.settings import RepairSettings
 from quantgate.report.schema import Finding, Report
-from quantgate.validate.gate import Judgement, run_gate, survey_for_proof
+from quantgate.validate.gate import GateResult, repair_inputs_for_proof, run_gate
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server.sessions import gpu_shortage
 
@@ -53,10 +53,12 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: 
 def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Report]:
     recipe, run, progress = maker.recipe, maker.run, maker.progress
 
-    def judge(folder: Path) -> Judgement:
-        reach = recipe.repair.wanted_headroom if recipe.repair.enabled else 0
+    def judge(folder: Path) -> GateResult:
+        wanted_headroom = recipe.repair.wanted_headroom if recipe.repair.enabled else 0
         context = RunContext(maker.world.device, progress, run.cells, recipe.cache_gib)
-        return run_gate(Location(str(folder), folder), maker.reference.folder, recipe.validate, context, reach)
+        return run_gate(
+            Location(str(folder), folder), maker.reference.folder, recipe.validate, context, wanted_headroom
+        )
 
     def settled(folder: Path, report: Report) -> tuple[Path, Report]:
         report = maker.provenance.described(report, earlier)
@@ -71,22 +73,22 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
             before = judge(weights)
             after = repairer.repair(before, try_proof=False)
         if after and after.report.verdict == "accepted":
-            repairer.note_shortfall(after.report)
+            repairer.note_missing_proof(after.report)
             return settled(staged, after.report)
     if after:
         # The weights stay as they were made, for another try with other keys.
         message = f"The repaired copy was rejected too: {after.report.rejections[0].message}"
         before.report.reject(Finding(check="repair", message=message))
-    repairer.note_shortfall(before.report)
+    repairer.note_missing_proof(before.report)
     return settled(weights, before.report)
 
 
-def _proved_copy(repairer: Repairer, weights: Path, earlier: Report, device: torch.device) -> Judgement | None:
+def _proved_copy(repairer: Repairer, weights: Path, earlier: Report, device: torch.device) -> GateResult | None:
     """An accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are spared theirs."""
     # An older report lacks the keys that came later.
     asked = asdict(RepairSettings()) | earlier.recipe.get("repair", {})
     was_tried = earlier.verdict == "accepted" and asked == asdict(repairer.settings)
     if not repairer.wants_proof or (was_tried and not repairer.gate.require_proof):
         return None
-    survey = survey_for_proof(weights, repairer.gate, device, repairer.progress)
-    return repairer.towards_proof(survey, {}, []) if survey else None
+    repair_inputs = repair_inputs_for_proof(weights, repairer.gate, device, repairer.progress)
+    return repairer.towards_proof(repair_inputs, {}, []) if repair_inputs else None

@@ -28,8 +28,8 @@ from quantgate.checkpoint.files import (
     write_json,
 )
 from quantgate.core.errors import BadInput, RunFailed
-from quantgate.core.paths import user_path
 from quantgate.core.stored_files import from_json, not_ours, reading, require_ours
+from quantgate.core.text import user_path
 from quantgate.quantize.resume import Unfinished
 from quantgate.report.html import PAGE_SIGNATURE, render_html
 from quantgate.report.schema import Report, Verdict

@@ -14,9 +14,9 @@ from quantgate.compare.result import Comparison
 from quantgate.config.compose import split_hydra_overrides, split_override, swept_values
 from quantgate.config.schema import Comparing
 from quantgate.core.errors import BadInput
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.secrets import without_keys
+from quantgate.core.text import user_path
 
 MAX_JOBS = 256
 

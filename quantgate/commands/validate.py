@@ -15,7 +15,7 @@ from quantgate.kernels import ops
 from quantgate.repair.attempt import Repairer, repair_warnings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import Report
-from quantgate.validate.gate import Judgement, run_gate
+from quantgate.validate.gate import GateResult, run_gate
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server.alone import is_unsupported, judge_server_alone
 from quantgate.validate.server.sessions import gpu_shortage
@@ -37,16 +37,18 @@ class GateRun:
         for line in gpu_shortage(settings.validate):
             progress.note(line)
 
-    def judge(self, folder: Path | None = None) -> Judgement:
+    def judge(self, folder: Path | None = None) -> GateResult:
         """Judge the input, or a `folder` made from it."""
         for given in self.inputs:
             given.fetch_weights(self.progress)
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
-        reach = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
-        judgement = run_gate(judged, source.folder if source else None, self.settings.validate, self.context, reach)
-        self._describe(judgement.report)
-        return judgement
+        wanted_headroom = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
+        result = run_gate(
+            judged, source.folder if source else None, self.settings.validate, self.context, wanted_headroom
+        )
+        self._describe(result.report)
+        return result
 
     def judge_or_ask_server(self) -> Report:
         gate = self.settings.validate
@@ -109,23 +111,23 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
             repairer = Repairer(settings.repair, settings.validate, staged, job.judge, progress)
             after = repairer.repair(before, repairer.wants_proof)
             if after is None and before.report.verdict == "rejected":
-                repairer.note_shortfall(before.report)
+                repairer.note_missing_proof(before.report)
                 return run.add_report(before.report), job.location.folder, before.report
             report = (after or _copy_as_it_is(before, job, staged)).report
-            repairer.note_shortfall(report)
+            repairer.note_missing_proof(report)
             report.findings += repair_warnings(report.repair)
             weights = run.settle(run.add_weights(staged, report), report)
     return RunFolder(weights.parent), weights, report
 
 
-def _copy_as_it_is(accepted: Judgement, job: GateRun, folder: Path) -> Judgement:
+def _copy_as_it_is(accepted: GateResult, job: GateRun, folder: Path) -> GateResult:
     """So that `checkpoint/` is there to serve, whether or not anything needed repair."""
-    assert accepted.survey
-    model = accepted.survey.profile.model
+    assert accepted.repair_inputs
+    model = accepted.repair_inputs.profile.model
     job.progress.note("The checkpoint is accepted as it is, so it is only copied.")
-    config = model.architecture.config_naming(job.settings.validate.dtypes)
+    config = model.spec.config_naming(job.settings.validate.dtypes)
     write_repaired(model, [], {}, config, folder, lambda shards: None)
-    if config != model.architecture.stored_config:
+    if config != model.spec.stored_config:
         return job.judge(folder)
     copied = hash_files(folder)
     if not copied.items() <= accepted.report.files.items():

@@ -7,38 +7,33 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-from quantgate.calibrate.data import Samples, load_samples
-from quantgate.calibrate.kept_samples import KeptSamples
+from quantgate.calibrate.data import KeptSamples, Samples, load_samples
 from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
 from quantgate.checkpoint.locate import locate
-from quantgate.commands.loadable import settle_format
 from quantgate.commands.plan import Needs, announce
-from quantgate.commands.preflight import check_gate_inputs, check_recipe, refuse_inherited
-from quantgate.commands.provenance import Provenance
-from quantgate.commands.reuse import fingerprint_of, reusable_weights
+from quantgate.commands.preflight import check_gate_inputs, check_recipe, refuse_inherited, settle_format
+from quantgate.commands.provenance import Provenance, fingerprint_of, reusable_weights
 from quantgate.commands.run_folder import RunFolder
-from quantgate.commands.side_files import portable, source_mends, write_side_files
 from quantgate.config.schema import Recipe
 from quantgate.core.device import gpu_peak, release_memory, reset_gpu_peak
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput, QuantgateError
-from quantgate.core.machine import Machine
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading
-from quantgate.model.architecture import Architecture
-from quantgate.model.encoding import require_known
-from quantgate.model.source import open_source, source_architecture
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.core.text import user_path
+from quantgate.model.cost import Machine
+from quantgate.model.storage.source import open_source, source_spec
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer, require_known
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.log import left_undone
 from quantgate.quantize.loop import quantize_model, require_finite_weights
 from quantgate.quantize.resume import State
 from quantgate.quantize.schemes import quantization_config
 from quantgate.repair.attempt import describe_padding
-from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning
+from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning, portable, source_mends, write_side_files
 from quantgate.repair.padding import Sizes, padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
@@ -53,14 +48,14 @@ class WeightMaker:
     def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
         self.recipe, self.progress, self.world = recipe, progress, world
         self.location = locate(recipe.model, progress, recipe.revision)
-        architecture = source_architecture(self.location.folder)
+        spec = source_spec(self.location.folder)
         self.tokenizer = Tokenizer(self.location.folder)
         self.run = RunFolder(Path(str(recipe.output)), progress.note)
-        check_recipe(recipe, architecture)
+        check_recipe(recipe, spec)
         if recipe.validate.enabled:
             check_servers(recipe.validate)
-            check_gate_inputs(recipe.validate, architecture, self.tokenizer)
-        settled = self._settle_format(architecture) if world.is_main else None
+            check_gate_inputs(recipe.validate, spec, self.tokenizer)
+        settled = self._settle_format(spec) if world.is_main else None
         recipe.format, recipe.modules.skip, self.padding = cast(
             tuple[str, list[str], Sizes], world.exchange(settled)[0]
         )
@@ -71,33 +66,33 @@ class WeightMaker:
         data = user_path(recipe.calibration.data)
         self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
         if world.is_main:
-            needs = Needs(recipe, self.location, architecture, self.padding, Machine.here(world.device))
+            needs = Needs(recipe, self.location, spec, self.padding, Machine.here(world.device))
             announce(needs, bool(self.run.weight_folders()) and not recipe.overwrite, progress)
         if recipe.validate.enabled:
-            refuse_inherited(audit_processors(architecture, self.location.folder, None, recipe.validate))
-        self.mends = source_mends(architecture, self.tokenizer)
+            refuse_inherited(audit_processors(spec, self.location.folder, None, recipe.validate))
+        self.mends = source_mends(spec, self.tokenizer)
         for mend in self.mends:
             progress.note(mend_warning(mend).message)
         self._kept_samples = KeptSamples(self.run.cells, recipe.calibration, self.location.folder)
-        self.samples = world.exchange(self._read_samples(architecture) if world.is_main else None)[0]
+        self.samples = world.exchange(self._read_samples(spec) if world.is_main else None)[0]
 
-    def _settle_format(self, architecture: Architecture) -> tuple[str, list[str], Sizes]:
+    def _settle_format(self, spec: ModelSpec) -> tuple[str, list[str], Sizes]:
         recipe = self.recipe
         last = self.run.last_report() if self.run.weight_folders() and not recipe.overwrite else None
         earlier = last.recipe.get("format") if last else None
-        outlook = settle_format(recipe, architecture, self.location.folder, self.progress, earlier)
+        outlook = settle_format(recipe, spec, self.location.folder, self.progress, earlier)
         if outlook.refusal:
             raise BadInput(outlook.refusal)
         return outlook.format, recipe.modules.skip, outlook.padding
 
-    def _read_samples(self, architecture: Architecture) -> Samples | None:
+    def _read_samples(self, spec: ModelSpec) -> Samples | None:
         recipe = self.recipe
         if not recipe.calibrates or recipe.calibration.data == SELF:
             return None
         kept = self._kept_samples.load() if recipe.resume else None
         samples = kept or load_samples(recipe.calibration, self.tokenizer, self.progress)
         for tokens in samples.sequences:
-            require_known(tokens, architecture.vocabulary, "The calibration data")
+            require_known(tokens, spec.vocabulary, "The calibration data")
         return samples
 
     def _open_source(self) -> tuple[StoredModel, str, str]:
@@ -161,9 +156,9 @@ class WeightMaker:
             # What the end of the run needs of it, so that damage shows before the gate.
             render_html(self.provenance.unvalidated(report.files, report))
         self.progress.note(f"Reusing the weights in {weights}.")
-        architecture = Architecture(read_json(weights / CONFIG))
-        config, files = self._config(architecture), mend_tokenizer(Tokenizer(weights), architecture.vocabulary).files
-        if config == architecture.stored_config and not files and self.recipe.validate.enabled:
+        spec = ModelSpec(read_json(weights / CONFIG))
+        config, files = self._config(spec), mend_tokenizer(Tokenizer(weights), spec.vocabulary).files
+        if config == spec.stored_config and not files and self.recipe.validate.enabled:
             return weights, report
         texts = {name: json_text(content) for name, content in (files | {CONFIG: config}).items()}
         hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
@@ -171,14 +166,14 @@ class WeightMaker:
         report = self.provenance.unvalidated(report.files | hashes, report)
         return self.run.reopen(weights, report, config, files), report
 
-    def _quantize(self, source: StoredModel, state: State) -> tuple[Architecture, dict[str, Any]]:
+    def _quantize(self, source: StoredModel, state: State) -> tuple[ModelSpec, dict[str, Any]]:
         recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
         started, earlier = time.monotonic(), state.seconds
         reset_gpu_peak(world.device)
         if not state.shards:
             require_finite_weights(source, world.device, progress)
         source = padded_view(source, self.padding) if self.padding else source
-        architecture = source.architecture
+        spec = source.spec
         if samples is None and recipe.calibrates:
             state.sequences = (
                 state.sequences
@@ -187,20 +182,20 @@ class WeightMaker:
                 ).sequences
             )
             for tokens in state.sequences:
-                require_known(tokens, architecture.vocabulary, str(self.run.unfinished.file))
+                require_known(tokens, spec.vocabulary, str(self.run.unfinished.file))
             samples = Samples(state.sequences)
         if samples:
-            samples = samples.thinned(recipe.token_budget(architecture.widest_input, architecture.sparsity))
+            samples = samples.thinned(recipe.token_budget(spec.widest_input, spec.sparsity))
             release_memory()
             progress.note(samples.summary(recipe.calibration.samples))
         sequences = samples.sequences if samples else []
         log = quantize_model(
             source, sequences, recipe, recipe.save_minutes, self.run.unfinished, state, world, progress
         )
-        return architecture, {
+        return spec, {
             "calibration": samples.account() if samples else None,
-            "widest_input": architecture.widest_input,
-            "left_undone": left_undone(architecture, recipe),
+            "widest_input": spec.widest_input,
+            "left_undone": left_undone(spec, recipe),
             "raised_damping": log.raised_damping,
             "starved_experts": log.starved_experts,
             "overflow": log.overflow,
@@ -210,8 +205,8 @@ class WeightMaker:
             "peak_gpu_bytes": gpu_peak(world.device),
         }
 
-    def _config(self, architecture: Architecture) -> dict[str, Any]:
-        architecture = Architecture(mend_config(architecture).config)
-        if self.recipe.validate.enabled or architecture.stored_dtype is None:
-            return architecture.config_naming(self.recipe.validate.dtypes)
-        return dict(architecture.stored_config)
+    def _config(self, spec: ModelSpec) -> dict[str, Any]:
+        spec = ModelSpec(mend_config(spec).config)
+        if self.recipe.validate.enabled or spec.stored_dtype is None:
+            return spec.config_naming(self.recipe.validate.dtypes)
+        return dict(spec.stored_config)

@@ -15,17 +15,15 @@ from quantgate.core.device import release_memory
 from quantgate.core.documents import Document
 from quantgate.core.progress import Progress
 from quantgate.core.sampling_error import mean_and_margin
-from quantgate.engines.modes import serving_modes
-from quantgate.model.encoding import Unused, encode_document
-from quantgate.model.hooks import Hooks
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.engines.serving import serving_modes
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer, Unused, encode_document
 from quantgate.validate.checks.ranges import Ranges
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.probes import Probe
+from quantgate.validate.probes import TEXT_WINDOW, Probe
 from quantgate.validate.run.scores import FP32, SUBJECT, Scored, View, perplexity, score
 from quantgate.validate.run.teacher_forcing import Run, TeacherForcedBatch, run_teacher_forced
-from quantgate.validate.user_probes import TEXT_WINDOW
 
 # Two runs of the same weights on a GPU may differ by so much KL.
 ROUNDING_KL = 1e-6
@@ -61,7 +59,7 @@ class Scorer:
         self._windows, self._device, self._progress = windows, device, progress
         self._forced = TeacherForcedBatch(list(windows), {})
         self.counts = torch.tensor([len(window.tokens) for window in windows], dtype=torch.float64)
-        with progress.stage("Source model", source.architecture.num_layers) as advance:
+        with progress.stage("Source model", source.spec.num_layers) as advance:
             self._source = run_teacher_forced(source, self._forced, device, hooks=None, after_block=advance)
         self.source_perplexity = inf
 
@@ -82,7 +80,7 @@ class Scorer:
             ranges.collect()
             advance(share)
 
-        with self._progress.stage(name, model.architecture.num_layers + 1) as advance:
+        with self._progress.stage(name, model.spec.num_layers + 1) as advance:
             run = run_teacher_forced(model, self._forced, self._device, Hooks(ranges), finish_block, quantizes)
             ranges.collect()
             scored = [self._score(run, window) for window in self._windows]

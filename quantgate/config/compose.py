@@ -24,8 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from quantgate.config.schema import Comparing, Nightly, Recipe, Repair, Validation
 from quantgate.core.errors import BadInput, first_line, nearest
-from quantgate.core.paths import user_path
-from quantgate.core.yaml_files import read_yaml
+from quantgate.core.text import read_yaml, user_path
 from quantgate.publish.settings import PushSettings
 
 SHIPPED = Path(__file__).parents[1] / "recipes"

@@ -7,7 +7,8 @@ from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.cards import AUTO, CARDS, DEVICES
 from quantgate.core.errors import BadInput, choose, require_between
 from quantgate.core.secrets import without_keys
-from quantgate.publish.settings import PushSettings, Tolerances
+from quantgate.nightly.history import Tolerances
+from quantgate.publish.settings import PushSettings
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
 from quantgate.validate.settings import GateSettings

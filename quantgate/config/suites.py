@@ -11,7 +11,7 @@ import yaml
 
 from quantgate.config.compose import SHIPPED, find_yaml
 from quantgate.core.errors import BadInput, choose
-from quantgate.core.yaml_files import read_yaml
+from quantgate.core.text import read_yaml
 
 SUITE_VERSION = 1
 MAX_ENTRIES = 256

@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 AUTO, CPU, CUDA = DEVICES = ("auto", "cpu", "cuda")
+ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
+# The values of `validate.loader` that are no path.
+AUTO_LOADER, NO_LOADER = "auto", "none"
 
 
 class Card(NamedTuple):

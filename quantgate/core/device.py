@@ -1,11 +1,13 @@
-"""The device to run on, and how much of its memory may hold weights."""
+"""Chooses the device to run on, measures its memory, and copies tensors to and from it."""
 
 import ctypes
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from quantgate.core.cards import AUTO, CPU
 from quantgate.core.errors import BadInput, RunFailed
@@ -13,6 +15,7 @@ from quantgate.core.errors import BadInput, RunFailed
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # By the major version of the CUDA that torch is built for.
 LEAST_DRIVERS = {"12": 525, "13": 580}
+HOST = torch.device("cpu")
 
 
 def choose_device(wanted: str, rank: int = 0) -> torch.device:
@@ -83,3 +86,16 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy of a host tensor. It keeps its dtype, since torch would convert it on the host."""
+    return tensor.to(device, non_blocking=True)
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous copies on the host, through pinned memory, with one wait for all."""
+    copies = [tensor.contiguous().to(HOST, non_blocking=True) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return copies

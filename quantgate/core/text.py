@@ -1,7 +1,8 @@
-"""Reading the text files that users write, and showing any text safely."""
+"""Reads the paths, text and YAML that users write, and shows any text safely."""
 
 import bz2
 import codecs
+import errno
 import gzip
 import io
 import lzma
@@ -15,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any, TextIO
 from zipfile import ZipFile
 
+import yaml
+
 from quantgate.core.errors import QUOTE, BadInput, first_line
 from quantgate.core.secrets import without_keys
 
@@ -26,6 +29,25 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+MAX_YAML_BYTES = 1 << 20
+MAX_ALIASES = 16
+TAG = "tag:yaml.org,2002:"
+
+
+def user_path(name: str | Path) -> Path:
+    """Expand `~`, and refuse a path that no file can have. It need not exist."""
+    try:
+        path = Path(name).expanduser()
+    except RuntimeError as error:
+        raise BadInput(f"{name!s:.200} starts with the home folder of a user who does not exist.") from error
+    try:
+        path.stat()
+    except ValueError as error:
+        raise BadInput(f"{name!s:.200} cannot be a file's name: {error}.") from error
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise BadInput(f"{name!s:.200} cannot be used: {error.strerror}.") from error
+    return path
 
 
 def _unzip(file: IO[bytes]) -> IO[bytes]:
@@ -137,3 +159,38 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     lines = read_lines(path, max_bytes)
     # Joined in batches, since a list of all lines of a large file would take many times its size.
     return "".join(iter(lambda: "".join(islice(lines, 1 << 14)), ""))
+
+
+def read_yaml(path: Path, is_text: Callable[[str], bool]) -> str:
+    """The file's YAML, with quotes round the values of each dotted, lower-case key that `is_text`.
+
+    Without them, YAML reads the revision 0123456 as the octal number 42798.
+    """
+    text = read_text(path, MAX_YAML_BYTES)
+    # Aliases multiply: a few lines of them can expand to more than memory holds.
+    if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > MAX_ALIASES:
+        raise BadInput(f"{path} has more than {MAX_ALIASES} YAML aliases.")
+
+    def quoted(node: yaml.Node, key: str, lines: dict[str, int]) -> yaml.Node:
+        if isinstance(node, yaml.SequenceNode):
+            return yaml.SequenceNode(node.tag, [quoted(item, key, {}) for item in node.value])
+        if isinstance(node, yaml.MappingNode):
+            return yaml.MappingNode(node.tag, [(name, entry(name, value, key, lines)) for name, value in node.value])
+        return (
+            yaml.ScalarNode(f"{TAG}str", node.value, style='"') if is_text(key) and node.tag != f"{TAG}null" else node
+        )
+
+    def entry(name: yaml.Node, value: yaml.Node, section: str, lines: dict[str, int]) -> yaml.Node:
+        if name.tag == f"{TAG}merge":
+            return quoted(value, section, {})
+        key, line = f"{section}.{str(name.value).strip().lower()}".removeprefix("."), name.start_mark.line + 1
+        if key in lines:
+            raise BadInput(
+                f"{path}, line {line}: duplicate key {key:.100}, which line {lines[key]} has set. "
+                "Remove one, or in a list start the new entry with a dash."
+            )
+        lines[key] = line
+        return quoted(value, key, lines)
+
+    root = yaml.compose(text, yaml.SafeLoader)
+    return yaml.serialize(quoted(root, "", {})) if root else ""

@@ -10,8 +10,8 @@ from quantgate.checkpoint.formats.codec import matches
 from quantgate.checkpoint.formats.compressed import is_targeted
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.errors import one_line
-from quantgate.model.architecture import Architecture
-from quantgate.model.layout import LinearShape
+from quantgate.model.structure.layout import LinearShape
+from quantgate.model.structure.spec import ModelSpec
 
 CURE = "name it in quantization_config as the engine does, or use format=compressed-tensors"
 
@@ -39,23 +39,23 @@ class _Module(NamedTuple):
     linear: LinearShape | None = None
 
 
-def method_of_load(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str:
+def method_of_load(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
     """A model that is yet to be quantized has no config to name it."""
-    config = architecture.stored_config.get("quantization_config")
+    config = spec.stored_config.get("quantization_config")
     return method_of(config) if config else next((scheme.format for scheme in schemes.values()), "")
 
 
-def unread_config(architecture: Architecture, schemes: Mapping[str, Scheme], engine: str) -> Misreading | None:
+def unread_config(spec: ModelSpec, schemes: Mapping[str, Scheme], engine: str) -> Misreading | None:
     """Return what the engine refuses in the config itself, whatever the model's type."""
-    config = architecture.stored_config.get("quantization_config") or {}
-    if engine == "transformers" and config.get("kv_cache_scheme") and len(set(architecture.attentions.values())) > 1:
+    config = spec.stored_config.get("quantization_config") or {}
+    if engine == "transformers" and config.get("kv_cache_scheme") and len(set(spec.attentions.values())) > 1:
         reason = "compressed-tensors cannot set up an FP8 KV cache where blocks differ in their heads"
         return Misreading(None, reason, "leave out kv_cache")
     if not (schemes and config):
         return None
-    if architecture.head in schemes and architecture.tied:
+    if spec.head in schemes and spec.tied:
         reason = "the config ties the head to the embedding, so it never loads the packed head"
-        return Misreading(architecture.head, reason, "set tie_word_embeddings to false")
+        return Misreading(spec.head, reason, "set tie_word_embeddings to false")
     if engine == "transformers":
         return _refused_by_transformers(config) if method_of(config) in SERVERS_NEED else None
     for spellings in SERVERS_NEED.get(method_of(config), ()):
@@ -65,16 +65,16 @@ def unread_config(architecture: Architecture, schemes: Mapping[str, Scheme], eng
 
 
 def misreading(
-    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
+    spec: ModelSpec, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool], engine: str
 ) -> Misreading | None:
     """Return the first module that SGLang or transformers would build differently from how it is stored."""
-    config = architecture.stored_config.get("quantization_config")
-    if not (schemes and config and engine in architecture.known_engines):
+    config = spec.stored_config.get("quantization_config")
+    if not (schemes and config and engine in spec.known_engines):
         return None
     method, reader = method_of(config), {"transformers": _as_transformers_reads, "sglang": _as_sglang_reads}[engine]
-    modules = _modules(architecture, schemes, tower_linears) if method in WRITERS else ()
-    found_in_blocks = (reader(architecture, config, method, module) for module in modules)
-    return next(filter(None, found_in_blocks), None) or _at_the_ends(architecture, config, schemes, engine)
+    modules = _modules(spec, schemes, tower_linears) if method in WRITERS else ()
+    found_in_blocks = (reader(spec, config, method, module) for module in modules)
+    return next(filter(None, found_in_blocks), None) or _at_the_ends(spec, config, schemes, engine)
 
 
 def unless_agreed(module: str, is_packed: bool, spelled: str, expects_packed: bool) -> Misreading | None:
@@ -99,11 +99,11 @@ def _refused_by_transformers(config: Mapping[str, Any]) -> Misreading | None:
 
 
 def _at_the_ends(
-    architecture: Architecture, config: Mapping[str, Any], schemes: Mapping[str, Scheme], engine: str
+    spec: ModelSpec, config: Mapping[str, Any], schemes: Mapping[str, Scheme], engine: str
 ) -> Misreading | None:
     """Check the head and the embedding. To SGLang, neither is a Linear."""
-    method, head, embedding = method_of(config), architecture.head, architecture.embedding
-    is_packed, spell = head in schemes, architecture.path_of if engine == "transformers" else architecture.served_name
+    method, head, embedding = method_of(config), spec.head, spec.embedding
+    is_packed, spell = head in schemes, spec.path_of if engine == "transformers" else spec.served_name
     if method not in WRITERS:
         return unless_agreed(head, is_packed, spell(head), is_packed and method != "fp8")
     if method != "compressed-tensors":
@@ -118,31 +118,29 @@ def _at_the_ends(
     return found or unless_agreed(embedding, embedding in schemes, "the embedding", is_embedding_targeted)
 
 
-def _modules(
-    architecture: Architecture, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool]
-) -> Iterator[_Module]:
-    for name, linear in architecture.linears():
+def _modules(spec: ModelSpec, schemes: Mapping[str, Scheme], tower_linears: Mapping[str, bool]) -> Iterator[_Module]:
+    for name, linear in spec.linears():
         # Engines go by a block's first expert.
         if not linear.expert:
             prefix = name.removesuffix(linear.name)
-            yield _Module(prefix + linear.place.module, name in schemes, schemes.get(name), prefix, linear)
-    outer = [name for name in architecture.outer_linears if name != architecture.head]
-    raw = [name for name, is_linear in architecture.raw_linears().items() if is_linear]
+            yield _Module(prefix + linear.location.module, name in schemes, schemes.get(name), prefix, linear)
+    outer = [name for name in spec.outer_linears if name != spec.head]
+    raw = [name for name, is_linear in spec.raw_linears().items() if is_linear]
     yield from (_Module(name, name in schemes, schemes.get(name)) for name in (*outer, *raw))
     yield from (_Module(name, is_packed) for name, is_packed in tower_linears.items())
 
 
 def _as_transformers_reads(
-    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
+    spec: ModelSpec, config: Mapping[str, Any], method: str, module: _Module
 ) -> Misreading | None:
     path, stacks = (
-        architecture.path_of(module.name),
-        (stack for layout in set(architecture.layouts) for stack in layout.experts),
+        spec.path_of(module.name),
+        (stack for layout in set(spec.layouts) for stack in layout.experts),
     )
     is_dense_expert = module.linear and module.linear.expert is not None and not module.is_packed
     if is_dense_expert and method == "compressed-tensors" and any(stack.form.parts_when_compressed for stack in stacks):
         return Misreading(module.name, "it looks for these experts one by one, but they are stacked", "include them")
-    if module.linear and (module.linear.expert is not None or module.linear.place.transposed):
+    if module.linear and (module.linear.expert is not None or module.linear.location.transposed):
         # No `nn.Linear`, so the lists do not reach it.
         return None
     if method == "awq":
@@ -150,7 +148,7 @@ def _as_transformers_reads(
         is_listed = not any(matches(rf"(?:{key})((?<=\.)|(?=\.|$))", path) or path.endswith(key) for key in skipped)
     elif method == "compressed-tensors":
         is_listed = bool(CODECS[method].scheme_of(config, path, True))
-    elif not path.startswith(f"{architecture.skeleton.blocks_path}."):
+    elif not path.startswith(f"{spec.skeleton.blocks_path}."):
         return None
     else:
         seen = CODECS[method].scheme_of({**config, "dynamic": None}, path, True)
@@ -161,9 +159,7 @@ def _as_transformers_reads(
     return unless_agreed(module.name, module.is_packed, path, is_listed)
 
 
-def _as_sglang_reads(
-    architecture: Architecture, config: Mapping[str, Any], method: str, module: _Module
-) -> Misreading | None:
+def _as_sglang_reads(spec: ModelSpec, config: Mapping[str, Any], method: str, module: _Module) -> Misreading | None:
     linear, codec = module.linear, CODECS[method]
     if not (linear and linear.fused):
         return None

@@ -7,18 +7,22 @@ from typing import NamedTuple
 
 from quantgate.checkpoint.formats import CODECS, method_of
 from quantgate.checkpoint.scheme import KV_PER_HEAD, Scheme
-from quantgate.engines.cpu_rules import CPU_RULES
 from quantgate.engines.exclusions import misreading, unread_config
-from quantgate.engines.float_rules import FLOAT_RULES
-from quantgate.engines.integer_rules import INTEGER_RULES
-from quantgate.engines.modes import WITHOUT_FP8
-from quantgate.engines.shard import SERVERS, Rule, Shard, shards_of
-from quantgate.engines.splitting import source_refusal, unsplit_mamba_inputs
+from quantgate.engines.kernel_rules import CPU_RULES, FLOAT_RULES, INTEGER_RULES
+from quantgate.engines.serving import (
+    SERVERS,
+    WITHOUT_FP8,
+    RankLinear,
+    Rule,
+    rank_linears,
+    source_refusal,
+    unsplit_mamba_inputs,
+)
 from quantgate.engines.vllm_reading import vllm_misreading
-from quantgate.model.architecture import Architecture
-from quantgate.model.served_config import vllm_needs
-from quantgate.model.served_tensors import unserved
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.inventory import unserved
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.config import vllm_needs
+from quantgate.model.structure.spec import ModelSpec
 
 SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 
@@ -26,7 +30,7 @@ SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 class Load(NamedTuple):
     """What an engine is asked to load, and on which cards. Without `files`, no list of the config is checked."""
 
-    architecture: Architecture
+    spec: ModelSpec
     schemes: Mapping[str, Scheme]
     files: StoredModel | None = None
     hardware: str = "any"
@@ -34,7 +38,7 @@ class Load(NamedTuple):
 
     @classmethod
     def of(cls, model: StoredModel, hardware: str = "any", dtypes: Sequence[str] = ()) -> "Load":
-        return cls(model.architecture, model.schemes, model, hardware, dtypes)
+        return cls(model.spec, model.schemes, model, hardware, dtypes)
 
 
 COMMON_RULES = (
@@ -79,7 +83,9 @@ COMMON_RULES = (
     ),
     Rule(
         ("transformers",),
-        lambda s: s.needs_weight and s.stored_as("compressed-tensors") and (s.scheme.in_words or s.scheme.bits == 4),
+        lambda s: (
+            s.needs_weight and s.stored_as("compressed-tensors") and (s.scheme.is_packed_int or s.scheme.bits == 4)
+        ),
         "its code for this model reads a linear's `weight` while it loads, which a packed one lacks",
         "try format=gptq",
     ),
@@ -121,47 +127,49 @@ class Objection:
 
 def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
     """Each rule that applies, once, at the first module that it applies to."""
-    architecture, schemes, files = load[:3]
-    if refusal := source_refusal(architecture, engine, tp):
+    spec, schemes, files = load[:3]
+    if refusal := source_refusal(spec, engine, tp):
         reason, cure = f"{refusal}, with or without quantization", "choose another validate.tp"
         yield Objection(reason=reason, cure=cure, decisive=False, about_shape=True, is_inherited=True)
         return
     yield from _vllm_objections(load, tp) if engine == "vllm" else ()
     yield from _shard_objections(load, engine, tp)
-    if engine in SERVERS and (module := _unlike_fused_member(architecture, schemes)):
+    if engine in SERVERS and (module := _unlike_fused_member(spec, schemes)):
         yield Objection(
             reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
             cure="quantize q, k and v alike, gate and up alike, and a block's experts alike",
             module=module,
         )
-    config = architecture.stored_config.get("quantization_config")
+    config = spec.stored_config.get("quantization_config")
     if engine == "sglang" and config and CODECS[method_of(config)].kv_cache(config) == KV_PER_HEAD:
         reason = "it ignores the KV cache's scales for each head, which the gate has run"
         yield Objection(reason=reason, cure="use kv_cache=fp8", decisive=False)
-    found = unread_config(architecture, schemes, engine)
+    found = unread_config(spec, schemes, engine)
     if files and not found:
         if engine == "vllm":
-            found = vllm_misreading(architecture, schemes, files.tensors.headers)
+            found = vllm_misreading(spec, schemes, files.tensors.headers)
         else:
-            found = misreading(architecture, schemes, files.inventory.tower_linears(), engine)
+            found = misreading(spec, schemes, files.inventory.tower_linears(), engine)
     if found:
         yield Objection(reason=found.reason, cure=found.cure, module=found.module)
 
 
-def _rules_for(shards: list[Shard]) -> Iterator[tuple[Rule, list[Shard]]]:
+def _rules_for(shards: list[RankLinear]) -> Iterator[tuple[Rule, list[RankLinear]]]:
     yield from ((rule, shards) for rule in (*COMMON_RULES, *CPU_RULES))
-    for rules, in_words in ((INTEGER_RULES, True), (FLOAT_RULES, False)):
-        yield from ((rule, [shard for shard in shards if shard.scheme.in_words == in_words]) for rule in rules)
+    for rules, is_packed_int in ((INTEGER_RULES, True), (FLOAT_RULES, False)):
+        yield from (
+            (rule, [shard for shard in shards if shard.scheme.is_packed_int == is_packed_int]) for rule in rules
+        )
 
 
 def _shard_objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
-    firsts = shards_of(load.architecture, load.schemes, engine, tp)
+    firsts = rank_linears(load.spec, load.schemes, engine, tp)
     for rule, shards in _rules_for(list(firsts)):
         is_in_force = load.hardware in (rule.hardware or [load.hardware]) and rule.dtype in (None, *load.dtypes)
         if is_in_force and engine in rule.engines and (shard := next(filter(rule.applies, shards), None)):
             fields = vars(shard) | shard.scheme.to_json() | {"outputs": shard.outputs}
             # How an engine splits a type that we have no rules for is a guess.
-            verified = rule.verified and (engine in load.architecture.known_engines or not rule.about_shape)
+            verified = rule.verified and (engine in load.spec.known_engines or not rule.about_shape)
             yield Objection(
                 reason=rule.reason.format(**fields) + ("" if verified else " (unverified)"),
                 cure=rule.cure.format(**fields),
@@ -175,25 +183,25 @@ def _shard_objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
 
 def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
     """Yield those that concern the model as a whole."""
-    architecture, schemes, files = load[:3]
-    if architecture.in_vllm and (refusal := architecture.in_vllm.refusal):
+    spec, schemes, files = load[:3]
+    if spec.in_vllm and (refusal := spec.in_vllm.refusal):
         reason = f"it does not load this model type, with or without quantization: {refusal}"
         yield Objection(reason=reason, cure="show that your vLLM does with validate.loader", is_inherited=True)
-    if unmet := [need for need in vllm_needs(architecture.config) if need.stated != need.wanted]:
+    if unmet := [need for need in vllm_needs(spec.config) if need.stated != need.wanted]:
         lacking = " and ".join(f'"{need.dotted}": {json.dumps(need.wanted)}' for need in unmet)
         reason = f"config.json lacks {lacking}, so it fails or computes another model, with or without quantization"
         yield Objection(reason=reason, cure="set that in config.json", past_loading=True, is_inherited=True)
-    if architecture.text_config.model_type in SPARSE_ATTENTION and load.hardware in (*WITHOUT_FP8, "sm89"):
+    if spec.text_config.model_type in SPARSE_ATTENTION and load.hardware in (*WITHOUT_FP8, "sm89"):
         reason = "its sparse attention needs a card of capability 9.0, with or without quantization"
         yield Objection(reason=reason, cure="name other validate.hardware", is_inherited=True)
-    has_unlike_heads = len({heads.size for heads in architecture.attentions.values()}) > 1
+    has_unlike_heads = len({heads.size for heads in spec.attentions.values()}) > 1
     if files and has_unlike_heads and load.hardware in WITHOUT_FP8 and files.kv_cache:
         reason = "where blocks differ in the size of their heads, its FP8 KV cache needs a card of capability 8.9"
         yield Objection(reason=reason, cure="leave out kv_cache")
-    for module in unsplit_mamba_inputs(architecture, schemes, tp)[:1]:
+    for module in unsplit_mamba_inputs(spec, schemes, tp)[:1]:
         reason = "it cannot split the packed in_proj of a Mamba layer with one group"
         yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
-    for name in list(unserved(architecture, files.tensors.headers) if files else ())[:1]:
+    for name in list(unserved(spec, files.tensors.headers) if files else ())[:1]:
         assert files
         yield Objection(
             reason=f"it reads {files.tensors.headers[name].key} only under another name or shape",
@@ -202,9 +210,9 @@ def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
         )
 
 
-def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Scheme]) -> str | None:
+def _unlike_fused_member(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str | None:
     fused: dict[str, Scheme | None] = {}
-    for name, linear in architecture.linears():
+    for name, linear in spec.linears():
         if linear.fused and fused.setdefault(
             name.removesuffix(linear.name) + linear.fused, schemes.get(name)
         ) != schemes.get(name):
@@ -214,7 +222,7 @@ def _unlike_fused_member(architecture: Architecture, schemes: Mapping[str, Schem
 
 def objections_by_tp(load: Load, engine: str, tps: Sequence[int]) -> dict[int, list[Objection]]:
     """An engine must run one of the TPs. If it runs none, what it says to TP=1 counts too."""
-    runs_none = all(source_refusal(load.architecture, engine, tp) for tp in tps)
+    runs_none = all(source_refusal(load.spec, engine, tp) for tp in tps)
     found = {
         tp: [
             replace(own, decisive=True) if runs_none and own.is_inherited else own

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantgate.engines.loader.answers import Fault
-from quantgate.engines.loader.asking import Reply
+from quantgate.core.cards import ENGINE_TITLES
+from quantgate.engines.loader.asking import Fault, Reply
 from quantgate.engines.rules import Load, Objection, objections_by_tp
-from quantgate.engines.versions import ENGINE_TITLES, rules_version
+from quantgate.model.structure.vllm_types import vllm_table
 
 NOT_ASKED = Reply(silence="it was not asked")
 
@@ -51,9 +51,9 @@ def engine_rows(load: Load, engine: str, tps: Sequence[int], reply: Reply = NOT_
 
 
 def _gap(load: Load, engine: str, tp: int) -> str | None:
-    if engine not in load.architecture.known_engines:
+    if engine not in load.spec.known_engines:
         return "quantgate has no rules for this model type"
-    if engine == "transformers" and tp > 1 and not load.architecture.text_config.base_model_tp_plan:
+    if engine == "transformers" and tp > 1 and not load.spec.text_config.base_model_tp_plan:
         return "it has no plan for splitting this model type"
     return None
 
@@ -81,3 +81,7 @@ def _objection(fault: Fault, cause: Objection | None) -> Objection:
     return Objection(
         reason=fault.reason, cure=cure, module=fault.module, decisive=not fault.is_weak, about_shape=fault.about_shape
     )
+
+
+def rules_version(engine: str) -> str:
+    return {"vllm": vllm_table().version, "sglang": "1.0.1", "transformers": "5.27.1"}[engine]

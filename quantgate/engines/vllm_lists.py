@@ -8,15 +8,13 @@ from typing import Any
 
 from quantgate.checkpoint.formats import CODECS, method_of
 from quantgate.checkpoint.formats.auto_round import is_in_quantized_block
+from quantgate.checkpoint.formats.byte_codes import exclusions_of, ignored_layers, settings_of
 from quantgate.checkpoint.formats.codec import FLOATS, matches, setting
-from quantgate.checkpoint.formats.compressed import groups_of
-from quantgate.checkpoint.formats.compressed_args import read_scheme
-from quantgate.checkpoint.formats.fp8 import ignored_layers
-from quantgate.checkpoint.formats.modelopt import exclusions_of, settings_of
+from quantgate.checkpoint.formats.compressed import groups_of, read_scheme
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import Header, module_of
-from quantgate.model.architecture import Architecture
-from quantgate.model.vllm_types import Layer
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.model.structure.vllm_types import Layer
 
 LINEAR, HEAD, EMBEDDING, EXPERTS = "Linear", "ParallelLMHead", "VocabParallelEmbedding", "RoutedExperts"
 
@@ -26,11 +24,11 @@ class MembersDiffer(Exception):
 
 
 class VllmLists:
-    def __init__(self, architecture: Architecture, config: Mapping[str, Any], headers: Mapping[str, Header]) -> None:
+    def __init__(self, spec: ModelSpec, config: Mapping[str, Any], headers: Mapping[str, Header]) -> None:
         self._config, self._headers, self._method = config, headers, method_of(config)
         self._names, self._renamings = (
-            architecture.names,
-            architecture.in_vllm.renamings if architecture.in_vllm else (),
+            spec.names,
+            spec.in_vllm.renamings if spec.in_vllm else (),
         )
 
     def expected(self, layer: Layer, kind: str) -> Scheme | bool:

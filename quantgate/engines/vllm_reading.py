@@ -10,38 +10,36 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import Header, module_of
 from quantgate.engines.exclusions import Misreading, unless_agreed
 from quantgate.engines.vllm_lists import EMBEDDING, EXPERTS, HEAD, LINEAR, MembersDiffer, VllmLists
-from quantgate.model.architecture import Architecture
-from quantgate.model.vllm_types import Layer
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.model.structure.vllm_types import Layer
 
 
 def layout_name(method: str, scheme: Scheme) -> str:
     """Return the key under which the table has a layer's refusal. Integers' bits and groups change no tensor's name."""
     has_zero_points = method == "compressed-tensors" and not scheme.sym
-    return f"{method} {'asymmetric ' * has_zero_points + 'int' if scheme.in_words else scheme.name}"
+    return f"{method} {'asymmetric ' * has_zero_points + 'int' if scheme.is_packed_int else scheme.name}"
 
 
-def unpackable(architecture: Architecture, schemes: Mapping[str, Scheme]) -> set[str]:
+def unpackable(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> set[str]:
     """Return the linears that vLLM does not read in these schemes, which are of formats that quantgate writes."""
     return {
         name
         for name, scheme in schemes.items()
-        if (layer := architecture.vllm_layer(name))
+        if (layer := spec.vllm_layer(name))
         and (not layer.packs_in(scheme.format) or layout_name(scheme.format, scheme) in layer.refusals)
     }
 
 
-def vllm_misreading(
-    architecture: Architecture, schemes: Mapping[str, Scheme], headers: Mapping[str, Header]
-) -> Misreading | None:
+def vllm_misreading(spec: ModelSpec, schemes: Mapping[str, Scheme], headers: Mapping[str, Header]) -> Misreading | None:
     """Return the first module that it would not load as it is stored."""
-    config = architecture.stored_config.get("quantization_config")
-    if not (architecture.in_vllm and config and schemes):
+    config = spec.stored_config.get("quantization_config")
+    if not (spec.in_vllm and config and schemes):
         return None
     method = method_of(config)
-    lists, outer = VllmLists(architecture, config, headers), architecture.skeleton.outer_modules
-    tables = (architecture.names.saved_module(path) for path in outer if isinstance(outer[path], nn.Embedding))
-    kinds = {architecture.head: HEAD} | dict.fromkeys(tables, EMBEDDING)
-    for name, is_packed, layer in _layers(architecture, schemes, headers):
+    lists, outer = VllmLists(spec, config, headers), spec.skeleton.outer_modules
+    tables = (spec.names.saved_module(path) for path in outer if isinstance(outer[path], nn.Embedding))
+    kinds = {spec.head: HEAD} | dict.fromkeys(tables, EMBEDDING)
+    for name, is_packed, layer in _layers(spec, schemes, headers):
         scheme, leaf = schemes.get(name), "experts" if layer.is_experts else name.rpartition(".")[2]
         if is_packed and not layer.packs_in(method):
             return Misreading(name, "it reads this module only unquantized", f"use modules.skip=[{leaf}]")
@@ -61,13 +59,13 @@ def vllm_misreading(
 
 
 def _layers(
-    architecture: Architecture, schemes: Mapping[str, Scheme], headers: Mapping[str, Header]
+    spec: ModelSpec, schemes: Mapping[str, Scheme], headers: Mapping[str, Header]
 ) -> Iterator[tuple[str, bool, Layer]]:
     """Yield each module that the table has, with whether it is packed. A block's first expert stands for all."""
-    modules = {name: name in schemes for name, linear in architecture.linears() if not linear.expert}
-    in_blocks = tuple(f"{prefix}." for prefix, _ in architecture.blocks())
-    modules |= dict.fromkeys(architecture.raw_linears(), False)
+    modules = {name: name in schemes for name, linear in spec.linears() if not linear.expert}
+    in_blocks = tuple(f"{prefix}." for prefix, _ in spec.blocks())
+    modules |= dict.fromkeys(spec.raw_linears(), False)
     for name, header in headers.items():
         if not name.startswith(in_blocks):
             modules[module_of(name)] = modules.get(module_of(name), False) or header.dtype not in FLOATS
-    return ((name, packed, layer) for name, packed in modules.items() if (layer := architecture.vllm_layer(name)))
+    return ((name, packed, layer) for name, packed in modules.items() if (layer := spec.vllm_layer(name)))

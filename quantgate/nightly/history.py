@@ -1,13 +1,17 @@
-"""The nightly history: one JSON line for each entry and night, only ever appended."""
+"""Keeps the history of nightly runs, and compares each night's figures and versions with its baseline's."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from quantgate.core.errors import BadInput
+from quantgate.core.errors import BadInput, require_between
 from quantgate.core.stored_files import from_json, reading
+from quantgate.report.schema import Report
+from quantgate.report.summary import tightest_range
 
 HISTORY_VERSION = 1
 RECORD_START = b'{"version"'
@@ -63,3 +67,89 @@ def append_record(path: Path, record: Record) -> None:
 def last_good(history: list[Record], name: str, definition: str) -> Record | None:
     alike = (record for record in reversed(history) if (record.name, record.definition) == (name, definition))
     return next((record for record in alike if record.status == "good"), None)
+
+
+@dataclass(kw_only=True)
+class Tolerances:
+    """How much worse than the baseline each figure may be, as a share of it."""
+
+    headroom: float = 0.2
+    kl: float = 0.15
+    time: float = 0.75
+    memory: float = 0.25
+    gpu_memory: float = 0.25
+    server_gap: float = 1.0
+    task: float = 0.05
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            require_between(f"tolerance.{key}", value, 0, 1 if key in ("headroom", "task") else 1000)
+
+
+class Figure(NamedTuple):
+    title: str
+    pattern: str
+    # 1 where more is worse, -1 where less is.
+    worse: int
+    # A change this small is noise, whatever share it is.
+    slack: float
+
+    def show(self, value: float | None) -> str:
+        return "–" if value is None else self.pattern.format(value)
+
+
+# By their keys in `Tolerances`.
+FIGURES = {
+    "headroom": Figure("Headroom", "{:.3g}×", -1, 0),
+    "kl": Figure("KL", "{:.3g}", 1, 1e-3),
+    "time": Figure("Time", "{:,.0f} s", 1, 30),
+    "memory": Figure("Memory", "{:.2f} GiB", 1, 0.25),
+    "gpu_memory": Figure("GPU memory", "{:.2f} GiB", 1, 0.25),
+}
+# Only runs with a server or with tasks have these. A task's key goes on with a space, its name and its metric.
+FURTHER_FIGURES = {"server_gap": Figure("Server's gap", "{:.3g}", 1, 0.005), "task": Figure("", "{:.3f}", -1, 0)}
+
+
+def columns(runs: Iterable[Mapping[str, float]]) -> dict[str, Figure]:
+    """Those that every table has, and the further ones that these runs have."""
+    found = dict(FIGURES)
+    for key in (key for figures in runs for key in figures):
+        kind, _, title = key.partition(" ")
+        if figure := FURTHER_FIGURES.get(kind):
+            found[key] = figure._replace(title=title or figure.title)
+    return found
+
+
+def report_figures(report: Report) -> dict[str, float]:
+    found = {"headroom": (tightest_range(report) or {}).get("headroom"), "kl": report.quality.get("kl_source")}
+    if peak := max(report.peak_gpu_bytes or 0, (report.quantization or {}).get("peak_gpu_bytes") or 0):
+        found["gpu_memory"] = peak / 2**30
+    gaps = (cell.metrics.get("logprob_gap") for cell in report.cells if cell.server)
+    found["server_gap"] = max((gap for gap in gaps if gap is not None), default=None)
+    found |= {f"task {row['task']} {row['metric']}": row["score"] for row in report.tasks}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def report_versions(report: Report) -> dict[str, str]:
+    files = hashlib.sha256(json.dumps(report.files, sort_keys=True).encode()).hexdigest()
+    models = {
+        "source model": (report.source or {}).get("commit"),
+        "checkpoint": report.checkpoint.get("commit"),
+        "checkpoint files": files[:12],
+        "server": ", ".join(sorted({cell.server for cell in report.cells if cell.server})),
+    }
+    machine = {"device": report.device, "kernels": report.kernels}
+    return report.versions | machine | {key: value for key, value in models.items() if value}
+
+
+def regressions(found: Mapping[str, float], baseline: Mapping[str, float], tolerances: Tolerances) -> Iterator[str]:
+    for key, figure in columns([baseline]).items():
+        if key in baseline:
+            allowed = max(getattr(tolerances, key.partition(" ")[0]) * baseline[key], figure.slack)
+            if key not in found or not figure.worse * (found[key] - baseline[key]) <= allowed:
+                yield f"{figure.title} went from {figure.show(baseline[key])} to {figure.show(found.get(key))}."
+
+
+def changed_versions(found: Mapping[str, str], baseline: Mapping[str, str]) -> list[str]:
+    keys = (key for key in {**baseline, **found} if found.get(key) != baseline.get(key))
+    return [f"{key}: {baseline.get(key, 'none')} to {found.get(key, 'none')}" for key in keys]

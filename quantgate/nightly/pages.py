@@ -8,8 +8,7 @@ from xml.etree import ElementTree
 from jinja2 import Environment, StrictUndefined
 
 from quantgate.core.text import printable
-from quantgate.nightly.history import Record
-from quantgate.nightly.regression import Figure, columns
+from quantgate.nightly.history import Figure, Record, columns
 
 # How every release has begun each page.
 SIGNATURES = {

@@ -15,11 +15,9 @@ from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, SIDE_FILES, WEIGHT_
 from quantgate.core.errors import BadInput, RunFailed
 from quantgate.core.hub_requests import Answer, Trouble, busy_hub, causes, lost_connection, with_retries
 from quantgate.core.progress import Progress
-from quantgate.publish.card import CARD_FILE
-from quantgate.publish.model_files import matches
-from quantgate.publish.owners_card import Published
+from quantgate.publish.card import CARD_FILE, Published
 from quantgate.publish.public_summary import SUMMARY_FILE
-from quantgate.publish.push_checks import source_objection
+from quantgate.publish.push_checks import matches, source_objection
 from quantgate.publish.settings import PushSettings
 
 # Left beside new weights, any of these could change what an engine loads.

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from quantgate.core.errors import BadInput, require_between
+from quantgate.core.errors import BadInput
 
 HUB_ID = re.compile(r"(?a)\w[\w.-]{0,95}/\w[\w.-]{0,95}")
 
@@ -28,20 +28,3 @@ class PushSettings:
                 raise BadInput(f"{key}={name:.200} is not a Hub id of the form org/name.")
         if not re.fullmatch(r"(?a)\w[\w./-]*", self.branch):
             raise BadInput(f"branch={self.branch:.200} is not the name of a branch.")
-
-
-@dataclass(kw_only=True)
-class Tolerances:
-    """How much worse than the baseline each figure may be, as a share of it."""
-
-    headroom: float = 0.2
-    kl: float = 0.15
-    time: float = 0.75
-    memory: float = 0.25
-    gpu_memory: float = 0.25
-    server_gap: float = 1.0
-    task: float = 0.05
-
-    def __post_init__(self) -> None:
-        for key, value in vars(self).items():
-            require_between(f"tolerance.{key}", value, 0, 1 if key in ("headroom", "task") else 1000)

@@ -8,26 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from quantgate.checkpoint.files import FACTORS_FILE, write_json
+from quantgate.checkpoint.tensors import Index, TensorFiles
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load
 from quantgate.engines.table import engine_rows
-from quantgate.model.architecture import Architecture
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
-from quantgate.repair.fused_scales import Inexact, equalize_global_scales
-from quantgate.repair.loaded_kl import loaded_kl
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.spec import DTYPES, ModelSpec
 from quantgate.repair.mending import MendedFiles, mend_config, mend_tokenizer, mend_warning
 from quantgate.repair.padding import Sizes, padded_sizes
-from quantgate.repair.planning import OutOfReach, Planner, ProofAim
-from quantgate.repair.rewrites import Rewrite
+from quantgate.repair.planning import OutOfReach, Planner, ProofTarget
+from quantgate.repair.rewrites import Inexact, Rewrite, all_changes, equalize_global_scales
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import CURABLE_CHECKS, PROOF, PROVED, UNPROVED, Finding, Report
 from quantgate.validate.checks.ranges import RangeProfile
-from quantgate.validate.gate import Judgement, Survey
+from quantgate.validate.gate import GateResult, RepairInputs
 from quantgate.validate.limits import FP16_MAX
+from quantgate.validate.run.teacher_forcing import TeacherForcedBatch, run_teacher_forced
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.metadata import METADATA
 
@@ -49,46 +50,50 @@ class Repairer:
     settings: RepairSettings
     gate: GateSettings
     folder: Path
-    judge: Callable[[Path], Judgement]
+    judge: Callable[[Path], GateResult]
     progress: Progress
 
     @property
     def wants_proof(self) -> bool:
         return self.settings.prove or self.gate.require_proof
 
-    def repair(self, before: Judgement, try_proof: bool) -> Judgement | None:
+    def repair(self, before: GateResult, try_proof: bool) -> GateResult | None:
         """None if no repair is needed, or if none exists. The old report then gets a finding that says why."""
         try:
             rewrites, sizes = _plan(before, self.settings, self.gate)
         except NoExactRewrite as refusal:
             before.report.reject(refusal.finding)
             return None
-        assert before.survey
+        assert before.repair_inputs
         failures = list(dict.fromkeys(finding.message for finding in before.report.rejections))
         is_faulty = any(finding.check != PROOF for finding in before.report.rejections)
         fused = [rewrite for rewrite in rewrites if rewrite.kind == "fused"]
-        if try_proof and (after := self.towards_proof(before.survey, sizes, failures, fused)):
+        if try_proof and (after := self.towards_proof(before.repair_inputs, sizes, failures, fused)):
             return after
-        return self._attempt(before.survey, rewrites, sizes, failures) if rewrites or sizes or is_faulty else None
+        return (
+            self._attempt(before.repair_inputs, rewrites, sizes, failures) if rewrites or sizes or is_faulty else None
+        )
 
     def towards_proof(
-        self, survey: Survey, sizes: Sizes, failures: list[str], more: Sequence[Rewrite] = ()
-    ) -> Judgement | None:
+        self, repair_inputs: RepairInputs, sizes: Sizes, failures: list[str], more: Sequence[Rewrite] = ()
+    ) -> GateResult | None:
         """Return the judgement of a rescaled copy that is proved and accepted, or None if there is no such copy."""
-        model, bounds = survey.profile.model, survey.bounds
-        if bounds.proved or bounds.obstacle or not model.architecture.family:
+        model, bounds = repair_inputs.profile.model, repair_inputs.bounds
+        if bounds.proved or bounds.obstacle or not model.spec.family:
             return None
         # No factor makes these finite.
-        if torch.inf in (*bounds.peaks.values(), *survey.profile.peaks.values()):
+        if torch.inf in (*bounds.peaks.values(), *repair_inputs.profile.peaks.values()):
             return None
-        aim = ProofAim(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
+        target = ProofTarget(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
         try:
-            rewrites = Planner(survey.profile, self.gate.min_headroom, aim).plan(self.settings.wanted_headroom)
+            rewrites = Planner(repair_inputs.profile, self.gate.min_headroom, target).plan(
+                self.settings.wanted_headroom
+            )
         except OutOfReach:
             return None
         if not rewrites:
             return None
-        report = (after := self._attempt(survey, [*rewrites, *more], sizes, failures)).report
+        report = (after := self._attempt(repair_inputs, [*rewrites, *more], sizes, failures)).report
         if report.verdict == "accepted" and report.proof and report.proof["status"] == PROVED:
             return after
         self._drop_copy(report.rejections[0].message if report.rejections else "It is not proved either.")
@@ -99,18 +104,18 @@ class Repairer:
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 
-    def _attempt(self, before: Survey, rewrites: list[Rewrite], sizes: Sizes, failures: list[str]) -> Judgement:
+    def _attempt(self, before: RepairInputs, rewrites: list[Rewrite], sizes: Sizes, failures: list[str]) -> GateResult:
         started, model, max_kl = time.monotonic(), before.profile.model, self.settings.max_kl
-        mended, tokenizer = mend_config(model.architecture), _tokenizer_mends(model)
-        config = Architecture(mended.config).config_naming(self.gate.dtypes)
+        mended, tokenizer = mend_config(model.spec), _tokenizer_mends(model)
+        config = ModelSpec(mended.config).config_naming(self.gate.dtypes)
         with self.progress.stage("Rewriting", len(model.tensors.files)) as advance:
             write_repaired(model, rewrites, sizes, config, self.folder, advance)
         for name, content in tokenizer.files.items():
             write_json(self.folder / name, content)
         seconds = time.monotonic() - started
         after = self.judge(self.folder)
-        kl = after.survey.references.kl_from(before.references) if after.survey else None
-        new_profile = after.survey.profile if after.survey else None
+        kl = after.repair_inputs.references.kl_from(before.references) if after.repair_inputs else None
+        new_profile = after.repair_inputs.profile if after.repair_inputs else None
         listed = [_describe(rewrite, before.profile, new_profile) for rewrite in rewrites]
         listed += [describe_padding(sizes)] if sizes else []
         after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
@@ -129,7 +134,7 @@ class Repairer:
                 after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
         return after
 
-    def note_shortfall(self, report: Report) -> None:
+    def note_missing_proof(self, report: Report) -> None:
         if self.wants_proof and report.proof and report.proof["status"] == UNPROVED:
             message = f"No rescaling leads to a proof, so the weights were not rescaled for one. {report.proof['why']}"
             advice = (
@@ -142,35 +147,35 @@ class Repairer:
 
 
 def _tokenizer_mends(model: StoredModel) -> MendedFiles:
-    return mend_tokenizer(Tokenizer(model.folder), model.architecture.vocabulary)
+    return mend_tokenizer(Tokenizer(model.folder), model.spec.vocabulary)
 
 
-def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
+def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
     rejections = [finding for finding in before.report.causes if finding.check != PROOF]
-    stored = before.survey.profile.model if before.survey else None
-    has_mends = bool(stored and (mend_config(stored.architecture).changes or _tokenizer_mends(stored).changes))
+    stored = before.repair_inputs.profile.model if before.repair_inputs else None
+    has_mends = bool(stored and (mend_config(stored.spec).changes or _tokenizer_mends(stored).changes))
     # The gate on the copy tells whether the mends were all that the metadata needed.
     rejections = [finding for finding in rejections if not (has_mends and finding.check == METADATA)]
     if incurable := sorted({finding.check for finding in rejections if finding.check not in CURABLE_CHECKS}):
         raise NoExactRewrite(f"scaling and padding do not cure what the checks {', '.join(incurable)} found")
-    assert before.survey
-    profile, rewrites = before.survey.profile, []
+    assert before.repair_inputs
+    profile, rewrites = before.repair_inputs.profile, []
     model = profile.model
     if torch.inf in profile.peaks.values():
         raise NoExactRewrite("the checkpoint is not finite even in fp32")
     if settings.headroom is not None or any(finding.check not in ("engine", "fused") for finding in rejections):
-        if not model.architecture.family:
+        if not model.spec.family:
             raise NoExactRewrite("this model type has no entry that says where factors can move", BF16_ONLY)
         planner = Planner(profile, gate.min_headroom)
         rewrites = planner.plan(settings.wanted_headroom)
         if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
-            reason = f"the {sites[0].place} of {sites[0].module} overflows, and no factor can be moved out of it"
+            reason = f"the {sites[0].kind} of {sites[0].module} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
     try:
         rewrites += equalize_global_scales(model) if any(finding.check == "fused" for finding in rejections) else []
     except Inexact as error:
         raise NoExactRewrite(str(error), "Quantize again with one global scale for all that are fused.") from error
-    mended = Architecture(mend_config(model.architecture).config)
+    mended = ModelSpec(mend_config(model.spec).config)
     load = Load(mended, model.schemes, model, gate.hardware, gate.dtypes)
     # A loader that has taken the checkpoint has overruled the rules.
     loaded = {(row["engine"], row["tp"]) for row in before.report.engines if row["loads"] != "no"}
@@ -179,7 +184,7 @@ def _plan(before: Judgement, settings: RepairSettings, gate: GateSettings) -> tu
             if objection.decisive and not objection.about_shape:
                 raise NoExactRewrite(row.message(objection).removesuffix("."), objection.advice)
     tps = settings.padded_tps(gate.tp)
-    sizes = padded_sizes(model.architecture, model.schemes, gate.engines, tps, always=settings.pad)
+    sizes = padded_sizes(model.spec, model.schemes, gate.engines, tps, always=settings.pad)
     if sizes is None:
         reason = f"no padding lets {' and '.join(gate.engines)} split this model at TP={tps}"
         raise NoExactRewrite(
@@ -234,3 +239,40 @@ def repair_warnings(record: dict[str, Any] | None) -> list[Finding]:
         for rewrite in record["rewrites"]
         if rewrite.get("settled_for_less")
     ]
+
+
+class _LoadedFiles(TensorFiles):
+    """Gives each tensor in its stored dtype, with the values that loading it in `dtype` leaves."""
+
+    def __init__(self, model: StoredModel, dtype: torch.dtype) -> None:
+        vars(self).update(vars(model.tensors))
+        self._dtype, self._in_fp32 = dtype, {name for name, spec in model.tensor_specs.items() if spec.is_fp32_scale}
+
+    def load(self, name: str, rows: Index = slice(None)) -> Tensor:
+        tensor = super().load(name, rows)
+        if not tensor.is_floating_point() or tensor.itemsize == 1 or name in self._in_fp32:
+            return tensor
+        loaded = tensor.to(self._dtype).to(tensor.dtype)
+        # A value past fp16's range is for the gate to find. Here it would hide the rounding of all others.
+        return loaded.where(loaded.isfinite(), tensor)
+
+
+def loaded_kl(
+    before: RepairInputs, new: StoredModel, rewrites: list[Rewrite], dtypes: list[str], progress: Progress
+) -> dict[str, float]:
+    """By dtype, how much further from the old weights in fp32 the new ones are when loaded than the old ones were."""
+    old, references = before.profile.model, before.references
+    changes = [change for rewrite in rewrites for change in all_changes(old, rewrite)]
+    # bf16 has the range of fp32, so a power of two changes its rounding only where 1 is added to what is stored.
+    affected = [dtype for dtype in dtypes if any(dtype == "fp16" or change.offset for change in changes)]
+    forced = TeacherForcedBatch([probe for probe in references.forced.probes if not probe.searched], {})
+
+    def divergence(model: StoredModel, dtype: str) -> float:
+        loaded = StoredModel(model.folder, model.spec, _LoadedFiles(model, DTYPES[dtype]))
+        return references.kl_of(run_teacher_forced(loaded, forced, references.device, None, advance), forced)
+
+    added = dict.fromkeys(dtypes, 0.0)
+    for dtype in affected:
+        with progress.stage(f"Loading the old and new weights in {dtype}", 2 * old.spec.num_layers) as advance:
+            added[dtype] = max(divergence(new, dtype) - divergence(old, dtype), 0.0)
+    return added

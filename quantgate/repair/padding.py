@@ -17,15 +17,15 @@ from quantgate.checkpoint.formats import CODECS, WRITERS, method_of
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import BLOCK, KV_PER_HEAD, PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Index, TensorFiles, module_of
+from quantgate.core.device import HOST, upload
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.core.transfers import CPU, upload
 from quantgate.engines.rules import Load, objections
-from quantgate.engines.splitting import source_refusal
+from quantgate.engines.serving import source_refusal
 from quantgate.kernels.layout import FIELD_WIDTHS
-from quantgate.model.architecture import Architecture
-from quantgate.model.config import parse_config, with_text_settings
-from quantgate.model.layout import LinearShape
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.config import parse_config, with_text_settings
+from quantgate.model.structure.layout import LinearShape
+from quantgate.model.structure.spec import ModelSpec
 
 Sizes = dict[str, int]
 # The scale of a group that holds nothing: small, and a normal number in fp16.
@@ -33,7 +33,7 @@ EMPTY_SCALE = 2.0**-14
 
 
 def padded_sizes(
-    architecture: Architecture, schemes: Mapping[str, Scheme], engines: list[str], tps: list[int], always: bool
+    spec: ModelSpec, schemes: Mapping[str, Scheme], engines: list[str], tps: list[int], always: bool
 ) -> Sizes | None:
     """The least change of the config at which the engines split the model at each TP, or None if none does.
 
@@ -41,52 +41,52 @@ def padded_sizes(
     """
     goals = []
     for engine in engines:
-        loadable = [tp for tp in tps if not source_refusal(architecture, engine, tp)]
+        loadable = [tp for tp in tps if not source_refusal(spec, engine, tp)]
         goals += [(engine, tp) for tp in (tps if always else loadable or tps)]
 
     def fits(sizes: Sizes) -> bool:
-        padded = Load(architecture.as_if_resized(sizes), schemes)
+        padded = Load(spec.as_if_resized(sizes), schemes)
         return not any(objection.about_shape for goal in goals for objection in objections(padded, *goal))
 
     if fits({}):
         return {}
-    linears = architecture.distinct_linears
-    shares_tensors = any(linear.place.module != linear.name for linear in linears) or any(
-        experts.saved_stacked for layout in architecture.layouts for experts in layout.experts
+    linears = spec.distinct_linears
+    shares_tensors = any(linear.location.module != linear.name for linear in linears) or any(
+        experts.saved_stacked for layout in spec.layouts for experts in layout.experts
     )
-    if not architecture.family or shares_tensors or any(scheme.bits not in FIELD_WIDTHS for scheme in schemes.values()):
+    if not spec.family or shares_tensors or any(scheme.bits not in FIELD_WIDTHS for scheme in schemes.values()):
         return None
     ranks = lcm(*(tp for _, tp in goals))
-    widths = {linear.width_key: architecture.size(linear.width_key) for linear in linears if linear.width_key}
+    widths = {linear.width_key: spec.size(linear.width_key) for linear in linears if linear.width_key}
     # Whole words, whole groups, or the 128 inputs of a Marlin tile, on every rank.
     steps = {1, 8, 16, 128, *(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0)}
     choices = [
         sorted({width, *(-(-width // (step * ranks)) * step * ranks for step in steps)}) for width in widths.values()
     ]
-    for heads in _head_layouts(architecture, schemes, ranks):
+    for heads in _head_layouts(spec, schemes, ranks):
         for choice in sorted(product(*choices), key=sum):
             sizes = heads | {key: size for key, size in zip(widths, choice, strict=True) if size != widths[key]}
-            if fits(sizes) and _is_valid(architecture, sizes):
+            if fits(sizes) and _is_valid(spec, sizes):
                 return sizes
     return None
 
 
-def _is_valid(architecture: Architecture, sizes: Sizes) -> bool:
+def _is_valid(spec: ModelSpec, sizes: Sizes) -> bool:
     """Some config classes want the hidden size to be a multiple of the heads, whatever their size."""
     with suppress(DamagedCheckpoint):
-        return bool(parse_config(with_text_settings(architecture.stored_config, sizes)))
+        return bool(parse_config(with_text_settings(spec.stored_config, sizes)))
     return False
 
 
-def _head_layouts(architecture: Architecture, schemes: Mapping[str, Scheme], ranks: int) -> Iterator[Sizes]:
+def _head_layouts(spec: ModelSpec, schemes: Mapping[str, Scheme], ranks: int) -> Iterator[Sizes]:
     """From the present layout on, by their number of heads. Each KV head keeps its query heads."""
     yield {}
-    if not (architecture.family and architecture.family.engines_read_head_dim):
+    if not (spec.family and spec.family.engines_read_head_dim):
         return
-    config = architecture.stored_config.get("quantization_config")
+    config = spec.stored_config.get("quantization_config")
     if config and CODECS[method_of(config)].kv_cache(config) == KV_PER_HEAD:
         return
-    heads, kv_heads, size = next(iter(architecture.attentions.values()))
+    heads, kv_heads, size = next(iter(spec.attentions.values()))
     shared, group = heads // kv_heads, lcm(*(scheme.group_size for scheme in schemes.values() if scheme.group_size > 0))
     # Heads are added inside a GQA group only between whole groups of o_proj's inputs.
     counts = [n for n in range(shared, shared + ranks + 1) if n == shared or gcd(n, shared) * size % group == 0]
@@ -102,16 +102,16 @@ class Padding:
 
     def __init__(self, model: StoredModel, sizes: Sizes) -> None:
         self.model = model
-        self.architecture = model.architecture.resized(sizes)
-        self.specs = StoredModel(model.folder, self.architecture, model.tensors).specs
-        self._linears = dict(self.architecture.linears())
-        self._old_linears = dict(model.architecture.linears())
+        self.spec = model.spec.resized(sizes)
+        self.tensor_specs = StoredModel(model.folder, self.spec, model.tensors).tensor_specs
+        self._linears = dict(self.spec.linears())
+        self._old_linears = dict(model.spec.linears())
 
     def shape(self, name: str) -> tuple[int, ...]:
         stored = self.model.tensors.headers[name].shape
-        if name in self.specs and not self.specs[name].fits(stored):
-            return self.specs[name].shape
-        is_empty_bias = name not in self.specs and name.endswith(".bias") and self.changes(name)
+        if name in self.tensor_specs and not self.tensor_specs[name].fits(stored):
+            return self.tensor_specs[name].shape
+        is_empty_bias = name not in self.tensor_specs and name.endswith(".bias") and self.changes(name)
         return (self._linears[module_of(name)].outputs,) if is_empty_bias else stored
 
     def changes(self, name: str) -> bool:
@@ -159,7 +159,7 @@ def _filler(scheme: Scheme | None, suffix: str, dtype: torch.dtype) -> Any:
     """What a stored tensor holds where the weight is zero."""
     if scheme is None or suffix == "bias":
         return 0
-    if not scheme.in_words:
+    if not scheme.is_packed_int:
         # Marlin takes no NVFP4 scale below 2**-6, and MXFP4's are stored as exponents.
         scale = {torch.float8_e4m3fn: 2.0**-6, torch.uint8: 127 + log2(EMPTY_SCALE)}.get(dtype, EMPTY_SCALE)
         return scale if "scale" in suffix else 0
@@ -183,7 +183,7 @@ class _PaddedFiles(TensorFiles):
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
         if not self._padding.changes(name):
             return super().load(name, rows)
-        return self.load_on(CPU, name, rows)
+        return self.load_on(HOST, name, rows)
 
     def load_on(self, device: torch.device, name: str, rows: Index = slice(None)) -> Tensor:
         """Pad on the device, where the copy costs next to nothing."""
@@ -195,4 +195,4 @@ class _PaddedFiles(TensorFiles):
 def padded_view(model: StoredModel, sizes: Sizes) -> StoredModel:
     """The model as if it had been saved padded. Nothing is written."""
     padding = Padding(model, sizes)
-    return StoredModel(model.folder, padding.architecture, _PaddedFiles(padding))
+    return StoredModel(model.folder, padding.spec, _PaddedFiles(padding))

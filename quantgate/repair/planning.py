@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.core.transfers import CPU
-from quantgate.model.attention import Span
-from quantgate.model.layout import (
+from quantgate.core.device import HOST
+from quantgate.model.run.attention import Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.structure.layout import (
     INPUT,
     OUTPUT,
     PARTIAL_SUM,
@@ -21,7 +22,7 @@ from quantgate.model.layout import (
     Fold,
     Site,
 )
-from quantgate.model.rescaling import (
+from quantgate.model.structure.rescaling import (
     StreamRoles,
     can_rescale_stream,
     is_projector,
@@ -29,8 +30,7 @@ from quantgate.model.rescaling import (
     score_traders,
     stream_roles,
 )
-from quantgate.model.runner import Runner
-from quantgate.model.skeleton import is_within, parent_of
+from quantgate.model.structure.skeleton import is_within, parent_of
 from quantgate.repair.rewrites import Change, Rewrite, Scaling, cache_scale_changes, underflow_error
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.limits import FP16_MAX
@@ -47,7 +47,7 @@ class OutOfReach(Exception):
     """The factor that the bounds call for would cost the weights too much accuracy."""
 
 
-class ProofAim(NamedTuple):
+class ProofTarget(NamedTuple):
     bounds: RangeProfile
     # What a rewrite may cost, in place of MAX_UNDERFLOW_ERROR.
     underflow_error: float
@@ -65,21 +65,19 @@ def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
 class Planner:
     """For a type with an entry."""
 
-    def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofAim | None = None) -> None:
-        self.profile, self.model, self.architecture = profile, profile.model, profile.model.architecture
+    def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofTarget | None = None) -> None:
+        self.profile, self.model, self.spec = profile, profile.model, profile.model.spec
         self.proof, self._profiles = proof, dict[float, RangeProfile]()
         self.least = LEAST_HEADROOM * max(1.0, min_headroom)
 
     def plan(self, headroom: float) -> list[Rewrite]:
         headroom = max(headroom, self.least)
-        residual = self._settle(self._residual, headroom) if can_rescale_stream(self.architecture) else None
+        residual = self._settle(self._residual, headroom) if can_rescale_stream(self.spec) else None
         factor = float(residual.scalings[0].factors) if residual else 1.0
         makers: list[Maker] = [partial(self._head, factor)]
-        for prefix, layout in self.architecture.blocks():
+        for prefix, layout in self.spec.blocks():
             makers += [partial(self._fold, prefix, layout, fold) for fold in layout.folds]
-            makers += [
-                partial(self._scores, prefix, *item) for item in score_traders(self.architecture, layout).items()
-            ]
+            makers += [partial(self._scores, prefix, *item) for item in score_traders(self.spec, layout).items()]
         return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
@@ -115,10 +113,10 @@ class Planner:
         All norms share that epsilon, so what feeds the other norms shrinks too. Where that cannot be done, the
         epsilon stays, and the repair's KL tells what that costs.
         """
-        architecture = self.architecture
-        modules, readers, sites = [architecture.embedding], [], [Site(architecture.embedding, OUTPUT)]
-        for prefix, layout in architecture.blocks():
-            roles = stream_roles(architecture, layout)
+        spec = self.spec
+        modules, readers, sites = [spec.embedding], [], [Site(spec.embedding, OUTPUT)]
+        for prefix, layout in spec.blocks():
+            roles = stream_roles(spec, layout)
             modules += [f"{prefix}.{name}" for name in (*roles.writers, *roles.feeders)]
             readers += [f"{prefix}.{name}" for name in roles.readers]
             sites += [site.within(prefix) for site in _stream_sites(layout, roles)]
@@ -126,8 +124,8 @@ class Planner:
         factor = shrink(max(profile.peak_of(sites), self._embedding_peak), headroom)
         if factor == 1:
             return None
-        modules += [name for name in self.model.inventory.untouched if is_projector(architecture, name)]
-        epsilon = {"rms_norm_eps": architecture.text_config.rms_norm_eps * float(factor) ** 2}
+        modules += [name for name in self.model.inventory.untouched if is_projector(spec, name)]
+        epsilon = {"rms_norm_eps": spec.text_config.rms_norm_eps * float(factor) ** 2}
         return Rewrite(
             kind="residual",
             description=f"the residual stream is scaled by 1/{1 / float(factor):.0f}",
@@ -135,7 +133,7 @@ class Planner:
                 *(Scaling(name, "outputs", factor) for name in modules),
                 *(Scaling(name, "inputs", 1 / factor) for name in readers),
             ],
-            config={} if keeps_epsilon(architecture) else epsilon,
+            config={} if keeps_epsilon(spec) else epsilon,
             sites=sites,
             quietest=profile.quietest_embedding * float(factor),
         )
@@ -143,15 +141,15 @@ class Planner:
     @cached_property
     def _embedding_peak(self) -> float:
         """The table's largest value, or what the model makes of the token that has it."""
-        table = self.model.tensor(f"{self.architecture.embedding}.weight")
+        table = self.model.tensor(f"{self.spec.embedding}.weight")
         peak, token = torch.maximum(table.amax(1), -table.amin(1)).max(0)
-        shell = Runner(self.model, torch.float32, CPU).shell
-        shell.record(chunk := shell.chunk([Span(1)], token.view(1, 1)))
+        replay = Runner(self.model, torch.float32, HOST).replay
+        replay.record(chunk := replay.chunk([Span(1)], token.view(1, 1)))
         return max(float(peak), float(chunk.hidden.abs().max()))
 
     def _head(self, residual_factor: float, profile: RangeProfile, headroom: float) -> Rewrite | None:
         """A tied head shrinks with the embedding, and the final norm makes up for it while it has room."""
-        site, head, tied = self.architecture.analysis.final_site, self.architecture.head, self.architecture.tied
+        site, head, tied = self.spec.final_site, self.spec.head, self.spec.tied
         norm, peaks = site.module, profile.channel_peaks[site]
         if tied and (shrink(peaks / residual_factor, headroom) == 1).all():
             if residual_factor == 1:
@@ -228,7 +226,7 @@ class Planner:
             return None
         origin = torch.arange(len(factors)) if origin is None else origin
         # Values are cached under one scale, which must follow them.
-        is_cached = kind == "inner" and self.model.kv_cache and parent_of(producer) in self.architecture.attentions
+        is_cached = kind == "inner" and self.model.kv_cache and parent_of(producer) in self.spec.attentions
         scheme, channels = self.model.schemes.get(producer), int(origin.max()) + 1
         blocks = origin // (channels if is_cached else scheme.block_length(channels) if scheme else 1)
         ties, before = [origin, *torch.stack([blocks, *self._groupings(consumers)]).unique(dim=0)], None
@@ -265,11 +263,11 @@ def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:
     post_norms = [name for name in roles.writers if name not in layout.linears]
     for site in (tap.site for tap in layout.taps):
         is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders))
-        if site.place == OUTPUT and is_written:
+        if site.kind == OUTPUT and is_written:
             yield from (site, Site(site.module, PARTIAL_SUM))
-        elif site.place == RESIDUAL_SUM or (site.place == INPUT and site.module in (*post_norms, *roles.readers)):
+        elif site.kind == RESIDUAL_SUM or (site.kind == INPUT and site.module in (*post_norms, *roles.readers)):
             yield site
-        elif site.place == INPUT and site.module in layout.norm_offsets and "." not in site.module:
+        elif site.kind == INPUT and site.module in layout.norm_offsets and "." not in site.module:
             # A norm of the block itself reads a sum within a sublayer.
             yield site
 

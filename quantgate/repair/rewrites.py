@@ -1,5 +1,6 @@
 """A rewrite is a set of factors on modules that cancel. This file maps them to stored tensors."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -11,9 +12,10 @@ from torch import Tensor
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import PER_TENSOR
 from quantgate.kernels.minifloats import E4M3
-from quantgate.model.layout import Site
-from quantgate.model.rescaling import norm_offset
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.quantizers import fused_global_scales
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.layout import Site
+from quantgate.model.structure.rescaling import norm_offset
 
 SAMPLED_VALUES = 1 << 16
 
@@ -62,18 +64,18 @@ class Rewrite:
 
 def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
     module, side, factors = scaling
-    whole, place = factors.ndim == 0, model.places.get(module)
-    if place is None:
+    whole, location = factors.ndim == 0, model.locations.get(module)
+    if location is None:
         # A norm, a router, an embedding, or one tensor of a tower.
         name = module if module in model.tensors else f"{module}.weight"
-        yield Change(name, factors, offset=norm_offset(model.architecture, module) or 0)
+        yield Change(name, factors, offset=norm_offset(model.spec, module) or 0)
         return
-    shared = place.module != module
-    if side == "outputs" and place.bias:
-        yield Change(place.bias, factors, place.bias_part if shared else None)
+    shared = location.module != module
+    if side == "outputs" and location.bias:
+        yield Change(location.bias, factors, location.bias_part if shared else None)
     if module not in model.schemes:
-        by_row = (side == "outputs") != place.transposed and not whole
-        yield Change(place.weight, factors[:, None] if by_row else factors, place.part if shared else None)
+        by_row = (side == "outputs") != location.transposed and not whole
+        yield Change(location.weight, factors[:, None] if by_row else factors, location.part if shared else None)
         return
     yield from _scale_changes(model, scaling)
 
@@ -81,22 +83,24 @@ def tensor_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
 def _scale_changes(model: StoredModel, scaling: Scaling) -> Iterator[Change]:
     """The planner gives one factor to all inputs or outputs that share a scale."""
     module, side, factors = scaling
-    scheme, place = model.schemes[module], model.places[module]
-    names, is_even, shared = model.codec.names(scheme), bool(factors.min() == factors.max()), place.module != module
+    scheme, location = model.schemes[module], model.locations[module]
+    names, is_even, shared = model.codec.names(scheme), bool(factors.min() == factors.max()), location.module != module
     # Of joined linears, the first stands for all in what they have only once.
-    is_first = not place.outputs.start
+    is_first = not location.outputs.start
     if side == "inputs" and names.input_scale and is_first:
-        yield Change(f"{place.module}.{names.input_scale}", factors.max() ** (1 if names.globals_divide else -1))
+        yield Change(f"{location.module}.{names.input_scale}", factors.max() ** (1 if names.globals_divide else -1))
     # Fused linears must keep sharing their global scale, and only their inputs are scaled together.
-    if names.global_scale and is_even and (side == "inputs" or len(model.architecture.fused_with.get(module, ())) < 2):
+    if names.global_scale and is_even and (side == "inputs" or len(model.spec.fused_with.get(module, ())) < 2):
         if is_first:
-            yield Change(f"{place.module}.{names.global_scale}", factors.max() ** (-1 if names.globals_divide else 1))
+            yield Change(
+                f"{location.module}.{names.global_scale}", factors.max() ** (-1 if names.globals_divide else 1)
+            )
         return
-    name, length = f"{place.module}.{names.scales}", scheme.block_length(place.shape[0])
+    name, length = f"{location.module}.{names.scales}", scheme.block_length(location.shape[0])
     if scheme.block_outputs == PER_TENSOR:
         yield from [Change(name, factors.max())] if is_first or side == "outputs" else []
         return
-    rows = slice(place.outputs.start // length, -(-place.outputs.stop // length))
+    rows = slice(location.outputs.start // length, -(-location.outputs.stop // length))
     part = (*(() if names.scales_by_output else (slice(None),)), rows) if shared else None
     if is_even:
         yield Change(name, factors.max(), part)
@@ -162,3 +166,33 @@ def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
             lost = (after - before).norm() - (before.half().float() - before).nan_to_num(0, 0, 0).norm()
             errors.append(float((lost / before.norm().clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)))
     return max(errors)
+
+
+class Inexact(Exception):
+    pass
+
+
+def equalize_global_scales(model: StoredModel) -> list[Rewrite]:
+    """E4M3 takes only a power of two exactly, and the smallest global scale leaves no group's scale too large."""
+    rewrites = []
+    for scales in fused_global_scales(model):
+        for member, scale in scales.items():
+            if (ratio := min(scales.values()) / scale) != 1:
+                description = (
+                    f"a factor of {1 / ratio:.0f} moves from the global scale of {member} to its groups' scales"
+                )
+                rewrites.append(Rewrite(kind="fused", description=description, changes=_move(model, member, ratio)))
+    return rewrites
+
+
+def _move(model: StoredModel, module: str, ratio: float) -> list[Change]:
+    names, factor = model.codec.names(model.schemes[module]), torch.tensor(2.0 ** round(math.log2(ratio)))
+    stored = model.tensors.load(f"{module}.{names.scales}")
+    if not math.isclose(ratio, factor, rel_tol=1e-6):
+        raise Inexact(f"the global scale of {module} is {1 / ratio:.3g} times its partner's, which is no power of two")
+    if not torch.equal(scaled(stored, factor).float(), stored.float() * factor):
+        raise Inexact(f"under its partner's global scale, E4M3 cannot hold the scales of {module}")
+    return [
+        Change(f"{module}.{names.scales}", factor),
+        Change(f"{module}.{names.global_scale}", factor if names.globals_divide else 1 / factor),
+    ]

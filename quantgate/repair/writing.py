@@ -11,8 +11,8 @@ from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, INDEX, WEIGHT_SUFFI
 from quantgate.checkpoint.tensors import save_shard
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Advance
-from quantgate.model.config import with_text_settings
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.config import with_text_settings
 from quantgate.repair.padding import Padding, Sizes
 from quantgate.repair.rewrites import Change, Rewrite, all_changes, changed
 
@@ -30,8 +30,8 @@ def write_repaired(
     # A wrapper has this key beside its text model's.
     untied = {key: value for key, value in settings.items() if key == "tie_word_embeddings"}
     config = with_text_settings(config, settings | sizes) | untied
-    padding, architecture = Padding(model, sizes), model.architecture
-    embedding, head = f"{architecture.embedding}.weight", f"{architecture.head}.weight"
+    padding, spec = Padding(model, sizes), model.spec
+    embedding, head = f"{spec.embedding}.weight", f"{spec.head}.weight"
     needs_head = bool(untied) and head not in model.tensors
     keys = {name: header.key for name, header in model.tensors.headers.items()}
     growth = 0
@@ -52,9 +52,9 @@ def write_repaired(
             shutil.copyfile(model.folder / file, folder / file)
         advance(1)
     _copy_other_files(model.folder, folder)
-    if config != model.architecture.stored_config:
+    if config != model.spec.stored_config:
         # What was read from ModelOpt's own file stays there.
-        moved = model.architecture.stored_config.keys() - read_json(model.folder / CONFIG).keys()
+        moved = model.spec.stored_config.keys() - read_json(model.folder / CONFIG).keys()
         write_json(folder / CONFIG, {key: value for key, value in config.items() if key not in moved})
     if growth and (folder / INDEX).exists():
         index = read_json(folder / INDEX)
@@ -83,6 +83,6 @@ def record_factors(model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, fo
         raise BadInput(f"{FACTORS_FILE} is not of version {FACTORS_VERSION}, so this quantgate cannot add to it.")
     scalings = [scaling.to_json() for rewrite in rewrites for scaling in rewrite.scalings]
     record["repairs"].append(
-        {"scalings": scalings, "padding": {key: [model.architecture.size(key), size] for key, size in sizes.items()}}
+        {"scalings": scalings, "padding": {key: [model.spec.size(key), size] for key, size in sizes.items()}}
     )
     write_json(path, record)

@@ -65,10 +65,10 @@ class Cell:
         )
 
     def produced(self, finding: Finding) -> bool:
-        return all(getattr(finding, key) == value for key, value in self.place.items())
+        return all(getattr(finding, key) == value for key, value in self.key.items())
 
     @property
-    def place(self) -> dict[str, Any]:
+    def key(self) -> dict[str, Any]:
         """The fields that its findings share."""
         return {key: getattr(self, key) for key in ("dtype", "tp", "prompts", "server", "weight_only")}
 

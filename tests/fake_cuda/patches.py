@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
+from quantgate.model.structure import traced
+
 from fake_cuda import hollow
 from fake_cuda.card import (
     DEFAULT_STREAM,
@@ -117,7 +119,7 @@ def _patch_known_answers():
 
 def _patch_collectives():
     """gloo carries them all, after a check that the backend asked for could."""
-    from quantgate.core.collectives import PipeBarrier
+    from quantgate.core.distributed import PipeBarrier
 
     start, end, backends = dist.init_process_group, dist.destroy_process_group, []
 
@@ -218,10 +220,9 @@ def _unwatched(function):
 
 def _patch_host_work():
     """These run small models on the host, and need real values even where large tensors are hollow."""
-    from quantgate.model import analysis
-    from quantgate.validate.static.loaders import _StandIn
+    from quantgate.validate.static.metadata import _StandIn
 
-    analysis._analysis = _unwatched(analysis._analysis)
+    traced._traced = _unwatched(traced._traced)
     _StandIn.__init__, _StandIn.__call__ = _unwatched(_StandIn.__init__), _unwatched(_StandIn.__call__)
 
 

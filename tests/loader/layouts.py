@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from quantgate.checkpoint.scheme import MXFP4, Scheme, preset
-from quantgate.model.architecture import Architecture
-from quantgate.model.planned import planned_model
+from quantgate.model.storage.planned import planned_model
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.schemes import describe_schemes
 from quantgate.quantize.settings import SCHEMES
 
@@ -41,32 +41,32 @@ LAYOUTS = (
 def can_hold(scheme, linear):
     """Whether quantgate, or the tool that the format is of, would write this linear in this scheme."""
     is_ragged = scheme.group_size > 0 and linear.inputs % scheme.group_size
-    in_words = scheme.in_words and scheme.format != COMPRESSED
-    return not (is_ragged or (in_words and (linear.inputs | linear.outputs) * scheme.bits % 32))
+    is_packed_int = scheme.is_packed_int and scheme.format != COMPRESSED
+    return not (is_ragged or (is_packed_int and (linear.inputs | linear.outputs) * scheme.bits % 32))
 
 
-def _as_others_write(method, main, schemes, architecture):
+def _as_others_write(method, main, schemes, spec):
     """They name what they leave out as the files do, and nothing else."""
-    towers = planned_model(SIDE_FILES, architecture, {}).inventory.tower_linears()
-    left = [architecture.stored_module(name) for name, _ in architecture.linears() if name not in schemes]
-    left = list(dict.fromkeys([*architecture.outer_linears, *left, *architecture.raw_linears(), *towers]))
+    towers = planned_model(SIDE_FILES, spec, {}).inventory.tower_linears()
+    left = [spec.stored_module(name) for name, _ in spec.linears() if name not in schemes]
+    left = list(dict.fromkeys([*spec.outer_linears, *left, *spec.raw_linears(), *towers]))
     left += sorted({name.partition(".experts.")[0] + ".experts" for name in left if ".experts." in name})
     if method == "fp8":
         blocks = {"weight_block_size": [128, 128]} if main.block_outputs > 1 else {}
         return {"activation_scheme": "dynamic" if blocks else "static", "modules_to_not_convert": left, **blocks}
     if method == "modelopt":
         return {"quant_algo": MODELOPT_ALGORITHMS[main.name], "ignore": left}
-    blocks = architecture.block_name(0).rpartition(".")[0]
+    blocks = spec.block_name(0).rpartition(".")[0]
     exceptions = {name: {"bits": 16} for name in left if name.startswith(blocks)}
     fields = {"bits": main.bits, "group_size": main.group_size, "sym": main.sym, "extra_config": exceptions}
     return fields | {"packing_format": "auto_round:auto_gptq", "block_name_to_quantize": blocks}
 
 
-def planned(architecture, method, main, schemes, edit=dict):
+def planned(spec, method, main, schemes, edit=dict):
     """`edit` changes its quantization config."""
     if method == main.format and method in ("gptq", "awq", COMPRESSED):
-        described = describe_schemes(main, schemes, architecture)
+        described = describe_schemes(main, schemes, spec)
     else:
-        described = {"quant_method": method} | _as_others_write(method, main, schemes, architecture)
-    quantized = Architecture(architecture.stored_config | {"quantization_config": edit(described)})
+        described = {"quant_method": method} | _as_others_write(method, main, schemes, spec)
+    quantized = ModelSpec(spec.stored_config | {"quantization_config": edit(described)})
     return planned_model(SIDE_FILES, quantized, schemes)

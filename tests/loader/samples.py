@@ -7,7 +7,7 @@ import re
 
 from transformers import CONFIG_MAPPING
 
-from quantgate.model.architecture import Architecture
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.repair.mending import mend_config
 
 BLOCKS = 4
@@ -91,4 +91,4 @@ def sample(model_type, changes):
     (settings["text_config"] if settings.get("text_config") else settings).update(changes)
     settings.pop("model_type")
     config = json.loads(CONFIG_MAPPING[model_type](**settings).to_json_string()) | {"dtype": "bfloat16"}
-    return Architecture(mend_config(Architecture(config)).config)
+    return ModelSpec(mend_config(ModelSpec(config)).config)

@@ -1,4 +1,4 @@
-"""Writes quantgate/model/vllm_types.json from vLLM's own loader. Arguments: its Python, then any types to redo."""
+"""Writes quantgate/model/structure/vllm_types.json from vLLM's own loader. Arguments: its Python, then any types to redo."""
 
 import json
 import multiprocessing
@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 import transformers
 
-from quantgate.engines.loader.answers import question
+from quantgate.engines.loader.asking import question
 from quantgate.engines.loader.process import started
 from quantgate.engines.rules import Load, objections
 from quantgate.engines.vllm_reading import layout_name
-from quantgate.model import analysis
-from quantgate.model.architecture import Architecture
-from quantgate.model.planned import planned_model, write_without_values
-from quantgate.model.vllm_types import TABLE, read_type, starred, vllm_table
+from quantgate.model.storage.planned import planned_model, write_without_values
+from quantgate.model.structure import traced
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.model.structure.vllm_types import TABLE, read_type, starred, vllm_table
 
 from cases import kinds_of
 from layouts import COMPRESSED, LAYOUTS, SIDE_FILES, planned
@@ -44,13 +44,13 @@ def outcome_of(loader, model, **options):
 
 def layers_of(model, tensors):
     """Yield each stored linear and embedding with vLLM's layer for it."""
-    architecture, headers = model.architecture, model.tensors.headers
+    spec, headers = model.spec, model.tensors.headers
     weights = {name.removesuffix(".weight"): name for name, header in headers.items() if len(header.shape) == 2}
     weights = {module: name for module, name in weights.items() if module != name}
     turns = {}
-    for prefix, layout in architecture.blocks():
+    for prefix, layout in spec.blocks():
         for names in (names for experts in layout.experts for names in experts.linears):
-            weights |= {f"{prefix}.{name}": model.places[f"{prefix}.{name}"].weight for name in names}
+            weights |= {f"{prefix}.{name}": model.locations[f"{prefix}.{name}"].weight for name in names}
             turns |= {f"{prefix}.{name}": turn for turn, name in enumerate(names)}
     for module, name in weights.items():
         if layer := tensors.get(headers[name].key):
@@ -86,10 +86,10 @@ def collapsed(layers):
             yield from (item for found in variants.values() for item in found)
 
 
-def described(loader, architecture, method):
+def described(loader, spec, method):
     """Load it unquantized, under a config of this method that excludes everything."""
     scheme = next(scheme for name, scheme in LAYOUTS if name == method)
-    model = planned(architecture, method, scheme, {}, lambda own: own | EXCLUDES_ALL[method])
+    model = planned(spec, method, scheme, {}, lambda own: own | EXCLUDES_ALL[method])
     outcome = outcome_of(loader, model, tp=2, dtype="bfloat16", describe=True)
     return outcome, dict(layers_of(model, outcome.layers.get("tensors", {})))
 
@@ -97,14 +97,14 @@ def described(loader, architecture, method):
 def structure(loader, architectures):
     entry, layers = {"architecture": architectures[0].stored_config["architectures"][0]}, []
 
-    def error_of(architecture, tp, dtype):
-        return outcome_of(loader, planned_model(SIDE_FILES, architecture, {}), tp=tp, dtype=dtype).error or ""
+    def error_of(spec, tp, dtype):
+        return outcome_of(loader, planned_model(SIDE_FILES, spec, {}), tp=tp, dtype=dtype).error or ""
 
     if refusal := error_of(architectures[0], 1, "bfloat16"):
         return entry | {"refusal": refusal[:300]}
-    for architecture in architectures:
-        found = {method: described(loader, architecture, method) for method in EXCLUDES_ALL}
-        assert not found[COMPRESSED][0].error, f"{entry['architecture']}: {found[COMPRESSED][0].error}"
+    for spec in architectures:
+        found = {method: described(loader, spec, method) for method in EXCLUDES_ALL}
+        assert not found[COMPRESSED][0].error, f"{entry['spec']}: {found[COMPRESSED][0].error}"
         entry["renamings"] = found[COMPRESSED][0].layers["renamings"]
         for module in found[COMPRESSED][1]:
             by_method = {method: own[module] for method, (_, own) in found.items() if module in own}
@@ -114,29 +114,29 @@ def structure(loader, architectures):
     entry["refused_dtypes"] = ["fp16"] * ("does not support float16" in error_of(architectures[0], 1, "float16"))
     if tower := (config := architectures[0].stored_config).get("vision_config"):
         key = "num_heads" if "num_heads" in vars(architectures[0].config.vision_config) else "num_attention_heads"
-        odd = Architecture(config | {"vision_config": tower | {key: 1, "num_key_value_heads": 1}})
+        odd = ModelSpec(config | {"vision_config": tower | {key: 1, "num_key_value_heads": 1}})
         entry["splits_tower_heads"] = bool(error_of(odd, 2, "bfloat16") and not error_of(odd, 1, "bfloat16"))
     return entry | {"layers": dict(collapsed(layers))}
 
 
-def fault_of(loader, architecture, method, scheme, kinds):
+def fault_of(loader, spec, method, scheme, kinds):
     """Return what the loader objects to and the rules do not, with these kinds of linear packed. False if they do."""
-    model = planned(architecture, method, scheme, {name: scheme for kind in kinds for name in kind})
+    model = planned(spec, method, scheme, {name: scheme for kind in kinds for name in kind})
     ours = objections(Load.of(model, f"sm{H100}", ["bf16"]), "vllm", 1)
     if any(objection.decisive and not objection.past_loading for objection in ours):
         return False
     with question(loader, model, is_planned=True) as asked:
         answer = asked.answer(1, ["bf16"])
     if answer.doubt:
-        print(f"  {architecture.config.model_type}, {layout_name(method, scheme)}: {answer.doubt}", flush=True)
+        print(f"  {spec.config.model_type}, {layout_name(method, scheme)}: {answer.doubt}", flush=True)
     return answer.faults[0] if answer.faults else None
 
 
-def refusals(loader, architecture):
+def refusals(loader, spec):
     """Yield the linears that do not load in a layout, with its name and the reason."""
     for method, scheme in LAYOUTS:
-        kinds = kinds_of(architecture, scheme)
-        probe = partial(fault_of, loader, architecture, method, scheme)
+        kinds = kinds_of(spec, scheme)
+        probe = partial(fault_of, loader, spec, method, scheme)
         if not kinds or probe(kinds) is None:
             continue
         faults = {number: fault for number, kind in enumerate(kinds) if (fault := probe([kind]))}
@@ -148,16 +148,16 @@ def refusals(loader, architecture):
 
 def install(model_type, entry):
     vllm_table().types[model_type] = read_type(entry)
-    analysis._analysis.cache_clear()
+    traced._traced.cache_clear()
 
 
 def survey(model_type):
     vllm_table().types.pop(model_type, None)
     architectures = [sample(model_type, changes) for changes in SAMPLES[model_type]]
     install(model_type, entry := structure(LOADER, architectures))
-    for architecture in [Architecture(own.stored_config) for own in architectures] if "layers" in entry else ():
-        for linears, layout, reason in refusals(LOADER, architecture):
-            for module in map(architecture.stored_module, linears):
+    for spec in [ModelSpec(own.stored_config) for own in architectures] if "layers" in entry else ():
+        for linears, layout, reason in refusals(LOADER, spec):
+            for module in map(spec.stored_module, linears):
                 layer = entry["layers"].get(module) or entry["layers"][starred(module)]
                 layer.setdefault("refusals", {}).setdefault(layout, reason)
     return model_type, entry

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from quantgate import api
-from quantgate.engines.loader.answers import question
-from quantgate.model.stored import StoredModel
+from quantgate.engines.loader.asking import question
+from quantgate.model.storage.stored import StoredModel
 
 from editing import copy_model, edit_json, edit_tensors
 from helpers import audit_report, messages, quantize, save_random_model

@@ -5,9 +5,9 @@ from itertools import chain, cycle, islice, product
 
 import pytest
 
-from quantgate.engines.loader.answers import question
+from quantgate.engines.loader.asking import question
 from quantgate.engines.rules import Load, objections
-from quantgate.model.vllm_types import vllm_table
+from quantgate.model.structure.vllm_types import vllm_table
 
 from cases import other_integers, uniform, with_exceptions, with_others_lists
 from layouts import OUR_LAYOUTS
@@ -26,8 +26,8 @@ def architectures(model_type):
     return [sample(model_type, changes) for changes in SAMPLES[model_type]]
 
 
-def varied(architecture):
-    return chain(other_integers(architecture), with_exceptions(architecture), with_others_lists(architecture))
+def varied(spec):
+    return chain(other_integers(spec), with_exceptions(spec), with_others_lists(spec))
 
 
 def disagreement(loader, model, card, tp, dtype):
@@ -49,7 +49,7 @@ def disagreement(loader, model, card, tp, dtype):
 def assert_agreement(loader_on, cases):
     found, count = [], 0
     for (name, model), (card, tp), dtype in cases:
-        if model.schemes and dtype not in model.architecture.refused_dtypes:
+        if model.schemes and dtype not in model.spec.refused_dtypes:
             count += 1
             if difference := disagreement(loader_on(card), model, card, tp, dtype):
                 found.append(f"{name}, {card}, TP={tp}, {dtype}: {difference}")
@@ -65,8 +65,8 @@ def test_the_table_is_of_this_vllm_and_these_samples(loader_on):
 @pytest.mark.parametrize("model_type", SAMPLES)
 def test_a_part_of_the_cases(loader_on, model_type):
     """Each type begins at another case, card and TP, so that together they meet all."""
-    architecture, start = architectures(model_type)[0], list(SAMPLES).index(model_type)
-    models = islice(chain(uniform(architecture), varied(architecture)), start % THINNING, None, THINNING)
+    spec, start = architectures(model_type)[0], list(SAMPLES).index(model_type)
+    models = islice(chain(uniform(spec), varied(spec)), start % THINNING, None, THINNING)
     cases = zip(models, islice(cycle(SETTINGS), start, None), cycle(["bf16"]))
     assert_agreement(loader_on, cases)
 
@@ -86,6 +86,6 @@ def test_every_layout_on_every_card_at_every_tp(loader_on, model_type):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", SAMPLES)
 def test_exclusions_and_mixed_schemes(loader_on, model_type):
-    models = (case for architecture in architectures(model_type) for case in varied(architecture))
+    models = (case for spec in architectures(model_type) for case in varied(spec))
     settings = islice(cycle(SETTINGS), list(SAMPLES).index(model_type), None)
     assert_agreement(loader_on, zip(models, settings, cycle(["bf16", "fp16"])))

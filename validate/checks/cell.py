@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from quantgate.model.architecture import Architecture
-from quantgate.model.layout import PARTIAL_SUM, Site
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.layout import PARTIAL_SUM, Site
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.collapse import REQUANTIZE, Symptom, collapse_by_itself, collapse_finding, symptom_of
@@ -22,8 +22,8 @@ REFERENCE_NAMES = {FP32: "the same checkpoint in fp32", SOURCE: "the source mode
 
 
 @dataclass(frozen=True)
-class Judge:
-    architecture: Architecture
+class CellChecks:
+    spec: ModelSpec
     tokenizer: Tokenizer
     source_kl_limit: float
     # What rounding the activations and the KV cache may add to the KL from fp32.
@@ -41,7 +41,7 @@ class Judge:
             assert outcome.fault
             position = outcome.fault.position
             token = (*probe.tokens, *outcome.answer)[position]
-            place = f"{site.place} on rank {outcome.fault.rank}" if site.place == PARTIAL_SUM else site.place
+            place = f"{site.kind} on rank {outcome.fault.rank}" if site.kind == PARTIAL_SUM else site.kind
             inherited = dtype == "fp16" and self.source_ranges and self.source_ranges.overflows(site)
             yield Finding(
                 check="overflow",
@@ -91,9 +91,13 @@ class Judge:
             figures["limit_kl_fp32"] = limits.ARITHMETIC_KL + self.rounding_kl
         if SOURCE in scored[0].readings:
             figures["limit_kl_source"] = self.source_kl_limit
-            recalls = [_recall_chances(result) for result in scored if result.probe.fact]
-            calls = [_call_chances(result)[:2] for result in scored if result.probe.call]
-            for key, pairs in (("recall_kept", recalls), ("stop_kept", [_stop_chances(scored)]), ("call_kept", calls)):
+            recalls = [_recall_probabilities(result) for result in scored if result.probe.fact]
+            calls = [_call_probabilities(result)[:2] for result in scored if result.probe.call]
+            for key, pairs in (
+                ("recall_kept", recalls),
+                ("stop_kept", [_stop_probabilities(scored)]),
+                ("call_kept", calls),
+            ):
                 figures[key] = min((subject / source for source, subject in pairs if source), default=None)
         return figures
 
@@ -103,7 +107,7 @@ class Judge:
     def logits(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in scored:
             if (bad := ~result.readings[SUBJECT].peak.isfinite()).any():
-                position, head = int(result.positions[bad][0]) - 1, self.architecture.head
+                position, head = int(result.positions[bad][0]) - 1, self.spec.head
                 where = describe_token(
                     self.tokenizer, result.probe, position, (*result.probe.tokens, *result.answer)[position]
                 )
@@ -141,7 +145,7 @@ class Judge:
         if mean <= mean_limit and worst <= window_limit:
             return
         subject, reference = (result.traces[model].at(rows) for model in (SUBJECT, name))
-        block = self.architecture.block_name(parting_block(subject, reference))
+        block = self.spec.block_name(parting_block(subject, reference))
         position = int(result.positions[rows][0])
         yield Finding(
             check="drift" if name == FP32 else "fidelity",
@@ -156,7 +160,7 @@ class Judge:
 
     def _recall(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in (result for result in scored if result.probe.fact):
-            source, subject = _recall_chances(result)
+            source, subject = _recall_probabilities(result)
             if _lost(source, subject):
                 yield Finding(
                     check="recall",
@@ -168,7 +172,7 @@ class Judge:
                 )
 
     def _stopping(self, scored: list[Scored]) -> Iterator[Finding]:
-        source, subject = _stop_chances(scored)
+        source, subject = _stop_probabilities(scored)
         if _lost(source, subject):
             yield Finding(
                 check="stopping",
@@ -182,7 +186,7 @@ class Judge:
 
     def _tool_call(self, scored: list[Scored]) -> Iterator[Finding]:
         for result in (result for result in scored if result.probe.call):
-            source, subject, position = _call_chances(result)
+            source, subject, position = _call_probabilities(result)
             if _lost(source, subject, limits.CALL_LOST):
                 token = self.tokenizer.decode([result.probe.tokens[position]])
                 yield Finding(
@@ -195,7 +199,7 @@ class Judge:
                 )
 
     def _perplexity(self, scored: list[Scored]) -> Iterator[Finding]:
-        measured, limit = (perplexity(scored, SUBJECT), self.architecture.vocabulary**limits.PERPLEXITY_EXPONENT)
+        measured, limit = (perplexity(scored, SUBJECT), self.spec.vocabulary**limits.PERPLEXITY_EXPONENT)
         if measured is not None and not measured <= limit:
             source = perplexity(scored, SOURCE) if SOURCE in scored[0].readings else None
             yield Finding(
@@ -256,21 +260,21 @@ def _entry_surprise(scored: Scored, symptom: Symptom, reference: str, allowed_kl
     return float(entries.sum(1).max()) / max(limits.LOOP_ENTRY_NATS, per_token * entries.shape[1])
 
 
-def _recall_chances(scored: Scored) -> tuple[float, float]:
+def _recall_probabilities(scored: Scored) -> tuple[float, float]:
     """The source's and the subject's, or zeros if the source does not recall the fact either."""
     rows = scored.within(scored.probe.fact)
     source, subject = (float(scored.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
     return (source, subject) if source >= limits.RECALLED else (0.0, 0.0)
 
 
-def _stop_chances(scored: list[Scored]) -> tuple[float, float]:
+def _stop_probabilities(scored: list[Scored]) -> tuple[float, float]:
     """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
     source, subject = (torch.cat([result.readings[name].stop for result in scored]) for name in (SOURCE, SUBJECT))
     ends = source >= limits.STOPS
     return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
 
 
-def _call_chances(scored: Scored) -> tuple[float, float, int]:
+def _call_probabilities(scored: Scored) -> tuple[float, float, int]:
     """Of the call's tokens that the source is sure of, the subject's least likely one, with its position."""
     source, subject = (scored.readings[name].logprob.exp() for name in (SOURCE, SUBJECT))
     if not (sure := scored.within(scored.probe.call) & (source >= limits.CALLS)).any():

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe

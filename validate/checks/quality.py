@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from quantgate.core.progress import Progress
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
@@ -30,7 +30,7 @@ def score_as_served(
 ) -> list[Scored]:
     """A pass of its own, because the fp32 reference rounds no activation and no KV cache."""
     forced = TeacherForcedBatch(probes, {})
-    with progress.stage("Quality with quantized activations", model.architecture.num_layers) as advance:
+    with progress.stage("Quality with quantized activations", model.spec.num_layers) as advance:
         runner, trace = run_teacher_forced(model, forced, device, hooks=None, after_block=advance, quantizes=quantizes)
     return [references.score(probe, [((), (runner, forced.pick(trace, probe, ())))])[0] for probe in probes]
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from quantgate.core.transfers import download, upload
+from quantgate.core.device import download, upload
 from quantgate.kernels import ops
-from quantgate.model.layout import PARTIAL_SUM, RESIDUAL_SUM, Site
-from quantgate.model.sharding import Rank, slice_of
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.layout import PARTIAL_SUM, RESIDUAL_SUM, Site
+from quantgate.model.structure.sharding import Rank, slice_of
 from quantgate.report.schema import WARN_HEADROOM, Finding
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
@@ -34,7 +34,7 @@ class Peak(NamedTuple):
 
     def entry(self, site: Site, tp: int) -> dict[str, Any]:
         where = {"probe": self.row.probe.name, "token": self.row.position}
-        return {**site._asdict(), "tp": tp, "peak": self.value, "headroom": self.headroom, **where}
+        return {**site.to_json(), "tp": tp, "peak": self.value, "headroom": self.headroom, **where}
 
 
 class RangeProfile(NamedTuple):
@@ -108,8 +108,8 @@ class Ranges:
         self.idle_experts: list[str] = []
         self._tps = [tp for tp in tps if tp > 1]
         self._rowwise = {
-            Site(name, linear.input_site.place): linear
-            for name, linear in model.architecture.linears()
+            Site(name, linear.input_site.kind): linear
+            for name, linear in model.spec.linears()
             if linear.split == "rowwise"
         }
         self._writers: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {}
@@ -119,10 +119,10 @@ class Ranges:
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         sizes = values.abs()
         self.add_rows(site, sizes.amax(-1), rows)
-        if self.model.architecture.family:
+        if self.model.spec.family:
             by_channel = sizes.amax(0)
             self._channel_peaks[site] = by_channel.maximum(self._channel_peaks.get(site, by_channel))
-        if site.module == self.model.architecture.embedding:
+        if site.module == self.model.spec.embedding:
             powers = sizes.square().mean(-1)
             self.quietest_embedding = min(
                 self.quietest_embedding, float(powers.where(powers > 0, torch.inf).min().sqrt())
@@ -197,7 +197,7 @@ class Ranges:
         # The search for hot spots ends at the first that is infinite, which must not be cut off.
         shown = spots[:MAX_FINDINGS] + [spot for spot in spots[MAX_FINDINGS:] if spot[2].value == torch.inf]
         for site, tp, peak in shown:
-            row, place = peak.row, f"{site.place} at TP={tp}" if tp > 1 else site.place
+            row, place = peak.row, f"{site.kind} at TP={tp}" if tp > 1 else site.kind
             inherited = peak.headroom < 1 and source and source.overflows(site)
             idle = site.module.rpartition(".")[0] in self.idle_experts
             yield Finding(
@@ -222,10 +222,10 @@ class Ranges:
                 yield site, tp, peak
                 return
             total_is_hot = (Site(site.module, "output"), 1) in hot
-            if site.place == RESIDUAL_SUM:
+            if site.kind == RESIDUAL_SUM:
                 # Once the stream is hot, every later sum is.
                 if not stream_is_hot and not total_is_hot:
                     yield site, tp, peak
                 stream_is_hot = True
-            elif site.place != PARTIAL_SUM or not total_is_hot:
+            elif site.kind != PARTIAL_SUM or not total_is_hot:
                 yield site, tp, peak

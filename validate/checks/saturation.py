@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantgate.core.device import download
 from quantgate.core.progress import Progress
-from quantgate.core.transfers import download
-from quantgate.model.attention import cache_interceptor, intercept_cache
-from quantgate.model.block import Block
-from quantgate.model.hooks import IDLE_EXPERT_TOKENS, Hooks
-from quantgate.model.layout import Site
-from quantgate.model.quantizers import KV_CACHE, TINY, CacheQuantizer, Quantizer
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.run.attention import cache_interceptor, intercept_cache
+from quantgate.model.run.block import Block
+from quantgate.model.run.hooks import IDLE_EXPERT_TOKENS, Hooks
+from quantgate.model.run.quantizers import KV_CACHE, TINY, CacheQuantizer, Quantizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.layout import Site
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.checks.cell import drift
@@ -39,10 +39,10 @@ ADVICE = {
 def activation_error(model: StoredModel, quantizes: frozenset[str]) -> float:
     """The relative error that is predicted for linears' inputs, as a root mean square over all their weights."""
     squares = limits.ACTIVATION_ERRORS[KV_CACHE] ** 2 * (KV_CACHE in quantizes)
-    for name, linear in model.architecture.linears():
+    for name, linear in model.spec.linears():
         inputs = model.schemes[name].activations if name in model.schemes else None
         if inputs and inputs.number in quantizes:
-            share = linear.inputs * linear.outputs / model.architecture.weight_count
+            share = linear.inputs * linear.outputs / model.spec.weight_count
             squares += share * limits.ACTIVATION_ERRORS[inputs.number] ** 2
     return sqrt(squares)
 
@@ -98,7 +98,7 @@ class Saturation:
         self._counts: dict[Site, int] = {}
         # Of the sites in experts with few tokens, those where most tokens lose too much.
         self._broken: list[Site] = []
-        self._in_experts = {name for name, linear in model.architecture.linears() if linear.expert is not None}
+        self._in_experts = {name for name, linear in model.spec.linears() if linear.expert is not None}
         self._seen: list[tuple[Site, Tensor, Tensor]] = []
         hooks = _Saturating(self._observe, visits_idle_experts=True)
 
@@ -106,7 +106,7 @@ class Saturation:
             self._collect()
             advance(share)
 
-        with progress.stage("Clipping and flushing", model.architecture.num_layers) as advance:
+        with progress.stage("Clipping and flushing", model.spec.num_layers) as advance:
             run = run_teacher_forced(model, references.forced, device, hooks, finish_block, quantizes)
         if isinstance(quantizer := run.runner.head.quantize, Quantizer):
             run.runner.head.quantize = lambda x: quantizer.saturate(x).flushed
@@ -114,7 +114,7 @@ class Saturation:
 
     def _observe(self, site: Site, shares: Tensor, rows: Tensor) -> None:
         # The runner also reports its own sites, such as the embedding.
-        if site.place.endswith((CLIPPED, FLUSHED)):
+        if site.kind.endswith((CLIPPED, FLUSHED)):
             self._seen.append((site, shares[:, 0], rows))
 
     def _collect(self) -> None:
@@ -137,7 +137,7 @@ class Saturation:
     def table(self) -> list[dict[str, Any]]:
         return [
             {
-                **site._asdict(),
+                **site.to_json(),
                 "share": share,
                 "tokens": self._counts[site],
                 "probe": row.probe.name,
@@ -164,11 +164,11 @@ class Saturation:
             )
         for site in sites[: 1 if is_harmless else MAX_FINDINGS]:
             share, row = self._worst[site]
-            how = CLIPPED if site.place.endswith(CLIPPED) else FLUSHED
+            how = CLIPPED if site.kind.endswith(CLIPPED) else FLUSHED
             yield Finding(
                 check="saturation",
                 severity="warn" if is_harmless else "reject",
-                message=f"The {site.place.removesuffix(how)}of {site.module} are {how}, which changes its result by "
+                message=f"The {site.kind.removesuffix(how)}of {site.module} are {how}, which changes its result by "
                 f"{share:.0%} at {describe_token(tokenizer, row.probe, row.position, row.token)}. {effect}",
                 advice=None if is_harmless else ADVICE[how],
                 module=site.module,

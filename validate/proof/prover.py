@@ -9,23 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.core.device import release_memory
+from quantgate.core.device import HOST, release_memory, upload
 from quantgate.core.progress import Advance, Progress
-from quantgate.core.transfers import CPU, upload
-from quantgate.model import attention
-from quantgate.model.attention import Span
-from quantgate.model.block import Block, load_block
-from quantgate.model.forward import Chunk, Forward
-from quantgate.model.hooks import tap_block
-from quantgate.model.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, ExpertsShape, Site
-from quantgate.model.quantizers import Quantizer
-from quantgate.model.runner import load_tensor
-from quantgate.model.sharding import ONLY_RANK
-from quantgate.model.skeleton import leaf_of, parent_of
-from quantgate.model.static_scales import input_quantizer
-from quantgate.model.stored import StoredModel
+from quantgate.model.run import attention
+from quantgate.model.run.attention import Span
+from quantgate.model.run.block import Block, load_block
+from quantgate.model.run.hooks import tap_block
+from quantgate.model.run.quantizers import Quantizer, input_quantizer
+from quantgate.model.run.replay import BlockReplay, Chunk
+from quantgate.model.run.runner import load_tensor
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, ExpertsShape, Site
+from quantgate.model.structure.sharding import ONLY_RANK
+from quantgate.model.structure.skeleton import leaf_of, parent_of
+from quantgate.validate.checks.kernel_overflow import Kernel, KernelChoice, sum_bounds
 from quantgate.validate.checks.ranges import RangeProfile
-from quantgate.validate.checks.unscaled_sums import Kernel, KernelChoice, sum_bounds
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.proof.modules import (
     QUANTIZED_GROWTH,
@@ -100,8 +98,8 @@ class Prover:
 
     def __init__(self, model: StoredModel, settings: GateSettings, device: torch.device, advance: Advance) -> None:
         self.model, self.settings, self.device, self.advance = model, settings, device, advance
-        self.architecture, self.bounds = model.architecture, Bounds()
-        self._module, self._kernels = self.architecture.embedding, KernelChoice(model, settings)
+        self.spec, self.bounds = model.spec, Bounds()
+        self._module, self._kernels = self.spec.embedding, KernelChoice(model, settings)
 
     def run(self) -> Bounds:
         try:
@@ -111,27 +109,27 @@ class Prover:
         return self.bounds
 
     def _run(self) -> None:
-        architecture, analysis = self.architecture, self.architecture.analysis
-        if analysis.batching.attention != attention.IMPLEMENTATION:
+        spec = self.spec
+        if spec.batching.attention != attention.IMPLEMENTATION:
             raise Unbounded("it has no attention, or one of its own")
         # One token stands for all only if the code does not look at the length, which packing tests.
-        if not (architecture.family or analysis.batching.packed):
+        if not (spec.family or spec.batching.packed):
             raise Unbounded("its blocks may depend on the length of the prompt")
         attention.register(BOUNDING_ATTENTION, partial(_attend, bool(self.model.kv_cache)))
-        names = {path: name for name, (path, _) in architecture.outer_linears.items()}
-        linears = {path: self._linear(name) for path, name in names.items() if name != architecture.head}
-        batching = analysis.batching._replace(attention=BOUNDING_ATTENTION)
-        shell = Forward(
-            analysis.skeleton, batching, analysis.result_forms, {}, torch.float32, CPU, self._load, self._rows, linears
+        names = {path: name for name, (path, _) in spec.outer_linears.items()}
+        linears = {path: self._linear(name) for path, name in names.items() if name != spec.head}
+        batching = spec.batching._replace(attention=BOUNDING_ATTENTION)
+        replay = BlockReplay(
+            spec.skeleton, batching, spec.result_forms, {}, torch.float32, HOST, self._load, self._rows, linears
         )
-        _bound_norms(shell.shell)
-        final = shell([Span(1)], torch.zeros(1, 1, dtype=torch.long), self._run_blocks)
-        self._report(analysis.final_site, final)
-        self._module = architecture.head
-        logits = self._linear(architecture.head)(final)
-        self._report(Site(architecture.head, OUTPUT), logits)
-        if analysis.finishes_logits:
-            self._report(Site(architecture.head, OUTPUT), shell.finish_logits(logits))
+        _bound_norms(replay.outer_model)
+        final = replay([Span(1)], torch.zeros(1, 1, dtype=torch.long), self._run_blocks)
+        self._report(spec.final_site, final)
+        self._module = spec.head
+        logits = self._linear(spec.head)(final)
+        self._report(Site(spec.head, OUTPUT), logits)
+        if spec.finishes_logits:
+            self._report(Site(spec.head, OUTPUT), replay.finish_logits(logits))
 
     def _linear(self, name: str) -> BoundedLinear:
         linear = self._make(name, self.model.weight(name, self.device), self.model.bias(name))
@@ -150,30 +148,30 @@ class Prover:
                 raise Unbounded("linears that share an input quantize it differently")
 
     def _load(self, path: str, template: Tensor) -> Tensor:
-        tensor = load_tensor(self.model, torch.float32, CPU, path, template)
-        owner = self.architecture.skeleton.model.get_submodule(parent_of(path))
+        tensor = load_tensor(self.model, torch.float32, HOST, path, template)
+        owner = self.spec.skeleton.model.get_submodule(parent_of(path))
         is_table = isinstance(owner, nn.Embedding) and leaf_of(path) == "weight"
         return Bounded.of(rounded(tensor.abs())) if is_table else tensor
 
     def _rows(self, path: str, tokens: Tensor) -> Tensor:
-        table = self.model.tensor(self.architecture.names.saved(f"{path}.weight"))
+        table = self.model.tensor(self.spec.names.saved(f"{path}.weight"))
         return Bounded.of(rounded(torch.maximum(table.amax(0), -table.amin(0)).float())[None])
 
     def _report(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
         if not isinstance(values, Bounded):
-            raise Unbounded(f"the {site.place} of {site.module} comes from elsewhere")
+            raise Unbounded(f"the {site.kind} of {site.module} comes from elsewhere")
         channels, bounds = self.bounds.channels, values.magnitude.flatten()
         if values.unreported > bounds.max():
-            channels[Site(site.module, f"value before the {site.place}")] = torch.tensor([values.unreported])
+            channels[Site(site.module, f"value before the {site.kind}")] = torch.tensor([values.unreported])
         channels[site] = torch.cat([channels[site], bounds]) if site in channels else bounds
         values.unreported = 0
 
     def _run_blocks(self, chunks: list[Chunk]) -> Iterator[None]:
         (chunk,) = chunks
-        self._report(Site(self.architecture.embedding, OUTPUT), chunk.hidden)
+        self._report(Site(self.spec.embedding, OUTPUT), chunk.hidden)
         for index in self.model.prefetching(self.device):
-            self._module = self.architecture.block_name(index)
-            if index in self.architecture.analysis.dependent_blocks:
+            self._module = self.spec.block_name(index)
+            if index in self.spec.dependent_blocks:
                 raise Unbounded("it reads more of earlier blocks than the residual stream")
             block, arguments = self._block(index), chunk.calls[index].kwargs
             if arguments.get(ROTARY_ARGUMENT) is not None:
@@ -184,9 +182,9 @@ class Prover:
             yield
 
     def _on_rotated(self, block: Block, module: nn.Module, queries: Tensor, keys: Tensor) -> None:
-        for place, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys)):
-            self._report(Site(block.attention_name(module), place), values)
-        if self.architecture.skeleton.defaults_to_eager:
+        for kind, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys)):
+            self._report(Site(block.attention_name(module), kind), values)
+        if self.spec.skeleton.defaults_to_eager:
             self.bounds.channels[Site(block.attention_name(module), SCORES)] = bound_scores(queries, keys)
 
     def _block(self, index: int) -> Block:
@@ -221,11 +219,11 @@ class Prover:
 
     def _bound_experts(self, block: Block, shape: ExpertsShape) -> None:
         """The router runs on zeros, since the bound holds for any choice."""
-        family, scores = self.architecture.family, shape.scores
+        family, scores = self.spec.family, shape.scores
         if not (family and family.routing_total and scores):
             raise Unbounded("no entry says what its routing weights add up to")
         router, experts = block.find(scores.module), block.experts[shape.name]
-        total = family.routing_total(self.architecture.text_config)
+        total = family.routing_total(self.spec.text_config)
         _replace_forward(experts, partial(bound_experts, experts, total))
         if isinstance(router, BoundedLinear):
             logits, route = router.forward, lambda x: torch.zeros(*x.shape[:-1], shape.form.count)
@@ -242,7 +240,7 @@ class Prover:
 
 
 def prove(model: StoredModel, settings: GateSettings, device: torch.device, progress: Progress) -> Bounds:
-    with progress.stage("Bounding every prompt", model.architecture.num_layers) as advance:
+    with progress.stage("Bounding every prompt", model.spec.num_layers) as advance:
         bounds = Prover(model, settings, device, advance).run()
     release_memory()
     return bounds

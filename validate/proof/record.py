@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from quantgate.model.architecture import Architecture
-from quantgate.model.layout import Site
+from quantgate.model.structure.layout import Site
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.proof.prover import SCORES, Bounds
@@ -12,11 +12,9 @@ from quantgate.validate.proof.search import Search
 from quantgate.validate.settings import GateSettings
 
 
-def proof_record(
-    bounds: Bounds, search: Search | None, architecture: Architecture, settings: GateSettings
-) -> dict[str, Any]:
+def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, settings: GateSettings) -> dict[str, Any]:
     searched = search.ranges.site_peaks() if search else {}
-    by_block = [_by_block(peaks, architecture) for peaks in (bounds.peaks, searched)]
+    by_block = [_by_block(peaks, spec) for peaks in (bounds.peaks, searched)]
     if bounds.obstacle:
         # That block's bound covers only a part of it.
         by_block[0].pop(bounds.obstacle[0], None)
@@ -27,7 +25,7 @@ def proof_record(
         "searched": _searched(search) if search else None,
         "blocks": [
             {"module": name, "bound": by_block[0].get(name), "searched": by_block[1].get(name)}
-            for name, _ in architecture.blocks()
+            for name, _ in spec.blocks()
         ],
     }
 
@@ -43,15 +41,15 @@ def _claim(bounds: Bounds, settings: GateSettings) -> dict[str, Any]:
             f"{max(settings.tp)}, and fp32 inside norms, attention and the sums of linears."
         )
         why += " The fp16 scores of eager attention are bounded too." * any(
-            site.place == SCORES for site in bounds.peaks
+            site.kind == SCORES for site in bounds.peaks
         )
         kernels = sorted({kernel.name for kernel, _ in bounds.kernel_sums})
         why += f" The fp16 sums of {' and '.join(kernels)} are bounded too." if kernels else ""
     else:
         first = next(other for other, peak in bounds.peaks.items() if not peak <= FP16_MAX)
         excess = f"{bound / FP16_MAX:.3g} times fp16's limit"
-        why = f"The bound on the {site.place} of {site.module} is {bound:,.0f}, {excess}."
-        why += f" The first to pass it is that on the {first.place} of {first.module}." if first != site else ""
+        why = f"The bound on the {site.kind} of {site.module} is {bound:,.0f}, {excess}."
+        why += f" The first to pass it is that on the {first.kind} of {first.module}." if first != site else ""
     return {"bound": bound, "module": site.module, "why": why}
 
 
@@ -62,12 +60,12 @@ def _searched(search: Search) -> dict[str, Any]:
         return {"prompts": len(search.prompts)}
     (site, _), peak = worst
     tokens = peak.row.probe.tokens
-    where = {"peak": peak.value, **site._asdict(), "tokens": list(tokens), "text": search.tokenizer.text_of(tokens)}
+    where = {"peak": peak.value, **site.to_json(), "tokens": list(tokens), "text": search.tokenizer.text_of(tokens)}
     return {"prompts": len(search.prompts), **where}
 
 
-def _by_block(peaks: Mapping[Site, float], architecture: Architecture) -> dict[str, float]:
-    parts = architecture.block_name(0).count(".") + 1
+def _by_block(peaks: Mapping[Site, float], spec: ModelSpec) -> dict[str, float]:
+    parts = spec.block_name(0).count(".") + 1
     highest: dict[str, float] = {}
     for site, peak in peaks.items():
         block = ".".join(site.module.split(".")[:parts])

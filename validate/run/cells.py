@@ -11,10 +11,10 @@ import torch
 from quantgate.core.device import release_memory
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Advance, Progress
-from quantgate.engines.modes import Mode
-from quantgate.model.architecture import DTYPES
-from quantgate.model.residency import cache_bytes
-from quantgate.model.stored import StoredModel
+from quantgate.engines.serving import Mode
+from quantgate.model.run.residency import cache_bytes
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import Report
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.generate import generate

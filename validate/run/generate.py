@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantgate.core.collectives import collective_device
 from quantgate.core.device import release_memory
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.forward import Chunk
-from quantgate.model.hooks import Hooks
-from quantgate.model.layout import Site
-from quantgate.model.runner import Runner
-from quantgate.model.sharding import ONLY_RANK, Rank
-from quantgate.model.stored import StoredModel
+from quantgate.core.distributed import collective_device
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.replay import Chunk
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.layout import Site
+from quantgate.model.structure.sharding import ONLY_RANK, Rank
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.observers import AbsmaxObserver, Sketcher
 from quantgate.validate.run.outcomes import Fault, Outcome
@@ -43,7 +43,7 @@ def generate(
     `is_finished` can end an answer early. It gets the probe's number.
     """
     release_memory()
-    watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.architecture.hidden_features, device)
+    watch, sketcher = AbsmaxObserver(lambda: advance(0)), Sketcher(model.spec.hidden_features, device)
     runner = Runner(model, dtype, device, rank=rank, keep_bytes=keep_bytes, hooks=Hooks(watch), quantizes=quantizes)
     caches = [KvCache(len(probe.tokens) + probe.answer_tokens, probe.padding) for probe in probes]
     outcomes = [Outcome() for _ in probes]
@@ -61,7 +61,7 @@ def generate(
         final = runner.forward(spans, tokens, after_block)
         logits = runner.logits(final[[end - 1 for end in starts[1:]]]).float()
         trace = sketcher.finish(final)
-        chosen, faults = _agree(logits, watch, spans, Site(model.architecture.head, "output"), rank)
+        chosen, faults = _agree(logits, watch, spans, Site(model.spec.head, "output"), rank)
         ends = accumulate(map(len, kept))
         for number, token, fault, end, kept_rows in zip(live, chosen, faults, ends, kept, strict=True):
             outcomes[number].answer.append(token)
@@ -71,7 +71,7 @@ def generate(
     spans = [Span(len(probe.tokens), 0, cache) for probe, cache in zip(probes, caches, strict=True)]
     prompts = [token for probe in probes for token in probe.tokens]
     with runner.holding(caches):
-        run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.architecture.num_layers)
+        run_step(spans, prompts, [probe.scored for probe in probes], PREFILL_SHARE / model.spec.num_layers)
         for step in range(1, steps):
             live = [number for number in live if _goes_on(probes[number], outcomes[number], stop_tokens)]
             live = [number for number in live if not is_finished(number, outcomes[number].answer)]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.core.transfers import upload
-from quantgate.model.forward import Chunk
-from quantgate.model.layout import Site
+from quantgate.core.device import upload
+from quantgate.model.run.replay import Chunk
+from quantgate.model.structure.layout import Site
 
 SKETCH_WIDTH = 64
 
@@ -35,18 +35,18 @@ class AbsmaxObserver:
         return list(sites), torch.bucketize(bad, ends, right=True), torch.cat(rows)[bad]
 
 
-class Trace(NamedTuple):
+class HiddenStates(NamedTuple):
     """A model's state at some tokens: enough to compute its logits, and to see where two runs part."""
 
     final: Tensor  # [tokens, width]
     sketches: Tensor  # [tokens, blocks, SKETCH_WIDTH]
 
-    def at(self, rows: slice | list[int]) -> "Trace":
-        return Trace(self.final[rows], self.sketches[rows])
+    def at(self, rows: slice | list[int]) -> "HiddenStates":
+        return HiddenStates(self.final[rows], self.sketches[rows])
 
     @staticmethod
-    def join(traces: list["Trace"]) -> "Trace":
-        return Trace(*(torch.cat(parts) for parts in zip(*traces, strict=True)))
+    def join(traces: list["HiddenStates"]) -> "HiddenStates":
+        return HiddenStates(*(torch.cat(parts) for parts in zip(*traces, strict=True)))
 
 
 class Sketcher:
@@ -71,13 +71,13 @@ class Sketcher:
             within, sketches = self._chunks[chunk.start]
             sketches.append(chunk.hidden[0].flatten(1)[within].float() @ self._projection)
 
-    def finish(self, final: Tensor) -> Trace:
+    def finish(self, final: Tensor) -> HiddenStates:
         sketches = torch.cat([torch.stack(self._chunks[start][1], dim=1) for start in sorted(self._chunks)])
         rows = upload(torch.tensor(self._rows), final.device)
-        return Trace(final[rows].cpu(), torch.nn.functional.normalize(sketches, dim=-1).cpu())
+        return HiddenStates(final[rows].cpu(), torch.nn.functional.normalize(sketches, dim=-1).cpu())
 
 
-def parting_block(one: Trace, other: Trace) -> int:
+def parting_block(one: HiddenStates, other: HiddenStates) -> int:
     """The first block that drives two runs apart about as much as any does."""
     distance = (one.sketches - other.sketches).square().sum(-1).nan_to_num(4.0).mean(0).sqrt()
     growth = distance.diff(prepend=torch.zeros(1))

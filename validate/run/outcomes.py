@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from quantgate.checkpoint.files import flush
 from quantgate.checkpoint.tensors import save_shard
-from quantgate.model.layout import Site
-from quantgate.validate.run.observers import Trace
+from quantgate.model.structure.layout import Site
+from quantgate.validate.run.observers import HiddenStates
 
 VERSION = 1
 
@@ -28,12 +28,12 @@ class Fault(NamedTuple):
 class Outcome:
     answer: list[int] = field(default_factory=list)
     # At the probe's scored positions, then at each token of the answer but its last.
-    traces: list[Trace] = field(default_factory=list)
+    traces: list[HiddenStates] = field(default_factory=list)
     fault: Fault | None = None
 
     @property
-    def trace(self) -> Trace:
-        return Trace.join(self.traces)
+    def trace(self) -> HiddenStates:
+        return HiddenStates.join(self.traces)
 
 
 def outcome_file(folder: Path, conditions: Any) -> Path:
@@ -60,7 +60,7 @@ def load_outcomes(path: Path) -> list[Outcome] | None:
             return [
                 Outcome(
                     answer,
-                    [Trace(*(file.get_tensor(f"{number}.{name}").clone() for name in Trace._fields))],
+                    [HiddenStates(*(file.get_tensor(f"{number}.{name}").clone() for name in HiddenStates._fields))],
                     fault and Fault(Site(*fault[0]), *fault[1:]),
                 )
                 for number, (answer, fault) in enumerate(json.loads(file.metadata()["outcomes"]))

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from quantgate.core.progress import Progress
-from quantgate.model.architecture import DTYPES
-from quantgate.model.hooks import Hooks
-from quantgate.model.layout import OUTPUT, Site
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.layout import OUTPUT, Site
+from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import WARN_HEADROOM
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
@@ -29,7 +29,7 @@ class References:
         forced: TeacherForcedBatch,
         stop_tokens: frozenset[int],
         settings: GateSettings,
-        reach: float,
+        wanted_headroom: float,
         device: torch.device,
         progress: Progress,
     ) -> None:
@@ -37,7 +37,7 @@ class References:
         self._progress, self._source_drifts = progress, dict[str, list[Scored]]()
         self.ranges = Ranges(model, forced.rows, settings.tp)
         self.kernel_overflow = KernelOverflow(
-            model, forced.rows, settings, max(reach, settings.min_headroom, WARN_HEADROOM)
+            model, forced.rows, settings, max(wanted_headroom, settings.min_headroom, WARN_HEADROOM)
         )
         self.source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
 
@@ -50,7 +50,7 @@ class References:
             self.kernel_overflow.finish_block()
             advance(share)
 
-        with progress.stage("Ranges and fp32 reference", model.architecture.num_layers) as advance:
+        with progress.stage("Ranges and fp32 reference", model.spec.num_layers) as advance:
             self._runs = {FP32: run_teacher_forced(model, forced, device, hooks := Hooks(observe, True), finish_block)}
         self.ranges.collect()
         self.ranges.idle_experts = hooks.idle_experts
@@ -60,7 +60,7 @@ class References:
                 source_ranges.collect()
                 advance(share)
 
-            with progress.stage("Source model", source.architecture.num_layers) as advance:
+            with progress.stage("Source model", source.spec.num_layers) as advance:
                 self._runs[SOURCE] = run_teacher_forced(
                     source, forced, device, Hooks(source_ranges, True), finish_source_block
                 )
@@ -78,7 +78,7 @@ class References:
             value, row = readings[FP32].peak.nan_to_num(torch.inf, torch.inf).max(0)
             position = int(positions[row]) - 1
             peak = Peak(float(value), Row(probe, position, (*probe.tokens, *answer)[position]))
-            self.ranges.add(Site(self.ranges.model.architecture.head, OUTPUT), peak)
+            self.ranges.add(Site(self.ranges.model.spec.head, OUTPUT), peak)
 
     def profile(self) -> RangeProfile:
         return self.ranges.profile(self.kernel_overflow.input_peaks())
@@ -106,7 +106,7 @@ class References:
         """Score the source in a dtype against itself in fp32. The pass is made only when it is first asked for."""
         if SOURCE in self._runs and dtype not in self._source_drifts:
             source = self._runs[SOURCE].runner.model
-            with self._progress.stage(f"Source model in {dtype}", source.architecture.num_layers) as advance:
+            with self._progress.stage(f"Source model in {dtype}", source.spec.num_layers) as advance:
                 run = run_teacher_forced(source, self.forced, self.device, None, advance, dtype=DTYPES[dtype])
             self._source_drifts[dtype] = self.score_run(run, SOURCE)
         return self._source_drifts.get(dtype, [])

@@ -6,17 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.model.runner import Runner
+from quantgate.model.run.runner import Runner
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.observers import Trace
+from quantgate.validate.run.observers import HiddenStates
 from quantgate.validate.run.teacher_forcing import Answer
 
 LOGITS_AT_ONCE = 1 << 22
 # With fewer, reading a large head takes longer than multiplying by it.
 MIN_ROWS_AT_ONCE = 64
 SUBJECT, FP32, SOURCE = "subject", "fp32", "source"
-View = tuple[Runner, Trace]
+View = tuple[Runner, HiddenStates]
 
 
 class TokenStats(NamedTuple):
@@ -45,7 +45,7 @@ class Scored(NamedTuple):
     answer: Answer
     # Of the token that each reading predicts.
     positions: Tensor
-    traces: Mapping[str, Trace]
+    traces: Mapping[str, HiddenStates]
     readings: dict[str, TokenStats]
 
     def within(self, positions: range) -> Tensor:
@@ -89,7 +89,7 @@ def _read(
     first: int, following: list[int], references: dict[str, View], subjects: list[View | None], stops: frozenset[int]
 ) -> list[dict[str, TokenStats]]:
     """For each subject, the readings of the rows from `first` on."""
-    vocabulary, device = references[FP32][0].architecture.vocabulary, references[FP32][0].device
+    vocabulary, device = references[FP32][0].spec.vocabulary, references[FP32][0].device
     known_stops, step = (
         [token for token in stops if 0 <= token < vocabulary],
         max(MIN_ROWS_AT_ONCE, LOGITS_AT_ONCE // vocabulary),
@@ -100,12 +100,12 @@ def _read(
         tokens = torch.tensor(following[start : start + step])
         rows = slice(first + start, first + start + len(tokens))
         known = {name: _predict(view, rows, tokens, known_stops) for name, view in references.items()}
-        chances = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
+        probabilities = {name: logprobs.exp() for name, (logprobs, _) in known.items()}
         for part, subject in zip(parts, subjects, strict=True):
             theirs, own = _predict(subject, rows, tokens, known_stops) if subject else known[FP32]
             part[SUBJECT].write(start, own)
             for name, (logprobs, reading) in known.items():
-                kl = (logprobs - theirs).mul_(chances[name]).sum(-1).clamp(min=0)
+                kl = (logprobs - theirs).mul_(probabilities[name]).sum(-1).clamp(min=0)
                 regret = reading.logprob + reading.shortfall - logprobs.gather(1, own.choice[:, None])[:, 0]
                 part[name].write(start, reading._replace(kl=kl, regret=regret.clamp(0, limits.TOKEN_GAP)))
     return parts

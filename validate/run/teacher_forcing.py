@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from quantgate.core.progress import Advance
-from quantgate.model.attention import KvCache, Span
-from quantgate.model.forward import Chunk
-from quantgate.model.hooks import Hooks
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.attention import KvCache, Span
+from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.replay import Chunk
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.observers import Sketcher, Trace
+from quantgate.validate.run.observers import HiddenStates, Sketcher
 
 Answer = tuple[int, ...]
 
@@ -57,14 +57,14 @@ class TeacherForcedBatch:
     def longest_answer(self, probe: Probe) -> Answer:
         return max((answer for name, answer in self._picks if name == probe.name), key=len)
 
-    def pick(self, trace: Trace, probe: Probe, answer: Answer) -> Trace:
+    def pick(self, trace: HiddenStates, probe: Probe, answer: Answer) -> HiddenStates:
         """The part of the whole pass's trace that lines up with one outcome's."""
         return trace.at(self._picks[probe.name, answer])
 
 
 class Run(NamedTuple):
     runner: Runner
-    trace: Trace
+    trace: HiddenStates
 
 
 def run_teacher_forced(
@@ -81,7 +81,7 @@ def run_teacher_forced(
     `after_block` gets the share of the tokens that have just passed one.
     """
     runner = Runner(model, dtype, device, hooks=hooks, quantizes=quantizes)
-    sketcher = Sketcher(model.architecture.hidden_features, device)
+    sketcher = Sketcher(model.spec.hidden_features, device)
     caches = [span.cache for span in forced.spans if span.cache]
 
     def finish_block(index: int, chunks: list[Chunk]) -> None:

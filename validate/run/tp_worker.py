@@ -13,6 +13,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from quantgate.model.structure.spec import DTYPES
+
 if TYPE_CHECKING:
     from quantgate.validate.probes import Probe
 
@@ -72,12 +74,11 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     import torch
     import torch.distributed as dist
 
-    from quantgate.core.collectives import SharedMemoryAllGather, nccl_all_gather
     from quantgate.core.device import choose_device, gpu_peak, has_gpu_for_each
+    from quantgate.core.distributed import SharedMemoryAllGather, nccl_all_gather
     from quantgate.kernels import ops
-    from quantgate.model.architecture import DTYPES
-    from quantgate.model.sharding import Rank
-    from quantgate.model.stored import StoredModel
+    from quantgate.model.storage.stored import StoredModel
+    from quantgate.model.structure.sharding import Rank
     from quantgate.validate.probes import longest
     from quantgate.validate.run.generate import generate
     from quantgate.validate.run.outcomes import save_outcomes

@@ -8,22 +8,20 @@ from pathlib import Path
 from quantgate.checkpoint.files import CONFIG, hash_files, read_json
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import BadInput, DamagedCheckpoint, Unsupported
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.checks.collapse import collapse_by_itself, symptom_of
 from quantgate.validate.gate import new_report
 from quantgate.validate.matrix import PROMPT_KINDS, add_cell
 from quantgate.validate.probe_text import BRIEF_CHATS
-from quantgate.validate.probes import built_in_probes
+from quantgate.validate.probes import Dimensions, built_in_probes, user_probes
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server import checks
-from quantgate.validate.server.client import MODES
-from quantgate.validate.server.replies import Reply
+from quantgate.validate.server.client import MODES, Reply
 from quantgate.validate.server.sessions import Servers
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.recovery import score_on_server
-from quantgate.validate.user_probes import Dimensions, user_probes
 
 # For a config that does not state one.
 ASSUMED_CONTEXT = 4096

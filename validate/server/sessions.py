@@ -12,15 +12,14 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.locate import Location
+from quantgate.core.cards import CPU, ENGINE_TITLES
 from quantgate.core.errors import BadInput
-from quantgate.engines.versions import CPU, ENGINE_TITLES
-from quantgate.model.config import CONFIG_DTYPES
+from quantgate.model.structure.config import CONFIG_DTYPES
 from quantgate.report.schema import Cell, Finding, Report
 from quantgate.validate.probes import Probe, longest
 from quantgate.validate.run.cells import RunContext
-from quantgate.validate.server.client import MODES, Endpoint
+from quantgate.validate.server.client import MODES, Endpoint, Reply
 from quantgate.validate.server.launch import EngineEnded, launch_command, launched, server_key
-from quantgate.validate.server.replies import Reply
 from quantgate.validate.settings import GateSettings
 
 # A server's template may add to a prompt.

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from quantgate.checkpoint.private_keys import without_private_keys
-from quantgate.model.architecture import Architecture
-from quantgate.model.config import TEXT_CONFIG
-from quantgate.model.rescaling import keeps_epsilon
-from quantgate.model.served_config import vllm_needs
-from quantgate.model.stored import StoredModel
+from quantgate.checkpoint.files import without_private_keys
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.config import TEXT_CONFIG, vllm_needs
+from quantgate.model.structure.rescaling import keeps_epsilon
+from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import Finding
 
 CHANGED = "source"
@@ -78,13 +77,13 @@ def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def same_structure(model: StoredModel, source: StoredModel) -> bool:
     """Whether the tensors can be compared, padding apart."""
 
-    def structure(architecture: Architecture) -> list[Any]:
-        linears = [(name, linear.place.bias) for name, linear in architecture.linears()]
-        head_sizes = [heads.size for heads in architecture.attentions.values()]
-        held = {name: tensor.shape for name, tensor in architecture.held_tensors().items()}
-        return [architecture.config.model_type, linears, head_sizes, held, architecture.outer_linears]
+    def structure(spec: ModelSpec) -> list[Any]:
+        linears = [(name, linear.location.bias) for name, linear in spec.linears()]
+        head_sizes = [heads.size for heads in spec.attentions.values()]
+        held = {name: tensor.shape for name, tensor in spec.held_tensors().items()}
+        return [spec.config.model_type, linears, head_sizes, held, spec.outer_linears]
 
-    return structure(model.architecture) == structure(source.architecture)
+    return structure(model.spec) == structure(source.spec)
 
 
 def _is_harmless(config: Any, key: str, found: Any, wanted: Any) -> bool:
@@ -116,10 +115,10 @@ def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> It
 
 def compare_epsilon(model: StoredModel, source: StoredModel, residual_factor: float) -> Iterator[Finding]:
     """A rescaled residual stream needs the norms' epsilon rescaled by the square, if all norms can follow."""
-    if not model.architecture.family:
+    if not model.spec.family:
         return
-    found, wanted = (side.architecture.text_config.rms_norm_eps for side in (model, source))
-    wanted *= 1 if keeps_epsilon(model.architecture) else residual_factor**2
+    found, wanted = (side.spec.text_config.rms_norm_eps for side in (model, source))
+    wanted *= 1 if keeps_epsilon(model.spec) else residual_factor**2
     if not math.isclose(found, wanted, rel_tol=0.05):
         message = f"config.json: rms_norm_eps is {found:g}, where the source model implies {wanted:.3g}."
         yield Finding(check=CHANGED, message=message, advice="Restore rms_norm_eps.")

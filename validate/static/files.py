@@ -1,5 +1,6 @@
 """What the files alone give away, before anything runs."""
 
+import re
 from collections.abc import Iterator
 from statistics import median
 
@@ -8,19 +9,23 @@ import torch
 from quantgate.checkpoint.files import MODELOPT_CONFIG
 from quantgate.checkpoint.formats.codec import FLOATS
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
-from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.scheme import MXFP4, Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.model.inventory import UNUSED
-from quantgate.model.skeleton import leaf_of
-from quantgate.model.stored import StoredModel
+from quantgate.model.storage.inventory import UNUSED
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.skeleton import leaf_of
 from quantgate.report.schema import Finding
-from quantgate.validate import limits
+from quantgate.validate import limits, probe_text
 from quantgate.validate.settings import GateSettings
+from quantgate.validate.static.weight_error import live_outputs
 
 DAMAGE = "files"
 MISLABEL = "labels"
 BYTE_FLOATS = ("F8_E4M3", "F8_E8M0")
+# Vocabularies reserve tokens under such names, without always marking them as special.
+RESERVED_TOKEN = re.compile(r"<.+>|\[.+\]")
 
 
 def damage(error: DamagedCheckpoint) -> Finding:
@@ -39,7 +44,7 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
     yield from _values(model, settings)
     yield from _tied_head(model)
     offsets = {}
-    for module, scheme in (item for item in model.schemes.items() if item[1].in_words):
+    for module, scheme in (item for item in model.schemes.items() if item[1].is_packed_int):
         try:
             weight = model.weight(module, device)
         except DamagedCheckpoint as error:
@@ -63,7 +68,7 @@ def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.devi
 def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
     untouched = model.inventory.untouched
     for name, header in model.tensors.headers.items():
-        is_used = name in model.specs or (name in untouched and untouched[name].part != UNUSED)
+        is_used = name in model.tensor_specs or (name in untouched and untouched[name].part != UNUSED)
         if is_used and header.dtype in (*FLOATS, *BYTE_FLOATS) and header.stop > header.start:
             tensor = model.tensors.load(name)
             tensor = tensor.bfloat16() if header.dtype in BYTE_FLOATS else tensor
@@ -81,17 +86,17 @@ def _values(model: StoredModel, settings: GateSettings) -> Iterator[Finding]:
 
 
 def _is_fp32_scale(model: StoredModel, name: str) -> bool:
-    return model.specs[name].is_fp32_scale if name in model.specs else "scale" in leaf_of(name)
+    return model.tensor_specs[name].is_fp32_scale if name in model.tensor_specs else "scale" in leaf_of(name)
 
 
 def _tied_head(model: StoredModel) -> Iterator[Finding]:
-    architecture = model.architecture
-    head, embedding = f"{architecture.head}.weight", f"{architecture.embedding}.weight"
-    if architecture.tied and head in model.tensors and architecture.head not in model.schemes:
+    spec = model.spec
+    head, embedding = f"{spec.head}.weight", f"{spec.embedding}.weight"
+    if spec.tied and head in model.tensors and spec.head not in model.schemes:
         stored = model.tensors.load(head)
         if not torch.equal(stored, model.tensors.load(embedding).to(stored.dtype)):
             message = f"The config ties {head} to the embedding, but they differ. Engines disagree on which counts."
-            yield Finding(check=MISLABEL, message=message, module=architecture.head)
+            yield Finding(check=MISLABEL, message=message, module=spec.head)
 
 
 def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Finding]:
@@ -122,3 +127,41 @@ def _packed(module: str, weight: PackedWeight, scheme: Scheme) -> Iterator[Findi
     if vanished.any() and (vanished[weight.groups] & (weight.codes() != weight.zeros[weight.groups])).any():
         message = f"{module} has {int(vanished.sum()):,} scales that are zero in fp16, so their weights are lost."
         yield Finding(check="scales", severity="warn", message=message, module=module)
+
+
+def _finding(module: str, message: str) -> Finding:
+    advice = "Make the checkpoint again. If the source model has these zeros too, name it in validate.source."
+    return Finding(check="zeros", message=message, advice=advice, module=module)
+
+
+def audit_zeros(model: StoredModel, tokenizer: Tokenizer, device: torch.device) -> Iterator[Finding]:
+    spec = model.spec
+    norms = {f"{prefix}.{name}": at for prefix, layout in spec.blocks() for name, at in layout.norm_offsets.items()}
+    norms |= {spec.final_norm: spec.final_norm_offset} if spec.final_norm else {}
+    for norm, offset in norms.items():
+        if f"{norm}.weight" in model.tensors and not (model.tensor(f"{norm}.weight").float() + offset).any():
+            yield _finding(norm, f"The gains of {norm} are all zero.")
+    for name, scheme in (item for item in model.schemes.items() if item[1].number != MXFP4):
+        if not model.tensors.load(f"{model.locations[name].module}.{model.codec.names(scheme).scales}").float().any():
+            weight = model.weight(name, device)
+            assert isinstance(weight, PackedWeight)
+            # A weight of zeros, as in a model that was made deeper, leaves one code throughout.
+            if (codes := weight.codes()).min() != codes.max():
+                yield _finding(name, f"The scales of {name} are all zero, though its codes are not.")
+    for name in [spec.embedding] + [spec.head] * (not spec.tied):
+        table = model.weight(name) if name == spec.head else model.tensor(f"{name}.weight").T
+        if unwritten := _ordinary_without(set(live_outputs(table).tolist()), tokenizer, table.shape[1]):
+            example = f"{unwritten[0]} ({tokenizer.decode(unwritten[:1])!r})"
+            yield _finding(
+                name, f"In {name}, {len(unwritten):,} ordinary tokens have a row of zeros, as {example} does."
+            )
+
+
+def _ordinary_without(live: set[int], tokenizer: Tokenizer, rows: int) -> list[int]:
+    """None, if they are so few and so rare that training may have left them at zero."""
+    backend = tokenizer.backend
+    count, special = min(len(backend), rows), {*backend.get_added_vocab().values(), *backend.all_special_ids}
+    zero = [token for token in range(count) if token not in live and token not in special]
+    zero = [token for token in zero if not RESERVED_TOKEN.fullmatch(backend.convert_ids_to_tokens(token) or "<none>")]
+    common = set(tokenizer.encode(probe_text.PROSE + probe_text.CLOSING_PROSE, False)).intersection(zero)
+    return zero if len(zero) > limits.ZERO_ROWS_SHARE * count or len(common) >= limits.ZERO_COMMON_ROWS else []

@@ -7,12 +7,10 @@ import torch
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import NVFP4, Scheme
 from quantgate.checkpoint.tensors import module_of
-from quantgate.engines.modes import NATIVE_ON
-from quantgate.engines.shard import SERVERS
+from quantgate.engines.serving import NATIVE_ON, SERVERS
 from quantgate.kernels.minifloats import E4M3
-from quantgate.model.quantizers import LARGEST_INT8
-from quantgate.model.static_scales import fused_global_scales, static_scale_names
-from quantgate.model.stored import StoredModel
+from quantgate.model.run.quantizers import LARGEST_INT8, fused_global_scales, static_scale_names
+from quantgate.model.storage.stored import StoredModel
 from quantgate.report.schema import Finding
 from quantgate.validate import limits
 from quantgate.validate.settings import GateSettings
@@ -25,9 +23,11 @@ AGAIN = "Make the checkpoint again, and check that calibration ran."
 
 
 def audit_scales(model: StoredModel, settings: GateSettings, device: torch.device) -> Iterator[Finding]:
-    in_bytes = {module: scheme for module, scheme in model.schemes.items() if not scheme.in_words}
+    in_bytes = {module: scheme for module, scheme in model.schemes.items() if not scheme.is_packed_int}
     suffixes = {module: model.codec.names(scheme).global_scale for module, scheme in in_bytes.items()}
-    globals_ = dict.fromkeys(f"{model.places[module].module}.{suffix}" for module, suffix in suffixes.items() if suffix)
+    globals_ = dict.fromkeys(
+        f"{model.locations[module].module}.{suffix}" for module, suffix in suffixes.items() if suffix
+    )
     if unusable := [finding for name in (*globals_, *static_scale_names(model)) for finding in _positive(model, name)]:
         yield from unusable
         return

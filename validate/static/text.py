@@ -11,7 +11,7 @@ from typing import Any
 
 from quantgate.core.documents import Messages
 from quantgate.core.errors import BadInput, DamagedCheckpoint
-from quantgate.model.tokenizer import GENERATION_CONFIG, Tokenizer, neutral_generation
+from quantgate.model.storage.tokenizer import GENERATION_CONFIG, Tokenizer, neutral_generation
 from quantgate.report.schema import Finding
 from quantgate.validate import probe_text
 from quantgate.validate.static.config_diff import CHANGED, JUDGED_ELSEWHERE

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import MXFP4, PER_TENSOR, Scheme
-from quantgate.model.block import outputs_of
+from quantgate.model.run.block import outputs_of
 from quantgate.validate import limits
 
 TINY = 1e-30

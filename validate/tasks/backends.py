@@ -11,14 +11,13 @@ import torch
 
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Advance
-from quantgate.model.attention import Span
-from quantgate.model.runner import Runner
-from quantgate.model.stored import StoredModel
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.run.attention import Span
+from quantgate.model.run.runner import Runner
+from quantgate.model.storage.stored import StoredModel
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.generate import generate
-from quantgate.validate.server.client import COMPLETIONS, MAX_CONCURRENT, TOKEN_IDS, Endpoint
-from quantgate.validate.server.replies import MALFORMED
+from quantgate.validate.server.client import COMPLETIONS, MALFORMED, MAX_CONCURRENT, TOKEN_IDS, Endpoint
 
 # Each batch reads the whole model once for each token that it writes, unless the weights stay loaded.
 BATCH_TOKENS = {"cpu": 1 << 14, "cuda": 1 << 15}

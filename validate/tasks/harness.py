@@ -15,12 +15,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantgate.core.errors import BadInput, nearest, one_line
-from quantgate.core.paths import user_path
 from quantgate.core.progress import Progress
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.core.text import user_path
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.validate.cost import Requests
 from quantgate.validate.settings import is_task_file
 from quantgate.validate.tasks.backends import Backend, Continuation, Question
-from quantgate.validate.tasks.cost import Requests
 
 # The harness's own defaults.
 FEWSHOT_SEED, ANSWER_TOKENS = 1234, 256

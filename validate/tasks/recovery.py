@@ -10,21 +10,20 @@ import torch
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput
-from quantgate.core.machine import Machine
 from quantgate.core.progress import Progress
 from quantgate.core.sampling_error import t_quantile
-from quantgate.model.architecture import DTYPES
-from quantgate.model.cost import RunCost
-from quantgate.model.residency import cache_bytes
-from quantgate.model.tokenizer import Tokenizer
+from quantgate.model.cost import Machine, RunCost
+from quantgate.model.run.residency import cache_bytes
+from quantgate.model.storage.tokenizer import Tokenizer
+from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import Finding
+from quantgate.validate.cost import Requests, slow_source_warning
 from quantgate.validate.matrix import Matrix
 from quantgate.validate.server.client import TOKEN_IDS
 from quantgate.validate.server.launch import EngineEnded
 from quantgate.validate.server.sessions import Servers
 from quantgate.validate.settings import GateSettings, is_task_file
 from quantgate.validate.tasks.backends import Backend, Served, Streamed
-from quantgate.validate.tasks.cost import Requests, slow_source_warning
 
 if TYPE_CHECKING:
     from quantgate.validate.tasks.harness import Task
@@ -90,7 +89,7 @@ def score_on_server(servers: Servers, tokenizer: Tokenizer) -> Scores:
 
 def judge_tasks(matrix: Matrix) -> None:
     settings, report, device = matrix.settings, matrix.report, matrix.device
-    length = min(matrix.model.architecture.context, TASK_CONTEXT)
+    length = min(matrix.model.spec.context, TASK_CONTEXT)
 
     def streamed(is_source: bool) -> Scores:
         model = matrix.source if is_source and matrix.source else matrix.model
@@ -104,7 +103,7 @@ def judge_tasks(matrix: Matrix) -> None:
 
     if matrix.source:
         requests = task_requests(settings)
-        source = matrix.source.architecture
+        source = matrix.source.spec
         cost = RunCost(source, 2 * source.weight_count, Machine.here(device), matrix.context.cache_gib)
         for line in slow_source_warning(requests, cost):
             matrix.progress.note(line)

@@ -5,11 +5,10 @@ from typing import Any
 
 from quantgate.checkpoint.formats.auto_round import AutoRound
 from quantgate.checkpoint.formats.awq import Awq
+from quantgate.checkpoint.formats.byte_codes import Fp8, ModelOpt
 from quantgate.checkpoint.formats.codec import Codec, Writer
 from quantgate.checkpoint.formats.compressed import CompressedTensors
-from quantgate.checkpoint.formats.fp8 import Fp8
 from quantgate.checkpoint.formats.gptq import Gptq
-from quantgate.checkpoint.formats.modelopt import ModelOpt
 from quantgate.core.errors import DamagedCheckpoint, Unsupported
 
 WRITERS: dict[str, Writer] = {"gptq": Gptq(), "awq": Awq(), "compressed-tensors": CompressedTensors()}

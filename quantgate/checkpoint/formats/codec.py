@@ -38,7 +38,7 @@ class TensorSpec:
         return self.fits(header.shape) and header.dtype in self.dtypes
 
 
-class Names(NamedTuple):
+class TensorSuffixes(NamedTuple):
     """The last parts of the names of a module's tensors."""
 
     codes: str
@@ -51,7 +51,7 @@ class Names(NamedTuple):
     scales_by_output: bool = True
 
 
-class CacheNames(NamedTuple):
+class CacheSuffixes(NamedTuple):
     """Of an FP8 KV cache's scales, within an attention module. One that is not `required` is 1 if it is absent."""
 
     keys: str = "k_scale"
@@ -61,10 +61,10 @@ class CacheNames(NamedTuple):
 
 
 class Codec(ABC):
-    cache_names = CacheNames()
+    cache_names = CacheSuffixes()
 
-    def names(self, scheme: Scheme) -> Names:
-        return Names("qweight", "scales", scales_by_output=False)
+    def names(self, scheme: Scheme) -> TensorSuffixes:
+        return TensorSuffixes("qweight", "scales", scales_by_output=False)
 
     def scale_shape(self, scheme: Scheme, rows: int, groups: int) -> tuple[int, ...]:
         """As it is stored, for so many outputs or blocks of them, and so many groups."""

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import quantgate
+from quantgate.core.cards import AUTO_LOADER, NO_LOADER
 from quantgate.core.errors import BadInput
-from quantgate.core.paths import user_path
-from quantgate.engines.versions import AUTO_LOADER, NO_LOADER
+from quantgate.core.text import user_path
 
 # For the imports, or for one load. The 90,000 tensors of DeepSeek-V3 take less than a minute.
 MOST_SECONDS = 600

@@ -16,8 +16,7 @@ import psutil
 import torch
 from torch import nn
 
-from quantgate.engines.loader.flow import Flow, traffic_of
-from quantgate.engines.loader.layers import LayerWatch
+from quantgate.engines.loader.flow import Flow, LayerWatch, traffic_of
 from quantgate.engines.loader.pretence import CudaIsMeta, become_last_rank, pretend
 
 # A sum of floats may fall this much short of the share that it should reach.

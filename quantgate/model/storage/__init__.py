@@ -1,0 +1,1 @@
+"""These modules read a model's tensors and tokenizer from its folder."""

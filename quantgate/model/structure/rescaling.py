@@ -1,0 +1,68 @@
+"""Which modules take part when the residual stream is rescaled, or when queries and keys trade a factor."""
+
+import re
+from typing import NamedTuple
+
+from quantgate.model.structure.layout import BlockLayout
+from quantgate.model.structure.skeleton import join, leaf_of, parent_of
+from quantgate.model.structure.spec import ModelSpec
+
+
+class StreamRoles(NamedTuple):
+    """Names within one block."""
+
+    # Their outputs follow the stream's factor: the linears that write to it, and the norms after those.
+    writers: list[str]
+    # So do these linears' outputs, which feed other norms with the same epsilon.
+    feeders: list[str]
+    # These linears read the stream without a norm, so their weights take the inverse.
+    readers: list[str]
+
+
+def can_rescale_stream(spec: ModelSpec) -> bool:
+    """Towers write to the stream too, so their last layers must be known."""
+    return bool(spec.family and (spec.projectors or not spec.skeleton.towers))
+
+
+def keeps_epsilon(spec: ModelSpec) -> bool:
+    """Whether some norm shares the stream's epsilon, and has an input that no factor reaches."""
+    rigid = spec.family.rigid_norms if spec.family else ()
+    return any(leaf_of(norm) in rigid for layout in set(spec.layouts) for norm in layout.norm_offsets)
+
+
+def stream_roles(spec: ModelSpec, layout: BlockLayout) -> StreamRoles:
+    family, linears = spec.family, layout.linears
+    if not family:
+        return StreamRoles([], [], [])
+    post_norms = [norm for norm in layout.norm_offsets if norm in family.post_norms]
+    fed = () if keeps_epsilon(spec) else layout.norm_offsets
+    feeders = [join(parent_of(norm), leaf) for norm in fed for leaf in family.fed_norms.get(leaf_of(norm), ())]
+    return StreamRoles(
+        [*(name for name, linear in linears.items() if linear.writes), *post_norms],
+        [name for name in feeders if name in linears],
+        [name for name in linears if name in family.stream_readers],
+    )
+
+
+def is_projector(spec: ModelSpec, tensor: str) -> bool:
+    """Whether a tower's tensor writes to the stream."""
+    return bool(spec.projectors and re.search(spec.projectors, tensor))
+
+
+def score_traders(spec: ModelSpec, layout: BlockLayout) -> dict[str, tuple[str, str]]:
+    """By attention, the last modules that scale its queries and its keys."""
+    traders: dict[str, tuple[str, str]] = {}
+    for attention, _ in layout.attentions.values() if spec.family and spec.family.trades_scores else ():
+        for queries, keys in (("q_norm", "k_norm"), ("q_proj", "k_proj")):
+            pair = f"{attention}.{queries}", f"{attention}.{keys}"
+            if all(name in layout.norm_offsets or name in layout.linears for name in pair):
+                traders.setdefault(attention, pair)
+    return traders
+
+
+def norm_offset(spec: ModelSpec, module: str) -> float | None:
+    """What a norm adds to its weight. None for any other module."""
+    if module == spec.final_norm:
+        return spec.final_norm_offset
+    blocks = ((prefix, layout) for prefix, layout in spec.blocks() if module.startswith(f"{prefix}."))
+    return next((layout.norm_offsets.get(module.removeprefix(f"{prefix}.")) for prefix, layout in blocks), None)
