@@ -2,8 +2,8 @@
 
 import sys
 import tempfile
+import time
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 from quantgate.checkpoint.locate import Location
 from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
+from quantgate.model.storage.source import open_source
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.validate.gate import run_gate
-from quantgate.validate.matrix import Matrix
+from quantgate.validate.audit import audit
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 
-from editing import copy_model, load_tensors, write_gptq
-from synthetic import save_description
+from testing.editing import copy_model, load_tensors, write_gptq
+from testing.synthetic import save_description
 
 MIXTURE = {
     "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "dtype": "bfloat16", "hidden_size": 32,
@@ -41,12 +41,15 @@ def save_mixture(folder, depth):
 def audit_seconds(work, depth):
     source = save_mixture(work / f"source{depth}", depth)
     write_gptq(checkpoint := copy_model(source, work / f"checkpoint{depth}"))
-    # Only the audit is timed.
-    with patch.object(Matrix, "run"):
-        means = RunContext(choose_device("auto"), Progress(visible=False), work, None)
-        report = run_gate(Location(checkpoint.name, checkpoint), source, GateSettings(tp=[1], engines=[]), means).report
-    assert not report.rejections and len(report.modules) > 3 * MIXTURE["num_experts"] * depth, report.rejections
-    return len(load_tensors(checkpoint)), report.seconds["audit"]
+    context = RunContext(choose_device("auto"), Progress(visible=False), work, None)
+    started = time.monotonic()
+    with torch.no_grad():
+        found = audit(
+            Location(checkpoint.name, checkpoint), open_source(source), GateSettings(tp=[1], engines=[]), context
+        )
+    assert found.subject and len(found.modules) > 3 * MIXTURE["num_experts"] * depth, found.findings
+    assert all(finding.severity == "warn" for finding in found.findings), found.findings
+    return len(load_tensors(checkpoint)), time.monotonic() - started
 
 
 def main():

@@ -18,26 +18,26 @@ from quantgate.checkpoint.tensors import save_shard, shard_name, write_index
 from quantgate.commands.estimates import CONTEXT_BYTES
 from quantgate.config.compose import load_recipe
 from quantgate.core.cards import CARDS
+from quantgate.evaluate.decoding import generate
 from quantgate.model.run.residency import cache_bytes
+from quantgate.model.run.stores import HOST_SHARE
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.schemes import quantization_config
-from quantgate.quantize.stores import HOST_SHARE
+from quantgate.quantize.plan import plan_schemes
 from quantgate.validate.cost import probe_lengths
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.generate import generate
 from quantgate.validate.run.tp_launcher import run_ranks
 from quantgate.validate.run.tp_worker import TpJob
 
-import fake_cuda
-from synthetic import GEMMA_31B, QWEN_72B, save_description, save_model, save_zeros
+from testing import fake_cuda
+from testing.synthetic import GEMMA_31B, QWEN_72B, save_description, save_model, save_zeros
 
 JOBS = {"qwen72b-g32": (QWEN_72B, "l4"), "gemma4-31b-g128": (GEMMA_31B, "h100")}
 TOKENS, GPU = 256 * 2048, torch.device("cuda", 0)
 
 
 def solver_peak(recipe, config, work):
-    from counting import counted_run
+    from testing.counting import counted_run
 
     two = {"num_hidden_layers": 2} | {key: value[-2:] for key, value in config.items() if key == "layer_types"}
     keys = save_model(work / "two", config | two, TOKENS, zeros=True)
@@ -62,10 +62,12 @@ def save_hollow_checkpoint(folder, config):
 
 
 def cell_peaks(recipe, config, work):
-    from fake_cuda.card import card
+    from testing.fake_cuda.card import card
 
     settings = load_recipe(recipe, ["format=compressed-tensors"])
-    described = {"quantization_config": quantization_config(settings, ModelSpec(config))}
+    described = {
+        "quantization_config": plan_schemes(settings, ModelSpec(config)).quantization_config(ModelSpec(config))
+    }
     save_hollow_checkpoint(folder := work / "checkpoint", config | described)
     lengths = probe_lengths(config["max_position_embeddings"], settings.validate)
     probes = [Probe(name="", kind="long", tokens=(3,) * length, answer_tokens=3) for length in lengths]

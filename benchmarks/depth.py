@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantgate import api
 
-from synthetic import QWEN_72B, VOCABULARY, measured, save_model
+from testing.synthetic import QWEN_72B, VOCABULARY, measured, save_model
 
 RECIPE = "qwen72b-g32"
 NARROW = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}

@@ -19,8 +19,8 @@ from quantgate.model.run.attention import KvCache, Span
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 
-from shrinking import tiny_model
-from tiny_types import CURRENT_TYPES, auto_class, save, save_current_type
+from testing.shrinking import tiny_model
+from testing.tiny_types import CURRENT_TYPES, auto_class, save, save_current_type
 
 LEAST_SHARE, TOLERANCE, FINE_TOLERANCE = 0.85, 1e-3, 0.05
 TOKENS, PREFILLED, CHUNK = torch.randint(3, 1024, (1, 48), generator=torch.Generator().manual_seed(0)), 44, 24

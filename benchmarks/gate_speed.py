@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from zoo import MODEL, download
+from testing.real_models import MODEL, download
 
 ROOT = Path(__file__).parents[1]
 FIRST_RELEASE = "8886243"

@@ -25,9 +25,10 @@ from quantgate.report.schema import installed_versions
 
 import gpu_rates
 import kernel_speed
-from editing import copy_model, scale_residual
 from gpu_check import HERE, NO_GPU
-from synthetic import QWEN_72B, TINY, save_description, save_model
+from testing.editing import copy_model, scale_residual
+from testing.synthetic import QWEN_72B, save_description, save_model
+from testing.tiny_types import TINY
 
 RECIPE, RECIPE_SAMPLES, WIDE_SAMPLES = "qwen72b-g32", 256, 64
 NARROW = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from quantgate import api
 
-from zoo import MODEL, download, margins, settings_and_names
+from testing.real_models import MODEL, download
+from zoo import margins, settings_and_names
 
 RECIPES = {
     "rtn-gptq": ["method=rtn"],

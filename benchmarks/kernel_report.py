@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from quantgate.kernels import gemm, layout, ops, triton_gemm, triton_packing, triton_rounding, triton_tiles
 from quantgate.kernels.minifloats import E2M1, E4M3
 
-from wgmma_hazards import early_writes
+from testing.wgmma_hazards import early_writes
 
 # With the shared memory that a block may have, in KiB.
 TARGETS = {

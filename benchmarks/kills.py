@@ -13,7 +13,7 @@ import torch
 from quantgate import api
 from quantgate.checkpoint.files import hash_files
 
-from synthetic import QWEN_72B, VOCABULARY, save_model
+from testing.synthetic import QWEN_72B, VOCABULARY, save_model
 
 KILLS = 20
 TINY = {

@@ -21,8 +21,8 @@ from quantgate.config.schema import Recipe
 from quantgate.core.cards import CARDS
 from quantgate.model.cost import CELLS_START, QUANTIZING_START, card_rates, seconds
 
-import fake_cuda
-from synthetic import QWEN_72B, save_description, save_model
+from testing import fake_cuda
+from testing.synthetic import QWEN_72B, save_description, save_model
 
 RECIPE, BLOCKS, TOKENS, WIDTH = "qwen72b-g32", 80, 256 * 2048, 8192
 QUANTIZING, LIMIT_MINUTES = "Quantizing with GPTQ", 60
@@ -45,7 +45,7 @@ def worst_search():
 
 def count(work):
     """Under the stand-in. Returns the counts and peaks of each stage, extended to all blocks."""
-    from counting import counted_run
+    from testing.counting import counted_run
 
     runs = []
     for depth in (1, 2):

@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api
 
-from editing import copy_model, scale_residual
 from healthy import SHORT_CALIBRATION
-from zoo import download, settings_and_names
+from testing.editing import copy_model, scale_residual
+from testing.real_models import download
+from zoo import settings_and_names
 
 # The probes leave this model 1.08× headroom, so only the search finds that it overflows.
 HOT, HOT_FACTOR = "hot", 2.25

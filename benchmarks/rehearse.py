@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quantgate import api
 
-from synthetic import QWEN_72B, VOCABULARY, measured, save_description, save_model
+from testing.synthetic import QWEN_72B, VOCABULARY, measured, save_description, save_model
 
 RECIPE = "qwen72b-g32"
 # The context shortens every probe and answer.

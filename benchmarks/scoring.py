@@ -13,7 +13,7 @@ from quantgate.model.run.quantizers import input_quantizer
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.skeleton import parent_of
 
-from tiny_types import auto_class
+from testing.tiny_types import auto_class
 
 LENGTH = 512
 WINDOWS = {"wiki": 16, "code": 4, "chat": 4}

@@ -6,25 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 from quantgate import api
-from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.server.launch import launch_command, launched
 
-from editing import copy_model, edit_tensors
-from zoo import download
-
-# What vLLM needs to stay on this machine, in little memory and without a compiler.
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TORCH_COMPILE_DISABLE": "1",
-}
+from testing.real_models import VLLM_ENVIRONMENT, download, widened
 
 GATE = ["validate.hardware=cpu", "validate.tp=[1]", "validate.search=false", "validate.timeout=600"]
 ENGINES = {
@@ -32,17 +17,6 @@ ENGINES = {
     "transformers": "transformers serve {checkpoint} --dtype {dtype} --host 127.0.0.1 --port {port}",
 }
 DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
-
-
-def widened(checkpoint, source, folder):
-    """The checkpoint's weights, unpacked to bf16 in a copy of the source."""
-    stored = StoredModel(checkpoint)
-    with edit_tensors(copy_model(source, folder)) as tensors:
-        for name in tensors:
-            module = name.removesuffix(".weight")
-            weight = stored.dense(module, torch.device("cpu")).T if module in stored.schemes else stored.tensor(name)
-            tensors[name] = weight.bfloat16()
-    return folder
 
 
 def judge(engine, served, dtype, checkpoints):
@@ -76,7 +50,7 @@ def main():
         "--engine", choices=ENGINES, default="vllm", help="transformers gives no logprobs, and needs --widen"
     )
     arguments, source = parser.parse_args(), download()
-    os.environ |= ENVIRONMENT | os.environ
+    os.environ |= VLLM_ENVIRONMENT | os.environ
     with tempfile.TemporaryDirectory() as work:
         served = widened(arguments.first, source, Path(work, "widened")) if arguments.widen else arguments.first
         rights = [

@@ -8,19 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from float_faults import FLOAT_FAULTS
-from huggingface_hub import snapshot_download
-
 from quantgate import api
 
-from faults import FAULTS
-from planting import Healthy, explaining_finding, plant
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def download(model=MODEL):
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "model.safetensors", "merges.txt"]))
+from testing.faults import FAULTS
+from testing.float_faults import FLOAT_FAULTS
+from testing.planting import Healthy, explaining_finding, plant
+from testing.real_models import download
 
 
 def margins(report):

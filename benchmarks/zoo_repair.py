@@ -5,13 +5,13 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from float_faults import FLOAT_FAULTS
-
 from quantgate import api
 
-from faults import FAULTS
-from planting import Healthy, plant
-from zoo import chosen, download
+from testing.faults import FAULTS
+from testing.float_faults import FLOAT_FAULTS
+from testing.planting import Healthy, plant
+from testing.real_models import download
+from zoo import chosen
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
 

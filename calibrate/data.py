@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.checkpoint.files import hash_files, read_json, side_files, write_atomically
+from quantgate.checkpoint.files import TOKENIZER_FILES, hash_files, read_json, side_files, write_atomically
 from quantgate.core.documents import Document, as_document
 from quantgate.core.errors import BadInput, QuantgateError, RunFailed, first_line
 from quantgate.core.progress import Advance, Progress
@@ -195,7 +195,9 @@ class KeptSamples:
     """The file's name follows from the settings and the model's tokenizer, so no other run's samples are taken."""
 
     def __init__(self, folder: Path, settings: CalibrationSettings, model_folder: Path) -> None:
-        origin = json.dumps([asdict(settings), hash_files(model_folder, side_files(model_folder))], sort_keys=True)
+        origin = json.dumps(
+            [asdict(settings), hash_files(model_folder, side_files(model_folder, TOKENIZER_FILES))], sort_keys=True
+        )
         self._file = folder / f"{hashlib.sha256(origin.encode()).hexdigest()}.samples.json"
         # Data on this machine is read anew, since its owner may have changed it.
         self._is_remote = not user_path(settings.data).exists()

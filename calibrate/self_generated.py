@@ -4,19 +4,22 @@ import random
 from itertools import chain
 
 import torch
+from torch import Tensor
 
 from quantgate.calibrate.data import Samples
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import RunFailed
-from quantgate.core.progress import Progress
-from quantgate.model.run.attention import KvCache, Span
+from quantgate.core.progress import Advance, Progress
+from quantgate.evaluate.decoding import Step, decode
+from quantgate.evaluate.teacher_forcing import TokenSequence
+from quantgate.model.run.attention import Span
 from quantgate.model.run.hooks import Hooks
 from quantgate.model.run.residency import cache_bytes
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
-from quantgate.model.structure.layout import Site
+from quantgate.model.structure.layout import OUTPUT, Site
 
 SEQUENCES_AT_ONCE = 64
 SHORTEST_TEXT = 256
@@ -56,28 +59,30 @@ def sample_from_model(
     pieces = pieces_of_a_sample(settings)
     count, length = settings.samples * pieces, -(-settings.length // pieces)
     share, generator = world.share(count), torch.Generator().manual_seed(settings.seed)
-    sequences = _beginnings(tokenizer, count, settings.seed)[share]
+    beginnings = _beginnings(tokenizer, count, settings.seed)[share]
     # Inverting the distribution takes one random number a token; multinomial takes one a word.
-    draws = torch.rand(length, count, 1, generator=generator)[:, share]
-    with progress.stage("Sampling calibration text", len(sequences) * (length - 1)) as advance:
-        for first in range(0, len(sequences), SEQUENCES_AT_ONCE):
-            batch, cache = sequences[first : first + SEQUENCES_AT_ONCE], KvCache(length)
-            with runner.holding([cache], batch_size=len(batch)):
-                for position in range(length - 1):
-                    latest = torch.tensor([[tokens[position]] for tokens in batch])
-                    logits = runner.logits(runner.forward([Span(1, position, cache)], latest)).cpu()
-                    cumulative = logits.softmax(-1).cumsum(-1)
-                    if not cumulative[:, -1].isfinite().all():
-                        raise _name_the_fault(model, [tokens[: position + 1] for tokens in batch], world.device)
-                    drawn = torch.searchsorted(
-                        cumulative, draws[position, first : first + len(batch)] * cumulative[:, -1:]
-                    )
-                    for tokens, token in zip(batch, drawn[:, 0].tolist(), strict=True):
-                        if len(tokens) == position + 1:
-                            tokens.append(token)
-                    advance(len(batch))
+    draws, sequences = torch.rand(length, count, 1, generator=generator)[:, share], []
+    with progress.stage("Sampling calibration text", len(beginnings) * (length - 1)) as advance:
+        for first in range(0, len(beginnings), SEQUENCES_AT_ONCE):
+            part = slice(first, first + SEQUENCES_AT_ONCE)
+            sequences += _continued(runner, beginnings[part], draws[:, part], advance)
     texts = [tokens[:length] for of_rank in world.exchange(sequences) for tokens in of_rank]
     return Samples([[*chain(*texts[first : first + pieces])][: settings.length] for first in range(0, count, pieces)])
+
+
+def _continued(runner: Runner, beginnings: list[list[int]], draws: Tensor, advance: Advance) -> list[list[int]]:
+    """Sample until each text has as many tokens as `draws` has rows."""
+
+    def draw(step: Step) -> list[int]:
+        position, cumulative = step.spans[0].start, step.logits.cpu().softmax(-1).cumsum(-1)
+        if not cumulative[:, -1].isfinite().all():
+            raise _name_the_fault(runner.model, [tokens[: position + 1] for tokens in step.texts], runner.device)
+        advance(len(beginnings))
+        return torch.searchsorted(cumulative, draws[position] * cumulative[:, -1:])[:, 0].tolist()
+
+    prompts = [TokenSequence(name="", tokens=tuple(one), answer_tokens=len(draws) - len(one)) for one in beginnings]
+    answers = decode(runner, prompts, draw, in_step=True)
+    return [beginning + answer for beginning, answer in zip(beginnings, answers, strict=True)]
 
 
 def _beginnings(tokenizer: Tokenizer, count: int, seed: int) -> list[list[int]]:
@@ -98,5 +103,5 @@ def _name_the_fault(model: StoredModel, sequences: list[list[int]], device: torc
 
     runner = Runner(model, torch.float32, device, hooks=Hooks(observe))
     runner.forward([Span(len(tokens)) for tokens in sequences], [t for tokens in sequences for t in tokens])
-    module, place = faulty[0] if faulty else Site(model.spec.head, "output")
-    return RunFailed(f"The source model is not finite in fp32, at the {place} of {module}.")
+    site = faulty[0] if faulty else Site(model.spec.head, OUTPUT)
+    return RunFailed(f"The source model is not finite in fp32, at {site.describe()}.")

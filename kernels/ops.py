@@ -172,7 +172,8 @@ def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
     """
     if x.shape[1] != operand.inputs:
         raise ValueError(f"the weight takes {operand.inputs} inputs, not {x.shape[1]}")
-    return torch.ops.quantgate.dequant_matmul(x, *operand)
+    product = torch.ops.quantgate.dequant_matmul
+    return reference.without_gradient("A product by a packed weight", lambda rows: product(rows, *operand), x)
 
 
 def _dequant_matmul(x: Tensor, *fields: Any) -> Tensor:

@@ -1,8 +1,9 @@
 """Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
 
 import platform
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -70,9 +71,34 @@ def arrange(weight: Tensor, many_rows: bool) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), FEW_ROWS)
 
 
+def _wants_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, what: str, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        context.what = what
+        return function(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(f"{context.what} has no gradient")
+
+
+def without_gradient(what: str, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return `function(x)`. A backward pass through it raises, where torch would only warn and give zeros."""
+    return _NoGradient.apply(what, function, x) if _wants_gradient(x) else function(x)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     if weight.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(x.float().contiguous(), weight, None, "none", [], "").to(x.dtype)
+        product = partial(_onednn_linear, weight=weight)
+        return without_gradient("A product by an arranged weight", product, x.float()).to(x.dtype)
     if x.is_cuda and x.dtype == weight.dtype and torch.cuda.get_device_capability(x.device) >= (8, 0):
         # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
         return x @ weight if x.dtype == torch.float32 else torch.mm(x, weight, torch.float32).to(x.dtype)
@@ -90,10 +116,10 @@ def _prefers_onednn() -> bool:
 
 
 def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cpu and x.numel() and _prefers_onednn():
+    if x.is_cpu and x.numel() and _prefers_onednn() and not _wants_gradient(x, weight):
         # oneDNN is fast only on a weight without gaps, in either order.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.T, None, "none", [], "")
+        return _onednn_linear(x, weight.T)
     return x @ weight
 
 

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,32 +13,17 @@ from quantgate.checkpoint.files import flush
 from quantgate.checkpoint.tensors import read_headers
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import DamagedCheckpoint
-from quantgate.model.run.attention import Span
-from quantgate.model.run.replay import CHUNK_TOKENS, Chunk
+from quantgate.model.run.replay import Batch, Chunk, batches_of
 from quantgate.model.run.runner import Runner
+from quantgate.model.run.stores import DiskStore, StoreKey, choose_store
 from quantgate.quantize.cost import SolverCost
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stores import DiskStore, StoreKey, choose_store
 
-# The residual in the model as quantized so far, that in the source, and the inputs of the experts being solved.
-OURS, SOURCE, EXPERT_INPUTS = "ours", "source", "experts"
+# The kinds of activations: the residual in the model as quantized so far, and that in the source. Then the inputs
+# of the experts being solved, and those of the block, which a tuner needs after solving has moved ours on.
+OURS, SOURCE, EXPERT_INPUTS, INPUTS_OF_BLOCK = "ours", "source", "experts", "inputs"
 # On these, the error that each solve adds is measured.
 SAMPLE_TOKENS = 256
-
-
-def sequences_per_batch(longest: int, device: torch.device) -> int:
-    return max(1, CHUNK_TOKENS[device.type] // longest)
-
-
-class Batch(NamedTuple):
-    """A few sequences that pass through a block together."""
-
-    name: str
-    sequences: list[list[int]]
-
-    @property
-    def lengths(self) -> list[int]:
-        return list(map(len, self.sequences))
 
 
 class Pass(NamedTuple):
@@ -49,21 +33,17 @@ class Pass(NamedTuple):
     hidden: Tensor
 
 
-def _batches(sequences: list[list[int]], at_once: int, packed: bool) -> Iterator[Batch]:
-    """Files are named by their sequences, since a CPU and a GPU group them differently."""
-    for start in range(0, len(sequences), at_once):
-        group = sequences[start : start + at_once]
-        if packed or len(set(map(len, group))) == 1:
-            yield Batch(f"{start}+{at_once}", group)
-        else:
-            yield from (Batch(f"{start + offset}+1", [tokens]) for offset, tokens in enumerate(group))
-
-
 class CalibrationStream:
     """One rank's batches. Their files do not name the rank, so any number of ranks can resume them."""
 
     def __init__(
-        self, runner: Runner, sequences: list[list[int]], settings: QuantizeSettings, folder: Path, world: DistContext
+        self,
+        runner: Runner,
+        sequences: list[list[int]],
+        settings: QuantizeSettings,
+        folder: Path,
+        world: DistContext,
+        keeps_inputs: bool,
     ) -> None:
         self.runner, self.folder, self.world = runner, folder, world
         self.follow_source, self.tokens = (
@@ -72,14 +52,12 @@ class CalibrationStream:
         )
         self.kinds = (OURS, SOURCE) if self.follow_source else (OURS,)
         device, spec = runner.device, runner.spec
-        self._packed = spec.batching.packed
-        at_once = sequences_per_batch(max(map(len, sequences), default=1), device)
-        batches = list(_batches(sequences, at_once, self._packed))
+        batches = list(batches_of(sequences, runner.replay)) if sequences else []
         self.batches = batches[world.rank :: world.size]
         self._keys = [StoreKey(batch.name, kind) for batch in self.batches for kind in self.kinds]
         self._chunks: dict[StoreKey, Chunk] = {}
         self.cost = SolverCost(spec, self.tokens, settings, device)
-        sizes = [4 * sum(batch.lengths) * spec.hidden_features for batch in batches] * self.cost.kinds
+        sizes = [4 * sum(batch.lengths) * spec.hidden_features for batch in batches] * (self.cost.kinds + keeps_inputs)
         solver_bytes = world.neighbours * self.cost.peak_bytes
         self._store = choose_store(sizes, solver_bytes, device, world.neighbours / world.size)(device)
 
@@ -111,15 +89,13 @@ class CalibrationStream:
     def write(self, batch: Batch, kind: str, hidden: Tensor) -> None:
         self._store.write(StoreKey(batch.name, kind), hidden.reshape(sum(batch.lengths), -1))
 
-    def _record(self, sequences: list[list[int]]) -> Chunk:
-        spans = [Span(len(tokens)) for tokens in (sequences if self._packed else sequences[:1])]
-        chunk = self.runner.replay.chunk(spans, torch.tensor([[*chain(*sequences)]] if self._packed else sequences))
-        self.runner.replay.record(chunk)
-        return chunk
+    def copy(self, kind: str, to: str) -> None:
+        for batch in self.batches:
+            self.write(batch, to, self._store.fetch(StoreKey(batch.name, kind))())
 
     def _first_tokens(self) -> list[list[int]]:
         sequences: list[list[int]] = []
-        for tokens in self.batches[0].sequences[: None if self._packed else 1]:
+        for tokens in self.batches[0].sequences[: None if self.runner.spec.batching.packed else 1]:
             if (room := SAMPLE_TOKENS - sum(map(len, sequences))) > 0:
                 sequences.append(tokens[:room])
         return sequences
@@ -143,21 +119,23 @@ class CalibrationStream:
     def start_after(self, blocks: int) -> None:
         """Take up the saved residuals, or after no block the embeddings."""
         self.keep_only(blocks)
+        record = self.runner.replay.record_sequences
         # Where blocks leave something in their arguments for later ones, each kind needs arguments of its own.
         shares_calls = not self.runner.spec.dependent_blocks
         for batch in self.batches:
-            first = self._record(batch.sequences)
+            first = record(batch.sequences)
             for kind in self.kinds:
                 key = StoreKey(batch.name, kind)
-                self._chunks[key] = first if shares_calls or kind == OURS else self._record(batch.sequences)
+                self._chunks[key] = first if shares_calls or kind == OURS else record(batch.sequences)
                 if blocks:
                     self._store.restore(key, self._folder_after(blocks))
                 else:
                     self.write(batch, kind, first.hidden)
+            self._chunks[StoreKey(batch.name, INPUTS_OF_BLOCK)] = first
             for kind in self.kinds:
                 self._chunks[StoreKey(batch.name, kind)].hidden = torch.empty(0)
         if self.batches:
-            self._chunks[StoreKey("sample", OURS)] = self._record(self._first_tokens())
+            self._chunks[StoreKey("sample", OURS)] = record(self._first_tokens())
 
     def keep_only(self, blocks: int) -> None:
         """Delete older saves, and whatever a killed run left of a later one."""

@@ -1,30 +1,31 @@
-"""Quantizes one block, step by step, each step on the output of all that is already quantized."""
+"""Quantizes one block in four steps: solve, tune, advance and write."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_power, token_weights
+from quantgate.checkpoint.formats import WRITERS
+from quantgate.checkpoint.numbers import QuantizedWeight
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.device import free_memory, release_memory, upload
 from quantgate.core.errors import BadInput
+from quantgate.model.run.block import Block
+from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import ExpertsShape
-from quantgate.quantize.activations import OURS, SOURCE, CalibrationStream, Pass
-from quantgate.quantize.grid import QuantizedWeight
-from quantgate.quantize.log import SolverLog
-from quantgate.quantize.routing import Routing
-from quantgate.quantize.saving import block_tensors
-from quantgate.quantize.schemes import module_schemes
+from quantgate.quantize.activations import INPUTS_OF_BLOCK, OURS, SOURCE, CalibrationStream, Pass
+from quantgate.quantize.awq import AwqSmoother
+from quantgate.quantize.hessian import solve_batch_size
+from quantgate.quantize.observers import OverflowWatch, StaticScales
+from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.resume import SolverLog
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.shared_scales import share_scales
-from quantgate.quantize.smoothing import AwqSmoother
 from quantgate.quantize.solving import SolveResult, solve
-from quantgate.quantize.stacks import solve_batch_size
-from quantgate.quantize.static_scales import StaticScales
-from quantgate.quantize.sublayers import OpenSublayer, Peaks
+from quantgate.quantize.sublayers import OpenSublayer, Routing, route_tokens
 
 # Of the free memory, what may keep the inputs of a sublayer's last linear between its two passes.
 KEPT_SHARE = 1 / 8
@@ -32,28 +33,98 @@ KEPT_SHARE = 1 / 8
 LARGE_SOLVE_BYTES = 1 << 29
 
 
+@dataclass
+class SolvedBlock:
+    """A block on its way through the solver's steps. Its linears run on the rounded weights."""
+
+    block: Block
+    peaks: OverflowWatch
+    static: StaticScales
+    # By name within the block.
+    weights: dict[str, QuantizedWeight] = field(default_factory=dict)
+    # The sublayers that our activations have yet to pass, and by batch any inputs of the first one's last linear.
+    ahead: list[OpenSublayer] = field(default_factory=list)
+    kept: dict[str, Tensor] = field(default_factory=dict)
+
+
+# Returns better weights for some of a solved block's linears. The activations hold the block's inputs as
+# INPUTS_OF_BLOCK and, if they follow the source, the source's outputs as SOURCE.
+Tuner = Callable[[SolvedBlock, CalibrationStream], dict[str, QuantizedWeight]]
+
+
 class BlockSolver:
-    def __init__(self, activations: CalibrationStream, settings: QuantizeSettings, log: SolverLog) -> None:
-        self.runner, self.activations, self.settings, self.log = activations.runner, activations, settings, log
-        self.source, self.device = self.runner.model, self.runner.device
-        self.schemes = module_schemes(settings, self.source.spec)
-        self._packed: dict[str, PackedWeight] = {}
+    def __init__(
+        self,
+        activations: CalibrationStream,
+        plan: SchemePlan,
+        settings: QuantizeSettings,
+        log: SolverLog,
+        tuner: Tuner | None,
+    ) -> None:
+        self.activations, self.plan, self.settings, self.log, self.tuner = activations, plan, settings, log, tuner
+        self.source, self.device, self.schemes = activations.runner.model, activations.runner.device, plan.schemes
+        self._weights: dict[str, QuantizedWeight] = {}
         self._sample: Pass | None = None
 
-    def quantize_block(self, index: int) -> dict[str, Tensor]:
+    def quantize_block(self, index: int, block: Block) -> dict[str, Tensor]:
         """Return the block's tensors as they are to be stored, and move the activations past it."""
-        block, self._packed = self.runner.block(index), {}
-        peaks = Peaks(block)
-        static = StaticScales(block, self.schemes, bool(self.settings.kv_cache))
-        for number in range(len(block.layout.sublayers)):
-            self._quantize_sublayer(OpenSublayer(block, number, peaks), static)
-            static.settle()
-            self._note_overflow(peaks)
-        return block_tensors(self.source, block, self._packed, self.schemes) | static.tensors(
-            self.source, self.activations.world
-        )
+        solved = self.solve(block)
+        self.tune(solved)
+        self.advance(solved)
+        return self.write(solved)
 
-    def _quantize_sublayer(self, opened: OpenSublayer, static: StaticScales) -> None:
+    def solve(self, block: Block) -> SolvedBlock:
+        """Round each linear, on the output of all that is already rounded. Nothing is packed yet."""
+        solved = SolvedBlock(block, OverflowWatch(block), StaticScales(block, self.schemes, self.plan.has_kv_cache))
+        self._weights = solved.weights
+        if self.tuner:
+            self.activations.copy(OURS, to=INPUTS_OF_BLOCK)
+        for number in range(len(block.layout.sublayers)):
+            self.advance(solved)
+            solved.ahead.append(opened := OpenSublayer(block, number, solved.peaks))
+            solved.kept = self._solve_sublayer(opened)
+            if self.settings.method == "awq" and solved.static.watches:
+                # The stored scales must follow the smoothed activations, so the last pass runs the whole sublayer.
+                solved.static.forget()
+                solved.kept = {}
+        self._weights = {}
+        return solved
+
+    def tune(self, solved: SolvedBlock) -> None:
+        """Let any tuner improve the weights. Our activations then pass the whole block again, from its inputs."""
+        if not self.tuner:
+            return
+        block, solved.kept = solved.block, {}
+        for name, weight in self.tuner(solved, self.activations).items():
+            solved.weights[name] = weight
+            block.linears[name].matrix = self.schemes[f"{block.prefix}.{name}"].numbers.values(weight)
+        self.activations.copy(INPUTS_OF_BLOCK, to=OURS)
+        solved.ahead = [OpenSublayer(block, number, solved.peaks) for number in range(len(block.layout.sublayers))]
+
+    def advance(self, solved: SolvedBlock) -> None:
+        """Move our activations past the sublayers that are rounded, and read the observers."""
+        while solved.ahead:
+            opened, kept = solved.ahead.pop(0), solved.kept
+            if self.source.spec.dependent_blocks and (sample := self.activations.sample()):
+                # Later blocks read what this leaves in the sample's arguments.
+                opened.run(sample)
+            for batch, tokens in self.activations.passes():
+                after = opened.finish(tokens, kept.pop(batch.name)) if batch.name in kept else opened.run(tokens)
+                self.activations.write(batch, OURS, after)
+            firsts = self.activations.world.exchange(solved.peaks.first_overflow())
+            self.log.overflow = next(filter(None, (self.log.overflow, *firsts)), None)
+            solved.static.settle()
+
+    def write(self, solved: SolvedBlock) -> dict[str, Tensor]:
+        """Pack the weights, and return all the block's tensors under their names in the files."""
+        block, packed = solved.block, {}
+        for name in list(solved.weights):
+            packed[name] = self.schemes[f"{block.prefix}.{name}"].numbers.pack(solved.weights.pop(name))
+        scales = solved.static.tensors(self.source, self.activations.world)
+        return block_tensors(self.source, block, packed, self.schemes) | scales
+
+    def _solve_sublayer(self, opened: OpenSublayer) -> dict[str, Tensor]:
+        """Round a sublayer's linears. Return, by batch, the inputs of its last linear that there was room to keep."""
         self._sample, steps = self.activations.sample(), list(self._steps(opened))
         if self.settings.method == "awq":
             AwqSmoother(opened, self.activations, self.schemes).smooth()
@@ -71,16 +142,7 @@ class BlockSolver:
                 kept = self._quantize_out_proj(opened, step[0])
             else:
                 self._quantize_inner(opened, step)
-        if self.settings.method == "awq" and static.watches:
-            # The stored scales must follow the smoothed activations, so the last pass runs the whole sublayer.
-            static.forget()
-            kept = {}
-        if self._sample and self.source.spec.dependent_blocks:
-            # Later blocks read what this leaves in the sample's arguments.
-            opened.run(self._sample)
-        for batch, tokens in self.activations.passes():
-            after = opened.finish(tokens, kept.pop(batch.name)) if batch.name in kept else opened.run(tokens)
-            self.activations.write(batch, OURS, after)
+        return kept
 
     def _steps(self, opened: OpenSublayer) -> Iterator[ExpertsShape | tuple[str, ...]]:
         """Linears that share an input and a scheme share one Hessian and one solve."""
@@ -138,7 +200,7 @@ class BlockSolver:
 
     def _quantize_experts(self, opened: OpenSublayer, stack: ExpertsShape) -> None:
         """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
-        routing = Routing(opened, stack, self.activations) if self.activations.tokens else None
+        routing = route_tokens(opened, stack, self.activations) if self.activations.tokens else None
         exact = opened.run(self._sample) if self._sample else None
         if routing and self.settings.method == "awq":
             for *_, down in stack.linears:
@@ -154,7 +216,7 @@ class BlockSolver:
                     for number, x in inputs(routing, range(first, first + len(members))):
                         opened.peaks.see(opened.shapes[each[number][0]].input_site.within(opened.prefix), x)
                         statistics.add(x, member=number - first)
-                self._pack(opened, members, self._solve(opened, members, statistics).quantized)
+                self._adopt(opened, members, self._solve(opened, members, statistics).quantized)
         self.log.starved_experts |= routing.starved if routing else {}
         if exact is not None:
             self._rank(opened, (stack.name,), [name for names in stack.linears for name in names], exact)
@@ -176,7 +238,7 @@ class BlockSolver:
             opened.install(names, weight[0])
             exact = opened.run(self._sample)
         del weight
-        self._pack(opened, [names], quantized)
+        self._adopt(opened, [names], quantized)
         if exact is not None:
             self._rank(opened, names, list(names), exact)
 
@@ -185,7 +247,7 @@ class BlockSolver:
     ) -> SolveResult:
         """Each member of the stack names linears that share an input."""
         modules = [f"{opened.prefix}.{names[0]}" for names in members]
-        opened.peaks.finite()
+        opened.peaks.require_finite()
         solved = solve(
             opened.stacked(members), statistics, self.schemes[modules[0]], self.settings, self.activations.world
         )
@@ -197,33 +259,55 @@ class BlockSolver:
             raise BadInput(f"{opened.prefix}.{name}.weight is too large for its scales to fit in fp16.")
         return solved
 
-    def _pack(self, opened: OpenSublayer, members: list[tuple[str, ...]], batch: QuantizedWeight) -> None:
-        """Pack each linear's share of a solve, and run on the rounded weights from here on."""
-        scheme = self.schemes[f"{opened.prefix}.{members[0][0]}"]
+    def _adopt(self, opened: OpenSublayer, members: list[tuple[str, ...]], batch: QuantizedWeight) -> None:
+        """Keep each linear's share of a solve, and run on the rounded weights from here on."""
+        numbers = self.schemes[f"{opened.prefix}.{members[0][0]}"].numbers
         for names, quantized in zip(members, batch.members(), strict=True):
-            quantized, global_scale = share_scales(quantized, scheme, opened.stored_together(names))
+            quantized = numbers.share_scales(quantized, opened.stored_together(names))
             for name, part in opened.outputs(names).items():
-                share = quantized.outputs(part)
-                packed = PackedWeight.from_codes(*share, scheme.bits)
-                if global_scale is not None:
-                    packed = replace(packed, scales=share.scales * global_scale, global_scale=global_scale)
-                self._packed[name] = replace(packed, floats=scheme.floats)
+                self._weights[name] = quantized.outputs(part)
                 if self.activations.tokens:
-                    opened.linears[name].matrix = share.values(scheme).contiguous()
+                    opened.linears[name].matrix = numbers.values(self._weights[name]).contiguous()
 
     def _rank(self, opened: OpenSublayer, names: tuple[str, ...], linears: list[str], exact: Tensor) -> None:
         """Log what the rounding adds to the residual stream, beside each token's own power."""
         assert self._sample
         error = (opened.run(self._sample) - exact).square().sum(-1) / exact.square().sum(-1).clamp(min=1e-30)
-        weights = sum(inputs * outputs for inputs, outputs in (self._packed[name].shape for name in linears))
+        weights = sum(self._weights[name].codes.numel() for name in linears)
         modules = [f"{opened.prefix}.{name}" for name in names]
         self.log.added_errors.append({"modules": modules, "weights": weights, "error": float(error.mean())})
 
-    def _note_overflow(self, peaks: Peaks) -> None:
-        def hot() -> Iterator[dict[str, Any]]:
-            for site, peak in peaks.finite().items():
-                if peak > torch.finfo(torch.float16).max:
-                    yield {**site.to_json(), "peak": peak}
 
-        firsts = self.activations.world.exchange(next(hot(), None))
-        self.log.overflow = next(filter(None, (self.log.overflow, *firsts)), None)
+def block_tensors(
+    source: StoredModel, block: Block, packed: Mapping[str, PackedWeight], schemes: Mapping[str, Scheme]
+) -> dict[str, Tensor]:
+    """What is not packed keeps the dtype that it has in the source."""
+    prefix, layout, dtype_of = block.prefix, block.layout, source.tensors.dtype_of
+    tensors = {f"{prefix}.{name}": block.tensor(name).to(dtype_of(f"{prefix}.{name}")) for name in layout.tensors}
+    stacked = {stack.path for stack in layout.experts if stack.saved_stacked}
+    joined: dict[str, list[str]] = {}
+    for name, shape in layout.linears.items():
+        linear, old = block.linears[name], source.locations[f"{prefix}.{name}"]
+        is_stacked = name not in packed and shape.path in stacked
+        location = (shape.stacked if shape.stacked and is_stacked else shape.location).within(prefix)
+        if name in packed:
+            joined.setdefault(location.module, []).append(name)
+        else:
+            weight = _whole(tensors, location.weight, location.stored_shape, linear.dense(), dtype_of(old.weight))
+            weight[location.part] = linear.dense() if location.transposed else linear.dense().T
+        if location.bias and old.bias and linear.bias is not None:
+            _whole(tensors, location.bias, location.shape[:-1], linear.bias, dtype_of(old.bias))[location.bias_part] = (
+                linear.bias
+            )
+    for module, names in joined.items():
+        scheme, old = schemes[f"{prefix}.{names[0]}"], source.locations[f"{prefix}.{names[0]}"]
+        weight_of_all = PackedWeight.side_by_side([packed[name] for name in names])
+        encoded = WRITERS[scheme.format].encode(weight_of_all, scheme, dtype_of(old.weight))
+        tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in encoded.items()}
+    return tensors
+
+
+def _whole(tensors: dict[str, Tensor], name: str, shape: tuple[int, ...], like: Tensor, dtype: torch.dtype) -> Tensor:
+    if name not in tensors:
+        tensors[name] = like.new_empty(shape, dtype=dtype)
+    return tensors[name]

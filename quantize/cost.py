@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 import torch
 
+from quantgate.checkpoint.numbers import SLAB_WEIGHTS
 from quantgate.kernels.ops import PANEL
 from quantgate.model.run.replay import CHUNK_TOKENS
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
-from quantgate.quantize.grid import SLAB_WEIGHTS, scale_factors
+from quantgate.quantize.hessian import solve_batch_size
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stacks import solve_batch_size
 
 # Of the products in XᵀX, those on or above the diagonal's panels.
 GRAM_SHARE = 0.55
 # For each weight, in trying scales and rounding.
 ROUNDING_FLOPS = 200
+# In fp32, and as a code that waits to be packed.
+BLOCK_BYTES_PER_WEIGHT = 5
 
 
 class SolveShape(NamedTuple):
@@ -48,7 +50,7 @@ class SolverCost:
         is_tried = settings.method == "gptq" and 0 < scheme.group_size <= LONGEST_TRIED_GROUP
         # Beside the residuals, the inputs of one block's experts are kept.
         self.kinds = self.streams + any(layout.experts for layout in model.layouts)
-        self._tried_rows = scheme.group_size * len(scale_factors(scheme, settings.effort)) if is_tried else 0
+        self._tried_rows = scheme.group_size * len(scheme.numbers.scale_factors(settings.effort)) if is_tried else 0
         self._solves = [solve for index in range(model.num_layers) for solve in _block_solves(model, index)]
         self._widest = max(solve.outputs for solve in self._solves)
 
@@ -72,7 +74,8 @@ class SolverCost:
             for inputs, outputs, *_, peers in self._solves
         )
         shared = self.streams * self.tokens * self.model.shared.features
-        return 4 * (self.model.weight_count // self.model.num_layers + solving + shared) + self.chunk_bytes(self.tokens)
+        block = BLOCK_BYTES_PER_WEIGHT * self.model.weight_count // self.model.num_layers
+        return block + 4 * (solving + shared) + self.chunk_bytes(self.tokens)
 
     def calibration_flops(self, kept_share: float) -> float:
         """In passes and statistics. A writer's inputs are worked out twice, but for the share that is kept."""

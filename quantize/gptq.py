@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quantgate.checkpoint.numbers import Grid, QuantizedWeight
 from quantgate.checkpoint.packed import consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.device import upload
 from quantgate.kernels import ops
-from quantgate.quantize.grid import Grid, QuantizedWeight, candidate_grids, levels_of, search_grid
-from quantgate.quantize.hessian import HessianFactor
-from quantgate.quantize.stacks import products, rows_of
+from quantgate.quantize.grid import candidate_grids, search_grid
+from quantgate.quantize.hessian import HessianFactor, products, rows_of
 
 # In a longer group the luck of single roundings averages out, so trying each scale gains too little.
 LONGEST_TRIED_GROUP = 128
@@ -51,7 +51,7 @@ def solve_gptq(
         else:
             candidates = search_grid(wanted, scheme, importance[..., None].mul, signed, scale_factors)
         codes[:, rows], grid = _solve_group(wanted, local, importance, scheme, candidates)
-        errors[:, rows] -= levels_of(codes[:, rows], grid.zeros, scheme) * grid.scales
+        errors[:, rows] -= scheme.numbers.levels(codes[:, rows], grid.zeros) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
     turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)

@@ -1,4 +1,7 @@
-"""One damped factorization of the Hessian, which serves both the refit and GPTQ's column loop."""
+"""Factorizes the Hessian once, with damping, for both the refit and GPTQ's column loop.
+
+Solvers work on batches of weights, [members, inputs, ...], so that many small experts take the launches of one.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +11,10 @@ from torch import Tensor
 
 from quantgate.core.device import upload
 from quantgate.core.errors import RunFailed
-from quantgate.quantize.stacks import rows_of
+from quantgate.kernels import ops
 
+# In a stack's Hessians and weights. It does not follow the free memory, so that a resumed run gives the same bytes.
+BATCH_VALUES = {"cpu": 1 << 22, "cuda": 1 << 28}
 MAX_DAMP = 10.0
 SMALLEST_RETRY_DAMP = 1e-3
 # A pivot this small beside the mean diagonal is rounding noise in fp32.
@@ -17,6 +22,20 @@ SMALLEST_PIVOT = 1e-6
 # A full step fits the calibration text too closely.
 REFIT_STEP = 0.9
 MOVED_AT_ONCE = 1 << 24
+
+
+def solve_batch_size(inputs: int, outputs: int, device: torch.device) -> int:
+    return max(1, BATCH_VALUES[device.type] // (inputs * (inputs + outputs)))
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """Member by member, in fp32. A lone one takes the library that this CPU multiplies by fastest."""
+    return ops.matmul(left[0], right[0])[None] if len(left) == 1 else left @ right
+
+
+def rows_of(stack: Tensor, rows: Tensor) -> Tensor:
+    """Each member's own `rows`, which are [members, count]."""
+    return stack[torch.arange(len(stack), device=stack.device)[:, None], rows]
 
 
 class HessianFactor(NamedTuple):

@@ -1,7 +1,7 @@
-"""The one loop: read a block, quantize it on the output of those before it, write it, forget it."""
+"""Quantizes a model: reads a block, solves it on the output of those before it, writes it, and forgets it."""
 
 import time
-from dataclasses import asdict
+from copy import deepcopy
 
 import torch
 
@@ -12,13 +12,14 @@ from quantgate.core.device import upload
 from quantgate.core.distributed import DistContext
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
+from quantgate.model.run.block import Block
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.inventory import as_served
 from quantgate.model.storage.stored import StoredModel
 from quantgate.quantize.activations import CalibrationStream
-from quantgate.quantize.blocks import BlockSolver
-from quantgate.quantize.log import SolverLog, describe_overflow
-from quantgate.quantize.resume import State, Unfinished
+from quantgate.quantize.blocks import BlockSolver, Tuner
+from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.resume import SolverLog, State, Unfinished, describe_overflow
 from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -33,7 +34,7 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
 
     with progress.stage("Checking the source", source.spec.num_layers) as advance:
         check(source.block_tensors[None])
-        for index in source.prefetching(device):
+        for index in source.prefetching(device, range(source.spec.num_layers)):
             check(source.block_tensors[index])
             advance(1)
 
@@ -41,29 +42,33 @@ def require_finite_weights(source: StoredModel, device: torch.device, progress: 
 def quantize_model(
     source: StoredModel,
     sequences: list[list[int]],
+    plan: SchemePlan,
     settings: QuantizeSettings,
     save_minutes: float,
     work: Unfinished,
     state: State,
     world: DistContext,
     progress: Progress,
+    tuner: Tuner | None = None,
 ) -> SolverLog:
     """Go on from `state`, until the main rank has the quantized tensors and their index in `work.weights`."""
     spec, depth = source.spec, source.spec.num_layers
     runner = Runner(source, torch.float32, world.device, editable=True, tf32=True)
-    activations = CalibrationStream(runner, sequences, settings, work.streams, world)
+    activations = CalibrationStream(runner, sequences, settings, work.streams, world, keeps_inputs=bool(tuner))
     _check_finished_blocks(work, state, activations, progress)
-    first, solver = len(state.shards), BlockSolver(activations, settings, SolverLog(**state.log))
+    first, solver = len(state.shards), BlockSolver(activations, plan, settings, deepcopy(state.log), tuner)
     with progress.stage(f"Quantizing with {settings.method.upper()}", depth - first) as advance:
         if first < depth:
             activations.start_after(first)
-        saved_at = time.monotonic()
-        for index in source.prefetching(world.device, first):
-            known = solver.log.overflow
-            tensors = solver.quantize_block(index)
+        saved_at, known = time.monotonic(), solver.log.overflow
+
+        def on_block(index: int, block: Block) -> int:
+            tensors = solver.quantize_block(index, block)
             if world.is_main:
                 save_shard(as_served(spec, tensors), work.weights / shard_name(index + 1, depth + 1))
-            del tensors
+            return index
+
+        for index in runner.stream.forward(on_block, first):
             is_due = (
                 index + 1 == depth or activations.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
             )
@@ -72,7 +77,7 @@ def quantize_model(
                 _save_progress(index + 1, work, state, solver, saved_at)
                 saved_at = time.monotonic()
             if solver.log.overflow and not known:
-                progress.note(describe_overflow(solver.log.overflow))
+                progress.note(describe_overflow(known := solver.log.overflow))
             advance(1)
     activations.discard()
     if world.is_main:
@@ -92,7 +97,7 @@ def _save_progress(blocks: int, work: Unfinished, state: State, solver: BlockSol
         for path in paths:
             flush(path)
         state.shards |= hash_files(work.weights, paths)
-        state.log, state.seconds = asdict(solver.log), state.seconds + time.monotonic() - since
+        state.log, state.seconds = deepcopy(solver.log), state.seconds + time.monotonic() - since
         work.save(state)
     activations.keep_only(blocks)
 
@@ -105,7 +110,7 @@ def _check_finished_blocks(work: Unfinished, state: State, activations: Calibrat
             progress.note(f"Resuming after block {done} of {depth}.")
         else:
             progress.note(f"Some files of the {done} finished blocks are missing or changed, so all are made again.")
-            state.shards, state.log, state.seconds = {}, {}, 0.0
+            state.shards, state.log, state.seconds = {}, SolverLog(), 0.0
     if world.is_main:
         work.save(state)
         work.keep_only(state)

@@ -1,16 +1,56 @@
-"""What an unfinished job has on disk. A block counts once `state.json` names it, and all before it is durable."""
+"""Keeps what an unfinished job has done. A block counts once `state.json` names it, and all before it is durable."""
 
 import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from quantgate.checkpoint.files import hash_files, read_json, write_json
 from quantgate.core.errors import BadInput
 from quantgate.core.stored_files import from_json, reading
-from quantgate.quantize.log import SolverLog
+from quantgate.core.wording import describe_site
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.settings import QuantizeSettings
+from quantgate.report.schema import AddedError, Overflow, PlanEntry
 
 VERSION = 1
+
+
+@dataclass
+class SolverLog:
+    # Where the solver departed from the recipe: the damping that it needed, by module,
+    raised_damping: dict[str, float] = field(default_factory=dict)
+    # and the experts that it lent tokens to, with the number that chose them.
+    starved_experts: dict[str, int] = field(default_factory=dict)
+    # The first point at which calibration passed fp16's largest number.
+    overflow: Overflow | None = None
+    added_errors: list[AddedError] = field(default_factory=list)
+
+    def ranking(self) -> list[AddedError]:
+        total = sum(entry["error"] for entry in self.added_errors) or 1.0
+        ranked = sorted(self.added_errors, key=lambda entry: -entry["error"])
+        return [{**entry, "share": entry["error"] / total} for entry in ranked]
+
+    def check(self) -> None:
+        """Raise now what a damaged log would raise only after the last block."""
+        self.ranking()
+        if self.overflow:
+            describe_overflow(self.overflow)
+
+
+def left_undone(spec: ModelSpec, settings: QuantizeSettings) -> list[str]:
+    """What the recipe asked for, and the model's type has no entry for."""
+    if settings.method == "awq" and not spec.family:
+        return ["This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less."]
+    return []
+
+
+def describe_overflow(overflow: Overflow) -> str:
+    site = describe_site(overflow["module"], overflow["place"])
+    return (
+        f"The model overflows fp16 on the calibration data: {site} reaches {overflow['peak']:,.0f}. "
+        "It will need repair.enabled=true or validate.dtypes=[bf16]. Both reuse this work."
+    )
 
 
 @dataclass
@@ -22,7 +62,8 @@ class State:
     sequences: list[list[int]] | None = None
     # The SHA-256 of each finished block's file.
     shards: dict[str, str] = field(default_factory=dict)
-    log: dict[str, Any] = field(default_factory=dict)
+    log: SolverLog = field(default_factory=SolverLog)
+    plan: list[PlanEntry] | None = None
     seconds: float = 0.0
 
 
@@ -40,15 +81,15 @@ class Unfinished:
             content = read_json(self.file, limit=None)
             if content["version"] == VERSION:
                 state = from_json(State, content)
-                from_json(SolverLog, state.log).check()
+                state.log.check()
                 if any(not tokens or min(tokens) < 0 for tokens in state.sequences or ()):
                     raise ValueError("its sequences are not tokens")
                 return state
         raise BadInput(f"{self.file} is not of version {VERSION}. Upgrade quantgate, or start again with resume=false.")
 
-    def open(self, job: str, overwrite: bool) -> State:
+    def open(self, job: str, plan: SchemePlan, overwrite: bool) -> State:
         state = self.state()
-        if state and state.job == job and self.weights.exists():
+        if state and state.job == job and plan.agrees_with(state.plan) and self.weights.exists():
             return state
         if state and state.shards and self.weights.exists() and not overwrite:
             raise BadInput(
@@ -57,7 +98,7 @@ class Unfinished:
             )
         self.discard()
         self.weights.mkdir(parents=True)
-        return State(job)
+        return State(job, plan=plan.to_json())
 
     def is_intact(self, state: State) -> bool:
         paths = [self.weights / name for name in state.shards]

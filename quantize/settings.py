@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from quantgate.checkpoint.scheme import FORMATS, PER_CHANNEL, Scheme, preset
 from quantgate.core.errors import BadInput, choose, require_between
 
+# Raise it with any change that makes other weights from the same settings, such as a new default. It is part of the
+# fingerprint, so no run then reuses or resumes the older weights.
+SOLVER_REVISION = 1
 METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
 BITS = (4, 8)

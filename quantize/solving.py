@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from quantgate.calibrate.statistics import InputStatistics
+from quantgate.checkpoint.numbers import QuantizedWeight, slabs
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.distributed import DistContext
 from quantgate.quantize.awq import clip_and_round
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import QuantizedWeight, round_to_nearest, rounding_error, scale_factors, slabs
-from quantgate.quantize.hessian import factorize, refit
+from quantgate.quantize.grid import round_to_nearest, rounding_error
+from quantgate.quantize.hessian import factorize, products, refit
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stacks import products
 
 # In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
 REFIT_BOUND = 3.0
@@ -58,7 +58,11 @@ def _calibrated(
 ) -> Iterator[tuple[QuantizedWeight, list[float] | None]]:
     """Each slab's solution, with the dampings if there was a factorization."""
     hessian, cross = statistics.finish(world)
-    signed, by_awq, factors = settings.signed_scales, settings.method == "awq", scale_factors(scheme, settings.effort)
+    signed, by_awq, factors = (
+        settings.signed_scales,
+        settings.method == "awq",
+        scheme.numbers.scale_factors(settings.effort),
+    )
     if by_awq and cross is None:
         yield from (
             (clip_and_round(weight[..., part], hessian, scheme, signed, factors), None) for part in slabs(weight)

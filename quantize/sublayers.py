@@ -1,48 +1,23 @@
-"""One sublayer of the block being solved: running it on calibration tokens, and watching its values."""
+"""Runs one sublayer of the block being solved on the calibration tokens, and routes them to its experts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
-from quantgate.calibrate.statistics import require_finite, token_power
+from quantgate.calibrate.statistics import token_power
+from quantgate.core.device import download
 from quantgate.model.run.block import Block
-from quantgate.model.run.hooks import tap_block
+from quantgate.model.run.experts import Experts, nearest_tokens, routes
 from quantgate.model.run.sublayer import SublayerRun
-from quantgate.model.structure.layout import RESIDUAL_SUM, ExpertsShape, Site, Tap
-from quantgate.quantize.activations import Pass
-
-
-class Peaks:
-    """The largest magnitude at the sites of a block that overflow first. No pass waits for them."""
-
-    def __init__(self, block: Block) -> None:
-        self._peaks: dict[Site, float] = {}
-        # The least and the greatest value of each sighting since the last reading.
-        self._unread: list[tuple[Site, tuple[Tensor, Tensor]]] = []
-
-        def is_watched(tap: Tap) -> bool:
-            if linear := block.layout.linears.get(tap.module):
-                return linear.writes and (tap.is_input or linear.expert is None)
-            return tap.site.kind != RESIDUAL_SUM
-
-        tap_block(block, filter(is_watched, block.layout.taps), self.see)
-
-    def see(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
-        self._unread.append((site, values.aminmax()))
-
-    def finite(self) -> dict[Site, float]:
-        """In order of execution. Raises at the first that is not finite."""
-        unread, self._unread = self._unread, []
-        ends = [end for _, pair in unread for end in pair]
-        peaks = torch.stack(ends).view(-1, 2).abs().amax(1).tolist() if ends else []
-        for (site, _), peak in zip(unread, peaks, strict=True):
-            require_finite(peak, f"the {site.kind} of {site.module}")
-            self._peaks[site] = max(peak, self._peaks.get(site, 0))
-        return self._peaks
+from quantgate.model.structure.layout import ExpertsShape
+from quantgate.quantize.activations import EXPERT_INPUTS, CalibrationStream, Pass
+from quantgate.quantize.hessian import BATCH_VALUES
+from quantgate.quantize.observers import OverflowWatch
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -50,7 +25,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 class OpenSublayer:
-    def __init__(self, block: Block, number: int, peaks: Peaks) -> None:
+    def __init__(self, block: Block, number: int, peaks: OverflowWatch) -> None:
         self.block, self.prefix, self.linears, self.peaks = block, block.prefix, block.linears, peaks
         self.sublayer, shapes = block.layout.sublayers[number], block.layout.linears
         self.shapes = {name: shape for name, shape in shapes.items() if shape.path in self.sublayer.units}
@@ -137,3 +112,57 @@ class OpenSublayer:
     def outputs(self, names: tuple[str, ...]) -> dict[str, slice]:
         ends = [0, *accumulate(self.shapes[name].outputs for name in names)]
         return {name: slice(*part) for name, part in zip(names, pairwise(ends), strict=True)}
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The calibration tokens that each expert is solved on."""
+
+    activations: CalibrationStream
+    experts: Experts
+    # By batch and expert, the numbers of its tokens.
+    tokens: list[list[Tensor]]
+    # The experts that were lent tokens, with the number that chose them.
+    starved: dict[str, int]
+
+    def inputs(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
+        """Experts' numbers with some of their inputs. Batches are joined, since one gives an expert few tokens."""
+        waiting: list[tuple[Tensor, ...]] = []
+        batches, values = self.activations.batches, 0
+        for batch, routed in zip(batches, self.tokens, strict=True):
+            tokens = [routed[number] for number in numbers]
+            rows = self.activations.rows(batch, EXPERT_INPUTS, torch.cat(tokens))
+            waiting.append(rows.split(list(map(len, tokens))))
+            if (values := values + rows.numel()) >= BATCH_VALUES[rows.device.type] or batch is batches[-1]:
+                joined = zip(numbers, map(torch.cat, zip(*waiting, strict=True)), strict=True)
+                yield from ((number, x) for number, x in joined if len(x))
+                waiting, values = [], 0
+
+    def inners(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
+        """The same for the experts' last linears."""
+        return ((number, self.experts.experts[number].inner(x)) for number, x in self.inputs(numbers))
+
+
+def route_tokens(opened: OpenSublayer, stack: ExpertsShape, activations: CalibrationStream) -> Routing:
+    """Run the router, and store the experts' inputs."""
+    experts, count = opened.block.experts[stack.name], stack.form.count
+    by_batch: list[list[Tensor]] = []
+    for batch, tokens in activations.passes():
+        x, choices, weights = opened.arguments(stack.linears[0][0], tokens)
+        activations.write(batch, EXPERT_INPUTS, x)
+        choices, weights = download([choices, weights])
+        by_batch.append([route.tokens for route in routes(choices, weights, count)])
+    chosen = torch.tensor([sum(len(tokens[number]) for tokens in by_batch) for number in range(count)])
+    # With fewer tokens than inputs, a Hessian knows nothing of some directions.
+    wanted = min(activations.tokens, max(stack.form.up.inputs, stack.form.down.inputs))
+    totals = enumerate(activations.world.sum_(chosen).tolist())
+    starved = {number: total for number, total in totals if total < wanted}
+    named = {f"{opened.prefix}.{stack.name}.{number}": total for number, total in starved.items()}
+    if starved:
+        for routed, (_, tokens) in zip(by_batch, activations.passes(), strict=True):
+            rows = len(opened.inputs(stack.linears[0][0], tokens))
+            probabilities = experts.probabilities(rows).cpu()
+            for number in starved:
+                nearest = nearest_tokens(probabilities, number, -(-wanted * rows // activations.tokens))
+                routed[number] = torch.cat([routed[number], nearest]).unique()
+    return Routing(activations, experts, by_batch, named)

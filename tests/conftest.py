@@ -5,21 +5,33 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from testing.tiny_types import save_type
+
 # As the command line sets it, and before torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
-from local_tasks import write_task
 
 from quantgate.core import hub_requests
 from quantgate.validate import limits
 
-from editing import copy_model
-from helpers import FIXTURES, quantize, save_random_model
-from hub_server import TOKEN, serving
-from tiny_types import save_current_type
+from testing.editing import copy_model
+from testing.helpers import FIXTURES, quantize
+from testing.hub_server import TOKEN, serving
+from testing.local_tasks import write_task
+from testing.tiny_types import save_random_model
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    firsts = {}
+    for item in items:
+        if marker := item.get_closest_marker("mostly_slow"):
+            quick = marker.args or [firsts.setdefault(item.function, item.callspec.id)]
+            if item.callspec.id not in quick:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,14 +73,9 @@ def editable(rounded, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def current(tmp_path_factory):
-    """Gives a random model of one of today's types. Its context keeps the gate's answers short."""
-
-    @cache
-    def source(model_type):
-        return save_current_type(tmp_path_factory.mktemp(model_type), model_type, max_position_embeddings=24)
-
-    return source
+def of_type(tmp_path_factory):
+    """Gives the folder of a random model of any of `TYPES`."""
+    return cache(lambda model_type: save_type(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import json
 import shlex
 from functools import lru_cache
 
-import gpu_stages
 import pytest
 import torch
 
@@ -14,32 +13,22 @@ from quantgate.commands.estimates import Footprint
 from quantgate.config.compose import load_recipe
 from quantgate.kernels import gemm, ops
 from quantgate.model.cost import Machine
-from quantgate.model.run import replay
+from quantgate.model.run import replay, stores
 from quantgate.model.run.attention import KvCache, Span
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.sharding import Rank
 from quantgate.model.structure.spec import DTYPES
 from quantgate.nightly.history import report_figures
-from quantgate.quantize import activations, stores
+from quantgate.quantize import activations
 from quantgate.quantize.blocks import BlockSolver
 
-import fake_cuda
-from counting import counted_run
-from editing import copy_model, load_tensors, scale_residual, write_gptq
-from fake_cuda.card import card, settings
-from helpers import (
-    FAMILY_SIZES,
-    QUICK_GATE,
-    kl,
-    messages,
-    our_logits,
-    quantize,
-    save_random_model,
-    some_tokens,
-    spy,
-    their_logits,
-)
+from testing import fake_cuda
+from testing.counting import counted_run
+from testing.editing import copy_model, load_tensors, scale_residual, write_gptq
+from testing.fake_cuda.card import card, settings
+from testing.helpers import QUICK_GATE, kl, messages, our_logits, quantize, some_tokens, spy, their_logits
+from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 GPU = torch.device("cuda", 0)
 QUANTIZING = "Quantizing with GPTQ"
@@ -342,17 +331,6 @@ def test_with_several_gpus_the_command_that_uses_them_is_printed(qwen, tmp_path,
         recipe,
         *overrides,
     ]
-
-
-def test_the_gpu_check_measures_a_gpu_and_fails_one_that_runs_the_reference_kernels(tmp_path, monkeypatch):
-    for stage in ("rates", "tf32"):
-        (work := tmp_path / stage).mkdir()
-        gpu_stages.main(stage, work, "--small")
-    assert 0 < json.loads((work / "figures.json").read_text())["relative_error"] < 1e-2
-    monkeypatch.setitem(ops._faults, GPU, {None: "a kernel is wrong"})
-    for stage in ("kernels", "tiny", "wide", "kernel_speed"):
-        with pytest.raises(RuntimeError, match="runs the reference kernels"):
-            gpu_stages.main(stage, tmp_path, "--small")
 
 
 @pytest.mark.parametrize("scheme", ["NVFP4", "FP8_BLOCK", "W8A8"])

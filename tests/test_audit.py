@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from quantgate.api import BadInput, RunFailed
+from quantgate.evaluate.teacher_forcing import Row
 from quantgate.model.run.attention import Span
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
@@ -16,11 +17,11 @@ from quantgate.model.structure.layout import Site
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import Peak, Ranges
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
-from editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_gptq
-from helpers import audited, messages, quantize, save_random_model, some_tokens, their_logits, validate
+from testing.editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_gptq
+from testing.helpers import audited, messages, quantize, some_tokens, their_logits, validate
+from testing.tiny_types import save_random_model
 
 BLOCK, EMBEDDING = "model.layers.1", "model.embed_tokens.weight"
 TRANSFORMERS = {"engines": ["transformers"]}

@@ -12,13 +12,12 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.progress import Progress
 from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.checks.kernel_overflow import largest_sums, sum_bounds
-from quantgate.validate.proof import modules, values
+from quantgate.validate.proof import inequalities, modules, values
 from quantgate.validate.proof.prover import prove
 from quantgate.validate.settings import GateSettings
 
-from editing import bit_stream, write_fp8, write_gptq
-from helpers import make_model, save_random_model
-from tiny_types import save_current_type
+from testing.editing import bit_stream, write_fp8, write_gptq
+from testing.tiny_types import make_model, save_current_type, save_random_model
 
 WIDTH, TOKENS, STEPS, TARGETS_PER_SITE = 32, 3, 40, 4
 SIZES = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
@@ -172,6 +171,7 @@ def round_inputs_up(model):
     return model
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", ["outliers", "mlp", "attention"])
 def test_no_rounding_of_activations_passes_a_bound(tmp_path, kind, monkeypatch):
     model = round_inputs_up(make(tmp_path, "llama", kind))
@@ -205,7 +205,7 @@ def test_the_spectral_norm_is_never_too_low_and_hardly_too_high(seed):
     torch.manual_seed(seed)
     matrix = torch.randn(40 + 30 * seed, 100) * torch.randn(100).mul(seed / 2).exp() * 10.0 ** (4 * seed - 12)
     matrix = torch.eye(100) if seed == 0 else matrix
-    assert 1 - 1e-6 <= modules.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
+    assert 1 - 1e-6 <= inequalities.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
 
 
 def test_no_signs_take_a_kernels_sum_past_its_bound():

@@ -14,7 +14,8 @@ from quantgate.core.records import read_documents
 from quantgate.core.text import printable
 from quantgate.model.storage.tokenizer import Tokenizer
 
-from helpers import make_tokenizer, quantize
+from testing.helpers import quantize
+from testing.tiny_types import make_tokenizer
 
 TEXTS = ["The river, at last.", 'She said "no";\nthen left.', "Żółć 你好\u2028here"]
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

@@ -8,11 +8,12 @@ from transformers import AutoTokenizer
 from quantgate import api
 from quantgate.cli import main
 from quantgate.compare import scoring
-from quantgate.core.sampling_error import mean_and_margin, t_quantile
+from quantgate.evaluate.scoring import mean_and_margin, t_quantile
 from quantgate.validate.probe_text import CLOSING_PROSE, PROSE
 
-from editing import copy_model, edit_json, edit_tensors
-from helpers import ESSAY, kl, quantize, spy, their_logits
+from testing.editing import copy_model, edit_json, edit_tensors
+from testing.helpers import kl, quantize, spy, their_logits
+from testing.tiny_types import ESSAY
 
 
 @pytest.mark.parametrize(
@@ -31,10 +32,10 @@ def test_the_interval_holds_the_true_mean_as_often_as_it_says():
 def test_checkpoints_are_ranked_and_a_copy_is_level(trained, rounded, tmp_path, monkeypatch, capsys):
     fine = quantize(trained, tmp_path / "bits=8", "method=rtn", "bits=8").folder
     copy = copy_model(fine / "unvalidated", tmp_path / "<b>copy")
-    passes = spy(monkeypatch, scoring, "run_teacher_forced")
+    passes = spy(monkeypatch, scoring, "teacher_force")
     monkeypatch.chdir(tmp_path)
     assert main(["compare", str(rounded), "bits=8", "<b>copy", "output=page"]) == 0
-    assert [model.folder for model, *_ in passes] == [trained, rounded, fine / "unvalidated", copy]
+    assert [runner.model.folder for runner, *_ in passes] == [trained, rounded, fine / "unvalidated", copy]
     stored = json.loads((tmp_path / "page/comparison.json").read_text())
     assert [standing["name"] for standing in stored["standings"]] == ["bits=8", "<b>copy", str(rounded)]
     assert [(pair["is_real"], pair["kl"] > 0) for pair in stored["differences"]] == [

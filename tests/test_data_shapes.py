@@ -22,8 +22,9 @@ from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate.probes import user_probes
 from quantgate.validate.settings import GateSettings
 
-from editing import copy_model
-from helpers import FIXTURES, make_tokenizer, messages, quantize, save_random_model
+from testing.editing import copy_model
+from testing.helpers import FIXTURES, messages, quantize
+from testing.tiny_types import make_tokenizer, save_random_model
 
 DATA = FIXTURES / "data"
 SYSTEM, USER, ANSWER = (

@@ -13,7 +13,7 @@ from quantgate.core.cards import CARDS, nearest_card
 from quantgate.core.device import has_gpu_for_each
 from quantgate.kernels import known_answers, ops
 
-from helpers import quantize, validate
+from testing.helpers import quantize, validate
 
 
 @pytest.fixture

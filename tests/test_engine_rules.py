@@ -11,7 +11,7 @@ from quantgate.engines.rules import Load, objections
 from quantgate.engines.table import engine_table
 from quantgate.model.storage.planned import planned_model
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.plan import plan_schemes
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.validate.checks.kernel_overflow import KernelChoice
 from quantgate.validate.settings import GateSettings
@@ -35,8 +35,8 @@ CT = "format=compressed-tensors"
 
 def planned(config, keys, edit=dict, more_schemes=()):
     recipe, spec = load_recipe("smollm2-135m-g32", keys), ModelSpec(config)
-    schemes = module_schemes(recipe, spec) | dict.fromkeys(more_schemes, recipe.main_scheme)
-    described = ModelSpec(config | {"quantization_config": edit(quantization_config(recipe, spec))})
+    schemes = plan_schemes(recipe, spec).schemes | dict.fromkeys(more_schemes, recipe.main_scheme)
+    described = ModelSpec(config | {"quantization_config": edit(plan_schemes(recipe, spec).quantization_config(spec))})
     return planned_model(Path(), described, schemes)
 
 

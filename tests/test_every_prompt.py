@@ -21,22 +21,11 @@ from quantgate.validate.proof import search
 from quantgate.validate.proof.prover import Bounds, prove
 from quantgate.validate.settings import GateSettings
 
-from editing import copy_model, edit_tensors, scale_residual, write_gptq
-from faults import overflow_on
-from helpers import (
-    QUICK_GATE,
-    kl,
-    make_model,
-    make_tokenizer,
-    messages,
-    our_logits,
-    quantize,
-    some_tokens,
-    spy,
-    their_logits,
-    validate,
-)
-from planting import EMBEDDING, Bench, Healthy
+from testing.editing import copy_model, edit_tensors, scale_residual, write_gptq
+from testing.faults import overflow_on
+from testing.helpers import QUICK_GATE, kl, messages, our_logits, quantize, some_tokens, spy, their_logits, validate
+from testing.planting import EMBEDDING, Bench, Healthy
+from testing.tiny_types import make_model, make_tokenizer
 
 CPU, QUIET = torch.device("cpu"), Progress(visible=False)
 SHORT = ("validate.dtypes=[fp16]", "validate.lengths=[64]")
@@ -90,6 +79,7 @@ def test_what_is_unproved_says_where_and_rejects_only_if_asked(warm, tmp_path):
     assert [finding.check for finding in strict.rejections] == ["proof"] and strict.proof["searched"] is None
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("kind", ["word", "byte"])
 def test_a_token_that_no_probe_holds_rejects_with_a_prompt_that_overflows(healthy, tmp_path, kind):
     bench = Bench(healthy, tmp_path)
@@ -154,15 +144,16 @@ def test_the_search_finds_what_plain_transformers_does(warm, tmp_path, monkeypat
         assert peaks[Site("model.layers.1.mlp.down_proj", "partial sum")] == pytest.approx(float(max(parts)), rel=1e-4)
 
 
-def test_a_recurrent_model_is_searched_up_to_its_head(current):
-    folder = current("granitemoehybrid")
+def test_a_recurrent_model_is_searched_up_to_its_head(of_type):
+    folder = of_type("granitemoehybrid")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     peak = searched(folder, False).ranges.peaks[Site("lm_head", "output"), 1]
     with torch.no_grad():
-        logits = model(torch.tensor([peak.row.probe.tokens])).logits * model.config.logits_scaling
+        logits = model(torch.tensor([peak.row.sequence.tokens])).logits * model.config.logits_scaling
     assert peak.value == pytest.approx(float(logits.abs().max()), rel=1e-3)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", ["gptq", "awq", "compressed-tensors"])
 def test_a_recipe_is_rescaled_to_the_proof_with_one_gate(warm, tmp_path, monkeypatch, format):
     keys = ("method=rtn", f"format={format}", *SHORT, "validate.enabled=true")
@@ -176,6 +167,7 @@ def test_a_recipe_is_rescaled_to_the_proof_with_one_gate(warm, tmp_path, monkeyp
         assert quantize(warm, tmp_path / "run", *keys, "repair.prove=true").report.files == result.report.files
 
 
+@pytest.mark.slow
 def test_repair_proves_an_accepted_checkpoint_and_one_that_must_be(warm, healthy, tmp_path):
     assert repair(warm, tmp_path / "plain").report.repair is None
     assert repair(warm, tmp_path / "asked", "repair.prove=true").report.proof["status"] == "proved"
@@ -265,6 +257,7 @@ def test_what_transformers_overflows_on_by_default_is_neither_proved_nor_accepte
     assert (report.proof["status"], report.verdict) == ("unproved", "rejected")
 
 
+@pytest.mark.slow
 def test_a_rescaling_that_only_loading_in_16_bits_spoils_is_dropped(tmp_path):
     model = with_a_quiet_channel("gemma3_text", query_pre_attn_scalar=32)
     for block in model.model.layers:

@@ -5,7 +5,6 @@ import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
-from library_checkpoints import FP8_CACHE, as_modelopt, compress
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.llama import modeling_llama
@@ -20,8 +19,10 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate import probe_text
 
-from editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
-from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy, their_logits, validate
+from testing.editing import copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
+from testing.helpers import kl, our_logits, quantize, some_tokens, spy, their_logits, validate
+from testing.library_checkpoints import FP8_CACHE, as_modelopt, compress
+from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 CPU = torch.device("cpu")
 EVERYTHING = frozenset((INT, FP8, NVFP4, MXFP4, KV_CACHE))
@@ -88,6 +89,7 @@ def test_int8_activations_take_127_steps_to_the_peak_as_in_vllm():
     assert Quantizer(ActivationScheme(INT))(torch.tensor([[254, -3, 5, 0.9]])).tolist() == [[254, -4, 4, 0]]
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -125,6 +127,7 @@ def test_queries_get_a_scale_under_which_they_do_not_clip(trained, tmp_path, mon
     assert 448 < peak < 448 * float(written["model.layers.0.self_attn.q_scale"]) < 8 * peak
 
 
+@pytest.mark.slow
 def test_max_kl_counts_the_activations_that_an_engine_quantizes(trained, tmp_path):
     folder = quantize(trained, tmp_path / "run", "validate.engines=[]", "scheme=NVFP4", "method=rtn").weights
     (text := tmp_path / "text.txt").write_text(probe_text.CLOSING_PROSE[::-1])
@@ -147,6 +150,7 @@ def test_static_fp8_activations_are_quantized_as_in_transformers(trained, tmp_pa
     assert kl(theirs, served_logits(folder, tokens, torch.float32)) < kl(theirs, our_logits(folder, tokens)) / 10
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_solver_loses_less_than_plain_rounding(trained, tmp_path, scheme):
     tokens = torch.tensor(some_tokens(400)).sort().values.tolist()
@@ -237,6 +241,7 @@ def test_what_is_unsupported_is_refused_by_its_name(qwen, tmp_path, described, n
         validate(folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["block FP8", "MXFP4A16"])
 def test_a_published_source_is_quantized_and_compared_with(trained, tmp_path, form):
     source = tmp_path / "source"
@@ -250,8 +255,8 @@ def test_a_published_source_is_quantized_and_compared_with(trained, tmp_path, fo
     assert torch.equal(open_source(source).weight(module), StoredModel(source).dense(module, CPU).bfloat16())
 
 
-def test_gpt_oss_as_it_is_published_reads_as_transformers_unpacks_it(current, tmp_path):
-    dense, packed = (copy_model(current("gpt_oss"), tmp_path / name) for name in ("dense", "packed"))
+def test_gpt_oss_as_it_is_published_reads_as_transformers_unpacks_it(of_type, tmp_path):
+    dense, packed = (copy_model(of_type("gpt_oss"), tmp_path / name) for name in ("dense", "packed"))
     torch.manual_seed(0)
     with edit_tensors(dense) as unpacked, edit_tensors(packed) as tensors, edit_json(packed) as config:
         for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:

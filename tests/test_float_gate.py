@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import pytest
 import torch
-from library_checkpoints import FP8_CACHE, as_modelopt, compress
 from test_float_formats import integers, served_logits
 
 from quantgate import api
@@ -25,24 +24,16 @@ from quantgate.publish.public_summary import public_summary
 from quantgate.quantize import grid
 from quantgate.validate.settings import GateSettings
 
-from editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
-from helpers import (
-    FAMILY_SIZES,
-    kl,
-    messages,
-    our_logits,
-    quantize,
-    save_random_model,
-    some_tokens,
-    spy,
-    their_logits,
-    validate,
-)
+from testing.editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
+from testing.helpers import kl, messages, our_logits, quantize, some_tokens, spy, their_logits, validate
+from testing.library_checkpoints import FP8_CACHE, as_modelopt, compress
+from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 SHORT = ("validate.lengths=[64]", "validate.dtypes=[fp16]")
 MIXED = {"NVFP4": ["re:.*mlp.*proj"], "FP8_DYNAMIC": ["re:.*attn.*proj"]}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("presets", "kv_cache", "tp"),
     [
@@ -120,6 +111,7 @@ def heat(folder, factor=128):
     return folder
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("scheme", ["static", "modelopt", "NVFP4", "FP8_BLOCK", "MXFP4A16"])
 def test_a_repair_keeps_the_static_scales_in_step(trained, tmp_path, scheme):
     """It moves only powers of two, so with its activations quantized the model must compute what it did."""
@@ -139,6 +131,7 @@ def test_a_repair_keeps_the_static_scales_in_step(trained, tmp_path, scheme):
     assert kl(before, after) < (2e-4 if scheme == "FP8_BLOCK" else 1e-7)
 
 
+@pytest.mark.slow
 def test_global_scales_that_differ_by_no_power_of_two_are_not_repaired(trained, tmp_path):
     with edit_tensors(folder := compress(trained, tmp_path / "model", {"NVFP4A16": ["Linear"]})) as tensors:
         tensors["model.layers.0.mlp.up_proj.weight_global_scale"] *= 1.1
@@ -175,6 +168,7 @@ def test_the_engine_table_goes_by_scheme_and_hardware(tmp_path, preset, hardware
     assert loads(compress(source, tmp_path / "model", {preset: ["Linear"]}), hardware, tp) == wanted
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("model_type", "preset", "dtype"),
     [
@@ -183,9 +177,9 @@ def test_the_engine_table_goes_by_scheme_and_hardware(tmp_path, preset, hardware
         ("gemma4", "FP8_DYNAMIC", "bf16"),
     ],
 )
-def test_the_table_says_what_transformers_really_does(current, tmp_path, model_type, preset, dtype):
+def test_the_table_says_what_transformers_really_does(of_type, tmp_path, model_type, preset, dtype):
     if model_type == "gemma4":
-        source = current(model_type)
+        source = of_type(model_type)
     else:
         sizes = FAMILY_SIZES[model_type] | ({"moe_intermediate_size": 128} if "moe" in model_type else {})
         source = save_random_model(tmp_path / "source", model_type, **sizes)
@@ -218,6 +212,7 @@ def test_a_module_that_the_lists_forget_is_misread_by_vllm_in_fp8(qwen, tmp_path
     assert loads(folder).startswith("yes")
 
 
+@pytest.mark.slow
 def test_a_scale_that_clips_in_an_expert_that_no_probe_chooses_is_rejected(tmp_path):
     sizes = FAMILY_SIZES["qwen3_moe"] | {"max_position_embeddings": 48}
     with edit_tensors(source := save_random_model(tmp_path / "source", "qwen3_moe", **sizes)) as tensors:

@@ -5,8 +5,9 @@ import torch
 
 from quantgate.model.storage.stored import StoredModel
 
-from editing import copy_model, load_tensors, write_gptq
-from helpers import our_logits, quantize, save_random_model, some_tokens, their_logits
+from testing.editing import copy_model, load_tensors, write_gptq
+from testing.helpers import our_logits, quantize, some_tokens, their_logits
+from testing.tiny_types import save_random_model
 
 CPU = torch.device("cpu")
 

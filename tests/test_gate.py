@@ -8,14 +8,15 @@ from quantgate import cli
 from quantgate.api import BadInput, RunFailed
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
-from quantgate.validate import matrix, probe_text
+from quantgate.validate import measure, probe_text
 from quantgate.validate.checks.collapse import find_loop
 from quantgate.validate.checks.kernel_overflow import largest_sums
 
-from editing import copy_model, edit_json, edit_tensors, scale_residual, write_gptq
-from faults import FAULTS, overflow_on
-from helpers import kl, messages, our_logits, quantize, save_random_model, spy, their_logits, validate
-from planting import Bench, Healthy
+from testing.editing import copy_model, edit_json, edit_tensors, scale_residual, write_gptq
+from testing.faults import FAULTS, overflow_on
+from testing.helpers import kl, messages, our_logits, quantize, spy, their_logits, validate
+from testing.planting import Bench, Healthy
+from testing.tiny_types import save_random_model
 
 RANDOM_WEIGHTS = "validate.language=false"
 
@@ -26,6 +27,7 @@ def planted(name, trained, tmp_path, format="gptq"):
     return bench
 
 
+@pytest.mark.slow
 def test_uneven_ranks_and_copied_kv_heads_compute_the_same_model(tmp_path):
     folder = save_random_model(
         tmp_path / "model", "qwen2", hidden_size=96, num_attention_heads=6, intermediate_size=200
@@ -51,6 +53,7 @@ def test_empty_chat_answers_reject(trained, tmp_path):
     assert "stops without a word" in messages(validate(bench.dense, tmp_path / "out").report.rejections)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a sentence looping", "endless blanks"])
 def test_a_loop_of_a_base_models_kind_rejects_only_if_the_source_would_not_enter_it(trained, tmp_path, name):
     looping = planted(name, trained, tmp_path).dense
@@ -65,6 +68,7 @@ def test_a_loop_of_a_base_models_kind_rejects_only_if_the_source_would_not_enter
     assert "collapse" in {finding.check for finding in against_another.report.rejections}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inherited", [True, False])
 def test_the_dtype_is_blamed_where_the_source_is_as_wrong_in_it(trained, tmp_path, inherited):
     folder = planted("wrong in bf16 without a nan", trained, tmp_path).dense
@@ -86,6 +90,7 @@ def test_random_weights_pass_only_with_the_waiver(qwen, tmp_path):
     }
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 4, "sym": False}, {"bits": 8, "shuffle": True}], ids=str)
 def test_another_tools_healthy_checkpoint_is_accepted_and_left_alone(trained, tmp_path, options):
     write_gptq(folder := copy_model(trained, tmp_path / "model"), **options)
@@ -103,6 +108,7 @@ def test_rescaling_and_padding_are_no_loss_against_the_source(trained, tmp_path)
     assert result.accepted, result.report.rejections
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("tensor", "change", "module"),
     [
@@ -186,7 +192,7 @@ def test_no_code_from_a_checkpoint_runs(editable, tmp_path):
 
 
 def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatch):
-    scripts = spy(monkeypatch, matrix, "TeacherForcedBatch")
+    scripts = spy(monkeypatch, measure, "TeacherForcedBatch")
     healthy, report, expected = Healthy(trained), validate(trained, tmp_path).report, {}
     ((probes, answers),) = scripts
     sequences = {(*probe.tokens[probe.padding :], *answer[:-1]) for probe in probes for answer in answers[probe.name]}
@@ -226,6 +232,7 @@ def test_a_kernel_that_cannot_be_reached_only_warns(trained, tmp_path, override)
     assert any(finding.emulated and "Marlin" in finding.message for finding in result.report.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hardware", "severity"), [("a100", "reject"), ("any", "warn")])
 def test_hummings_sum_of_fp8_codes_rejects_only_on_a_card_that_is_named(trained, tmp_path, hardware, severity):
     with edit_tensors(folder := copy_model(trained, tmp_path / "model")) as tensors:
@@ -286,7 +293,7 @@ def test_a_users_prompt_finds_its_own_fault_and_stays_text(trained, tmp_path, ca
 
 def test_files_that_change_under_the_gate_get_no_verdict(editable, tmp_path, monkeypatch):
     assert validate(editable, tmp_path / "out").accepted
-    monkeypatch.setattr(matrix, "release_memory", lambda: (editable / "new.txt").write_text("x"))
+    monkeypatch.setattr(measure, "release_memory", lambda: (editable / "new.txt").write_text("x"))
     with pytest.raises(RunFailed, match="changed while"):
         validate(editable, tmp_path / "out")
     assert not (tmp_path / "out/report/report.json").exists()

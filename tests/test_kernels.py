@@ -12,8 +12,8 @@ import torch
 from quantgate.kernels import gemm, known_answers, layout, ops, reference, triton_packing
 from quantgate.kernels.minifloats import E2M1, E4M3
 
-from kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
-from kernel_cases import no_fallback as no_fallback
+from testing.kernel_cases import DEVICE, INTERPRETED, assert_rounded_once, draw_shape, make_rows, make_weight, words_of
+from testing.kernel_cases import no_fallback as no_fallback
 
 HALVES = [torch.float16, torch.bfloat16]
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="only the inner run is interpreted")
@@ -226,6 +226,7 @@ def test_a_gpu_that_cannot_be_trusted_gets_the_reference_kernels(monkeypatch, fa
     assert ops.backend(gpu) == "pytorch"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETED or DEVICE.type == "cuda", reason="these tests are already running on Triton")
 def test_the_triton_kernels_pass_these_tests_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", __file__]

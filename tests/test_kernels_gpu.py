@@ -5,8 +5,8 @@ import torch
 
 from quantgate.kernels import gemm, known_answers, layout, ops
 
-from kernel_cases import DEVICE, assert_rounded_once, make_rows, make_weight
-from kernel_cases import no_fallback as no_fallback
+from testing.kernel_cases import DEVICE, assert_rounded_once, make_rows, make_weight
+from testing.kernel_cases import no_fallback as no_fallback
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no GPU")
 

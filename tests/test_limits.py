@@ -13,8 +13,8 @@ from quantgate.core import guard
 from quantgate.core.guard import bounded
 from quantgate.model.storage.tokenizer import Tokenizer
 
-from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import QUICK_GATE, messages, quantize, spy, validate
+from testing.editing import copy_model, edit_json, edit_tensors, load_tensors
+from testing.helpers import QUICK_GATE, messages, quantize, spy, validate
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"
 

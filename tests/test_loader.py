@@ -10,8 +10,9 @@ from quantgate.cli import main
 from quantgate.engines.loader import process
 from quantgate.engines.loader.process import find_python
 
-from editing import edit_json
-from helpers import QUICK_GATE, audit_report, messages, quantize, save_random_model, validate
+from testing.editing import edit_json
+from testing.helpers import QUICK_GATE, audit_report, messages, quantize, validate
+from testing.tiny_types import save_random_model
 
 SCRIPT = """#!{python}
 import json, os, pathlib, sys

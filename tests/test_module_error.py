@@ -5,7 +5,7 @@ from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.validate import limits
 from quantgate.validate.static import weight_error
-from quantgate.validate.static.weight_error import live_outputs, measure, slabs
+from quantgate.validate.static.weight_error import live_outputs, module_error, paired_slabs
 
 SCHEME = QuantizeSettings(group_size=32).main_scheme
 INPUTS, OUTPUTS = 96, 50
@@ -30,8 +30,8 @@ def packed(scales, codes):
 def test_the_figures_are_those_of_the_whole_weight_in_float64():
     target, scales, codes = rounded()
     by_input, by_output = torch.linspace(1, 2, INPUTS)[:, None], torch.linspace(3, 1, OUTPUTS)
-    pairs = slabs(packed(scales, codes), target / by_input / by_output, by_input, by_output)
-    found = measure("module", pairs, SCHEME)
+    pairs = paired_slabs(packed(scales, codes), target / by_input / by_output, by_input, by_output)
+    found = module_error("module", pairs, SCHEME)
     steps, target = scales.double().repeat_interleave(32, 0), target.double()
     weight = (codes.double() - 8) * steps
     variance = steps.square() / 12 + (limits.ROUNDING_ERROR * target).square()
@@ -47,5 +47,5 @@ def test_a_lost_channel_shows_in_any_slab(lost):
     target, scales, codes = rounded()
     codes[lost] = 8
     weight = packed(scales, codes)
-    assert measure("module", slabs(weight, target), SCHEME).worst_empty_channel > limits.LOST_CHANNEL_RATIO
+    assert module_error("module", paired_slabs(weight, target), SCHEME).worst_empty_channel > limits.LOST_CHANNEL_RATIO
     assert live_outputs(weight).tolist() == [output for output in range(OUTPUTS) if output != lost[1]]

@@ -8,13 +8,15 @@ from quantgate.api import BadInput
 from quantgate.config.compose import load_recipe
 from quantgate.model.storage.stored import StoredModel
 
-from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits, validate
+from testing.editing import copy_model, edit_json, edit_tensors, load_tensors
+from testing.helpers import kl, messages, our_logits, quantize, some_tokens, their_logits, validate
+from testing.tiny_types import save_random_model
 
 MIXED = ("modules.skip=[layers.0.mlp.down_proj]", "modules.bits=[v_proj:8]", "modules.group_size=[layers.1.mlp:64]")
 GATE = ("validate.enabled=true", "validate.language=false")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
 def test_exceptions_reach_the_file_and_transformers_reads_them(qwen, tmp_path, method):
     result = quantize(qwen, tmp_path, f"method={method}", *MIXED, *GATE)
@@ -101,6 +103,7 @@ def test_the_ranking_finds_a_module_that_rounds_badly(qwen, tmp_path):
     assert after < before / 2
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("method", ["gptq", "awq", "rtn"])
 def test_signed_scales_are_read_by_transformers(qwen, tmp_path, method):
     result = quantize(qwen, tmp_path, f"method={method}", "signed_scales=true", "format=compressed-tensors", *GATE)

@@ -13,8 +13,8 @@ from quantgate.commands.jobs import JobResult
 from quantgate.config.suites import load_suite
 from quantgate.nightly.history import Record, append_record, read_history
 
-from editing import copy_model, edit_tensors, scale_residual
-from helpers import QUICK_GATE, contents
+from testing.editing import copy_model, edit_tensors, scale_residual
+from testing.helpers import QUICK_GATE, contents
 
 QUICK = [*QUICK_GATE, "validate.dtypes=[fp16]"]
 

@@ -10,8 +10,8 @@ from huggingface_hub import HfApi, ModelCard
 from quantgate import api
 from quantgate.publish.card import END, START, card_section
 
-from editing import copy_model, edit_json, scale_residual
-from helpers import QUICK_GATE, quantize, validate
+from testing.editing import copy_model, edit_json, scale_residual
+from testing.helpers import QUICK_GATE, quantize, validate
 
 REPO, SUMMARY, BF16 = "org/model", "quantgate_summary.json", "validate.dtypes=[bf16]"
 CARD = b"---\nlicense: mit\ntags: [mine]\nlanguage: [de]\n---\n# My model\n\nGr\xc3\xbc\xc3\x9fe, and how to use it.\n"
@@ -43,6 +43,7 @@ def edit_on_the_hub(hub, name, content):
     hub.commit(REPO, {name: content for name, content in files.items() if content is not None})
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("keys", [[], ["overwrite=true"]], ids=str)
 def test_the_owners_card_stays_around_our_section(hub, runs, keys):
     hub.commit(REPO, {"README.md": CARD.replace(b"\n", b"\r\n")})
@@ -137,6 +138,7 @@ def test_saved_paths_and_tokens_stay_on_this_machine(hub, editable, trained, tmp
     assert not any("zqx" in path.read_text() for path in made.weights.glob("*.json"))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_the_hub_keeps_its_other_files_and_its_earlier_repairs(hub, trained, tmp_path):
     def repaired(model, name, *keys):
         return api.repair(model, [f"output={tmp_path / name}", *QUICK_GATE, "validate.dtypes=[fp16]", *keys])

@@ -19,8 +19,9 @@ from quantgate.commands import quantize as quantize_command
 from quantgate.commands.run_folder import RunFolder
 from quantgate.validate.run import tp_launcher as supervisor
 
-from editing import copy_model, scale_residual
-from helpers import QUICK_GATE, quantize, save_random_model, validate
+from testing.editing import copy_model, scale_residual
+from testing.helpers import QUICK_GATE, quantize, validate
+from testing.tiny_types import save_random_model
 
 GATE = "validate.enabled=true"
 
@@ -39,6 +40,7 @@ def hot(trained, tmp_path):
     return folder
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("overrides", [[], ["method=awq", "sym=false"], ["sym=false", "bits=8"]], ids=str)
 def test_an_accepted_run_leaves_a_checkpoint_and_its_report(trained, tmp_path, overrides):
     result = quantize(trained, tmp_path, GATE, *overrides)

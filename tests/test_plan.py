@@ -11,9 +11,10 @@ from quantgate.validate.cost import Requests
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.recovery import task_requests
 
-from editing import copy_model, edit_json, load_tensors
-from helpers import quantize, save_random_model
-from synthetic import QWEN_72B
+from testing.editing import copy_model, edit_json, load_tensors
+from testing.helpers import quantize
+from testing.synthetic import QWEN_72B
+from testing.tiny_types import save_random_model
 
 
 @pytest.mark.parametrize("overrides", [[], ["format=awq"], ["sym=false", "modules.skip=[o_proj]", "bits=8"]], ids=str)

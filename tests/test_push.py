@@ -11,10 +11,10 @@ from huggingface_hub import HfApi, ModelCard
 from quantgate import api
 from quantgate.cli import main
 
-import hub_server
-from editing import copy_model, edit_json
-from helpers import QUICK_GATE, quantize, validate
-from hub_server import SIGNATURE, TOKEN
+from testing import hub_server
+from testing.editing import copy_model, edit_json
+from testing.helpers import QUICK_GATE, quantize, validate
+from testing.hub_server import SIGNATURE, TOKEN
 
 REPO, MARKER = "org/model", "zqxmarker"
 SHARD = "model-00001-of-00003.safetensors"
@@ -53,6 +53,7 @@ def count(hub, word):
     return sum(word in path for _, path, _ in hub.requests)
 
 
+@pytest.mark.slow
 def test_what_is_pushed_validates_after_a_download(hub, run, tmp_path):
     assert push(run, "base_model=org/base", "license=mit") == 0
     assert hub.private[REPO] and count(hub, "/commit/") == 1

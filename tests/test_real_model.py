@@ -1,8 +1,8 @@
 import pytest
 
-from editing import copy_model, scale_residual
-from helpers import quantize
-from zoo import download
+from testing.editing import copy_model, scale_residual
+from testing.helpers import quantize
+from testing.real_models import download
 
 
 @pytest.mark.slow

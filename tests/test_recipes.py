@@ -8,8 +8,8 @@ from quantgate.api import BadInput
 from quantgate.config.compose import SHIPPED, load_recipe, swept_values
 from quantgate.config.suites import load_suite
 
-from editing import copy_model, edit_json
-from helpers import quantize
+from testing.editing import copy_model, edit_json
+from testing.helpers import quantize
 
 DEFAULT = "smollm2-135m-g32"
 

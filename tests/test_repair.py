@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-from float_faults import FLOAT_FAULTS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from quantgate import api, cli
@@ -13,20 +12,12 @@ from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.padding import padded_sizes
 from quantgate.repair.writing import write_repaired
 
-from editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
-from faults import FAULTS
-from helpers import (
-    QUICK_GATE,
-    contents,
-    kl,
-    messages,
-    our_logits,
-    quantize,
-    save_random_model,
-    some_tokens,
-    their_logits,
-)
-from planting import Healthy, plant
+from testing.editing import copy_model, edit_tensors, load_tensors, scale_residual, write_gptq
+from testing.faults import FAULTS
+from testing.float_faults import FLOAT_FAULTS
+from testing.helpers import QUICK_GATE, contents, kl, messages, our_logits, quantize, some_tokens, their_logits
+from testing.planting import Healthy, plant
+from testing.tiny_types import save_random_model
 
 FORMATS = ("gptq", "awq", "compressed-tensors")
 RANDOM_WEIGHTS = "validate.language=false"
@@ -43,6 +34,7 @@ def healthy(trained):
 
 
 # `make zoo-repair` runs every fault in every format; here the formats take turns.
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", REPAIRABLE, ids=lambda case: case.name)
 def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path):
     format = FORMATS[REPAIRABLE.index(case) % 3] if case.format == "gptq" else case.format
@@ -79,6 +71,7 @@ def rescaled(source, tmp_path, **factors):
     return folder
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("kind", "factors"),
     [
@@ -109,6 +102,7 @@ def test_the_saved_factors_turn_the_old_weights_into_the_new(qwen, tmp_path):
         assert torch.equal(weight, new[f"{scaling['module']}.weight"])
 
 
+@pytest.mark.slow
 def test_a_tied_head_is_untied_when_the_final_norm_has_no_room(tmp_path):
     source = save_random_model(tmp_path / "source", tie_word_embeddings=True, mlp_bias=True)
     with edit_tensors(source) as tensors:
@@ -121,6 +115,7 @@ def test_a_tied_head_is_untied_when_the_final_norm_has_no_room(tmp_path):
     torch.testing.assert_close(their_logits(result.weights, some_tokens()), their_logits(checkpoint, some_tokens()))
 
 
+@pytest.mark.slow
 def test_it_settles_for_less_headroom_rather_than_underflow(qwen, tmp_path):
     write_gptq(folder := rescaled(qwen, tmp_path, down_proj=2**-6))
     with edit_tensors(folder) as tensors:
@@ -196,6 +191,7 @@ def test_the_least_padding_is_chosen(config, group_size, tps, always, expected):
     assert padded_sizes(spec, schemes, ["vllm"], tps, always) == expected
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_quantize_pads_before_solving(tmp_path, method):
     source = save_random_model(tmp_path / "source", "qwen2", intermediate_size=200)

@@ -13,13 +13,15 @@ import torch
 
 from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
-from quantgate.quantize import activations, grid, loop, stores
+from quantgate.evaluate import decoding
+from quantgate.model.run import stores
+from quantgate.quantize import activations, grid, loop
 from quantgate.quantize.blocks import BlockSolver
-from quantgate.validate import matrix
-from quantgate.validate.run import cells as cell_runs
+from quantgate.validate import measure
 
-from editing import copy_model, edit_tensors, load_tensors, scale_residual
-from helpers import FAMILY_SIZES, kl, our_logits, quantize, save_random_model, some_tokens, spy, stopped_at_rename
+from testing.editing import copy_model, edit_tensors, load_tensors, scale_residual
+from testing.helpers import kl, our_logits, quantize, some_tokens, spy, stopped_at_rename
+from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 GATE = ("validate.enabled=true", "validate.language=false", "validate.lengths=[64]")
 EACH_BLOCK = "save_minutes=0"
@@ -40,6 +42,7 @@ def interrupt(monkeypatch, owner, name, at, *job):
         quantize(*job)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("overrides", [[], ["method=awq"], ["method=rtn"]], ids=str)
 def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, monkeypatch, overrides):
     whole = quantize(deep, tmp_path / "whole", *overrides).report
@@ -51,7 +54,7 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
     monkeypatch.setattr("quantgate.commands.weights.sample_from_model", None)
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
     resumed = quantize(deep, tmp_path / "run", *overrides).report
-    assert [index for _, index in blocks] == [2] and resumed.files == whole.files
+    assert [index for _, index, _ in blocks] == [2] and resumed.files == whole.files
     assert resumed.quantization["ranking"] == whole.quantization["ranking"]
     assert listing(tmp_path / "run") == ["report", "unvalidated"]
 
@@ -60,15 +63,19 @@ def test_a_run_goes_on_from_its_last_block_to_the_same_bytes(deep, tmp_path, mon
 def test_activations_are_saved_on_a_timer_and_later_blocks_are_made_again(tmp_path, monkeypatch):
     source = save_random_model(tmp_path / "source", num_hidden_layers=7, max_position_embeddings=64)
     whole = quantize(source, tmp_path / "whole").report
-    blocks, saves = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, activations.Activations, "save")
+    blocks, saves = (
+        spy(monkeypatch, BlockSolver, "quantize_block"),
+        spy(monkeypatch, activations.CalibrationStream, "save"),
+    )
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 4 * 60 * len(blocks)))
     interrupt(monkeypatch, BlockSolver, "quantize_block", 5, source, tmp_path / "run")
     assert [done for _, done in saves] == [3] and len(listing(tmp_path / "run/.unfinished/weights")) == 5
     resumed = quantize(source, tmp_path / "run", "save_minutes=20").report
-    assert [index for _, index in blocks] == [0, 1, 2, 3, 4, 3, 4, 5, 6] and len(saves) == 1
+    assert [index for _, index, _ in blocks] == [0, 1, 2, 3, 4, 3, 4, 5, 6] and len(saves) == 1
     assert resumed.files == whole.files and resumed.quantization["ranking"] == whole.quantization["ranking"]
 
 
+@pytest.mark.slow
 def test_a_change_of_source_data_or_settings_is_noticed_and_nothing_is_lost(deep, tmp_path, monkeypatch):
     source, run = copy_model(deep, tmp_path / "source"), tmp_path / "run"
     interrupt(monkeypatch, BlockSolver, "quantize_block", 2, source, run, EACH_BLOCK)
@@ -85,6 +92,7 @@ def test_a_change_of_source_data_or_settings_is_noticed_and_nothing_is_lost(deep
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("victim", ["weights/model-00001*", "streams/2/*ours*", "streams/2/*source*"])
 def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
     interrupt(monkeypatch, BlockSolver, "quantize_block", 2, deep, tmp_path / "run", EACH_BLOCK)
@@ -97,13 +105,13 @@ def test_damaged_work_is_done_again(deep, tmp_path, monkeypatch, victim):
 def test_the_gate_goes_on_from_its_last_cell_but_never_on_other_files(deep, tmp_path, monkeypatch):
     job = (deep, tmp_path / "run", *GATE, "overwrite=true")
     whole = quantize(deep, tmp_path / "whole", *GATE)
-    interrupt(monkeypatch, cell_runs, "generate", 1, *job)
-    blocks, cells = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, cell_runs, "generate")
+    interrupt(monkeypatch, decoding, "generate", 1, *job)
+    blocks, cells = spy(monkeypatch, BlockSolver, "quantize_block"), spy(monkeypatch, decoding, "generate")
     assert quantize(*job).report.cells == whole.report.cells and not blocks and len(cells) == 1
     assert listing(tmp_path / "run/report") == [".lock", "report.html", "report.json"]
     folder, overrides = copy_model(deep, tmp_path / "dense"), [f"output={tmp_path}/out", "validate.tp=[1]", *GATE]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        spy(patch, matrix, "References", 0)
+        spy(patch, measure, "run_references", 0)
         api.validate(folder, overrides)
     scale_residual(folder, 2**16)
     assert not api.validate(folder, overrides).report.cells[0].passed
@@ -153,6 +161,7 @@ def test_an_overflow_is_told_at_the_block_where_it_shows(deep, tmp_path, monkeyp
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_solving_in_slabs_gives_the_same_weights(deep, tmp_path, monkeypatch, method):
     whole = quantize(deep, tmp_path / "whole", f"method={method}").weights

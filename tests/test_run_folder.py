@@ -15,10 +15,11 @@ import pytest
 from quantgate import api, cli
 from quantgate.checkpoint.files import hash_files
 from quantgate.quantize.blocks import BlockSolver
-from quantgate.validate.matrix import Matrix
+from quantgate.validate import gate
 
-from editing import copy_model, edit_json, edit_tensors, scale_residual
-from helpers import QUICK_GATE, contents, quantize, save_random_model, spy, stopped_at_rename
+from testing.editing import copy_model, edit_json, edit_tensors, scale_residual
+from testing.helpers import QUICK_GATE, contents, quantize, spy, stopped_at_rename
+from testing.tiny_types import save_random_model
 
 GATE = (*QUICK_GATE, "validate.enabled=true", "validate.language=false", "validate.dtypes=[fp16]")
 
@@ -253,7 +254,7 @@ def test_weights_that_were_once_accepted_are_not_replaced_unasked(models, run):
 
 def test_a_refused_push_leaves_the_work_of_an_interrupted_gate(models, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        spy(patch, Matrix, "_judge_quality", 0)
+        spy(patch, gate, "judge_cells", 0)
         command("quantize", models / "healthy", tmp_path)
     before = contents(tmp_path)
     assert any(".cells/" in name for name in before)
@@ -275,6 +276,7 @@ def test_a_port_that_cannot_be_is_bad_input(trained, tmp_path):
         command("validate", trained, tmp_path, "validate.endpoint=http://127.0.0.1:99999/v1")
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_changes_no_exit_code(trained, tmp_path):
     arguments = [sys.executable, "-m", "quantgate", "validate", trained, f"output={tmp_path}", *GATE]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

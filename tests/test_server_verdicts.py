@@ -6,11 +6,8 @@ import sys
 import time
 from functools import partial
 
-import ids_server
 import pytest
 import torch
-from ids_server import answer, plain_answer, serving
-from servers import widened
 
 from quantgate import api, cli
 from quantgate.nightly.history import Tolerances, regressions, report_figures
@@ -20,8 +17,11 @@ from quantgate.validate.server.launch import EngineEnded, launched, read_ending
 from quantgate.validate.server.sessions import check_servers, gpu_shortage
 from quantgate.validate.settings import GateSettings
 
-from editing import copy_model, edit_json, scale_residual
-from helpers import QUICK_GATE, contents, messages, validate
+from testing import ids_server
+from testing.editing import copy_model, edit_json, scale_residual
+from testing.helpers import QUICK_GATE, contents, messages, validate
+from testing.ids_server import answer, plain_answer, serving
+from testing.real_models import widened
 
 BF16 = "validate.dtypes=[bf16]"
 DIES_ON_A_REQUEST = """
@@ -59,6 +59,7 @@ def test_a_server_is_known_by_its_weights(trained, rounded, tmp_path):
     assert "Server's gap went from" in worse
 
 
+@pytest.mark.slow
 def test_a_server_without_logprobs_is_known_by_its_greedy_tokens(trained, rounded, tmp_path):
     served = widened(rounded, trained, tmp_path / "widened")
     with serving(partial(plain_answer, served, "bfloat16")) as endpoint:
@@ -70,6 +71,7 @@ def test_a_server_without_logprobs_is_known_by_its_greedy_tokens(trained, rounde
     assert "below the checkpoint's own choice" in messages(wrong.rejections)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answered", "check"), [((500, "it broke"), "server"), (ids_server.NAN_REFUSAL, "overflow")])
 def test_a_server_that_fails_only_on_first_tokens_is_rejected(trained, tmp_path, answered, check):
     def respond(request):
@@ -124,6 +126,7 @@ def test_an_api_key_reaches_no_traceback(trained, tmp_path, capsys, monkeypatch)
     assert "zqx" not in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_a_slow_server_has_time_for_each_request_in_its_queue(trained):
     def respond(request):
         time.sleep(0.2)

@@ -15,7 +15,7 @@ from quantgate.core.secrets import KEY_VARIABLE
 from quantgate.validate.server.client import Endpoint
 from quantgate.validate.server.launch import launched
 
-from helpers import messages, validate
+from testing.helpers import messages, validate
 
 SERVE = "transformers serve {checkpoint} --dtype {dtype} --host 127.0.0.1 --port {port}"
 

@@ -12,8 +12,9 @@ from quantgate import api
 from quantgate.model.storage.source import source_spec
 from quantgate.validate.static.config_diff import compare_config
 
-from editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
-from helpers import QUICK_GATE, audited, messages, quantize, save_random_model, validate
+from testing.editing import INDEX, copy_model, edit_json, edit_tensors, load_tensors, write_fp8, write_gptq
+from testing.helpers import QUICK_GATE, audited, messages, quantize, validate
+from testing.tiny_types import save_random_model
 
 GATE = ("validate.enabled=true", "method=rtn", "validate.dtypes=[bf16]")
 TRUNCATION = {"direction": "Right", "max_length": 64, "strategy": "LongestFirst", "stride": 0}
@@ -154,8 +155,8 @@ def test_a_key_for_mtp_layers_in_a_config_is_no_setting_that_fails(editable):
     assert not rejections(editable)
 
 
-def test_deepseeks_routing_keys_are_needed_and_are_added(current, tmp_path):
-    source = current("deepseek_v3")
+def test_deepseeks_routing_keys_are_needed_and_are_added(of_type, tmp_path):
+    source = of_type("deepseek_v3")
     assert "lacks" in messages(rejections(source, **RANDOM)) and not rejections(source, **RANDOM, **TRANSFORMERS)
     made = quantize(source, tmp_path / "run", "method=rtn").weights
     assert json.loads((made / "config.json").read_text())["topk_method"] == "noaux_tc"
@@ -165,8 +166,8 @@ def test_deepseeks_routing_keys_are_needed_and_are_added(current, tmp_path):
         quantize(contrary, tmp_path / "other", *GATE)
 
 
-def test_lost_processor_files_reject(current, tmp_path):
-    source, folder = (copy_model(current("qwen3_vl"), tmp_path / name) for name in ("source", "copy"))
+def test_lost_processor_files_reject(of_type, tmp_path):
+    source, folder = (copy_model(of_type("qwen3_vl"), tmp_path / name) for name in ("source", "copy"))
     assert "no preprocessor_config.json" in messages(rejections(folder))
     with pytest.raises(api.BadInput, match=r"no preprocessor_config\.json"):
         quantize(source, tmp_path / "run", *GATE)
@@ -200,8 +201,8 @@ def test_a_key_that_only_looks_harmless_rejects(model_type, key, value, rejected
     assert [finding.severity for finding in compare_config(*configs, False)] == ["reject" if rejected else "warn"]
 
 
-def test_a_wrappers_config_with_its_text_keys_at_the_top_is_read_as_meant(current, tmp_path):
-    with edit_json(source := copy_model(current("qwen3_5"), tmp_path / "source")) as config:
+def test_a_wrappers_config_with_its_text_keys_at_the_top_is_read_as_meant(of_type, tmp_path):
+    with edit_json(source := copy_model(of_type("qwen3_5"), tmp_path / "source")) as config:
         config |= config.pop("text_config") | {"model_type": config["model_type"]}
     assert source_spec(source).num_layers == 3
     result = quantize(source, tmp_path / "run", "method=rtn")
@@ -237,8 +238,8 @@ def test_a_quantized_mtp_layer_is_compared_by_what_it_decodes_to(with_mtp, tmp_p
     ]
 
 
-def test_a_quantized_tower_is_compared_by_what_it_decodes_to(current, tmp_path):
-    write_fp8(folder := copy_model(source := current("gemma3"), tmp_path / "model"), "tensor")
+def test_a_quantized_tower_is_compared_by_what_it_decodes_to(of_type, tmp_path):
+    write_fp8(folder := copy_model(source := of_type("gemma3"), tmp_path / "model"), "tensor")
     assert not rejections(folder, source, **RANDOM, engines=[])
     with edit_tensors(folder) as tensors:
         tensors[scale := next(name for name in tensors if "vision" in name and name.endswith("weight_scale"))] *= 2
@@ -256,9 +257,10 @@ def test_only_mtp_layers_may_lie_beside_model_safetensors(with_mtp, block, rejec
     assert bool(rejections(with_mtp, **RANDOM)) == rejected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
-def test_a_wrappers_text_model_is_compared_with_its_part_of_the_source(current, tmp_path, model_type):
-    folder = copy_model(source := current(model_type), tmp_path / "text")
+def test_a_wrappers_text_model_is_compared_with_its_part_of_the_source(of_type, tmp_path, model_type):
+    folder = copy_model(source := of_type(model_type), tmp_path / "text")
     AutoModelForCausalLM.from_pretrained(source, dtype="auto").save_pretrained(folder)
     report = validate(folder, tmp_path / "out", f"validate.source={source}", "validate.language=false").report
     assert report.verdict == "accepted", messages(report.rejections)

@@ -3,14 +3,15 @@ import torch
 
 from quantgate.api import BadInput, RunFailed
 from quantgate.calibrate.statistics import InputStatistics
+from quantgate.checkpoint.numbers import SCALE_FACTORS, exact_in_16_bits
 from quantgate.quantize.gptq import solve_gptq, solving_order
-from quantgate.quantize.grid import SCALE_FACTORS, exact_in_16_bits, round_to_nearest
-from quantgate.quantize.hessian import REFIT_STEP, factorize, refit
+from quantgate.quantize.grid import round_to_nearest
+from quantgate.quantize.hessian import BATCH_VALUES, REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.quantize.stacks import BATCH_VALUES
 
-from editing import copy_model, edit_tensors, load_tensors
-from helpers import FAMILY_SIZES, kl, messages, our_logits, quantize, save_random_model, some_tokens, their_logits
+from testing.editing import copy_model, edit_tensors, load_tensors
+from testing.helpers import kl, messages, our_logits, quantize, some_tokens, their_logits
+from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 
 def layer(inputs=192, outputs=24):
@@ -78,6 +79,7 @@ def test_refit_steps_toward_the_least_squares_weights():
     torch.testing.assert_close((bounded - weight).norm(dim=0), torch.full((24,), 0.01))
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "keys", ["", "static_groups=false", "group_size=64", "method=awq", "method=rtn", "scheme=NVFP4A16"]
 )

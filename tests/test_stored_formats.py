@@ -8,7 +8,7 @@ import pytest
 from quantgate import api
 from quantgate.quantize.blocks import BlockSolver
 
-from helpers import FIXTURES, kl, our_logits, some_tokens, spy
+from testing.helpers import FIXTURES, kl, our_logits, some_tokens, spy
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_an_unfinished_run_resumes(stored, monkeypatch):
     fresh = api.quantize("recipe.yaml", ["output=fresh", "validate.enabled=false"])
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
     resumed = api.quantize("recipe.yaml", ["output=run"])
-    assert resumed.accepted and [index for _, index in blocks] == [1]
+    assert resumed.accepted and [index for _, index, _ in blocks] == [1]
     assert finished.items() <= resumed.report.files.items()
     # Another CPU may have made the first block, so the bytes may differ from this one's.
     exact, tokens = our_logits(stored / "tiny", some_tokens()), some_tokens()
@@ -39,6 +39,7 @@ def test_a_report_opens_whole_and_its_weights_do_not_count_as_stale(stored):
     assert new.quantization["fingerprint"] == report.quantization["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_stored_night_is_the_next_ones_baseline(stored):
     old = json.loads((stored / "history.jsonl").read_text())
     (record,) = api.nightly(

@@ -7,7 +7,6 @@ import lm_eval
 import pytest
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from local_tasks import documents, write_task
 
 from quantgate import api
 from quantgate.model.storage.tokenizer import Tokenizer
@@ -18,8 +17,10 @@ from quantgate.validate.settings import GateSettings
 from quantgate.validate.tasks.backends import Streamed
 from quantgate.validate.tasks.recovery import recovery_findings
 
-from editing import copy_model, edit_json, edit_tensors
-from helpers import messages, save_random_model, validate
+from testing.editing import copy_model, edit_json, edit_tensors
+from testing.helpers import messages, validate
+from testing.local_tasks import documents, write_task
+from testing.tiny_types import save_random_model
 
 BF16 = "validate.dtypes=[bf16]"
 

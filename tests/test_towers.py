@@ -7,29 +7,30 @@ import torch
 
 from quantgate.config.compose import load_recipe
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.schemes import quantization_config
+from quantgate.quantize.plan import plan_schemes
 
-from editing import copy_model, edit_json, edit_tensors, load_tensors
-from helpers import audit_report, messages, our_logits, quantize, some_tokens, their_logits, validate
-from shrinking import tiny_model
-from tiny_types import save
+from testing.editing import copy_model, edit_json, edit_tensors, load_tensors
+from testing.helpers import audit_report, messages, our_logits, quantize, some_tokens, their_logits, validate
+from testing.shrinking import tiny_model
+from testing.tiny_types import save
 
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]")
 MTP = {"qwen3_5": "mtp.layers.0.mlp.up_proj.weight", "glm4_moe": "model.layers.3.eh_proj.weight"}
 
 
 @pytest.fixture(scope="module")
-def rounded_qwen(current, tmp_path_factory):
+def rounded_qwen(of_type, tmp_path_factory):
     return quantize(
-        current("qwen3_5"), tmp_path_factory.mktemp("run"), "method=rtn", "format=compressed-tensors"
+        of_type("qwen3_5"), tmp_path_factory.mktemp("run"), "method=rtn", "format=compressed-tensors"
     ).weights
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("model_type", "format"), [("qwen3_5", "gptq"), ("qwen3_5", "awq"), ("glm4_moe", "compressed-tensors")]
 )
-def test_towers_mtp_and_processors_pass_through_and_no_code_is_named(current, tmp_path, model_type, format):
-    source, code = copy_model(current(model_type), tmp_path / "source"), {"auto_map": {"AutoConfig": "custom.Config"}}
+def test_towers_mtp_and_processors_pass_through_and_no_code_is_named(of_type, tmp_path, model_type, format):
+    source, code = copy_model(of_type(model_type), tmp_path / "source"), {"auto_map": {"AutoConfig": "custom.Config"}}
     with edit_tensors(source) as tensors, edit_json(source) as config:
         tensors[MTP[model_type]] = torch.randn(8, 8)
         config |= code | {"num_nextn_predict_layers": 1}
@@ -56,11 +57,13 @@ def test_a_wrapper_that_takes_its_device_from_its_first_parameter_runs(tmp_path)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3"])
-def test_compressed_tensors_own_matching_excludes_exactly_what_is_dense(current, model_type):
+def test_compressed_tensors_own_matching_excludes_exactly_what_is_dense(of_type, model_type):
     from compressed_tensors.utils import is_match
 
-    spec = ModelSpec(json.loads((current(model_type) / "config.json").read_text()))
-    ignore = quantization_config(load_recipe("smollm2-135m-g32", ["format=compressed-tensors"]), spec)["ignore"]
+    spec = ModelSpec(json.loads((of_type(model_type) / "config.json").read_text()))
+    ignore = plan_schemes(load_recipe("smollm2-135m-g32", ["format=compressed-tensors"]), spec).quantization_config(
+        spec
+    )["ignore"]
     for path, module in spec.skeleton.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             is_quantized = "language_model.layers" in path and ("self_attn" in path or ".mlp." in path)
@@ -97,9 +100,9 @@ def test_vllm_translates_the_start_of_a_pattern(rounded_qwen, tmp_path):
     assert not audit_report(folder).rejections
 
 
-def test_a_list_in_transformers_names_alone_is_read_as_vllm_translates_it(current, tmp_path):
+def test_a_list_in_transformers_names_alone_is_read_as_vllm_translates_it(of_type, tmp_path):
     overrides = ("method=rtn", "modules.skip=[layers.0.mlp]", "modules.bits=[o_proj:8]")
-    with edit_json(folder := quantize(current("gemma3"), tmp_path / "run", *overrides).weights) as config:
+    with edit_json(folder := quantize(of_type("gemma3"), tmp_path / "run", *overrides).weights) as config:
         stated = config["quantization_config"]
         for names in (stated["ignore"], stated["config_groups"]["group_1"]["targets"]):
             names[:] = [name for name in names if not name.startswith("language_model")]
@@ -107,19 +110,19 @@ def test_a_list_in_transformers_names_alone_is_read_as_vllm_translates_it(curren
     assert result.accepted, result.report.rejections
 
 
-def test_a_tower_that_is_missing_or_changed_rejects(current, rounded_qwen, tmp_path):
+def test_a_tower_that_is_missing_or_changed_rejects(of_type, rounded_qwen, tmp_path):
     name = "model.visual.merger.linear_fc1"
     with edit_tensors(folder := copy_model(rounded_qwen, tmp_path / "model")) as tensors:
         tensors[f"{name}.weight"] *= 2
-    report = validate(folder, tmp_path / "out", f"validate.source={current('qwen3_5')}", *FP16).report
+    report = validate(folder, tmp_path / "out", f"validate.source={of_type('qwen3_5')}", *FP16).report
     assert [finding.module for finding in report.rejections] == [name]
     with edit_tensors(folder) as tensors:
         del tensors[f"{name}.weight"], tensors[f"{name}.bias"]
     assert f"tensors of {name} are missing" in messages(validate(folder, tmp_path / "out", *FP16).report.rejections)
 
 
-def test_a_changed_key_of_the_text_model_rejects(current, rounded_qwen, tmp_path):
+def test_a_changed_key_of_the_text_model_rejects(of_type, rounded_qwen, tmp_path):
     with edit_json(folder := copy_model(rounded_qwen, tmp_path / "model")) as config:
         config["text_config"] |= {"hidden_act": "gelu", "attention_dropout": 0.1}
-    report = validate(folder, tmp_path / "out", f"validate.source={current('qwen3_5')}", *FP16).report
+    report = validate(folder, tmp_path / "out", f"validate.source={of_type('qwen3_5')}", *FP16).report
     assert "text_config.hidden_act" in messages(report.rejections) and "attention_dropout" in messages(report.warnings)

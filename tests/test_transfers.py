@@ -10,7 +10,8 @@ from quantgate.checkpoint import locate
 from quantgate.core.hub_requests import RETRY_SECONDS
 from quantgate.quantize.blocks import BlockSolver
 
-from helpers import ESSAY, contents, quantize, spy, validate
+from testing.helpers import contents, quantize, spy, validate
+from testing.tiny_types import ESSAY
 
 REPO, FAST = "org/model", ("validate.dtypes=[bf16]", "validate.lengths=[64]")
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from quantgate.checkpoint.files import CONFIG, read_json
+from quantgate.checkpoint.files import CONFIG, judged_files, read_json
 from quantgate.checkpoint.locate import Location
 from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel
 from quantgate.core.progress import Progress
@@ -17,14 +17,14 @@ from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.config import parse_config
 from quantgate.model.structure.sharding import require_splittable
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.report.schema import Finding, Report
+from quantgate.report.schema import CheckpointRecord, EngineRow, Finding, ModuleEntry
 from quantgate.validate import limits
-from quantgate.validate.matrix import Matrix
+from quantgate.validate.measure import Subject
 from quantgate.validate.probes import Dimensions, Probe, built_in_probes, longest, user_probes
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.config_diff import CHANGED, compare_config, compare_epsilon, same_structure
-from quantgate.validate.static.files import DAMAGE, audit_tensors, audit_zeros
+from quantgate.validate.static.files import DAMAGE, audit_tensors, audit_zeros, damage
 from quantgate.validate.static.metadata import (
     audit_class_name,
     audit_config,
@@ -41,76 +41,96 @@ from quantgate.validate.static.weights import WeightComparison
 MAX_ALIKE = 5
 
 
-def audit(
-    checkpoint: Location,
-    source: tuple[StoredModel, Tokenizer] | None,
-    settings: GateSettings,
-    context: RunContext,
-    report: Report,
-) -> Matrix | None:
-    """Return the matrix to run, or None if the checkpoint cannot be run."""
+@dataclass
+class Audit:
+    """What the files show before anything runs."""
+
+    findings: list[Finding] = field(default_factory=list)
+    checkpoint: CheckpointRecord = field(default_factory=CheckpointRecord)
+    engines: list[EngineRow] = field(default_factory=list)
+    modules: list[ModuleEntry] = field(default_factory=list)
+    unchecked: list[tuple[str, str]] = field(default_factory=list)
+    # None if the checkpoint cannot be run.
+    subject: Subject | None = None
+
+    @property
+    def is_damaged(self) -> bool:
+        return any(finding.check == DAMAGE for finding in self.findings)
+
+
+def audit(checkpoint: Location, source: StoredModel | None, settings: GateSettings, context: RunContext) -> Audit:
+    found = Audit()
+    try:
+        found.subject = _audit(found, checkpoint, source, settings, context)
+    except DamagedCheckpoint as error:
+        found.findings.append(damage(error))
+    return found
+
+
+def _audit(
+    found: Audit, checkpoint: Location, source: StoredModel | None, settings: GateSettings, context: RunContext
+) -> Subject | None:
     try:
         model = StoredModel(checkpoint.folder)
     except UnsupportedModel:
         # Its source is supported, so a change to the config may be the cause.
         if source:
             config = parse_config(read_json(checkpoint.folder / CONFIG))
-            report.findings += compare_config(config, source[0].spec.config, may_be_repaired=False)
-        if report.rejections:
+            found.findings += compare_config(config, source.spec.config, may_be_repaired=False)
+        if any(finding.severity == "reject" for finding in found.findings):
             return None
         raise
-    spec, device = model.spec, context.device
+    spec, device, findings = model.spec, context.device, found.findings
     settings.settle_dtypes(spec.refused_dtypes)
     require_splittable(spec, max(settings.tp))
     schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
-    report.checkpoint = {"model_type": spec.config.model_type, "schemes": schemes}
-    report.checkpoint |= {"kv_cache": model.kv_cache} if model.kv_cache else {}
-    report.findings += _abridged(audit_tensors(model, settings, device))
-    if source and source[0].spec.wraps(spec):
-        source = text_model_of(source[0]), source[1]
+    found.checkpoint = {"model_type": spec.config.model_type, "schemes": schemes}
+    if model.kv_cache:
+        found.checkpoint["kv_cache"] = model.kv_cache
+    findings += _abridged(audit_tensors(model, settings, device))
+    if source and source.spec.wraps(spec):
+        source = text_model_of(source)
         message = "The checkpoint holds only the source's text model, so it takes no images or sound."
-        report.findings.append(Finding(check=CHANGED, severity="warn", message=message))
-    comparable = source[0] if source and same_structure(model, source[0]) else None
+        findings.append(Finding(check=CHANGED, severity="warn", message=message))
+    comparable = source if source and same_structure(model, source) else None
     if source:
-        may_be_repaired = bool(comparable and spec.family)
-        report.findings += compare_config(spec.config, source[0].spec.config, may_be_repaired)
-    if not any(finding.check == DAMAGE for finding in report.findings):
-        report.findings += _abridged(audit_scales(model, settings, device))
-    if any(finding.check == DAMAGE for finding in report.findings):
+        findings += compare_config(spec.config, source.spec.config, may_be_repaired=bool(comparable and spec.family))
+    if not found.is_damaged:
+        findings += _abridged(audit_scales(model, settings, device))
+    if found.is_damaged:
         return None
-    tokenizer = Tokenizer(checkpoint.folder)
+    tokenizer = model.tokenizer
     probes, warnings = build_probes(tokenizer, spec, settings)
-    report.findings += [*warnings, *audit_config(spec, settings)]
-    report.findings += [
+    findings += [*warnings, *audit_config(spec, settings)]
+    findings += [
         *_audit_context(spec.context, settings),
         *audit_inheritance(tokenizer, spec, settings),
-        *audit_processors(spec, checkpoint.folder, source and source[0].folder, settings),
+        *audit_processors(spec, checkpoint.folder, source.folder if source else None, settings),
     ]
     if (remote := checkpoint.files_on_the_hub()) is None:
-        report.leave_unchecked(
-            "files on the Hub that were not downloaded", "the Hub could not be asked for their names"
-        )
-    report.findings += _abridged(audit_loading(model, sorted({*report.files, *(remote or ())}), settings))
-    _ask_engines(model, settings, context.progress, report)
+        why = "the Hub could not be asked for their names"
+        found.unchecked.append(("files on the Hub that were not downloaded", why))
+    local = (path.relative_to(checkpoint.folder).as_posix() for path in judged_files(checkpoint.folder))
+    findings += _abridged(audit_loading(model, sorted({*local, *(remote or ())}), settings))
+    found.engines, objections = _ask_engines(model, settings, context.progress)
+    findings += objections
     if source:
-        report.findings += compare_tokenizers(tokenizer, source[1], spec.context, spec.vocabulary)
+        findings += compare_tokenizers(tokenizer, source.tokenizer, spec.context, spec.vocabulary)
     predicted_error = 0.0
     if comparable:
         weights = WeightComparison(model, comparable, device)
-        report.findings += [*_abridged(weights.findings), *compare_epsilon(model, comparable, weights.residual_factor)]
-        report.modules, predicted_error = weights.table(), weights.predicted_error
+        findings += [*_abridged(weights.findings), *compare_epsilon(model, comparable, weights.residual_factor)]
+        found.modules, predicted_error = weights.table(), weights.predicted_error
     else:
-        report.findings += _abridged(audit_zeros(model, tokenizer, device))
-    return Matrix(
+        findings += _abridged(audit_zeros(model, tokenizer, device))
+    return Subject(
         checkpoint=checkpoint,
         model=model.serving(longest(probes)),
         source=comparable and comparable.serving(longest(probes)),
         predicted_error=predicted_error,
-        tokenizer=tokenizer,
         probes=probes,
         settings=settings,
         context=context,
-        report=report,
     )
 
 
@@ -158,12 +178,13 @@ def _abridged(findings: Iterable[Finding]) -> list[Finding]:
     return kept
 
 
-def _ask_engines(model: StoredModel, settings: GateSettings, progress: Progress, report: Report) -> None:
+def _ask_engines(
+    model: StoredModel, settings: GateSettings, progress: Progress
+) -> tuple[list[EngineRow], list[Finding]]:
     with asker(settings.loader, settings.hardware, settings.engines, progress) as vllm:
         reply = vllm.ask(model, settings.tp, settings.dtypes)
     table = engine_table(Load.of(model, settings.hardware, settings.dtypes), settings.tp, reply)
-    report.engines = [row.to_json() for row in table]
-    report.findings += [
+    findings = [
         Finding(
             check="engine",
             severity="reject" if objection.decisive else "warn",
@@ -179,4 +200,5 @@ def _ask_engines(model: StoredModel, settings: GateSettings, progress: Progress,
     ]
     if reply.is_broken:
         message = f"What is said of vLLM rests on quantgate's own rules, since {reply.silence}."
-        report.findings.append(Finding(check="loader", severity="warn", message=message))
+        findings.append(Finding(check="loader", severity="warn", message=message))
+    return [row.to_json() for row in table], findings

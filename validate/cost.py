@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from math import ceil
 from typing import NamedTuple
 
-from quantgate.core.progress import rough_duration
+from quantgate.core.wording import rough_duration
 from quantgate.model.cost import CELLS_START, Counts, RunCost, total
 from quantgate.validate.probes import ANSWER_TOKENS
 from quantgate.validate.settings import GateSettings

@@ -11,6 +11,7 @@ from quantgate.core.documents import Document, Prompt
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.core.records import holds_records, read_documents
 from quantgate.core.text import read_lines, read_text, user_path
+from quantgate.evaluate.teacher_forcing import TokenSequence
 from quantgate.model.storage.tokenizer import Tokenizer, Unused, encode_document, is_chat, render, require_known
 from quantgate.report.schema import Finding
 from quantgate.validate import probe_text as words
@@ -29,14 +30,11 @@ TEXT_WINDOW = 512
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Probe:
-    name: str
+class Probe(TokenSequence):
+    """A prompt of the gate, with what the checks need to know of it."""
+
     kind: str  # "short", "long", or "text" for held-out text, which is scored and not answered.
-    tokens: tuple[int, ...]
-    answer_tokens: int
-    padding: int = 0
-    # Positions of the tokens that are plain English, that recall an early fact, and that call a tool.
-    prose: range = range(0)
+    # The positions of the tokens that recall an early fact, and of those that call a tool.
     fact: range = range(0)
     call: range = range(0)
     # The probe as text or messages, for a server. None where only its token ids can be sent.

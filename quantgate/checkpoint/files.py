@@ -19,7 +19,7 @@ MAX_JSON_BYTES = 64 << 20
 MAX_CONFIG_BYTES = 16 << 20
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 # What travels unchanged from a source to its checkpoint. No code does.
-SIDE_FILES = (
+TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -31,11 +31,8 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    "LICENSE*",
-    "NOTICE*",
 )
-# These travel too. Version 1 left them behind, so they are no part of a source's fingerprint.
-POLICY_FILES = ("USE_POLICY*", "LICENCE*", "COPYING*", "license*", "licence*", "notice*", "use_policy*")
+LICENCE_FILES = ("LICEN[SC]E*", "licen[sc]e*", "NOTICE*", "notice*", "COPYING*", "USE_POLICY*", "use_policy*")
 PROCESSOR_FILES = ("*preprocessor_config.json", "processor_config.json")
 # Where quantizers keep a second copy of their settings.
 QUANTIZATION_FILES, MODELOPT_CONFIG = ("quantize_config.json", "quant_config.json"), "hf_quant_config.json"
@@ -43,7 +40,7 @@ QUANTIZATION_FILES, MODELOPT_CONFIG = ("quantize_config.json", "quant_config.jso
 FACTORS_FILE = "quantgate_repairs.json"
 # All that quantizers and our repairs write beside the weights.
 TOOL_FILES = (*QUANTIZATION_FILES, MODELOPT_CONFIG, "quantization_config.json", FACTORS_FILE)
-CARRIED_FILES = (*SIDE_FILES, *POLICY_FILES, *PROCESSOR_FILES)
+CARRIED_FILES = (*TOKENIZER_FILES, *LICENCE_FILES, *PROCESSOR_FILES)
 # transformers stores the arguments of `from_pretrained` with a tokenizer, and trainers add theirs to the config.
 SECRET_KEYS = ("token", "use_auth_token", "hub_token", "hf_token", "api_key", "proxies")
 PLACE_KEYS = re.compile(r".*(name_or_path|_file|_path|_dir|_folder)|path|dataset|base_model")
@@ -105,7 +102,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, json_text(content))
 
 
-def side_files(folder: Path, patterns: Iterable[str] = SIDE_FILES) -> list[Path]:
+def side_files(folder: Path, patterns: Iterable[str] = CARRIED_FILES) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 

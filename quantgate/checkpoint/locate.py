@@ -30,9 +30,6 @@ class Location:
     folder: Path
     commit: str | None = None  # Only on the Hub.
 
-    def describe(self) -> dict[str, str | None]:
-        return {"name": self.name, "commit": self.commit, "folder": str(self.folder)}
-
     def files_on_the_hub(self) -> list[str] | None:
         """Not all of them are downloaded. None if the Hub cannot be asked."""
         try:

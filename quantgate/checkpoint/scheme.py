@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quantgate.checkpoint.numbers import NumberFormat
     from quantgate.kernels.minifloats import Minifloat
 
 # Those that quantgate writes.
@@ -62,6 +63,12 @@ class Scheme:
         if self.number != FP8 or self.activations.static:
             return self.number.upper()
         return "FP8_BLOCK" if self.block_outputs > 1 else "FP8_DYNAMIC"
+
+    @property
+    def numbers(self) -> "NumberFormat":
+        from quantgate.checkpoint.numbers import NUMBER_FORMATS
+
+        return NUMBER_FORMATS[self.number](self)
 
     @property
     def floats(self) -> "Minifloat | None":

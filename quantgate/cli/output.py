@@ -15,12 +15,12 @@ from quantgate.commands.results import Night, Plan, Push, Result
 from quantgate.commands.run_folder import RunFolder
 from quantgate.compare.result import HEADINGS, Comparison, conclusion, table_rows
 from quantgate.core.cards import ENGINE_TITLES
-from quantgate.core.progress import rough_duration
 from quantgate.core.text import printable, write_out
+from quantgate.core.wording import describe_site, figure, rough_duration
 from quantgate.nightly.history import columns, report_figures
 from quantgate.nightly.pages import explanation
 from quantgate.report.schema import CURABLE_CHECKS, PROVED, Cell, Report
-from quantgate.report.summary import figure, narrowed_settings, problems, tightest_range
+from quantgate.report.summary import narrowed_settings, problems, tightest_range
 
 COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
 MAX_PROBLEMS = 4
@@ -60,7 +60,10 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
         if len(found) > MAX_PROBLEMS:
             say(label, f"and {len(found) - MAX_PROBLEMS} more in the report", colour)
     if (tightest := tightest_range(report)) and result.accepted:
-        say("fp16 headroom:", f"{tightest['headroom']:.1f}×, at the {tightest['place']} of {tightest['module']}")
+        say(
+            "fp16 headroom:",
+            f"{figure(tightest['headroom'])}×, at {describe_site(tightest['module'], tightest['place'])}",
+        )
     if proof := report.proof:
         searched = proof["searched"] and f" {proof['searched']['prompts']:,} prompts were searched."
         is_proved = proof["status"] == PROVED

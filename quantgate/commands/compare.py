@@ -17,11 +17,12 @@ from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import require_ours
 from quantgate.core.text import user_path
+from quantgate.evaluate.teacher_forcing import TokenSequence
 from quantgate.kernels import ops
 from quantgate.model.storage.source import open_source
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, Unused, require_known
-from quantgate.validate.probes import Dimensions, Probe, text_windows
+from quantgate.validate.probes import Dimensions, text_windows
 
 
 @torch.no_grad()
@@ -40,14 +41,14 @@ def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: P
         require_ours(folder / name, signature)
     origin.fetch_weights(progress)
     with _naming("source"):
-        source, tokenizer = open_source(origin.folder), Tokenizer(origin.folder)
+        source = open_source(origin.folder)
     models = {}
     for name, location in locations.items():
         with _naming(name):
             location.fetch_weights(progress)
-            models[name] = _open(location, source, tokenizer)
+            models[name] = _open(location, source)
     context = min(model.spec.context for model in (source, *models.values()))
-    windows = _windows(tokenizer, Dimensions(context, source.spec.vocabulary), settings, unused := Unused())
+    windows = _windows(source.tokenizer, Dimensions(context, source.spec.vocabulary), settings, unused := Unused())
     folder.mkdir(parents=True, exist_ok=True)
     scorer = Scorer(source, windows, device, progress)
     ranked = sorted((scorer.measure(name, model) for name, model in models.items()), key=lambda one: one.standing.kl)
@@ -92,11 +93,11 @@ def _common_source(locations: list[Location]) -> tuple[str, str | None]:
     return source["name" if source["commit"] else "folder"], source["commit"]
 
 
-def _open(location: Location, source: StoredModel, tokenizer: Tokenizer) -> StoredModel:
+def _open(location: Location, source: StoredModel) -> StoredModel:
     model = StoredModel(location.folder)
     for defect in model.defects():
         raise defect
-    has_tokens = tokenizer.backend.get_vocab().items() <= Tokenizer(location.folder).backend.get_vocab().items()
+    has_tokens = source.tokenizer.backend.get_vocab().items() <= model.tokenizer.backend.get_vocab().items()
     if not has_tokens or model.spec.vocabulary != source.spec.vocabulary:
         raise BadInput("its vocabulary is not the source's, so their predictions cannot be compared.")
     return model
@@ -104,7 +105,7 @@ def _open(location: Location, source: StoredModel, tokenizer: Tokenizer) -> Stor
 
 def _windows(
     tokenizer: Tokenizer, model: Dimensions, settings: Comparing, unused: Unused
-) -> Mapping[Probe, str | None]:
+) -> Mapping[TokenSequence, str | None]:
     if not settings.text:
         built_in = built_in_windows(tokenizer, model.context)
         require_known([token for window in built_in for token in window.tokens], model.vocabulary, "The built-in text")

@@ -7,13 +7,13 @@ from quantgate.calibrate.self_generated import SEQUENCES_AT_ONCE, pieces_of_a_sa
 from quantgate.calibrate.settings import SELF
 from quantgate.config.schema import Recipe
 from quantgate.model.cost import QUANTIZING_START, Counts, Machine, RunCost, total
+from quantgate.model.run.replay import sequences_per_batch
 from quantgate.model.run.residency import cache_room
 from quantgate.model.run.runner import SMALL_HEAD
+from quantgate.model.run.stores import DeviceStore, DiskStore, PinnedStore, choose_store, pinned_bytes
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.activations import sequences_per_batch
 from quantgate.quantize.blocks import KEPT_SHARE
 from quantgate.quantize.cost import SolverCost
-from quantgate.quantize.stores import DeviceStore, DiskStore, PinnedStore, choose_store, pinned_bytes
 from quantgate.validate.cost import GateCost, Requests, probe_lengths, slow_source_warning, task_counts
 from quantgate.validate.tasks.recovery import task_requests
 

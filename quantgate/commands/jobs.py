@@ -5,25 +5,35 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from quantgate.checkpoint.files import write_json
 from quantgate.commands.run_folder import RunFolder
-from quantgate.config.compose import hydra_launcher
+from quantgate.config.compose import launcher_settings
 from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, first_line
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import not_ours, require_ours
 from quantgate.report.schema import Report
 
 SECONDS_BETWEEN_SAMPLES = 0.25
+# submitit takes these for any cluster. The others go by the name of theirs.
+QUEUE_KEYS = (
+    "timeout_min",
+    "cpus_per_task",
+    "gpus_per_node",
+    "tasks_per_node",
+    "mem_gb",
+    "nodes",
+    "name",
+    "stderr_to_stdout",
+)
 
 
 @dataclass(frozen=True)
@@ -79,25 +89,53 @@ def run_jobs(
             _execute(job, Path.cwd())
             yield _outcome(job)
         return
-    launchers = [
-        hydra_launcher(hydra_overrides, job.folder / ".launcher", partial(_execute, job, Path.cwd())) for job in jobs
-    ]
+    launcher = launcher_settings(hydra_overrides)
     progress.note(f"Submitting {len(jobs)} jobs; each writes job.log in its folder under {folder}")
-    # One launch for each job, because a launcher gives up on all when the cluster kills one.
-    with ThreadPool(len(jobs)) as pool:
-        for job, launch in zip(
-            jobs, [pool.apply_async(launcher.launch, ([[]], 0)) for launcher in launchers], strict=True
-        ):
-            try:
-                launch.get()
-            except Exception as error:  # Each executor has errors of its own.
-                yield _outcome(job, first_line(error))
-            else:
-                shutil.rmtree(job.folder / ".launcher", ignore_errors=True)
-                yield _outcome(job)
+    for job, wait in [(job, _submit(job, launcher)) for job in jobs]:
+        try:
+            wait()
+        except Exception as error:  # Each executor has errors of its own.
+            yield _outcome(job, first_line(error))
+        else:
+            shutil.rmtree(job.folder / ".launcher", ignore_errors=True)
+            yield _outcome(job)
 
 
-def _execute(job: Job, directory: Path, *unused_config: object) -> None:
+@dataclass(frozen=True)
+class _Task:
+    job: Job
+    directory: Path
+
+    def __call__(self) -> None:
+        _execute(self.job, self.directory)
+
+    def checkpoint(self) -> Any:
+        """Let submitit queue the job again if the cluster preempts it."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def _submit(job: Job, launcher: dict[str, Any]) -> Callable[[], object]:
+    """Hand a job to submitit, and return a function that waits for it or raises what went wrong."""
+    from submitit import AutoExecutor
+
+    cluster, keys = "slurm" if launcher["_target_"].endswith("SlurmLauncher") else "local", dict(launcher)
+    del keys["_target_"], keys["submitit_folder"]
+    retries = {"slurm_max_num_timeout": keys.pop("max_num_timeout")} if cluster == "slurm" else {}
+    try:
+        executor = AutoExecutor(job.folder / ".launcher" / "%j", cluster, **retries)
+        executor.update_parameters(**{key if key in QUEUE_KEYS else f"{cluster}_{key}": keys[key] for key in keys})
+        return executor.submit(_Task(job, Path.cwd())).results
+    except Exception as error:  # One job that the cluster refuses must not stop the others.
+        return partial(_raise, error)
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _execute(job: Job, directory: Path) -> None:
     command = [sys.executable, "-m", "quantgate", *job.arguments, f"output={job.folder}"]
     started, peak, earlier = time.monotonic(), 0, job.report_times()
     with (

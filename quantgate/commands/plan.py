@@ -9,23 +9,21 @@ from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location, locate
 from quantgate.checkpoint.tensors import FILE_DTYPES
 from quantgate.commands.estimates import RUNTIME_BYTES, Footprint, Workload
-from quantgate.commands.preflight import check_gate_inputs, check_recipe, settle_format, whole_table
+from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, settle_format, whole_table
 from quantgate.commands.results import Plan
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core import cards
 from quantgate.core.device import HOST, choose_device
 from quantgate.core.errors import BadInput
-from quantgate.core.progress import Progress, rough_duration
+from quantgate.core.progress import Progress
 from quantgate.core.text import user_path
+from quantgate.core.wording import rough_duration
 from quantgate.kernels import ops
 from quantgate.model.cost import DISK_COUNTS, Machine, total
 from quantgate.model.storage.source import source_spec
 from quantgate.model.storage.tokenizer import Tokenizer
-from quantgate.model.structure.config import with_text_settings
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.schemes import module_schemes, quantization_config
-from quantgate.repair.padding import Sizes
 from quantgate.validate.server.sessions import check_servers
 
 # RAM is an estimate, so a run is refused only if it is short by more than this.
@@ -42,7 +40,7 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     source, gate = source_spec(location.folder), recipe.validate
     check_recipe(recipe, source)
     outlook = settle_format(recipe, source, location.folder, progress)
-    needs = Needs(recipe, location, source, outlook.padding, machine)
+    needs = Needs(recipe, location, source, outlook, machine)
     warnings = needs.warnings()
     if gate.enabled and machine.is_here:
         check_servers(gate)
@@ -66,7 +64,7 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
         seconds=sum(stages.values()),
         stage_seconds=stages,
         basis=machine.basis,
-        padding=needs.padding,
+        padding=outlook.padding,
         engines=[row.to_json() for row in whole_table(recipe, outlook)],
         shortages=[*filter(None, [outlook.refusal]), *needs.shortages(), *needs.too_slow(sum(stages.values()))],
         warnings=warnings,
@@ -86,12 +84,12 @@ def announce(needs: "Needs", reuses_weights: bool, progress: Progress) -> None:
 
 
 class Needs:
-    def __init__(self, recipe: Recipe, location: Location, source: ModelSpec, padding: Sizes, machine: Machine) -> None:
-        self.recipe, self.location, self.padding, self.machine = recipe, location, padding, machine
+    def __init__(
+        self, recipe: Recipe, location: Location, source: ModelSpec, outlook: Outlook, machine: Machine
+    ) -> None:
+        self.recipe, self.location, self.machine = recipe, location, machine
         self.kernels = ops.backend(machine.device) if machine.is_here else "triton"
-        described = {"quantization_config": quantization_config(recipe, source)}
-        self.spec = ModelSpec(with_text_settings(source.stored_config, padding) | described)
-        self.schemes = module_schemes(recipe, self.spec)
+        self.spec, self.schemes = outlook.load.spec, outlook.plan.schemes
         self.value_bytes = 4 if source.stored_dtype == "float32" else 2
         self.source_bytes = self.value_bytes * source.parameter_count
         present = sum(path.stat().st_size for path in location.folder.glob("*.safetensors"))
@@ -121,7 +119,7 @@ class Needs:
         return slow + self.workload.warnings()
 
     def too_slow(self, seconds: float) -> list[str]:
-        if self.machine.card or self.recipe.device == cards.HOST or seconds <= LONGEST_UNASKED_CPU_SECONDS:
+        if self.machine.card or self.recipe.device == cards.CPU or seconds <= LONGEST_UNASKED_CPU_SECONDS:
             return []
         return [
             f"It would take about {rough_duration(seconds)} on the CPU, and torch {torch.__version__} finds no GPU. "

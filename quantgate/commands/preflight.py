@@ -9,10 +9,10 @@ from quantgate.checkpoint.scheme import Scheme
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
-from quantgate.engines.loader.asking import Asker, Reply, asker
+from quantgate.engines.loader.asking import Asker, LoaderReply, asker
 from quantgate.engines.rules import Load, Objection
 from quantgate.engines.serving import unsplit_mamba_inputs
-from quantgate.engines.table import Row, engine_rows, engine_table
+from quantgate.engines.table import TableRow, engine_rows, engine_table
 from quantgate.engines.vllm_reading import unpackable
 from quantgate.model.storage.planned import planned_model
 from quantgate.model.storage.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from quantgate.model.structure.config import with_text_settings
 from quantgate.model.structure.sharding import require_splittable
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.publish.push_checks import engine_objection
-from quantgate.quantize.schemes import module_schemes, quantization_config
+from quantgate.quantize.plan import SchemePlan, plan_schemes
 from quantgate.quantize.settings import COMPRESSED, GROUP_SIZES
 from quantgate.repair.mending import as_written, mend_config, portable
 from quantgate.repair.padding import Sizes, padded_sizes
@@ -63,13 +63,13 @@ def refuse_inherited(findings: Iterable[Finding]) -> None:
 class Outlook:
     """What the engines will make of the checkpoint in one format."""
 
-    format: str
+    plan: SchemePlan
     # The sizes to pad the model to before solving.
     padding: Sizes
     load: Load
-    reply: Reply
+    reply: LoaderReply
     # Those of the named engines.
-    rows: list[Row]
+    rows: list[TableRow]
     # Why an engine loads no checkpoint of this model, whatever the recipe.
     refusal: str | None
 
@@ -106,10 +106,10 @@ def settle_format(
         cause = refusals.get(COMPRESSED, refusals[formats[0]])
         raise BadInput(f"{cause}{' No other format helps.' * (len(formats) > 1)}") from cause
     best = min(outlooks, key=lambda outlook: outlook.doubts)
-    recipe.format = best.format
-    if best.format not in (usual, earlier):
+    recipe.format = best.plan.main.format
+    if recipe.format not in (usual, earlier):
         why = f" {refusals[usual]}".partition(" Either ")[0] if usual in refusals else ""
-        progress.note(f"Writing format={best.format} in place of {usual}.{why}")
+        progress.note(f"Writing format={recipe.format} in place of {usual}.{why}")
     if recipe.push.repo and not gate.serve:
         table = [row.to_json() for row in whole_table(recipe, best)]
         if objection := engine_objection(table):
@@ -117,7 +117,7 @@ def settle_format(
     return best
 
 
-def whole_table(recipe: Recipe, outlook: Outlook) -> list[Row]:
+def whole_table(recipe: Recipe, outlook: Outlook) -> list[TableRow]:
     return engine_table(outlook.load, recipe.repair.padded_tps(_validated_tps(recipe)), outlook.reply)
 
 
@@ -130,7 +130,7 @@ def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> b
     linears, refused, tps = dict(source.linears()), [], recipe.repair.padded_tps(_validated_tps(recipe))
     for format in recipe.formats:
         recipe.format = format
-        schemes = module_schemes(recipe, source)
+        schemes = plan_schemes(recipe, source).schemes
         refused.append({*unpackable(source, schemes), *unsplit_mamba_inputs(source, schemes, max(tps))})
     left = [linear for name, linear in linears.items() if all(name in names for names in refused)]
     if not 0 < sum(linear.inputs * linear.outputs for linear in left) <= MOST_LEFT_SHARE * source.weight_count:
@@ -143,11 +143,12 @@ def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> b
 def _outlook(recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker) -> Outlook:
     """Raise if an engine would not load the checkpoint in the recipe's present format."""
     gate, repair, tps = recipe.validate, recipe.repair, _validated_tps(recipe)
-    schemes, padding = module_schemes(recipe, source), {}
+    plan, padding = plan_schemes(recipe, source), {}
+    schemes = plan.schemes
     if repair.enabled:
         padding = padded_sizes(source, schemes, gate.engines, repair.padded_tps(gate.tp), always=repair.pad) or {}
     config = portable(with_text_settings(mend_config(source).config, padding))
-    spec = ModelSpec(config | {"quantization_config": quantization_config(recipe, source)})
+    spec = ModelSpec(config | {"quantization_config": plan.quantization_config(source)})
     _check_shapes(schemes, spec)
     require_splittable(spec, max(tps))
     model = planned_model(folder, spec, schemes)
@@ -163,10 +164,10 @@ def _outlook(recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker) -> Ou
             if not (row.engine == "vllm" and known and known.refusal and objection.is_inherited):
                 raise BadInput(_refusal(recipe, row, objection))
             refusal = refusal or _refusal(recipe, row, objection)
-    return Outlook(format=str(recipe.format), padding=padding, load=load, reply=reply, rows=rows, refusal=refusal)
+    return Outlook(plan=plan, padding=padding, load=load, reply=reply, rows=rows, refusal=refusal)
 
 
-def _refusal(recipe: Recipe, row: Row, objection: Objection) -> str:
+def _refusal(recipe: Recipe, row: TableRow, objection: Objection) -> str:
     return (
         f"The checkpoint would not work in {row.message(objection)}"
         + f" This shows first in {objection.module}." * bool(objection.module)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,19 @@ import torch
 from quantgate.calibrate.data import Samples
 from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, side_files
 from quantgate.checkpoint.locate import Location
+from quantgate.commands.migrations import ALWAYS_HASHED, HASHED_FILES
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Recipe, recorded
 from quantgate.core.errors import BadInput
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import describe_counts
-from quantgate.quantize.log import describe_overflow
+from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.resume import describe_overflow
+from quantgate.quantize.settings import SOLVER_REVISION, QuantizeSettings
 from quantgate.repair.attempt import repair_warnings
 from quantgate.repair.mending import mend_warning
-from quantgate.report.schema import Finding, Report
+from quantgate.report.schema import Finding, Origin, QuantizationRecord, Report
 from quantgate.validate.gate import new_report
-
-FINGERPRINTED_KEYS = (
-    "method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales", "format",
-    "modules",
-)  # fmt: skip
-LATER_KEYS = ("scheme", "kv_cache")
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Provenance:
         if earlier.verdict == "accepted":
             # Stricter keys may reject them now, and the next run must still not take them for a failed try.
             report.quantization = earlier.quantization | {"was_accepted": True}
-        report.source = self.location.describe()
+        report.source = origin_of(self.location)
         if earlier.repair:
             rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
             report.repair = earlier.repair | (report.repair or {}) | {"rewrites": rewrites}
@@ -60,7 +57,7 @@ class Provenance:
         return report
 
 
-def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
+def _solver_findings(record: QuantizationRecord, recipe: Recipe) -> list[Finding]:
     findings = [
         Finding(
             check="damping",
@@ -71,7 +68,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         for module, damp in record["raised_damping"].items()
     ]
     if starved := record.get("starved_experts"):
-        module = min(starved, key=starved.get)
+        module = min(starved, key=starved.__getitem__)
         message = (
             f"{len(starved):,} experts were chosen by fewer calibration tokens than they have inputs, {module} by only "
             f"{starved[module]:,}. Each was also given the tokens that came nearest to choosing it."
@@ -85,7 +82,7 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
         message = f"Parts of the calibration data did not reach the model: {describe_counts(used['left_out'])}."
         advice = "Its chat template leaves them out, or they are not text."
         findings.append(Finding(check="calibration", severity="warn", message=message, advice=advice))
-    found = used and used["samples"] + used["spared_samples"]
+    found = used["samples"] + used["spared_samples"] if used else 0
     if used and (used["tokens"] < record["widest_input"] or found < recipe.calibration.samples):
         message = (
             f"Calibration had {used['tokens']:,} tokens in {used['samples']:,} of the {recipe.calibration.samples:,} "
@@ -98,33 +95,44 @@ def _solver_findings(record: dict[str, Any], recipe: Recipe) -> list[Finding]:
 def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
     """Changes with anything that changes the weights."""
     model_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
-    present = [path for path in model_files + side_files(location.folder) if path.exists()]
+    present = [path for path in model_files + side_files(location.folder, HASHED_FILES) if path.exists()]
     calibration = recipe.calibration
     sequences = samples and (samples.identity or samples.sequences)
     data: object = sequences or [calibration.samples, calibration.length, calibration.seed]
-    settings = asdict(recipe)
-    # Keys that came later count only once they are set, so that they do not disown the weights that users have.
-    solver = {key: settings[key] for key in FINGERPRINTED_KEYS} | {
-        key: settings[key] for key in LATER_KEYS if settings[key]
-    }
-    solver["modules"] = {key: entries for key, entries in solver["modules"].items() if entries or key not in LATER_KEYS}
     inputs = {
         "source": location.commit or hash_files(location.folder, present),
-        "solver": solver,
+        "solver": _hashed_settings(recipe, QuantizeSettings),
         "calibration": data if recipe.calibrates else None,
     }
+    inputs |= {"revision": SOLVER_REVISION} if SOLVER_REVISION > 1 else {}
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
-def _made_by(run: RunFolder, fingerprint: str) -> tuple[Path, Report] | None:
+def _hashed_settings(settings: Any, kind: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the fields of `kind`. A new one counts only once it is set, so that it leaves old weights valid."""
+    hashed, defaults = {}, kind()
+    for name in (entry.name for entry in fields(kind)):
+        value = getattr(settings, name)
+        if value != getattr(defaults, name) or prefix + name in ALWAYS_HASHED:
+            hashed[name] = _hashed_settings(value, type(value), f"{prefix}{name}.") if is_dataclass(value) else value
+    return hashed
+
+
+def _is_same_job(record: QuantizationRecord | None, fingerprint: str, plan: SchemePlan) -> bool:
+    return bool(record and record.get("fingerprint") == fingerprint and plan.agrees_with(record.get("plan")))
+
+
+def _made_by(run: RunFolder, fingerprint: str, plan: SchemePlan) -> tuple[Path, Report] | None:
     """The weights of an earlier run of this recipe, if untouched."""
     last = run.last_report()
-    if last and (last.quantization or {}).get("fingerprint") == fingerprint:
+    if last and _is_same_job(last.quantization, fingerprint, plan):
         return next(((folder, last) for folder in run.weight_folders() if hash_files(folder) == last.files), None)
     return None
 
 
-def reusable_weights(run: RunFolder, fingerprint: str, recipe: Recipe, is_made: bool) -> tuple[Path, Report] | None:
+def reusable_weights(
+    run: RunFolder, fingerprint: str, plan: SchemePlan, recipe: Recipe, is_made: bool
+) -> tuple[Path, Report] | None:
     """Refuses to replace weights unasked, other than rejected ones that never passed and that nobody has touched.
 
     overwrite=true makes new ones, unless an earlier try has: one that stopped in the gate, or left a candidate.
@@ -132,14 +140,14 @@ def reusable_weights(run: RunFolder, fingerprint: str, recipe: Recipe, is_made: 
     holders = [run.candidate] if recipe.overwrite and recipe.resume and run.candidate.is_candidate else []
     holders += [run] if is_made or not recipe.overwrite else []
     for holder in holders:
-        if found := _made_by(holder, fingerprint):
+        if found := _made_by(holder, fingerprint, plan):
             return found
     folders, last = run.weight_folders(), run.last_report()
     if recipe.overwrite or not (folders and last):
         return None
     if not last.quantization:
         reason = "was made by a repair"
-    elif last.quantization.get("fingerprint") == fingerprint or hash_files(folders[0]) != last.files:
+    elif _is_same_job(last.quantization, fingerprint, plan) or hash_files(folders[0]) != last.files:
         reason = "has been changed since it was made"
     elif last.quantization.get("was_accepted") and folders[0].name == FOLDER_BY_VERDICT["rejected"]:
         reason = "was accepted under other validate.* keys"
@@ -148,3 +156,7 @@ def reusable_weights(run: RunFolder, fingerprint: str, recipe: Recipe, is_made: 
     else:
         reason = "was made from another source, data or settings"
     raise BadInput(f"{folders[0]} {reason}. Choose another output, or replace it with overwrite=true.")
+
+
+def origin_of(location: Location) -> Origin:
+    return {"name": location.name, "commit": location.commit, "folder": str(location.folder)}

@@ -1,5 +1,6 @@
 """The `push` command."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,8 @@ def run_push(folder: Path, settings: PushSettings, progress: Progress) -> Push:
 
 
 def _push(run: RunFolder, report: Report, hub: Hub) -> Push:
-    settings, source = hub.settings, report.source or {}
+    settings = hub.settings
+    source: Mapping[str, Any] = report.source or {}
     with reading(run.report_file, "Validate the weights again."):
         weights = Path(report.checkpoint.get("folder", run.path / "checkpoint"))
         # `repair` names its input there, and `validate` leaves no weights.
@@ -107,7 +109,8 @@ def _published_in(folder: Path) -> Published:
 
 
 def _pages(report: Report, weights: Path, report_folder: Path, uploads: dict[str, Upload], hub: Hub) -> Pages:
-    settings, source = hub.settings, report.source or {}
+    settings = hub.settings
+    source: Mapping[str, Any] = report.source or {}
     on_the_hub = source.get("commit") and HUB_ID.fullmatch(source.get("name") or "")
     base_model = settings.base_model or (source["name"] if on_the_hub else None)
     if settings.license:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.locate import Location
+from quantgate.commands.migrations import upgraded_recipe
 from quantgate.commands.results import Result
 from quantgate.commands.weights import WeightMaker
 from quantgate.config.schema import Recipe
@@ -16,7 +17,6 @@ from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
 from quantgate.repair.attempt import Repairer
-from quantgate.repair.settings import RepairSettings
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.gate import GateResult, repair_inputs_for_proof, run_gate
 from quantgate.validate.run.cells import RunContext
@@ -85,8 +85,7 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
 
 def _proved_copy(repairer: Repairer, weights: Path, earlier: Report, device: torch.device) -> GateResult | None:
     """An accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are spared theirs."""
-    # An older report lacks the keys that came later.
-    asked = asdict(RepairSettings()) | earlier.recipe.get("repair", {})
+    asked = upgraded_recipe(earlier.recipe)["repair"]
     was_tried = earlier.verdict == "accepted" and asked == asdict(repairer.settings)
     if not repairer.wants_proof or (was_tried and not repairer.gate.require_proof):
         return None

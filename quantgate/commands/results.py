@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from quantgate.nightly.history import Record
-from quantgate.report.schema import Report, Verdict
+from quantgate.report.schema import EngineRow, Report, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +59,7 @@ class Plan:
     # Which rates they rest on.
     basis: str
     padding: dict[str, int]
-    engines: list[dict[str, Any]]
+    engines: list[EngineRow]
     # What the machine lacks, and any engine's refusal of the model as such.
     shortages: list[str]
     warnings: list[str]

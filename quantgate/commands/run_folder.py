@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from quantgate.checkpoint.files import (
     CONFIG,
-    SIDE_FILES,
+    TOKENIZER_FILES,
     flush,
     hash_files,
     judged_files,
@@ -27,6 +27,7 @@ from quantgate.checkpoint.files import (
     write_atomically,
     write_json,
 )
+from quantgate.commands.migrations import upgraded_swap
 from quantgate.core.errors import BadInput, RunFailed
 from quantgate.core.stored_files import from_json, not_ours, reading, require_ours
 from quantgate.core.text import user_path
@@ -44,14 +45,14 @@ class Swap:
 
     version: int
     # The folder of the new weights, from the run folder.
-    new: str | None
+    new: str
     config: dict[str, Any] | None
     report: dict[str, Any]
     page: str
-    # The folders that go. Without it, all do.
-    old: list[str] | None = None
+    # The folders that go.
+    old: list[str]
     # Like `config`, the new content of other JSON files among the weights.
-    files: dict[str, dict[str, Any]] | None = None
+    files: dict[str, dict[str, Any]]
 
 
 @contextmanager
@@ -290,7 +291,7 @@ class RunFolder:
             report=json.loads(report.to_json()),
             page=render_html(report),
             old=[folder.name for folder in old],
-            files=files,
+            files=files or {},
         )
         write_json(self._swap, asdict(swap))
         self._finish_swap()
@@ -300,7 +301,7 @@ class RunFolder:
         is_successor = new == self.candidate.path / FOLDER_BY_VERDICT["accepted"]
         return self.path / FOLDER_BY_VERDICT["accepted" if is_successor else "unvalidated"]
 
-    def _read_swap(self) -> tuple[Swap, Path | None]:
+    def _read_swap(self) -> tuple[Swap, Path] | None:
         """All of it is checked before anything moves."""
         with reading(self._swap, "Nothing was moved. Delete it, and run the command again."):
             content = read_json(self._swap, limit=None)
@@ -308,10 +309,10 @@ class RunFolder:
                 raise BadInput(
                     f"{self._swap} is not of version {SWAP_VERSION}, so this quantgate cannot finish that run."
                 )
-            swap = from_json(Swap, content)
+            if not (upgraded := upgraded_swap(content, list(FOLDER_BY_VERDICT.values()))):
+                return None
+            swap = from_json(Swap, upgraded)
             report = Report.from_json(swap.report)
-            if swap.new is None:
-                return swap, None
             new = Path(os.path.normpath(self.path / swap.new))
             known = [self.path / name for name in FOLDER_BY_VERDICT.values()]
             known += [
@@ -320,8 +321,8 @@ class RunFolder:
                 self.candidate.path / FOLDER_BY_VERDICT["accepted"],
             ]
             held = new if new.exists() else self._destination(new)
-            rewritten = (swap.files or {}).keys()
-            if not rewritten <= {*SIDE_FILES}:
+            rewritten = swap.files.keys()
+            if not rewritten <= {*TOKENIZER_FILES}:
                 raise ValueError("it would write files that a checkpoint does not have")
             if (
                 new not in known
@@ -334,21 +335,20 @@ class RunFolder:
     def _finish_swap(self) -> None:
         if not self._swap.exists():
             return None
-        swap, new = self._read_swap()
-        if new is None:
-            # Version 1 wrote this for an impossible repair, to delete all weights. They stay.
+        if not (found := self._read_swap()):
             return self._swap.unlink()
+        swap, new = found
         destination = self._destination(new)
         is_successor = destination.name == FOLDER_BY_VERDICT["accepted"]
         if new.exists():
             for folder in self.weight_folders():
-                if folder != new and (swap.old is None or folder.name in swap.old):
+                if folder != new and folder.name in swap.old:
                     self._discard(folder)
             if not is_successor:
                 new.rename(destination)
         if swap.config:
             write_json(destination / CONFIG, swap.config)
-        for name, content in (swap.files or {}).items():
+        for name, content in swap.files.items():
             write_json(destination / name, content)
         write_atomically(self.report_file.with_suffix(".html"), swap.page)
         write_json(self.report_file, swap.report)

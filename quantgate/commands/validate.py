@@ -6,6 +6,7 @@ import torch
 
 from quantgate.checkpoint.files import hash_files
 from quantgate.checkpoint.locate import Location, locate
+from quantgate.commands.provenance import origin_of
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Repair, Validation, recorded
 from quantgate.core.device import choose_device
@@ -61,8 +62,8 @@ class GateRun:
 
     def _describe(self, report: Report) -> Report:
         report.recipe = recorded(self.settings)
-        report.checkpoint |= self.location.describe()
-        report.source = self.source.describe() if self.source else None
+        report.checkpoint = {**report.checkpoint, **origin_of(self.location)}
+        report.source = origin_of(self.source) if self.source else None
         return report
 
 

@@ -13,7 +13,7 @@ from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
 from quantgate.checkpoint.locate import locate
 from quantgate.commands.plan import Needs, announce
-from quantgate.commands.preflight import check_gate_inputs, check_recipe, refuse_inherited, settle_format
+from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, refuse_inherited, settle_format
 from quantgate.commands.provenance import Provenance, fingerprint_of, reusable_weights
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
@@ -28,22 +28,21 @@ from quantgate.model.storage.source import open_source, source_spec
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, require_known
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.log import left_undone
 from quantgate.quantize.loop import quantize_model, require_finite_weights
-from quantgate.quantize.resume import State
-from quantgate.quantize.schemes import quantization_config
+from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.resume import State, left_undone
 from quantgate.repair.attempt import describe_padding
 from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning, portable, source_mends, write_side_files
 from quantgate.repair.padding import Sizes, padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
-from quantgate.report.schema import DAMAGED_REPORT, Report
+from quantgate.report.schema import DAMAGED_REPORT, QuantizationRecord, Report
 from quantgate.validate.server.sessions import check_servers
 from quantgate.validate.static.metadata import audit_processors
 
 
 class WeightMaker:
-    """Making one refuses all that can be refused without reading a weight."""
+    """Provides a run's weights. Its constructor refuses all that can be refused without reading one."""
 
     def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
         self.recipe, self.progress, self.world = recipe, progress, world
@@ -55,9 +54,10 @@ class WeightMaker:
         if recipe.validate.enabled:
             check_servers(recipe.validate)
             check_gate_inputs(recipe.validate, spec, self.tokenizer)
-        settled = self._settle_format(spec) if world.is_main else None
-        recipe.format, recipe.modules.skip, self.padding = cast(
-            tuple[str, list[str], Sizes], world.exchange(settled)[0]
+        outlook = self._settle_format(spec) if world.is_main else None
+        settled = outlook and (recipe.format, recipe.modules.skip, outlook.plan, outlook.padding)
+        recipe.format, recipe.modules.skip, self.plan, self.padding = cast(
+            tuple[str, list[str], SchemePlan, Sizes], world.exchange(settled)[0]
         )
         other_source = recipe.validate.source not in (None, recipe.model)
         self.reference = locate(str(recipe.validate.source), progress) if other_source else self.location
@@ -65,8 +65,8 @@ class WeightMaker:
         self.provenance = Provenance(recipe, self.location, world.device)
         data = user_path(recipe.calibration.data)
         self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
-        if world.is_main:
-            needs = Needs(recipe, self.location, spec, self.padding, Machine.here(world.device))
+        if outlook:
+            needs = Needs(recipe, self.location, spec, outlook, Machine.here(world.device))
             announce(needs, bool(self.run.weight_folders()) and not recipe.overwrite, progress)
         if recipe.validate.enabled:
             refuse_inherited(audit_processors(spec, self.location.folder, None, recipe.validate))
@@ -76,14 +76,14 @@ class WeightMaker:
         self._kept_samples = KeptSamples(self.run.cells, recipe.calibration, self.location.folder)
         self.samples = world.exchange(self._read_samples(spec) if world.is_main else None)[0]
 
-    def _settle_format(self, spec: ModelSpec) -> tuple[str, list[str], Sizes]:
+    def _settle_format(self, spec: ModelSpec) -> Outlook:
         recipe = self.recipe
         last = self.run.last_report() if self.run.weight_folders() and not recipe.overwrite else None
         earlier = last.recipe.get("format") if last else None
         outlook = settle_format(recipe, spec, self.location.folder, self.progress, earlier)
         if outlook.refusal:
             raise BadInput(outlook.refusal)
-        return outlook.format, recipe.modules.skip, outlook.padding
+        return outlook
 
     def _read_samples(self, spec: ModelSpec) -> Samples | None:
         recipe = self.recipe
@@ -123,12 +123,12 @@ class WeightMaker:
         # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
         marker = run.cells / f"{fingerprint}.made"
         is_made = marker.exists() and not run.unfinished.weights.exists()
-        if reusable := reusable_weights(run, fingerprint, recipe, is_made):
+        if reusable := reusable_weights(run, fingerprint, self.plan, recipe, is_made):
             if not run.unfinished.weights.exists():
                 run.unfinished.discard()
             self.world.exchange(None)
             return self._reuse(*reusable)
-        self.world.exchange(state := run.unfinished.open(job, recipe.overwrite))
+        self.world.exchange(state := run.unfinished.open(job, self.plan, recipe.overwrite))
         try:
             padded, record = self._quantize(source, state)
         except QuantgateError:
@@ -140,7 +140,7 @@ class WeightMaker:
         write_side_files(self.tokenizer, padded, staged)
         write_json(
             staged / CONFIG,
-            portable(self._config(padded)) | {"quantization_config": quantization_config(recipe, padded)},
+            portable(self._config(padded)) | {"quantization_config": self.plan.quantization_config(padded)},
         )
         if self.padding:
             record_factors(source, [], self.padding, staged)
@@ -162,11 +162,11 @@ class WeightMaker:
             return weights, report
         texts = {name: json_text(content) for name, content in (files | {CONFIG: config}).items()}
         hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
-        report.quantization = (report.quantization or {}) | {"mended": self.mends}
+        report.quantization = {**(report.quantization or {}), "mended": self.mends}
         report = self.provenance.unvalidated(report.files | hashes, report)
         return self.run.reopen(weights, report, config, files), report
 
-    def _quantize(self, source: StoredModel, state: State) -> tuple[ModelSpec, dict[str, Any]]:
+    def _quantize(self, source: StoredModel, state: State) -> tuple[ModelSpec, QuantizationRecord]:
         recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
         started, earlier = time.monotonic(), state.seconds
         reset_gpu_peak(world.device)
@@ -190,9 +190,10 @@ class WeightMaker:
             progress.note(samples.summary(recipe.calibration.samples))
         sequences = samples.sequences if samples else []
         log = quantize_model(
-            source, sequences, recipe, recipe.save_minutes, self.run.unfinished, state, world, progress
+            source, sequences, self.plan, recipe, recipe.save_minutes, self.run.unfinished, state, world, progress
         )
         return spec, {
+            "plan": self.plan.to_json(),
             "calibration": samples.account() if samples else None,
             "widest_input": spec.widest_input,
             "left_undone": left_undone(spec, recipe),

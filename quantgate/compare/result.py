@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from quantgate.core.wording import figure
 from quantgate.report.schema import strict_json
 
 COMPARISON_VERSION = 1
@@ -90,7 +91,7 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
             f"{standing.kl_p99:.3f}",
             f"{standing.top1:.1%}",
             f"{standing.perplexity:.4g}",
-            f"{standing.headroom:.3g}×",
+            f"{figure(standing.headroom)}×",
         ]
         for standing in comparison.standings
     ]

@@ -14,24 +14,24 @@ from quantgate.compare.result import CONFIDENCE, Difference, Standing
 from quantgate.core.device import release_memory
 from quantgate.core.documents import Document
 from quantgate.core.progress import Progress
-from quantgate.core.sampling_error import mean_and_margin
 from quantgate.engines.serving import serving_modes
+from quantgate.evaluate.scoring import SOURCE, SUBJECT, Scored, mean_and_margin, perplexity, score
+from quantgate.evaluate.teacher_forcing import Run, TeacherForcedBatch, TokenSequence, teacher_force
 from quantgate.model.run.hooks import Hooks
+from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, Unused, encode_document
 from quantgate.validate.checks.ranges import Ranges
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.probes import TEXT_WINDOW, Probe
-from quantgate.validate.run.scores import FP32, SUBJECT, Scored, View, perplexity, score
-from quantgate.validate.run.teacher_forcing import Run, TeacherForcedBatch, run_teacher_forced
+from quantgate.validate.probes import TEXT_WINDOW
 
 # Two runs of the same weights on a GPU may differ by so much KL.
 ROUNDING_KL = 1e-6
 
 
-def built_in_windows(tokenizer: Tokenizer, context: int) -> dict[Probe, str]:
+def built_in_windows(tokenizer: Tokenizer, context: int) -> dict[TokenSequence, str]:
     """Each with its kind of text. Without a chat template, chats are read as plain text."""
-    windows: dict[Probe, str] = {}
+    windows: dict[TokenSequence, str] = {}
     for kind, entries in yaml.safe_load(Path(__file__).with_name("texts.yaml").read_bytes()).items():
         for entry in entries:
             turns = [entry] if isinstance(entry, str) else entry
@@ -40,7 +40,7 @@ def built_in_windows(tokenizer: Tokenizer, context: int) -> dict[Probe, str]:
             document = Document(messages=messages) if is_chat else Document("\n\n".join(turns))
             tokens = tuple(encode_document(document, tokenizer, min(TEXT_WINDOW, context), Unused())[0])
             name, prose = f"{kind} {len(windows)}", range(1, len(tokens))
-            windows[Probe(name=name, kind="text", tokens=tokens, answer_tokens=0, prose=prose)] = kind
+            windows[TokenSequence(name=name, tokens=tokens, prose=prose)] = kind
     return windows
 
 
@@ -54,41 +54,33 @@ class Scorer:
     """`windows` gives each its kind, or None."""
 
     def __init__(
-        self, source: StoredModel, windows: Mapping[Probe, str | None], device: torch.device, progress: Progress
+        self, source: StoredModel, windows: Mapping[TokenSequence, str | None], device: torch.device, progress: Progress
     ) -> None:
         self._windows, self._device, self._progress = windows, device, progress
         self._forced = TeacherForcedBatch(list(windows), {})
         self.counts = torch.tensor([len(window.tokens) for window in windows], dtype=torch.float64)
         with progress.stage("Source model", source.spec.num_layers) as advance:
-            self._source = run_teacher_forced(source, self._forced, device, hooks=None, after_block=advance)
+            self._source = teacher_force(Runner(source, torch.float32, device), self._forced, advance)
         self.source_perplexity = inf
 
-    def _view(self, run: Run, window: Probe) -> View:
-        return run.runner, self._forced.pick(run.trace, window, ())
-
-    def _score(self, run: Run, window: Probe) -> Scored:
-        source = {FP32: self._view(self._source, window)}
-        (scored,) = score(window, [((), self._view(run, window))], lambda answer: source, frozenset())
+    def _score(self, run: Run, window: TokenSequence) -> Scored:
+        (scored,) = score(window, [((), run.view(window))], {SOURCE: self._source})
         release_memory()
         return scored
 
     def measure(self, name: str, model: StoredModel) -> Measured:
         """In fp32, with all that the checkpoint quantizes as it runs."""
         ranges, quantizes = Ranges(model, self._forced.rows, [1]), serving_modes(model, [], ["any"])[0].quantizes
-
-        def finish_block(share: float) -> None:
-            ranges.collect()
-            advance(share)
-
+        runner = Runner(model, torch.float32, self._device, hooks=Hooks(ranges), quantizes=quantizes)
         with self._progress.stage(name, model.spec.num_layers + 1) as advance:
-            run = run_teacher_forced(model, self._forced, self._device, Hooks(ranges), finish_block, quantizes)
+            run = teacher_force(runner, self._forced, advance, ranges.collect)
             ranges.collect()
             scored = [self._score(run, window) for window in self._windows]
-        self.source_perplexity = perplexity(scored, FP32) or inf
-        kls = [result.readings[FP32].kl.double().nan_to_num(inf, inf) for result in scored]
+        self.source_perplexity = perplexity(scored, SOURCE) or inf
+        kls = [result.readings[SOURCE].kl.double().nan_to_num(inf, inf) for result in scored]
         sums, all_kls = torch.stack([kl.sum() for kl in kls]), torch.cat(kls)
         kl, margin = mean_and_margin(sums, self.counts, CONFIDENCE)
-        agreed = torch.cat([result.readings[SUBJECT].choice == result.readings[FP32].choice for result in scored])
+        agreed = torch.cat([result.readings[SUBJECT].choice == result.readings[SOURCE].choice for result in scored])
         head_peak = torch.cat([result.readings[SUBJECT].peak for result in scored]).nan_to_num(inf, inf).max()
         standing = Standing(
             name=name,

@@ -2,23 +2,19 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from hydra.plugins.launcher import Launcher
-from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -108,22 +104,20 @@ def split_hydra_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str
     return theirs, [override for override in overrides if override not in theirs]
 
 
-def hydra_launcher(overrides: Sequence[str], folder: Path, task: Callable[[DictConfig], None]) -> Launcher:
-    """A launcher that runs `task`, and keeps its own files in `folder`."""
-    with _own_hydra(str(SHIPPED)):
-        hydra = GlobalHydra.instance().hydra
-        assert hydra
-        try:
-            config = hydra.compose_config(None, [*overrides, f"hydra.sweep.dir={str(folder)!r}"], RunMode.MULTIRUN)
-            if "submitit" not in config.hydra.launcher._target_:
-                raise BadInput("hydra.* keys need hydra/launcher=submitit_slurm or hydra/launcher=submitit_local.")
-            config.hydra.launcher.submitit_folder = str(folder / "%j")
-            return Plugins.instance().instantiate_launcher(
-                HydraContext(hydra.config_loader, Callbacks(config)), task, config
-            )
-        except (HydraException, OmegaConfBaseException) as error:
-            hint = "" if find_spec("submitit") else " The launchers come with `pip install hydra-submitit-launcher`."
-            raise BadInput(f"The launcher cannot be set up: {first_line(error)}.{hint}") from error
+def launcher_settings(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the keys of Hydra's submitit launcher, with its defaults filled in."""
+    try:
+        with _own_hydra(str(SHIPPED)):
+            launcher = compose(overrides=list(overrides), return_hydra_config=True).hydra.launcher
+        if "submitit" not in launcher._target_:
+            raise BadInput("hydra.* keys need hydra/launcher=submitit_slurm or hydra/launcher=submitit_local.")
+        # The defaults of these two refer to a running Hydra.
+        launcher.submitit_folder = ""
+        launcher.name = "quantgate" if OmegaConf.is_interpolation(launcher, "name") else launcher.name
+        return cast(dict[str, Any], OmegaConf.to_container(launcher, resolve=True))
+    except (HydraException, OmegaConfBaseException) as error:
+        hint = "" if find_spec("submitit") else " The launchers come with `pip install hydra-submitit-launcher`."
+        raise BadInput(f"The launcher cannot be set up: {first_line(error)}.{hint}") from error
 
 
 def swept_values(key: str, value: str, limit: int) -> list[str]:

@@ -14,7 +14,7 @@ from quantgate.core.progress import Progress
 
 RETRY_SECONDS = (1, 4, 15, 60, 180)
 LONGEST_WAIT = 600
-Answer = TypeVar("Answer")
+Response = TypeVar("Response")
 
 
 class Trouble(NamedTuple):
@@ -50,12 +50,12 @@ def lost_connection(error: BaseException) -> Trouble | None:
 
 
 def with_retries(
-    request: Callable[[], Answer],
+    request: Callable[[], Response],
     diagnose: Callable[[Exception], Trouble],
     transfer: str,
     progress: Progress,
     count_done: Callable[[], int] = lambda: 0,
-) -> Answer:
+) -> Response:
     """Return the request's answer. `diagnose` raises for an error that will not pass.
 
     The pauses grow until we give up. They start again whenever `count_done` shows that the transfer has got further.

@@ -67,10 +67,3 @@ def _bar(label: str, total: float) -> Iterator[Advance]:
         task = display.add_task(printable(label), total=total)
         yield lambda amount: display.advance(task, amount)
         display.update(task, completed=total)
-
-
-def rough_duration(seconds: float) -> str:
-    """Word an estimate with no more precision than it has, as in "3 hours"."""
-    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
-    unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("seconds", 1))
-    return f"{max(2, round(seconds / size)):,} {unit}"

@@ -1,17 +1,19 @@
 """Checks on the files that quantgate keeps: that they are its own, and that they are whole."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from jinja2 import UndefinedError
 
 from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
 
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 SIGNATURE_BYTES = 1 << 16
 WRONG_SHAPE = (
     DamagedCheckpoint, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError,
@@ -47,9 +49,13 @@ def from_json(kind: Any, value: Any, name: str = "it") -> Any:
     """`value` as a `kind`, which is an annotation. Keys that a later release has added are passed over."""
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if is_dataclass(kind) and isinstance(value, dict):
-        hints, names = get_type_hints(kind), [entry.name for entry in fields(kind) if entry.name in value]
+        hints, names = _hints(kind), [entry.name for entry in fields(kind) if entry.name in value]
         return kind(**{key: from_json(hints[key], value[key], key) for key in names})  # type: ignore[operator]
-    if origin is UnionType:
+    if is_typeddict(kind) and isinstance(value, dict):
+        # A record keeps keys that it does not know, and JSON holds an infinite figure as null.
+        hints = {key: float | None if hint is float else hint for key, hint in _hints(kind).items()}
+        return {key: from_json(hints.get(key, Any), item, f"{name}.{key}") for key, item in value.items()}
+    if origin in (UnionType, Union):
         return None if value is None and type(None) in arguments else from_json(arguments[0], value, name)
     if origin is list and isinstance(value, list):
         return [from_json(arguments[0], item, name) for item in value]

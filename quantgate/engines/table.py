@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from quantgate.core.cards import ENGINE_TITLES
-from quantgate.engines.loader.asking import Fault, Reply
+from quantgate.engines.loader.asking import LoaderFault, LoaderReply
 from quantgate.engines.rules import Load, Objection, objections_by_tp
 from quantgate.model.structure.vllm_types import vllm_table
+from quantgate.report.schema import EngineRow
 
-NOT_ASKED = Reply(silence="it was not asked")
+NOT_ASKED = LoaderReply(silence="it was not asked")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class TableRow:
     engine: str
     version: str
     tp: int
@@ -33,20 +33,29 @@ class Row:
     def message(self, objection: Objection) -> str:
         return f"{ENGINE_TITLES[self.engine]} {self.version} at TP={self.tp}: {objection.reason}."
 
-    def to_json(self) -> dict[str, Any]:
-        reasons = [self.gap] * (self.loads == "unknown") + [objection.reason for objection in self.objections]
-        fields = {"engine": self.engine, "version": self.version, "tp": self.tp, "loads": self.loads}
-        return fields | {"reasons": reasons, "basis": self.basis, "note": self.note}
+    def to_json(self) -> EngineRow:
+        reasons = [str(self.gap)] * (self.loads == "unknown") + [objection.reason for objection in self.objections]
+        return EngineRow(
+            engine=self.engine,
+            version=self.version,
+            tp=self.tp,
+            loads=self.loads,
+            reasons=reasons,
+            basis=self.basis,
+            note=self.note,
+        )
 
 
-def engine_table(load: Load, tps: Sequence[int], reply: Reply = NOT_ASKED) -> list[Row]:
+def engine_table(load: Load, tps: Sequence[int], reply: LoaderReply = NOT_ASKED) -> list[TableRow]:
     """`reply` is that of vLLM's loader."""
     return [row for engine in ENGINE_TITLES for row in engine_rows(load, engine, tps, reply)]
 
 
-def engine_rows(load: Load, engine: str, tps: Sequence[int], reply: Reply = NOT_ASKED) -> Iterator[Row]:
+def engine_rows(load: Load, engine: str, tps: Sequence[int], reply: LoaderReply = NOT_ASKED) -> Iterator[TableRow]:
     for tp, found in objections_by_tp(load, engine, tps).items():
-        row = Row(engine=engine, version=rules_version(engine), tp=tp, objections=found, gap=_gap(load, engine, tp))
+        row = TableRow(
+            engine=engine, version=rules_version(engine), tp=tp, objections=found, gap=_gap(load, engine, tp)
+        )
         yield _with_reply(row, reply) if engine == "vllm" else row
 
 
@@ -58,7 +67,7 @@ def _gap(load: Load, engine: str, tp: int) -> str | None:
     return None
 
 
-def _with_reply(row: Row, reply: Reply) -> Row:
+def _with_reply(row: TableRow, reply: LoaderReply) -> TableRow:
     """The loader's answer beats the rules, but for those about what comes after loading."""
     if not (answer := reply.by_tp.get(row.tp)):
         return replace(row, note=f"its loader was not asked: {reply.silence or 'this TP is not among those wanted'}")
@@ -74,7 +83,7 @@ def _with_reply(row: Row, reply: Reply) -> Row:
     return replace(row, version=reply.version, objections=causes + faults + later, gap=None, basis="loader", note=note)
 
 
-def _objection(fault: Fault, cause: Objection | None) -> Objection:
+def _objection(fault: LoaderFault, cause: Objection | None) -> Objection:
     if cause:
         return replace(cause, reason=fault.reason, module=fault.module or cause.module)
     cure = "use another group_size or validate.tp" if fault.about_shape else "use another format, or modules.skip"

@@ -100,7 +100,7 @@ class Figure(NamedTuple):
 
 # By their keys in `Tolerances`.
 FIGURES = {
-    "headroom": Figure("Headroom", "{:.3g}×", -1, 0),
+    "headroom": Figure("Headroom", "{:,.2f}×", -1, 0),
     "kl": Figure("KL", "{:.3g}", 1, 1e-3),
     "time": Figure("Time", "{:,.0f} s", 1, 30),
     "memory": Figure("Memory", "{:.2f} GiB", 1, 0.25),
@@ -121,7 +121,8 @@ def columns(runs: Iterable[Mapping[str, float]]) -> dict[str, Figure]:
 
 
 def report_figures(report: Report) -> dict[str, float]:
-    found = {"headroom": (tightest_range(report) or {}).get("headroom"), "kl": report.quality.get("kl_source")}
+    tightest = tightest_range(report)
+    found = {"headroom": tightest["headroom"] if tightest else None, "kl": report.quality.get("kl_source")}
     if peak := max(report.peak_gpu_bytes or 0, (report.quantization or {}).get("peak_gpu_bytes") or 0):
         found["gpu_memory"] = peak / 2**30
     gaps = (cell.metrics.get("logprob_gap") for cell in report.cells if cell.server)
@@ -133,7 +134,7 @@ def report_figures(report: Report) -> dict[str, float]:
 def report_versions(report: Report) -> dict[str, str]:
     files = hashlib.sha256(json.dumps(report.files, sort_keys=True).encode()).hexdigest()
     models = {
-        "source model": (report.source or {}).get("commit"),
+        "source model": report.source["commit"] if report.source else None,
         "checkpoint": report.checkpoint.get("commit"),
         "checkpoint files": files[:12],
         "server": ", ".join(sorted({cell.server for cell in report.cells if cell.server})),

@@ -17,9 +17,9 @@ from quantgate.checkpoint.files import FACTORS_FILE
 from quantgate.core.cards import ENGINE_TITLES
 from quantgate.core.errors import BadInput, first_line
 from quantgate.core.stored_files import WRONG_SHAPE
+from quantgate.core.wording import figure
 from quantgate.publish.public_summary import SUMMARY_FILE
 from quantgate.publish.settings import PushSettings
-from quantgate.report.summary import figure
 
 CARD_FILE = "README.md"
 LICENCE_KEYS = ("license", "license_name", "license_link")

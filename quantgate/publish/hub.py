@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError
 
-from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, SIDE_FILES, WEIGHT_SUFFIXES
+from quantgate.checkpoint.files import CONFIG, FACTORS_FILE, TOKENIZER_FILES, WEIGHT_SUFFIXES
 from quantgate.core.errors import BadInput, RunFailed
-from quantgate.core.hub_requests import Answer, Trouble, busy_hub, causes, lost_connection, with_retries
+from quantgate.core.hub_requests import Response, Trouble, busy_hub, causes, lost_connection, with_retries
 from quantgate.core.progress import Progress
 from quantgate.publish.card import CARD_FILE, Published
 from quantgate.publish.public_summary import SUMMARY_FILE
@@ -23,7 +23,7 @@ from quantgate.publish.settings import PushSettings
 # Left beside new weights, any of these could change what an engine loads.
 STALE_PATTERNS = (
     *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES),
-    *(pattern for pattern in SIDE_FILES if not pattern.startswith(("LICENSE", "NOTICE"))),
+    *TOKENIZER_FILES,
     "*.index.json", "quant*_config.json", "adapter_config.json", FACTORS_FILE,
 )  # fmt: skip
 # A file up to this size is read once, so that what is hashed is what is sent.
@@ -197,7 +197,7 @@ class Hub:
         wrong = [name for name, upload in uploads.items() if name not in tree or not _holds(tree[name], upload)]
         return wrong + [name for name in tree if name not in uploads and _is_stale(name)]
 
-    def _patiently(self, request: Callable[[], Answer]) -> Answer:
+    def _patiently(self, request: Callable[[], Response]) -> Response:
         return with_retries(request, partial(_passing_trouble, repo=self.repo), "push", self.progress)
 
 

@@ -46,7 +46,7 @@ def public_summary(report: Report) -> dict[str, Any]:
         "version": SUMMARY_VERSION,
         **_only(vars(report), ("verdict", "created", "versions", "device", "kernels", "files")),
         **_only(report.checkpoint, ("model_type", "schemes", "kv_cache")),
-        "source_commit": (report.source or {}).get("commit"),
+        "source_commit": report.source and report.source["commit"],
         "solver": _only(report.recipe, SCHEME_KEYS if report.recipe.get("scheme") else SOLVER_KEYS),
         "calibration": calibration and _only(calibration, ("samples", "tokens")) | {"self": is_self},
         "gate": _only(report.recipe["validate"], GATE_KEYS),

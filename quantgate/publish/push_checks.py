@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, TOOL_FILES, hash_files, read_json
 from quantgate.core.text import user_path
 from quantgate.model.structure.config import CONFIG_DTYPES, stated_dtype
-from quantgate.report.schema import Report
+from quantgate.report.schema import EngineRow, Report
 
 LEGAL_PATTERNS = tuple(pattern for pattern in CARRIED_FILES if pattern.endswith("*"))
 # So that LICENSE_KEY.env is no licence.
@@ -65,7 +64,7 @@ def _dtype_objection(report: Report, weights: Path) -> str | None:
     return None
 
 
-def engine_objection(table: list[dict[str, Any]]) -> str | None:
+def engine_objection(table: list[EngineRow]) -> str | None:
     if any(row["loads"] == "yes" for row in table):
         return None
     return "no engine is known to load these files. Choose another format, or show that one does with validate.serve"

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +14,10 @@ from quantgate.checkpoint.tensors import Index, TensorFiles
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load
 from quantgate.engines.table import engine_rows
+from quantgate.evaluate.scoring import FP32
+from quantgate.evaluate.teacher_forcing import TeacherForcedBatch, teacher_force
+from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
-from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import DTYPES, ModelSpec
 from quantgate.repair.mending import MendedFiles, mend_config, mend_tokenizer, mend_warning
 from quantgate.repair.padding import Sizes, padded_sizes
@@ -24,11 +25,19 @@ from quantgate.repair.planning import OutOfReach, Planner, ProofTarget
 from quantgate.repair.rewrites import Inexact, Rewrite, all_changes, equalize_global_scales
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import write_repaired
-from quantgate.report.schema import CURABLE_CHECKS, PROOF, PROVED, UNPROVED, Finding, Report
+from quantgate.report.schema import (
+    CURABLE_CHECKS,
+    PROOF,
+    PROVED,
+    UNPROVED,
+    Finding,
+    RepairRecord,
+    Report,
+    RewriteRecord,
+)
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.gate import GateResult, RepairInputs
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.run.teacher_forcing import TeacherForcedBatch, run_teacher_forced
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.metadata import METADATA
 
@@ -114,7 +123,7 @@ class Repairer:
             write_json(self.folder / name, content)
         seconds = time.monotonic() - started
         after = self.judge(self.folder)
-        kl = after.repair_inputs.references.kl_from(before.references) if after.repair_inputs else None
+        kl = before.references.kl_of(after.repair_inputs.references.runs[FP32]) if after.repair_inputs else None
         new_profile = after.repair_inputs.profile if after.repair_inputs else None
         listed = [_describe(rewrite, before.profile, new_profile) for rewrite in rewrites]
         listed += [describe_padding(sizes)] if sizes else []
@@ -129,8 +138,8 @@ class Repairer:
             }
         for what, value in figures.items():
             if not (value is not None and value <= max_kl):
-                figure = "could not be measured" if value is None else f"is {value:.2g}, over repair.max_kl={max_kl:g}"
-                message = f"The rewrite is not exact enough: {what} {figure}."
+                found = "could not be measured" if value is None else f"is {value:.2g}, over repair.max_kl={max_kl:g}"
+                message = f"The rewrite is not exact enough: {what} {found}."
                 after.report.reject(Finding(check=REPAIR, message=message, advice=BF16_ONLY))
         return after
 
@@ -147,7 +156,7 @@ class Repairer:
 
 
 def _tokenizer_mends(model: StoredModel) -> MendedFiles:
-    return mend_tokenizer(Tokenizer(model.folder), model.spec.vocabulary)
+    return mend_tokenizer(model.tokenizer, model.spec.vocabulary)
 
 
 def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> tuple[list[Rewrite], Sizes]:
@@ -169,7 +178,7 @@ def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> t
         planner = Planner(profile, gate.min_headroom)
         rewrites = planner.plan(settings.wanted_headroom)
         if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
-            reason = f"the {sites[0].kind} of {sites[0].module} overflows, and no factor can be moved out of it"
+            reason = f"{sites[0].describe()} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
     try:
         rewrites += equalize_global_scales(model) if any(finding.check == "fused" for finding in rejections) else []
@@ -195,7 +204,7 @@ def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> t
     return rewrites, sizes
 
 
-def _describe(rewrite: Rewrite, before: RangeProfile, after: RangeProfile | None) -> dict[str, Any]:
+def _describe(rewrite: Rewrite, before: RangeProfile, after: RangeProfile | None) -> RewriteRecord:
     def headroom(profile: RangeProfile) -> float:
         sums = profile.kernel_sums
         fed = [module for module, side, _ in rewrite.scalings if side == "inputs" and module in sums]
@@ -213,12 +222,12 @@ def _describe(rewrite: Rewrite, before: RangeProfile, after: RangeProfile | None
     }
 
 
-def describe_padding(sizes: Sizes) -> dict[str, Any]:
+def describe_padding(sizes: Sizes) -> RewriteRecord:
     changes = ", ".join(f"{key} is {size:,}" for key, size in sizes.items() if key != "head_dim")
     return {"kind": "padding", "description": f"after padding with zeros, {changes}", "sizes": sizes}
 
 
-def repair_warnings(record: dict[str, Any] | None) -> list[Finding]:
+def repair_warnings(record: RepairRecord | None) -> list[Finding]:
     """What the user of repaired weights must know, from the report's record of the repair."""
     if not record:
         return []
@@ -265,11 +274,11 @@ def loaded_kl(
     changes = [change for rewrite in rewrites for change in all_changes(old, rewrite)]
     # bf16 has the range of fp32, so a power of two changes its rounding only where 1 is added to what is stored.
     affected = [dtype for dtype in dtypes if any(dtype == "fp16" or change.offset for change in changes)]
-    forced = TeacherForcedBatch([probe for probe in references.forced.probes if not probe.searched], {})
+    forced = TeacherForcedBatch([probe for probe in references.forced.sequences if not probe.searched], {})
 
     def divergence(model: StoredModel, dtype: str) -> float:
         loaded = StoredModel(model.folder, model.spec, _LoadedFiles(model, DTYPES[dtype]))
-        return references.kl_of(run_teacher_forced(loaded, forced, references.device, None, advance), forced)
+        return references.kl_of(teacher_force(Runner(loaded, torch.float32, references.device), forced, advance))
 
     added = dict.fromkeys(dtypes, 0.0)
     for dtype in affected:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, read_json, side_files, without_private_keys, write_json
+from quantgate.checkpoint.files import CONFIG, read_json, side_files, without_private_keys, write_json
 from quantgate.model.storage.tokenizer import GENERATION_CONFIG, TOKENIZER_FILE, Tokenizer
 from quantgate.model.structure.config import TEXT_CONFIG, vllm_needs
 from quantgate.model.structure.spec import ModelSpec
@@ -75,7 +75,7 @@ def portable(config: dict[str, Any]) -> dict[str, Any]:
 
 def write_side_files(tokenizer: Tokenizer, model: ModelSpec, target: Path) -> None:
     """Write all but config.json, from the folder that `tokenizer` was read from."""
-    for path in side_files(tokenizer.folder, CARRIED_FILES):
+    for path in side_files(tokenizer.folder):
         copy = target / path.relative_to(tokenizer.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from quantgate.report.schema import WARN_HEADROOM, Cell, Report
-from quantgate.report.summary import figure, problems, tightest_range
+from quantgate.core.wording import describe_site, figure
+from quantgate.report.schema import WARN_HEADROOM, Cell, ProofRecord, Report
+from quantgate.report.summary import problems, tightest_range
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 260, 60, 40, 14
 # How every release has begun the page.
@@ -74,14 +75,14 @@ def _headroom_plot(report: Report) -> dict[str, Any] | None:
         if (layer := re.search(r"\.(\d+)\.", entry["module"])) and entry["peak"] != 0:
             place, index, headroom = entry["place"], int(layer[1]), entry["headroom"] or 0.0
             kind = place if "sum" in place else "module inputs and outputs"
-            hint = f"{entry['module']}, {place}: {headroom:.3g}×"
+            hint = f"{entry['module']}, {place}: {figure(headroom)}×"
             layers = kinds.setdefault(kind, {})
             layers[index] = min(layers.get(index, (index, math.inf, "")), (index, headroom, hint))
     series = [Series(kind, sorted(layers.values())) for kind, layers in kinds.items()]
     return _plot(series, "block", 1e-3, {"overflow": 1.0, "warning": WARN_HEADROOM})
 
 
-def _proof_plot(proof: dict[str, Any]) -> dict[str, Any] | None:
+def _proof_plot(proof: ProofRecord) -> dict[str, Any] | None:
     def series(label: str, key: str) -> Series:
         sizes = ((index, block["module"], block[key]) for index, block in enumerate(proof["blocks"]))
         return Series(label, [(x, y, f"{name}: {y:,.0f}") for x, name, y in sizes if y and math.isfinite(y)])
@@ -110,7 +111,7 @@ def _drift_plot(cells: list[Cell]) -> dict[str, Any] | None:
 @cache
 def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["figure"] = figure
+    environment.filters |= {"figure": figure, "site": describe_site}
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
 
 

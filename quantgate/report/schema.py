@@ -1,4 +1,8 @@
-"""The record of a run, and its JSON form."""
+"""Defines the report of a run, and its JSON form.
+
+Its nested records are plain dictionaries at run time. A key that is not required may be missing from the report of an
+earlier release, and an infinite figure is stored as null.
+"""
 
 import json
 import math
@@ -7,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from quantgate import __version__
 from quantgate.core.errors import BadInput
@@ -24,6 +28,169 @@ DAMAGED_REPORT = "Move it away, or choose another output."
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
 DRIVERS = ("nvidia", "amdgpu")
+
+
+class Origin(TypedDict):
+    name: str
+    commit: str | None
+    folder: str
+
+
+class CheckpointRecord(TypedDict, total=False):
+    name: str
+    commit: str | None
+    folder: str
+    model_type: str
+    schemes: list[dict[str, Any]]
+    kv_cache: str
+    # The engines that served it.
+    run_on: list[str]
+    idle_experts: list[str]
+    saturation_kl: dict[str, float]
+
+
+class Unchecked(TypedDict):
+    what: str
+    why: str
+
+
+class PlanEntry(TypedDict):
+    # The fields of a `Scheme`, or None for 16 bits.
+    scheme: dict[str, Any] | None
+    modules: list[str]
+
+
+class Overflow(TypedDict):
+    module: str
+    place: str
+    peak: float
+
+
+class AddedError(TypedDict):
+    modules: list[str]
+    weights: int
+    error: float
+    share: NotRequired[float]
+
+
+class QuantizationRecord(TypedDict, total=False):
+    fingerprint: str
+    plan: list[PlanEntry]
+    mended: list[str]
+    calibration: dict[str, Any] | None
+    widest_input: int
+    left_undone: list[str]
+    raised_damping: dict[str, float]
+    starved_experts: dict[str, int]
+    overflow: Overflow | None
+    ranking: list[AddedError]
+    ranks: int
+    seconds: float
+    peak_gpu_bytes: int | None
+    was_accepted: bool
+
+
+class RewriteRecord(TypedDict):
+    kind: str
+    description: str
+    headroom_before: NotRequired[float]
+    headroom_after: NotRequired[float | None]
+    settled_for_less: NotRequired[bool]
+    sizes: NotRequired[dict[str, int]]
+
+
+class RepairRecord(TypedDict, total=False):
+    rewrites: list[RewriteRecord]
+    kl: float | None
+    loaded_kl: dict[str, float]
+    seconds: float
+    rejected_before: list[str]
+    mended: list[str]
+
+
+class ProofRecord(TypedDict):
+    status: str
+    bound: float | None
+    module: str
+    why: str
+    limit: float
+    searched: dict[str, Any] | None
+    blocks: list[dict[str, Any]]
+
+
+class Quality(TypedDict, total=False):
+    text: str
+    tokens: int
+    kl_source: float | None
+    top1_source: float | None
+    perplexity: float | None
+    perplexity_source: float | None
+
+
+class TaskScore(TypedDict):
+    task: str
+    metric: str
+    documents: int
+    score: float
+    standard_error: float
+    source_score: float | None
+    recovery: float | None
+    run_by: str
+
+
+class EngineRow(TypedDict):
+    engine: str
+    version: str
+    tp: int
+    loads: str
+    reasons: list[str]
+    basis: NotRequired[str]
+    note: NotRequired[str | None]
+
+
+class Sighting(TypedDict):
+    """A site, and the token at which its figure was seen."""
+
+    module: str
+    place: str
+    probe: str
+    token: int
+
+
+class RangeEntry(Sighting):
+    tp: int
+    peak: float
+    headroom: float
+
+
+class SaturationEntry(Sighting):
+    share: float
+    tokens: int
+
+
+class ModuleEntry(TypedDict, total=False):
+    """The fields of a `ModuleError`."""
+
+    module: str
+    error: float
+    predicted: float
+    worst_channel: float
+    worst_empty_channel: float
+    worst_gain: float
+    worst_weight: float
+    gain: float
+    offset: float
+
+
+class AnswerEntry(TypedDict):
+    cell: str
+    probe: str
+    from_user: bool
+    prompt: str
+    answer: str
+    finite: bool
+    failed: bool
+    reference: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,11 +247,11 @@ class Report:
     # What the verdict rests on, if that is less than the whole gate.
     basis: str | None = None
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-    checkpoint: dict[str, Any] = field(default_factory=dict)
-    source: dict[str, Any] | None = None
+    checkpoint: CheckpointRecord = field(default_factory=CheckpointRecord)
+    source: Origin | None = None
     cells: list[Cell] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    unchecked: list[dict[str, str]] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     recipe: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
@@ -93,17 +260,17 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     # Of the gate, on its fullest card. None without a GPU.
     peak_gpu_bytes: int | None = None
-    quantization: dict[str, Any] | None = None
-    repair: dict[str, Any] | None = None
+    quantization: QuantizationRecord | None = None
+    repair: RepairRecord | None = None
     # None if the checkpoint could not be run, and in reports from before there was a proof.
-    proof: dict[str, Any] | None = None
-    quality: dict[str, Any] = field(default_factory=dict)
-    tasks: list[dict[str, Any]] = field(default_factory=list)
-    engines: list[dict[str, Any]] = field(default_factory=list)
-    ranges: list[dict[str, Any]] = field(default_factory=list)
-    saturation: list[dict[str, Any]] = field(default_factory=list)
-    modules: list[dict[str, Any]] = field(default_factory=list)
-    answers: list[dict[str, Any]] = field(default_factory=list)
+    proof: ProofRecord | None = None
+    quality: Quality = field(default_factory=Quality)
+    tasks: list[TaskScore] = field(default_factory=list)
+    engines: list[EngineRow] = field(default_factory=list)
+    ranges: list[RangeEntry] = field(default_factory=list)
+    saturation: list[SaturationEntry] = field(default_factory=list)
+    modules: list[ModuleEntry] = field(default_factory=list)
+    answers: list[AnswerEntry] = field(default_factory=list)
 
     @property
     def rejections(self) -> list[Finding]:

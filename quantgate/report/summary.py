@@ -1,8 +1,8 @@
 """A report boiled down for a person. The terminal and the HTML page both show this."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from quantgate.report.schema import Finding, Report
+from quantgate.report.schema import Finding, RangeEntry, Report
 
 # Causes before their symptoms.
 CHECK_ORDER = (
@@ -51,7 +51,7 @@ def _where(alike: list[Finding], report: Report) -> str:
     return f"{', '.join(dict.fromkeys(cell.label for cell in cells))}; {prompts}"
 
 
-def tightest_range(report: Report) -> dict[str, Any] | None:
+def tightest_range(report: Report) -> RangeEntry | None:
     """In a stored report, a peak of None was infinite."""
     rounded = [entry for entry in report.ranges if not entry["place"].endswith("(emulated)")]
     return max(rounded, key=lambda entry: entry["peak"] if entry["peak"] is not None else 1e300, default=None)
@@ -72,7 +72,3 @@ def narrowed_settings(report: Report) -> list[str] | None:
             fewer_dtypes = [f"validate.dtypes=[{kept_dtypes[0]}]"] if kept_dtypes != dtypes else []
             return fewer_dtypes + ([f"validate.tp=[{','.join(map(str, kept_tps))}]"] if kept_tps != tps else [])
     return None
-
-
-def figure(value: float | None, pattern: str = ".3g") -> str:
-    return "–" if value is None else format(value, pattern)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from servers import ENVIRONMENT
+
+from testing.real_models import VLLM_ENVIRONMENT
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +19,6 @@ def vllm():
         pytest.skip("vLLM's build for CPUs needs x86 with AVX2")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(program).parent), prepend=os.pathsep)
-        for name, value in ENVIRONMENT.items():
+        for name, value in VLLM_ENVIRONMENT.items():
             patch.setenv(name, os.environ.get(name, value))
         yield program

@@ -6,9 +6,9 @@ import torch
 from quantgate import api
 from quantgate.validate.server.launch import launch_command, launched
 
-from editing import copy_model, scale_residual, write_fp8, write_gptq
-from helpers import FAMILY_SIZES, QUICK_GATE, messages, quantize, save_random_model, validate
-from tiny_types import save_current_type
+from testing.editing import copy_model, scale_residual, write_fp8, write_gptq
+from testing.helpers import QUICK_GATE, messages, quantize, validate
+from testing.tiny_types import FAMILY_SIZES, save_current_type, save_random_model
 
 pytestmark = pytest.mark.engine
 avx512 = pytest.mark.skipif(

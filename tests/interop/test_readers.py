@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import kl, our_logits, quantize, save_random_model, some_tokens, their_logits
-from zoo import MODEL
+from testing.helpers import kl, our_logits, quantize, some_tokens, their_logits
+from testing.real_models import MODEL
+from testing.tiny_types import save_random_model
 
 pytestmark = pytest.mark.interop
 MIXED = ("modules.skip=[layers.0.mlp.down_proj]", "modules.bits=[v_proj:8]", "modules.group_size=[layers.1.mlp:64]")

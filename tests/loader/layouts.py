@@ -5,7 +5,7 @@ from pathlib import Path
 from quantgate.checkpoint.scheme import MXFP4, Scheme, preset
 from quantgate.model.storage.planned import planned_model
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.schemes import describe_schemes
+from quantgate.quantize.plan import describe_schemes
 from quantgate.quantize.settings import SCHEMES
 
 # Some of vLLM's models build a tokenizer, and Kimi's an image processor.

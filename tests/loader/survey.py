@@ -1,4 +1,4 @@
-"""Writes quantgate/model/structure/vllm_types.json from vLLM's own loader. Arguments: its Python, then any types to redo."""
+"""Writes the table of vLLM's types from its own loader. Arguments: its Python, then any types to redo."""
 
 import json
 import multiprocessing

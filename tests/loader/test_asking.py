@@ -8,9 +8,9 @@ from quantgate import api
 from quantgate.engines.loader.asking import question
 from quantgate.model.storage.stored import StoredModel
 
-from editing import copy_model, edit_json, edit_tensors
-from helpers import audit_report, messages, quantize, save_random_model
-from tiny_types import CURRENT_TYPES, save_current_type
+from testing.editing import copy_model, edit_json, edit_tensors
+from testing.helpers import audit_report, messages, quantize
+from testing.tiny_types import CURRENT_TYPES, save_current_type, save_random_model
 
 pytestmark = pytest.mark.loader
 # vLLM has attention kernels only for the true sizes of a latent.

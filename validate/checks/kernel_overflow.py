@@ -17,16 +17,16 @@ from torch import Tensor
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.checkpoint.scheme import FP8, PER_CHANNEL, Scheme
 from quantgate.engines.serving import WITHOUT_FP8, rank_linears
+from quantgate.evaluate.teacher_forcing import Row
 from quantgate.kernels import ops
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.layout import ROTATED_KEYS, ROTATED_QUERIES, Site
 from quantgate.model.structure.skeleton import leaf_of
-from quantgate.report.schema import WARN_HEADROOM, Finding
+from quantgate.report.schema import WARN_HEADROOM, Finding, RangeEntry
 from quantgate.validate import limits
 from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
 NVIDIA = ("sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
@@ -128,7 +128,7 @@ class KernelOverflow:
     def __init__(
         self,
         model: StoredModel,
-        rows: Sequence[Row],
+        rows: Sequence[Row[Probe]],
         settings: GateSettings,
         headroom: float,
         only_reached: bool = False,
@@ -195,7 +195,7 @@ class KernelOverflow:
         rows = [self.rows[number] for number in numbers.tolist()] if suspects else []
         members, wanted = defaultdict[Probe, list[int]](list), set(suspects)
         for index, row in enumerate(rows):
-            members[row.probe].append(index)
+            members[row.sequence].append(index)
         for indices in (indices for indices in members.values() if not wanted.isdisjoint(indices)):
             probe_keys, probe_suspects = keys[indices], torch.tensor([index for index in indices if index in wanted])
             for batch in probe_suspects.split(max(1, VALUES_AT_ONCE // (len(probe_keys) * heads.query))):
@@ -203,7 +203,7 @@ class KernelOverflow:
                 if value > (self.score_peaks[module].value if module in self.score_peaks else limits.FP16_MAX):
                     self.score_peaks[module] = Peak(float(value), rows[int(batch[int(at)])])
 
-    def table(self) -> list[dict[str, object]]:
+    def table(self) -> list[RangeEntry]:
         return [peak.entry(self._kernels[module].site(module), 1) for module, peak in self.kernel_peaks.items()]
 
     def findings(self, tokenizer: Tokenizer) -> Iterator[Finding]:
@@ -213,11 +213,11 @@ class KernelOverflow:
                 check="kernel",
                 severity="reject" if fatal else "warn",
                 message=f"Emulated: {what}. In {module} that reaches {peak.value:,.0f} ({peak.headroom:.2f}× "
-                f"headroom), at {describe_token(tokenizer, row.probe, row.position, row.token)}.",
+                f"headroom), at {describe_token(tokenizer, row.sequence, row.position, row.token)}.",
                 advice=advice,
                 module=module,
                 dtype="fp16",
-                probe=row.probe.name,
+                probe=row.sequence.name,
                 token=row.position,
                 emulated=True,
             )

@@ -2,21 +2,23 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from quantgate.core.device import download, upload
+from quantgate.core.wording import capitalized
+from quantgate.evaluate.teacher_forcing import Row
 from quantgate.kernels import ops
+from quantgate.model.run.hooks import Peaks
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.layout import PARTIAL_SUM, RESIDUAL_SUM, Site
 from quantgate.model.structure.sharding import Rank, slice_of
-from quantgate.report.schema import WARN_HEADROOM, Finding
+from quantgate.report.schema import WARN_HEADROOM, Finding, RangeEntry, Sighting
 from quantgate.validate import limits
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
 MAX_FINDINGS = 4
@@ -26,15 +28,17 @@ Size = TypeVar("Size")
 
 class Peak(NamedTuple):
     value: float
-    row: Row
+    row: Row[Probe]
 
     @property
     def headroom(self) -> float:
         return limits.FP16_MAX / self.value if self.value else torch.inf
 
-    def entry(self, site: Site, tp: int) -> dict[str, Any]:
-        where = {"probe": self.row.probe.name, "token": self.row.position}
-        return {**site.to_json(), "tp": tp, "peak": self.value, "headroom": self.headroom, **where}
+    def sighting(self, site: Site) -> Sighting:
+        return {"module": site.module, "place": site.kind, "probe": self.row.sequence.name, "token": self.row.position}
+
+    def entry(self, site: Site, tp: int) -> RangeEntry:
+        return {**self.sighting(site), "tp": tp, "peak": self.value, "headroom": self.headroom}
 
 
 class RangeProfile(NamedTuple):
@@ -113,7 +117,7 @@ class Ranges:
             if linear.split == "rowwise"
         }
         self._writers: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {}
-        self._row_peaks: list[tuple[Site, int, Tensor, Tensor]] = []
+        self._row_peaks = Peaks[tuple[Site, int]]()
         self._channel_peaks: dict[Site, Tensor] = {}
 
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
@@ -152,19 +156,17 @@ class Ranges:
         return weight, None if bias is None else upload(bias, device), weight.norm(dim=0).max()
 
     def add_rows(self, site: Site, peaks: Tensor, rows: Tensor, tp: int = 1) -> None:
-        self._row_peaks.append((site, tp, peaks, rows))
+        self._row_peaks.add((site, tp), peaks, rows)
 
     def collect(self) -> None:
         """Call it after each block, and after the pass."""
-        seen, channels = self._row_peaks, self._channel_peaks
-        self._row_peaks, self._channel_peaks, self._writers = [], {}, {}
-        arrived = download([*(peaks for _, _, peaks, _ in seen), *channels.values()])
-        for (site, tp, _, rows), peaks in zip(seen, arrived, strict=False):
+        channels, self._channel_peaks, self._writers = self._channel_peaks, {}, {}
+        for (site, tp), peaks, rows in self._row_peaks.take():
             peaks = peaks.nan_to_num(torch.inf, torch.inf)
             self.row_peaks.scatter_reduce_(0, rows, peaks, "amax")
             value, row = peaks.max(0)
             self.add(site, Peak(float(value), self.rows[int(rows[row])]), tp)
-        for site, peaks in zip(channels, arrived[len(seen) :], strict=True):
+        for site, peaks in zip(channels, download(list(channels.values())), strict=True):
             # A new tensor, which lets the pinned one go.
             self.channels[site] = peaks.maximum(self.channels.get(site, torch.zeros(())))
 
@@ -185,7 +187,7 @@ class Ranges:
     def overflows(self, site: Site) -> bool:
         return any(other == site and peak.headroom < 1 for (other, _), peak in self.peaks.items())
 
-    def table(self) -> list[dict[str, Any]]:
+    def table(self) -> list[RangeEntry]:
         return [peak.entry(site, tp) for (site, tp), peak in self.peaks.items()]
 
     def findings(self, source: "Ranges | None", settings: GateSettings, tokenizer: Tokenizer) -> Iterator[Finding]:
@@ -197,20 +199,20 @@ class Ranges:
         # The search for hot spots ends at the first that is infinite, which must not be cut off.
         shown = spots[:MAX_FINDINGS] + [spot for spot in spots[MAX_FINDINGS:] if spot[2].value == torch.inf]
         for site, tp, peak in shown:
-            row, place = peak.row, f"{site.kind} at TP={tp}" if tp > 1 else site.kind
+            row, value = peak.row, capitalized(site.describe()) + f" at TP={tp}" * (tp > 1)
             inherited = peak.headroom < 1 and source and source.overflows(site)
             idle = site.module.rpartition(".")[0] in self.idle_experts
             yield Finding(
                 check="range",
                 severity="reject" if tight and (fatal or peak.value == torch.inf) else "warn",
-                message=f"The {place} of {site.module} reaches {peak.value:,.0f}, which leaves fp16 "
-                f"{peak.headroom:.2f}× headroom, at {describe_token(tokenizer, row.probe, row.position, row.token)}."
+                message=f"{value} reaches {peak.value:,.0f}, which leaves fp16 "
+                f"{peak.headroom:.2f}× headroom, at {describe_token(tokenizer, row.sequence, row.position, row.token)}."
                 + (" No probe chose this expert; that token came near." if idle else "")
                 + (" The source model overflows there too." if inherited else ""),
                 module=site.module,
                 dtype="fp16",
                 tp=tp if tp > 1 else None,
-                probe=row.probe.name,
+                probe=row.sequence.name,
                 token=row.position,
             )
 

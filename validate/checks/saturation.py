@@ -7,27 +7,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import sqrt
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantgate.core.device import download
-from quantgate.core.progress import Progress
+from quantgate.checkpoint.numbers import TINY
+from quantgate.evaluate.scoring import FP32
+from quantgate.evaluate.teacher_forcing import Row, teacher_force
 from quantgate.model.run.attention import cache_interceptor, intercept_cache
 from quantgate.model.run.block import Block
-from quantgate.model.run.hooks import IDLE_EXPERT_TOKENS, Hooks
-from quantgate.model.run.quantizers import KV_CACHE, TINY, CacheQuantizer, Quantizer
+from quantgate.model.run.hooks import IDLE_EXPERT_TOKENS, Hooks, Peaks
+from quantgate.model.run.quantizers import KV_CACHE, CacheQuantizer, Quantizer
+from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.layout import Site
-from quantgate.report.schema import Finding
+from quantgate.report.schema import Finding, SaturationEntry
 from quantgate.validate import limits
 from quantgate.validate.checks.cell import drift
 from quantgate.validate.checks.ranges import MAX_FINDINGS, Peak, describe_token
+from quantgate.validate.probes import Probe
 from quantgate.validate.run.references import References
-from quantgate.validate.run.scores import FP32
-from quantgate.validate.run.teacher_forcing import run_teacher_forced
 
 CLIPPED, FLUSHED = "clipped", "flushed to zero"
 ADVICE = {
@@ -81,46 +81,40 @@ class _Saturating(Hooks):
         )
 
 
-class Saturation:
-    """Making one runs the pass, over the rows of `references`."""
+def measure_saturation(model: StoredModel, references: References, quantizes: frozenset[str]) -> "Saturation":
+    """Run a pass that clips and flushes, over the same tokens as the references."""
+    saturation = Saturation(model, references.forced.rows)
+    hooks = _Saturating(saturation.observe, visits_idle_experts=True)
+    runner = Runner(model, torch.float32, references.device, hooks=hooks, quantizes=quantizes)
+    with references.progress.stage("Clipping and flushing", model.spec.num_layers) as advance:
+        run = teacher_force(runner, references.forced, advance, saturation.collect)
+    if isinstance(quantizer := runner.head.quantize, Quantizer):
+        runner.head.quantize = lambda x: quantizer.saturate(x).flushed
+    saturation.mean_kl, saturation.window_kl, *_ = drift(references.score_run(run), FP32)
+    return saturation
 
-    def __init__(
-        self,
-        model: StoredModel,
-        references: References,
-        quantizes: frozenset[str],
-        device: torch.device,
-        progress: Progress,
-    ) -> None:
-        self._rows = references.forced.rows
+
+class Saturation:
+    """Records what each site loses in a pass over `rows`, and judges it."""
+
+    def __init__(self, model: StoredModel, rows: list[Row[Probe]]) -> None:
+        self._rows, self.mean_kl, self.window_kl = rows, 0.0, 0.0
         # By site: the token that loses most, and how many lose a notable share.
         self._worst: dict[Site, Peak] = {}
         self._counts: dict[Site, int] = {}
         # Of the sites in experts with few tokens, those where most tokens lose too much.
         self._broken: list[Site] = []
         self._in_experts = {name for name, linear in model.spec.linears() if linear.expert is not None}
-        self._seen: list[tuple[Site, Tensor, Tensor]] = []
-        hooks = _Saturating(self._observe, visits_idle_experts=True)
+        self._seen = Peaks[Site]()
 
-        def finish_block(share: float) -> None:
-            self._collect()
-            advance(share)
-
-        with progress.stage("Clipping and flushing", model.spec.num_layers) as advance:
-            run = run_teacher_forced(model, references.forced, device, hooks, finish_block, quantizes)
-        if isinstance(quantizer := run.runner.head.quantize, Quantizer):
-            run.runner.head.quantize = lambda x: quantizer.saturate(x).flushed
-        self._drift = drift(references.score_run(run), FP32)
-
-    def _observe(self, site: Site, shares: Tensor, rows: Tensor) -> None:
+    def observe(self, site: Site, shares: Tensor, rows: Tensor) -> None:
         # The runner also reports its own sites, such as the embedding.
         if site.kind.endswith((CLIPPED, FLUSHED)):
-            self._seen.append((site, shares[:, 0], rows))
+            self._seen.add(site, shares[:, 0], rows)
 
-    def _collect(self) -> None:
-        seen, self._seen = self._seen, []
+    def collect(self) -> None:
         of_experts: dict[Site, list[Tensor]] = defaultdict(list)
-        for (site, _, rows), shares in zip(seen, download([shares for _, shares, _ in seen]), strict=True):
+        for site, shares, rows in self._seen.take():
             share, row = shares.nan_to_num(0, 0).max(0)
             self._counts[site] = self._counts.get(site, 0) + int((shares > limits.SATURATED_SHARE).sum())
             if share > (self._worst[site].value if site in self._worst else 0.01):
@@ -132,22 +126,14 @@ class Saturation:
                 self._broken.append(site)
 
     def figures(self) -> dict[str, float]:
-        return {"mean": self._drift.mean, "window": self._drift.worst}
+        return {"mean": self.mean_kl, "window": self.window_kl}
 
-    def table(self) -> list[dict[str, Any]]:
-        return [
-            {
-                **site.to_json(),
-                "share": share,
-                "tokens": self._counts[site],
-                "probe": row.probe.name,
-                "token": row.position,
-            }
-            for site, (share, row) in self._worst.items()
-        ]
+    def table(self) -> list[SaturationEntry]:
+        worst = self._worst.items()
+        return [{**peak.sighting(site), "share": peak.value, "tokens": self._counts[site]} for site, peak in worst]
 
     def findings(self, tokenizer: Tokenizer) -> Iterator[Finding]:
-        mean, window = self._drift[:2]
+        mean, window = self.mean_kl, self.window_kl
         is_harmless = mean <= limits.SATURATION_KL and window <= limits.SATURATION_WINDOW_KL
         effect = (
             f"All clipping and flushing together cause a KL of {mean:.3g} on average (limit {limits.SATURATION_KL:g}), "
@@ -169,10 +155,10 @@ class Saturation:
                 check="saturation",
                 severity="warn" if is_harmless else "reject",
                 message=f"The {site.kind.removesuffix(how)}of {site.module} are {how}, which changes its result by "
-                f"{share:.0%} at {describe_token(tokenizer, row.probe, row.position, row.token)}. {effect}",
+                f"{share:.0%} at {describe_token(tokenizer, row.sequence, row.position, row.token)}. {effect}",
                 advice=None if is_harmless else ADVICE[how],
                 module=site.module,
-                probe=row.probe.name,
+                probe=row.sequence.name,
                 token=row.position,
                 emulated=True,
             )

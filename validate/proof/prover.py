@@ -1,6 +1,5 @@
 """Bounds every site of a model for every prompt, by running its own forward on one bounded token."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +17,7 @@ from quantgate.model.run.hooks import tap_block
 from quantgate.model.run.quantizers import Quantizer, input_quantizer
 from quantgate.model.run.replay import BlockReplay, Chunk
 from quantgate.model.run.runner import load_tensor
+from quantgate.model.run.stream import BlockStream
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, ExpertsShape, Site
 from quantgate.model.structure.sharding import ONLY_RANK
@@ -123,7 +123,8 @@ class Prover:
             spec.skeleton, batching, spec.result_forms, {}, torch.float32, HOST, self._load, self._rows, linears
         )
         _bound_norms(replay.outer_model)
-        final = replay([Span(1)], torch.zeros(1, 1, dtype=torch.long), self._run_blocks)
+        stream = BlockStream(spec.num_layers, self._block, partial(self.model.prefetching, self.device))
+        final = replay([Span(1)], torch.zeros(1, 1, dtype=torch.long), stream.passing(self._pass_block))
         self._report(spec.final_site, final)
         self._module = spec.head
         logits = self._linear(spec.head)(final)
@@ -159,27 +160,22 @@ class Prover:
 
     def _report(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
         if not isinstance(values, Bounded):
-            raise Unbounded(f"the {site.kind} of {site.module} comes from elsewhere")
+            raise Unbounded(f"{site.describe()} comes from elsewhere")
         channels, bounds = self.bounds.channels, values.magnitude.flatten()
         if values.unreported > bounds.max():
             channels[Site(site.module, f"value before the {site.kind}")] = torch.tensor([values.unreported])
         channels[site] = torch.cat([channels[site], bounds]) if site in channels else bounds
         values.unreported = 0
 
-    def _run_blocks(self, chunks: list[Chunk]) -> Iterator[None]:
-        (chunk,) = chunks
-        self._report(Site(self.spec.embedding, OUTPUT), chunk.hidden)
-        for index in self.model.prefetching(self.device):
-            self._module = self.spec.block_name(index)
-            if index in self.spec.dependent_blocks:
-                raise Unbounded("it reads more of earlier blocks than the residual stream")
-            block, arguments = self._block(index), chunk.calls[index].kwargs
-            if arguments.get(ROTARY_ARGUMENT) is not None:
-                arguments[ROTARY_ARGUMENT] = _bound_rotation(arguments[ROTARY_ARGUMENT])
-            chunk.hidden = chunk.call(index, block.module, chunk.hidden, partial(self._on_rotated, block))
-            del block
-            self.advance(1)
-            yield
+    def _pass_block(self, chunk: Chunk, index: int, block: Block) -> Tensor:
+        if index == 0:
+            self._report(Site(self.spec.embedding, OUTPUT), chunk.hidden)
+        arguments = chunk.calls[index].kwargs
+        if arguments.get(ROTARY_ARGUMENT) is not None:
+            arguments[ROTARY_ARGUMENT] = _bound_rotation(arguments[ROTARY_ARGUMENT])
+        output = chunk.call(index, block.module, chunk.hidden, partial(self._on_rotated, block))
+        self.advance(1)
+        return output
 
     def _on_rotated(self, block: Block, module: nn.Module, queries: Tensor, keys: Tensor) -> None:
         for kind, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys)):
@@ -188,6 +184,9 @@ class Prover:
             self.bounds.channels[Site(block.attention_name(module), SCORES)] = bound_scores(queries, keys)
 
     def _block(self, index: int) -> Block:
+        self._module = self.spec.block_name(index)
+        if index in self.spec.dependent_blocks:
+            raise Unbounded("it reads more of earlier blocks than the residual stream")
         block = load_block(self.model, index, ONLY_RANK, self.device, self._make, self._load)
         self._require_shared_rounding(block)
         _bound_norms(block.module)

@@ -3,24 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quantgate.core.wording import figure
 from quantgate.model.structure.layout import Site
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding
+from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding, ProofRecord
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.proof.prover import SCORES, Bounds
 from quantgate.validate.proof.search import Search
 from quantgate.validate.settings import GateSettings
 
 
-def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, settings: GateSettings) -> dict[str, Any]:
+def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, settings: GateSettings) -> ProofRecord:
     searched = search.ranges.site_peaks() if search else {}
     by_block = [_by_block(peaks, spec) for peaks in (bounds.peaks, searched)]
     if bounds.obstacle:
         # That block's bound covers only a part of it.
         by_block[0].pop(bounds.obstacle[0], None)
+    bound, module, why = _claim(bounds, settings)
     return {
         "status": PROVED if bounds.proved else UNPROVED,
-        **_claim(bounds, settings),
+        "bound": bound,
+        "module": module,
+        "why": why,
         "limit": FP16_MAX,
         "searched": _searched(search) if search else None,
         "blocks": [
@@ -30,10 +34,11 @@ def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, setting
     }
 
 
-def _claim(bounds: Bounds, settings: GateSettings) -> dict[str, Any]:
+def _claim(bounds: Bounds, settings: GateSettings) -> tuple[float | None, str, str]:
+    """Return the highest bound, its module, and a sentence on what follows from it."""
     if bounds.obstacle:
         module, reason = bounds.obstacle
-        return {"bound": None, "module": module, "why": f"There is no bound for {module}, since {reason}."}
+        return None, module, f"There is no bound for {module}, since {reason}."
     site, bound = max(bounds.peaks.items(), key=lambda item: item[1])
     if bounds.proved:
         why = (
@@ -47,10 +52,9 @@ def _claim(bounds: Bounds, settings: GateSettings) -> dict[str, Any]:
         why += f" The fp16 sums of {' and '.join(kernels)} are bounded too." if kernels else ""
     else:
         first = next(other for other, peak in bounds.peaks.items() if not peak <= FP16_MAX)
-        excess = f"{bound / FP16_MAX:.3g} times fp16's limit"
-        why = f"The bound on the {site.kind} of {site.module} is {bound:,.0f}, {excess}."
-        why += f" The first to pass it is that on the {first.kind} of {first.module}." if first != site else ""
-    return {"bound": bound, "module": site.module, "why": why}
+        why = f"By the weights alone, {site.describe()} could reach {figure(bound)}, and fp16 ends at 65,504."
+        why += f" The first value that could overflow is {first.describe()}." if first != site else ""
+    return bound, site.module, why
 
 
 def _searched(search: Search) -> dict[str, Any]:
@@ -59,8 +63,14 @@ def _searched(search: Search) -> dict[str, Any]:
     if worst is None:
         return {"prompts": len(search.prompts)}
     (site, _), peak = worst
-    tokens = peak.row.probe.tokens
-    where = {"peak": peak.value, **site.to_json(), "tokens": list(tokens), "text": search.tokenizer.text_of(tokens)}
+    tokens = peak.row.sequence.tokens
+    where = {
+        "peak": peak.value,
+        "module": site.module,
+        "place": site.kind,
+        "tokens": list(tokens),
+        "text": search.tokenizer.text_of(tokens),
+    }
     return {"prompts": len(search.prompts), **where}
 
 
@@ -73,7 +83,7 @@ def _by_block(peaks: Mapping[Site, float], spec: ModelSpec) -> dict[str, float]:
     return highest
 
 
-def proof_findings(record: Mapping[str, Any], settings: GateSettings) -> list[Finding]:
+def proof_findings(record: ProofRecord, settings: GateSettings) -> list[Finding]:
     if record["status"] == PROVED or not settings.require_proof:
         return []
     advice = "repair.prove=true rescales it until the proof holds." if record["bound"] is not None else None

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from quantgate.core.device import free_memory, upload
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.core.progress import Advance, Progress
+from quantgate.evaluate.scoring import MIN_ROWS_AT_ONCE
+from quantgate.evaluate.teacher_forcing import Row
 from quantgate.kernels import ops
 from quantgate.model.run.block import Block
 from quantgate.model.run.hooks import Hooks, Observer
@@ -31,8 +33,6 @@ from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import RangeProfile, Ranges, rows_that_may_reach
 from quantgate.validate.probes import USER_TEXT_MARK, Probe
 from quantgate.validate.proof.prover import SCORES, Bounds
-from quantgate.validate.run.scores import MIN_ROWS_AT_ONCE
-from quantgate.validate.run.teacher_forcing import Row
 from quantgate.validate.settings import GateSettings
 
 PROBES, ANSWER_TOKENS = 4, 3
@@ -114,7 +114,7 @@ class Search:
         return (batches[start : start + step] for start in range(0, len(batches), step))
 
     def _run_pass(self, runner: Runner, batches: list[Tensor], first_row: int, advance: Advance) -> None:
-        def finish_block(index: int, chunks: list[Chunk]) -> None:
+        def finish_block(chunks: list[Chunk]) -> None:
             self.ranges.collect()
             advance(sum(batch.numel() for batch in batches) / len(self._rows))
 
@@ -153,11 +153,13 @@ class Search:
     def probes(self) -> list[Probe]:
         """The worst prompt that can be typed, then those at which the hottest sites and kernels peak."""
         worst = self.ranges.row_peaks.topk(min(TYPED_CANDIDATES, len(self._rows))).indices.tolist()
-        typed = (probe for row in worst if self.tokenizer.text_of((probe := self._rows[row].probe).tokens) is not None)
+        typed = (
+            probe for row in worst if self.tokenizer.text_of((probe := self._rows[row].sequence).tokens) is not None
+        )
         chosen = dict.fromkeys(islice(typed, 1))
         for peaks in (self.ranges.peaks, self.kernel_overflow.kernel_peaks, self.kernel_overflow.score_peaks):
             hottest = sorted(peaks.values(), key=lambda peak: -peak.value)
-            chosen |= dict.fromkeys(islice(dict.fromkeys(peak.row.probe for peak in hottest), PROBES - 1))
+            chosen |= dict.fromkeys(islice(dict.fromkeys(peak.row.sequence for peak in hottest), PROBES - 1))
         return [replace(probe, name=f"searched {number}") for number, probe in enumerate(chosen, 1)]
 
 

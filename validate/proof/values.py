@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from quantgate.validate.proof.modules import products
+from quantgate.validate.proof.inequalities import products
 
 # Twice what one rounding to fp16 can add: relative to a normal number, and to a subnormal one.
 RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-10, 2.0**-24

@@ -2,38 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from quantgate.checkpoint.files import flush
 from quantgate.checkpoint.tensors import save_shard
+from quantgate.evaluate.decoding import Fault, Outcome
+from quantgate.evaluate.teacher_forcing import HiddenStates
 from quantgate.model.structure.layout import Site
-from quantgate.validate.run.observers import HiddenStates
 
 VERSION = 1
-
-
-class Fault(NamedTuple):
-    """The first value of a probe that was not finite."""
-
-    site: Site
-    position: int
-    rank: int
-
-
-@dataclass
-class Outcome:
-    answer: list[int] = field(default_factory=list)
-    # At the probe's scored positions, then at each token of the answer but its last.
-    traces: list[HiddenStates] = field(default_factory=list)
-    fault: Fault | None = None
-
-    @property
-    def trace(self) -> HiddenStates:
-        return HiddenStates.join(self.traces)
 
 
 def outcome_file(folder: Path, conditions: Any) -> Path:
@@ -45,7 +25,7 @@ def save_outcomes(outcomes: list[Outcome], path: Path) -> None:
     tensors = {
         f"{number}.{name}": tensor
         for number, outcome in enumerate(outcomes)
-        for name, tensor in outcome.trace._asdict().items()
+        for name, tensor in outcome.states._asdict().items()
     }
     partial = path.with_suffix(".partial")
     save_shard(tensors, partial, {"outcomes": json.dumps([[outcome.answer, outcome.fault] for outcome in outcomes])})
@@ -60,7 +40,7 @@ def load_outcomes(path: Path) -> list[Outcome] | None:
             return [
                 Outcome(
                     answer,
-                    [HiddenStates(*(file.get_tensor(f"{number}.{name}").clone() for name in HiddenStates._fields))],
+                    HiddenStates(*(file.get_tensor(f"{number}.{name}").clone() for name in HiddenStates._fields)),
                     fault and Fault(Site(*fault[0]), *fault[1:]),
                 )
                 for number, (answer, fault) in enumerate(json.loads(file.metadata()["outcomes"]))

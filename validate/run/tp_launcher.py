@@ -5,15 +5,15 @@ import os
 import pickle
 import selectors
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -33,15 +33,14 @@ def run_ranks(job: TpJob, timeout: float, advance: Advance) -> int | None:
         for descriptor in (lifeline, held):
             stack.callback(os.close, descriptor)
         (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
-        ranks: list[tuple[Process, int]] = []
+        ranks: list[tuple[psutil.Process, int]] = []
         for index in range(job.tp):
             listen, speak = os.pipe()
             stack.callback(os.close, listen)
             with open(speak, "wb"), (scratch / f"rank{index}.log").open("wb") as log:  # noqa: PTH123
-                start = partial(Fork, held) if can_fork(job) else _spawn
+                start = partial(_fork, held) if can_fork(job) else _spawn
                 ranks.append((process := start(scratch, index, lifeline, speak, log.fileno()), listen))
-                stack.callback(process.wait)
-                stack.callback(process.kill)
+                stack.callback(_end, process)
         _supervise(ranks, scratch, timeout, advance)
         peaks: Counter[str] = Counter()
         for path in scratch.glob(f"*{PEAK_SUFFIX}"):
@@ -54,38 +53,31 @@ def can_fork(job: TpJob) -> bool:
     return sys.platform == "linux" and job.threads == 1 and not (torch.cuda.is_available() or dist.is_initialized())
 
 
-class Fork:
-    """A forked rank, with as much of Popen as the supervisor uses."""
-
-    def __init__(self, held: int, scratch: Path, index: int, lifeline: int, speak: int, log: int) -> None:
-        self._code: int | None = None
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                os.close(held)
-                for standard, descriptor in enumerate((lifeline, log, log)):
-                    os.dup2(descriptor, standard)
-                main(scratch, index, speak)
-            finally:
-                os._exit(1)
-
-    def poll(self, options: int = os.WNOHANG) -> int | None:
-        if self._code is None and (ended := os.waitpid(self._pid, options))[0]:
-            self._code = os.waitstatus_to_exitcode(ended[1])
-        return self._code
-
-    def wait(self) -> int | None:
-        return self.poll(0)
-
-    def kill(self) -> None:
-        if self._code is None:
-            os.kill(self._pid, signal.SIGKILL)
+def _fork(held: int, scratch: Path, index: int, lifeline: int, speak: int, log: int) -> psutil.Process:
+    if pid := os.fork():
+        return psutil.Process(pid)
+    try:
+        os.close(held)
+        for standard, descriptor in enumerate((lifeline, log, log)):
+            os.dup2(descriptor, standard)
+        main(scratch, index, speak)
+    finally:
+        os._exit(1)
 
 
-Process = Fork | subprocess.Popen[bytes]
+def _exit_code(process: psutil.Process) -> int | None:
+    with suppress(psutil.TimeoutExpired):
+        return process.wait(0)
+    return None
 
 
-def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> Process:
+def _end(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+    process.wait()
+
+
+def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> psutil.Process:
     # The rank must import this very copy of quantgate, installed or not.
     launcher = (
         "import runpy, sys; sys.path.append(sys.argv.pop()); "
@@ -93,10 +85,10 @@ def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> Pr
     )
     arguments = [str(scratch), str(index), str(speak), str(Path(quantgate.__file__).parents[1])]
     command = [sys.executable, "-P", "-c", launcher, *arguments]
-    return subprocess.Popen(command, stdin=lifeline, stdout=log, stderr=log, pass_fds=[speak])
+    return psutil.Popen(command, stdin=lifeline, stdout=log, stderr=log, pass_fds=[speak])
 
 
-def _supervise(ranks: list[tuple[Process, int]], scratch: Path, timeout: float, advance: Advance) -> None:
+def _supervise(ranks: list[tuple[psutil.Process, int]], scratch: Path, timeout: float, advance: Advance) -> None:
     label = f"TP={len(ranks)}"
     patience, heard = max(timeout, STARTUP_SECONDS), time.monotonic()
     with selectors.DefaultSelector() as pipes:
@@ -111,7 +103,7 @@ def _supervise(ranks: list[tuple[Process, int]], scratch: Path, timeout: float, 
                 patience, heard = timeout, time.monotonic()
                 if key.data == 0:
                     advance(sum(map(float, beats)))
-            codes = [process.poll() for process, _ in ranks]
+            codes = [_exit_code(process) for process, _ in ranks]
             if failed := [(code, index) for index, code in enumerate(codes) if code]:
                 # A rank that was killed takes the others down with a plain error, so blame it first.
                 code, index = min(failed)

@@ -13,9 +13,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from quantgate.core.progress import Advance
 from quantgate.model.structure.spec import DTYPES
 
 if TYPE_CHECKING:
+    import torch
+
+    from quantgate.model.storage.stored import StoredModel
+    from quantgate.model.structure.sharding import Rank
     from quantgate.validate.probes import Probe
 
 JOB_FILE = "job.pickle"
@@ -36,6 +41,26 @@ class TpJob:
     threads: int
     keep_bytes: int
     quantizes: frozenset[str] = frozenset()
+
+    def run(self, model: "StoredModel", device: "torch.device", rank: "Rank", advance: Advance) -> None:
+        """Do one rank's part of the job. The first rank saves the outcomes."""
+        from quantgate.evaluate.decoding import generate
+        from quantgate.validate.run.outcomes import save_outcomes
+
+        for dtype, path in self.results.items():
+            outcomes = generate(
+                model,
+                self.probes,
+                self.stop_tokens,
+                DTYPES[dtype],
+                device,
+                self.keep_bytes,
+                rank,
+                advance,
+                self.quantizes,
+            )
+            if rank.index == 0:
+                save_outcomes(outcomes, path)
 
 
 class Heartbeat:
@@ -80,8 +105,6 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     from quantgate.model.storage.stored import StoredModel
     from quantgate.model.structure.sharding import Rank
     from quantgate.validate.probes import longest
-    from quantgate.validate.run.generate import generate
-    from quantgate.validate.run.outcomes import save_outcomes
 
     # The supervisor wrote this, in a folder that only its user can open.
     job: TpJob = pickle.loads((scratch / JOB_FILE).read_bytes())
@@ -90,7 +113,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     model = StoredModel(job.folder).serving(longest(job.probes))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # With every core busy, gloo's polling thread otherwise preempts the very thread that it waits for.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -106,13 +129,8 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     all_gather = nccl_all_gather if has_own_gpu else SharedMemoryAllGather(scratch, index, job.tp)
     rank = Rank(index, job.tp, all_gather)
     beat(0)
-    for dtype, path in job.results.items():
-        with torch.no_grad():
-            outcomes = generate(
-                model, job.probes, job.stop_tokens, DTYPES[dtype], device, job.keep_bytes, rank, beat, job.quantizes
-            )
-        if index == 0:
-            save_outcomes(outcomes, path)
+    with torch.no_grad():
+        job.run(model, device, rank, beat)
     if reason := ops.fallback(device):
         next(iter(job.results.values())).with_name(f"{device}{FALLBACK_SUFFIX}").write_text(reason)
     if (peak := gpu_peak(device)) is not None:

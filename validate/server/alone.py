@@ -13,7 +13,7 @@ from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import Finding, Report
 from quantgate.validate.checks.collapse import collapse_by_itself, symptom_of
 from quantgate.validate.gate import new_report
-from quantgate.validate.matrix import PROMPT_KINDS, add_cell
+from quantgate.validate.judge import PROMPT_KINDS, add_cells, judged_cell
 from quantgate.validate.probe_text import BRIEF_CHATS
 from quantgate.validate.probes import Dimensions, built_in_probes, user_probes
 from quantgate.validate.run.cells import RunContext
@@ -21,7 +21,7 @@ from quantgate.validate.server import checks
 from quantgate.validate.server.client import MODES, Reply
 from quantgate.validate.server.sessions import Servers
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.tasks.recovery import score_on_server
+from quantgate.validate.tasks.recovery import score_on_server, task_table
 
 # For a config that does not state one.
 ASSUMED_CONTEXT = 4096
@@ -54,8 +54,8 @@ def judge_server_alone(checkpoint: Location, settings: GateSettings, context: Ru
     ]
     theirs, warnings = user_probes(tokenizer, dimensions, settings)
     report.findings += warnings
-    servers = Servers(checkpoint, dimensions.context, settings, context, report)
-    for session in servers.sessions(probes + theirs, lambda tp: None):
+    servers = Servers(checkpoint, dimensions.context, settings, context)
+    for session in servers.sessions(probes + theirs, [], lambda tp: None):
         if not (session.ending or any(reply.logprobs for reply in session.replies)):
             report.leave_unchecked(
                 f"the logprobs of {session.server}", "it sends none, so a NaN shows only as collapse"
@@ -71,9 +71,11 @@ def judge_server_alone(checkpoint: Location, settings: GateSettings, context: Ru
             ]
             found = checks.first_of_each_check([*filter(None, [session.ending]), *found])
             answers = dict.fromkeys((reply.probe, reply.text, reply.is_finite) for reply in replies)
-            add_cell(report, tokenizer, session.cell(kind, {}), found, list(answers))
+            add_cells(report, [judged_cell(session.cell(kind, {}), found, answers, tokenizer)])
     if settings.tasks and not report.rejections:
-        score_on_server(servers, tokenizer)
+        scores, died = score_on_server(servers, tokenizer)
+        report.tasks, report.findings = task_table(scores, "server"), report.findings + died
+    servers.add_to(report)
     report.leave_unchecked("the files, fp16's headroom, fidelity, and that the server has these weights", reason)
     passed = report.cells and all(cell.passed for cell in report.cells) and not report.rejections
     report.verdict, report.seconds["gate"] = "accepted" if passed else "rejected", time.monotonic() - started

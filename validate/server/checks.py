@@ -8,17 +8,17 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from quantgate.evaluate.scoring import FP32, Scored
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import Finding
 from quantgate.validate import limits, probe_text
-from quantgate.validate.checks.cell import CellChecks
+from quantgate.validate.checks.cell import CellChecks, logprob_gap
 from quantgate.validate.probes import Probe
 from quantgate.validate.run.references import References
-from quantgate.validate.run.scores import FP32, Scored, logprob_gap
 from quantgate.validate.server.client import MODES, Reply
 
 ADVICE = "If the gate's own cells pass, look at the server: the files that it has loaded, its version and its flags."
-Case = tuple[Reply, Scored]
+Case = tuple[Reply, Scored[Probe]]
 Figures = dict[str, float | None]
 MAX_OPENINGS = 256
 # A token that is not among so many of fp32's best counts as wholly wrong.
@@ -27,7 +27,7 @@ CANDIDATES = 16
 PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "no_repeat_ngram_size": 0}
 
 
-def judge_replies(cases: list[Case], judge: CellChecks, own: list[Figures]) -> tuple[list[Finding], Figures]:
+def judge_replies(cases: list[Case], checks: CellChecks, own: list[Figures]) -> tuple[list[Finding], Figures]:
     """Return the findings and the figures of a cell. `own` has the figures of the gate's cells that are like it."""
     own_gap = max((cell.get("logprob_gap") or 0 for cell in own), default=0)
     limit = limits.SERVED_GAP + limits.SERVED_GAP_FACTOR * own_gap
@@ -38,7 +38,7 @@ def judge_replies(cases: list[Case], judge: CellChecks, own: list[Figures]) -> t
         answered = [(reply, scored) for reply, scored in in_mode if is_judged(reply)]
         found += [fault for case in answered for fault in _token_faults(*case)]
         if written := [scored for _, scored in answered if scored.answer]:
-            found += judge.collapse(written)
+            found += checks.collapse(written)
         gap = logprob_gap(
             (torch.tensor(reply.logprobs), scored)
             for reply, scored in answered
@@ -53,9 +53,7 @@ def judge_replies(cases: list[Case], judge: CellChecks, own: list[Figures]) -> t
             found.append(Finding(check="drift", message=message))
         findings += [asked(mode, finding) for finding in found]
     figures: Figures = {"logprob_gap": max(gaps), "limit_logprob_gap": limit} if gaps else {}
-    if agreed := [
-        scored.of_answer(scored.readings[FP32].shortfall) == 0 for reply, scored in cases if is_judged(reply)
-    ]:
+    if agreed := [scored.of_answer(scored.readings[FP32].deficit) == 0 for reply, scored in cases if is_judged(reply)]:
         figures["top1_fp32"] = float(torch.cat(agreed).float().mean())
     return first_of_each_check(findings), figures
 
@@ -94,16 +92,16 @@ def invisible_answer(reply: Reply, tokens: int) -> Iterator[Finding]:
         yield Finding(check="collapse", message=message, probe=reply.probe.name)
 
 
-def _token_faults(reply: Reply, scored: Scored) -> Iterator[Finding]:
+def _token_faults(reply: Reply, scored: Scored[Probe]) -> Iterator[Finding]:
     yield from invisible_answer(reply, len(scored.answer))
     if reply.prompt_ids and reply.has_other_prompt:
         return
     name, reading = reply.probe.name, scored.readings[FP32]
-    shortfall = scored.of_answer(reading.shortfall)
-    strange = ~(shortfall <= limits.SERVED_TOKEN_NATS)
+    deficit = scored.of_answer(reading.deficit)
+    strange = ~(deficit <= limits.SERVED_TOKEN_NATS)
     if reply.finish_reason == "stop" and len(strange):
         # The text does not say which of the stop tokens ended it.
-        strange[-1] = not reading.stop[-1].log() >= reading.logprob[-1] + shortfall[-1] - limits.SERVED_TOKEN_NATS
+        strange[-1] = not reading.stop[-1].log() >= reading.logprob[-1] + deficit[-1] - limits.SERVED_TOKEN_NATS
     if strange.sum() >= max(limits.SERVED_STRANGE_TOKENS, limits.SERVED_STRANGE_SHARE * len(strange)):
         yield Finding(
             check="drift",
@@ -135,38 +133,35 @@ def openings(texts: list[Probe], tokenizer: Tokenizer) -> list[Probe]:
     return list(islice(found, MAX_OPENINGS))
 
 
-def judge_first_choices(
-    replies: list[Reply], references: References, tokenizer: Tokenizer, own: list[Figures]
-) -> tuple[list[Finding], Figures]:
+def judge_first_choices(replies: list[Reply], gaps: list[float], own: list[Figures]) -> tuple[list[Finding], Figures]:
     """Return the findings and the figures. `own` has the figures of the gate's cells that are like the server's."""
     if faults := [fault for reply in replies for fault in reply_faults(reply) if fault.severity == "reject"]:
         return [asked("for a first token", fault) for fault in faults], {}
-    shortfalls = list(_shortfalls(replies, references, tokenizer))
-    if not shortfalls:
+    if not gaps:
         return [], {}
-    gap, own_gap = fmean(shortfalls), max((cell.get("choice_gap") or 0 for cell in own), default=0)
-    limit = limits.SERVED_CHOICE_FACTOR * own_gap + limits.SERVED_CHOICE_NATS / len(shortfalls)
+    gap, own_gap = fmean(gaps), max((cell.get("choice_gap") or 0 for cell in own), default=0)
+    limit = limits.SERVED_CHOICE_FACTOR * own_gap + limits.SERVED_CHOICE_NATS / len(gaps)
     message = (
-        f"After {len(shortfalls)} openings, the server's token lies {gap:.3f} nats below the checkpoint's own choice "
+        f"After {len(gaps)} openings, the server's token lies {gap:.3f} nats below the checkpoint's own choice "
         f"in fp32 on average (limit {limit:.3f}), so it runs other weights or wrong kernels, or is not greedy."
     )
     findings = [] if gap <= limit else [Finding(check="drift", message=message, advice=ADVICE)]
     return findings, {"choice_gap": gap, "limit_choice_gap": limit}
 
 
-def _shortfalls(replies: list[Reply], references: References, tokenizer: Tokenizer) -> Iterator[float]:
+def choice_gaps(replies: list[Reply], references: References, tokenizer: Tokenizer) -> Iterator[float]:
     is_penalized = any(tokenizer.generation_config.get(key) not in (None, none) for key, none in PENALTIES.items())
-    probes = {probe.name: probe for probe in references.forced.probes}
+    probes = {probe.name: probe for probe in references.forced.sequences}
     usable = (reply for reply in replies if not reply.has_other_prompt)
     for name, alike in groupby(usable, lambda reply: reply.probe.name):
         best = references.best_tokens(probes[name], CANDIDATES)
         for reply in alike:
             logits, tokens = (part[len(reply.probe.tokens) - 1] for part in best)
             if not (is_penalized and int(tokens[0]) in reply.probe.tokens):
-                yield _shortfall(reply, logits, tokens.tolist(), tokenizer)
+                yield _choice_gap(reply, logits, tokens.tolist(), tokenizer)
 
 
-def _shortfall(reply: Reply, logits: Tensor, tokens: list[int], tokenizer: Tokenizer) -> float:
+def _choice_gap(reply: Reply, logits: Tensor, tokens: list[int], tokenizer: Tokenizer) -> float:
     """Servers differ in the blanks, special tokens and parts of characters that they show, so those are left out."""
 
     def visible(text: str) -> str:

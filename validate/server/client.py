@@ -16,9 +16,9 @@ from uuid import uuid4
 
 from quantgate.core.errors import BadInput, RunFailed
 from quantgate.core.secrets import HIDDEN, KEY_VARIABLE, hide
+from quantgate.evaluate.teacher_forcing import Answer
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.validate.probes import Probe
-from quantgate.validate.run.teacher_forcing import Answer
 
 MALFORMED = (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError)
 # What vLLM writes for minus infinity. The token that greedy decoding chose is never that unlikely.

@@ -1,7 +1,7 @@
 """Gets the replies of `validate.endpoint`, and of a server that `validate.serve` starts for each dtype and TP."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -80,14 +80,17 @@ class Servers:
     context_length: int
     settings: GateSettings
     context: RunContext
-    report: Report
-    openings: Sequence[Probe] = ()
+    # Filled as they run: the engines that have served it, and each thing that was left out, with the reason.
+    run_on: set[str] = field(default_factory=set)
+    unchecked: list[tuple[str, str]] = field(default_factory=list)
 
-    def sessions(self, probes: list[Probe], source_refusal: Callable[[int], str | None]) -> Iterator[Session]:
+    def sessions(
+        self, probes: list[Probe], openings: list[Probe], source_refusal: Callable[[int], str | None]
+    ) -> Iterator[Session]:
         """`source_refusal` says why vLLM would refuse the model at a TP even unquantized."""
-        settings, report = self.settings, self.report
+        settings = self.settings
         if settings.endpoint:
-            self._ask(self._connect(settings.endpoint), session := Session(settings.endpoint), probes)
+            self._ask(self._connect(settings.endpoint), session := Session(settings.endpoint), probes, openings)
             yield session
         if not settings.serve:
             return
@@ -97,16 +100,16 @@ class Servers:
         for tp, dtype in product(settings.tp, settings.dtypes):
             what = f"{program.name} in {dtype} at TP={tp}"
             if (not told_dtype and dtype != settings.dtypes[0]) or (not told_tp and tp != settings.tp[0]):
-                report.leave_unchecked(what, "validate.serve has no {dtype} or no {tp}")
+                self.unchecked.append((what, "validate.serve has no {dtype} or no {tp}"))
             elif tp in _tps_without_gpus(settings):
-                report.leave_unchecked(what, f"it needs {tp} GPUs")
+                self.unchecked.append((what, f"it needs {tp} GPUs"))
             elif tp != settings.tp[0] and (refusal := source_refusal(tp)):
-                report.leave_unchecked(what, f"{refusal}, with or without quantization")
+                self.unchecked.append((what, f"{refusal}, with or without quantization"))
             else:
                 session = Session(program.name, dtype if told_dtype else None, tp if told_tp else None)
                 try:
                     with self._started(dtype, tp, SPARE_TOKENS + longest(probes)) as (endpoint, log):
-                        self._ask(endpoint, session, probes, _installed_version(program))
+                        self._ask(endpoint, session, probes, openings, _installed_version(program))
                 except EngineEnded as error:
                     session.ending = Finding(check="server", message=str(error))
                 else:
@@ -143,10 +146,22 @@ class Servers:
         return endpoint
 
     def _credit(self, names: set[str]) -> None:
-        described = self.report.checkpoint
-        described["run_on"] = sorted((names & ENGINE_TITLES.keys()).union(described.get("run_on", ())))
+        self.run_on.update(names & ENGINE_TITLES.keys())
 
-    def _ask(self, endpoint: Endpoint, session: Session, probes: list[Probe], version: str | None = None) -> None:
+    def add_to(self, report: Report) -> None:
+        if self.settings.serve or self.settings.endpoint:
+            report.checkpoint["run_on"] = sorted(self.run_on)
+        for what, why in self.unchecked:
+            report.leave_unchecked(what, why)
+
+    def _ask(
+        self,
+        endpoint: Endpoint,
+        session: Session,
+        probes: list[Probe],
+        openings: list[Probe],
+        version: str | None = None,
+    ) -> None:
         """The session keeps the replies that came before any error."""
         label = f"Asking {session.server}"
         session.server += f" {endpoint.version() or version or '(version unknown)'}"
@@ -155,9 +170,9 @@ class Servers:
             for reply in endpoint.ask_all(probes):
                 session.replies.append(reply)
                 advance(1)
-        if self.openings and not any(reply.logprobs or reply.error for reply in session.replies):
-            with self.context.progress.stage(f"{label} for first tokens", len(self.openings)) as advance:
-                for reply in endpoint.ask_all(self.openings, MODES[:1]):
+        if openings and not any(reply.logprobs or reply.error for reply in session.replies):
+            with self.context.progress.stage(f"{label} for first tokens", len(openings)) as advance:
+                for reply in endpoint.ask_all(openings, MODES[:1]):
                     session.first_choices.append(reply)
                     advance(1)
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quantgate.checkpoint.numbers import TINY
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import MXFP4, PER_TENSOR, Scheme
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.model.run.block import outputs_of
 from quantgate.validate import limits
 
-TINY = 1e-30
 # Added to every square, so that weights far below it count as the zeros that they are in effect.
 DEAD_POWER = limits.DEAD_WEIGHT**2
 # A CPU is fastest on what stays in its cache, and a GPU on few launches.
@@ -63,7 +63,7 @@ def _slab(weight: Tensor | PackedWeight, part: slice) -> Tensor:
     return slab.dequantize() if isinstance(slab, PackedWeight) else slab.float().contiguous()
 
 
-def slabs(
+def paired_slabs(
     weight: Tensor | PackedWeight, target: Tensor, by_input: Tensor | float = 1, by_output: Tensor | float = 1
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The same outputs of both, as fp32 [inputs, outputs]. The factors, [inputs, 1] and [outputs], scale `target`."""
@@ -80,16 +80,7 @@ def live_outputs(weight: Tensor | PackedWeight) -> Tensor:
 def _steps(target: Tensor, scheme: Scheme) -> Tensor:
     length = scheme.group_length(len(target))
     groups = torch.nn.functional.pad(target, (0, 0, 0, -len(target) % length)).unflatten(0, (-1, length))
-    if floats := scheme.floats:
-        # Floats lie further apart the larger they are. A power of two is at most twice the scale that would just do.
-        scales = groups.abs().amax(1, keepdim=True).clamp(min=TINY) * (
-            (1 + (scheme.number == MXFP4) / 2) / floats.largest
-        )
-        return (floats.spacing(groups / scales) * scales).flatten(0, 1)[: len(target)]
-    if scheme.block_outputs == PER_TENSOR:
-        groups = groups.abs().amax().expand_as(groups)
-    span = 2 * groups.abs().amax(1) if scheme.sym else groups.amax(1).clamp(min=0) - groups.amin(1).clamp(max=0)
-    return (span / scheme.top_code).repeat_interleave(length, 0)[: len(target)]
+    return scheme.numbers.expected_steps(groups).flatten(0, 1)[: len(target)]
 
 
 def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,8 +115,8 @@ def _runs(values: Tensor) -> Tensor:
     return torch.nn.functional.avg_pool1d(values[None], INPUT_RUN, ceil_mode=True)[0]
 
 
-def measure(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme | None) -> ModuleError:
-    """`pairs` are `slabs` of a weight and of what it should be."""
+def module_error(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme | None) -> ModuleError:
+    """`pairs` are `paired_slabs` of a weight and of what it should be."""
     sums = (_sums(weight, target, scheme) for weight, target in pairs)
     totals, by_input, first = next(sums)
     columns = [first]

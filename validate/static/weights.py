@@ -6,11 +6,12 @@ across the inner channels, a rescaled residual stream, and zero padding.
 """
 
 from math import log2, prod, sqrt
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from quantgate.checkpoint.numbers import TINY
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.device import upload
 from quantgate.model.run.block import outputs_of
@@ -19,16 +20,15 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import Fold, LinearShape, WeightLocation
 from quantgate.model.structure.rescaling import can_rescale_stream, is_projector, score_traders, stream_roles
 from quantgate.model.structure.skeleton import leaf_of, parent_of
-from quantgate.report.schema import Finding
+from quantgate.report.schema import Finding, ModuleEntry
 from quantgate.validate import limits
 from quantgate.validate.static.weight_error import (
     DEAD_POWER,
-    TINY,
     ModuleError,
     is_far_from_one,
     live_outputs,
-    measure,
-    slabs,
+    module_error,
+    paired_slabs,
 )
 
 TOKENS_AT_ONCE = 8192
@@ -89,7 +89,7 @@ class Comparer:
         ours, theirs = (torch.atleast_2d(tensor + offset).flatten(1) for tensor in self.tensors(name))
         pair = (ours, theirs * factor) if len(ours) == 1 else (ours.T, (theirs * factor).T)
         if ours.numel():
-            self.record(measure(name.removesuffix(".weight"), [pair], None))
+            self.record(module_error(name.removesuffix(".weight"), [pair], None))
 
     def compare_bias(self, module: str, live: Tensor | slice, factor: Tensor | float) -> None:
         ours, theirs = self.model.bias(module), self.source.bias(module)
@@ -180,11 +180,11 @@ class BlockComparison(Comparer):
         factor, fold = self._by_output.get(name, 1), self._folds.get(name)
 
         def error_with(input_factors: Tensor | float) -> ModuleError:
-            pairs = ((ours[inputs], target) for ours, target in slabs(weight, stored, input_factors, factor))
-            return measure(module, pairs, scheme)
+            pairs = ((ours[inputs], target) for ours, target in paired_slabs(weight, stored, input_factors, factor))
+            return module_error(module, pairs, scheme)
 
         if fold:
-            factor = torch.cat([fit(*pair, dim=0) for pair in slabs(weight, stored, by_input[:, None])])
+            factor = torch.cat([fit(*pair, dim=0) for pair in paired_slabs(weight, stored, by_input[:, None])])
             factor.view(-1, fold.head_size)[:, : fold.skipped] = 1
             # A channel that is lost has a factor of zero, which no weight can make up for.
             self._pass_on(fold, 1 / factor.where(factor.abs() > 1e-9, 1e-9))
@@ -226,7 +226,7 @@ class BlockComparison(Comparer):
             if not ((step := fit(ours, target, dim)) > 0).all():
                 return None
             target, factors[1 - dim] = target * step.unsqueeze(dim), factors[1 - dim] * step
-        is_explained = not measure(module, slabs(ours, target), self.model.schemes.get(module)).complaint
+        is_explained = not module_error(module, paired_slabs(ours, target), self.model.schemes.get(module)).complaint
         return (factors[0], factors[1]) if is_explained else None
 
 
@@ -264,14 +264,16 @@ class WeightComparison(Comparer):
                 # Its rounding blurs the fit, and a repair's factor is a power of two.
                 self.residual_factor = 2.0 ** round(log2(self.residual_factor))
         self._compare_outer()
-        for index, _ in zip(model.prefetching(device), source.prefetching(device), strict=True):
+        for index, _ in zip(
+            *(side.prefetching(device, range(spec.num_layers)) for side in (model, source)), strict=True
+        ):
             block = BlockComparison(model, source, device, index, self.residual_factor)
             self.errors += block.errors
             self.findings += block.findings
         self._compare_untouched()
 
-    def table(self) -> list[dict[str, Any]]:
-        return [vars(error) for error in self.errors]
+    def table(self) -> list[ModuleEntry]:
+        return [cast(ModuleEntry, vars(error)) for error in self.errors]
 
     @property
     def predicted_error(self) -> float:
@@ -296,7 +298,7 @@ class WeightComparison(Comparer):
                 ours, theirs = (upload(side.tensor(name), self.device) for side in (self.model, self.source))
                 factor = self.residual_factor if parent_of(name) == spec.embedding else 1.0
                 if scheme := self.model.schemes.get(parent_of(name)):
-                    self.record(measure(parent_of(name), slabs(ours.T, theirs.T, factor), scheme))
+                    self.record(module_error(parent_of(name), paired_slabs(ours.T, theirs.T, factor), scheme))
                 else:
                     self._compare_tokens(parent_of(name), ours, theirs, 1.0, factor)
                 del ours, theirs
@@ -306,7 +308,7 @@ class WeightComparison(Comparer):
             if name == spec.head:
                 self._compare_head(folded_norm)
             else:
-                self.record(measure(name, slabs(*self.weights(name)), self.model.schemes.get(name)))
+                self.record(module_error(name, paired_slabs(*self.weights(name)), self.model.schemes.get(name)))
             self.compare_bias(name, slice(None), 1)
 
     def _compare_tokens(
@@ -334,8 +336,10 @@ class WeightComparison(Comparer):
         ones = theirs.new_ones(len(theirs), dtype=torch.float32)
         gains = self.gains(norm, spec.final_norm_offset) if norm else (ones, ones)
         if not isinstance(ours, Tensor):
-            scaled = ((weight * gains[0][:, None], target) for weight, target in slabs(ours, theirs, gains[1][:, None]))
-            self.record(measure(head, scaled, self.model.schemes[head]))
+            scaled = (
+                (weight * gains[0][:, None], target) for weight, target in paired_slabs(ours, theirs, gains[1][:, None])
+            )
+            self.record(module_error(head, scaled, self.model.schemes[head]))
         else:
             is_same = torch.equal(ours, theirs.to(ours.dtype))
             self._compare_tokens(norm if norm and is_same else head, ours.T, theirs.T, *gains)
@@ -372,7 +376,9 @@ class WeightComparison(Comparer):
         location = WeightLocation.alone(module, len(wanted), wanted.shape[1], has_bias=False)
         if scheme := self.model.readable_scheme(location):
             self.record(
-                measure(module, slabs(self.model.decoded(location, scheme, self.device), wanted, factor), scheme)
+                module_error(
+                    module, paired_slabs(self.model.decoded(location, scheme, self.device), wanted, factor), scheme
+                )
             )
         else:
             self.complain(module, "is stored packed, in a shape or form that the config does not explain")

@@ -1,22 +1,23 @@
 """What a task asks of a model, answered by our streamed model or by a server."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Advance
-from quantgate.model.run.attention import Span
+from quantgate.evaluate.decoding import generate
+from quantgate.evaluate.scoring import SUBJECT, score
+from quantgate.evaluate.teacher_forcing import Answer, TeacherForcedBatch, TokenSequence, teacher_force
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
-from quantgate.validate.probes import Probe
-from quantgate.validate.run.generate import generate
 from quantgate.validate.server.client import COMPLETIONS, MALFORMED, MAX_CONCURRENT, TOKEN_IDS, Endpoint
 
 # Each batch reads the whole model once for each token that it writes, unless the weights stay loaded.
@@ -33,6 +34,14 @@ class Question(NamedTuple):
     tokens: tuple[int, ...]
     answer_tokens: int
     stop_texts: tuple[str, ...]
+
+
+class _Prompt(TokenSequence):
+    """A task's prompt, of which only what follows is scored."""
+
+    @property
+    def scored(self) -> list[int]:
+        return [len(self.tokens) - 1]
 
 
 class Backend(Protocol):
@@ -67,20 +76,25 @@ class Streamed:
 
     def likelihoods(self, requests: Sequence[Continuation], advance: Advance) -> list[tuple[float, bool]]:
         runner = Runner(self.model, self.dtype, self.device, keep_bytes=self.keep_bytes, quantizes=self.quantizes)
-        # Choices of one token share their pass.
-        by_input: dict[tuple[int, ...], list[Continuation]] = {}
-        for request in requests:
-            by_input.setdefault(request.tokens[:-1], []).append(request)
-        inputs, found = list(by_input), {}
-        for batch in (inputs[part] for part in _batches(list(map(len, inputs)), self.device)):
-            final = runner.forward([Span(len(fed)) for fed in batch], [token for fed in batch for token in fed])
-            for fed, end in zip(batch, accumulate(map(len, batch)), strict=True):
-                for request in by_input[fed]:
-                    logprobs = runner.logits(final[end - request.scored : end]).float().log_softmax(-1)
-                    wanted = torch.tensor(request.tokens[-request.scored :], device=logprobs.device)
-                    total = logprobs.gather(1, wanted[:, None]).sum().nan_to_num(-torch.inf)
-                    found[request] = float(total), bool((logprobs.argmax(-1) == wanted).all())
-                    advance(1)
+        # The choices of one question share the pass over it.
+        choices: dict[Answer, dict[Answer, int]] = defaultdict(Counter)
+        for tokens, scored in requests:
+            choices[tokens[:-scored]][tokens[-scored:]] += 1
+        prompts = [_Prompt(name=str(number), tokens=tokens) for number, tokens in enumerate(choices)]
+        sizes, found = [len(tokens) + sum(map(len, answers)) for tokens, answers in choices.items()], {}
+        for part in _batches(sizes, self.device):
+            batch = TeacherForcedBatch(prompts[part], {one.name: choices[one.tokens] for one in prompts[part]})
+            run = teacher_force(runner, batch, lambda share: None)
+            for prompt in batch.sequences:
+                answers = choices[prompt.tokens]
+                for result in score(prompt, [(answer, None) for answer in answers], {"itself": run}):
+                    logprob, choice = result.readings[SUBJECT].logprob, result.readings[SUBJECT].choice
+                    request = Continuation(prompt.tokens + result.answer, len(result.answer))
+                    found[request] = (
+                        float(logprob.sum().nan_to_num(-torch.inf)),
+                        tuple(choice.tolist()) == result.answer,
+                    )
+                    advance(answers[result.answer])
         return [found[request] for request in requests]
 
     def answers(self, requests: Sequence[Question], advance: Advance) -> list[str]:
@@ -96,15 +110,15 @@ class Streamed:
             written = text(answer)
             return any(stop in written for stop in requests[number].stop_texts)
 
-        probes = [Probe(name="task", kind="long", tokens=tokens, answer_tokens=count) for tokens, count, _ in requests]
+        prompts = [_Prompt(name="task", tokens=tokens, answer_tokens=count) for tokens, count, _ in requests]
         outcomes = generate(
             self.model,
-            probes,
+            prompts,
             self.tokenizer.stop_tokens,
             self.dtype,
             self.device,
             self.keep_bytes,
-            advance=lambda share: advance(share * len(probes)),
+            advance=lambda share: advance(share * len(prompts)),
             quantizes=self.quantizes,
             is_finished=is_finished,
         )

@@ -4,21 +4,21 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from math import inf, sqrt
 from statistics import fmean, stdev
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
-from quantgate.core.sampling_error import t_quantile
+from quantgate.evaluate.scoring import t_quantile
 from quantgate.model.cost import Machine, RunCost
 from quantgate.model.run.residency import cache_bytes
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import DTYPES
-from quantgate.report.schema import Finding
+from quantgate.report.schema import Finding, TaskScore
 from quantgate.validate.cost import Requests, slow_source_warning
-from quantgate.validate.matrix import Matrix
+from quantgate.validate.measure import Subject
 from quantgate.validate.server.client import TOKEN_IDS
 from quantgate.validate.server.launch import EngineEnded
 from quantgate.validate.server.sessions import Servers
@@ -70,8 +70,8 @@ def _score(
     return found
 
 
-def score_on_server(servers: Servers, tokenizer: Tokenizer) -> Scores:
-    """It also fills the report's table. If the server dies, that is a rejection, and there are no scores."""
+def score_on_server(servers: Servers, tokenizer: Tokenizer) -> tuple[Scores, list[Finding]]:
+    """Return the scores. If the server dies, there are none, and a finding rejects the checkpoint."""
     length = min(servers.context_length, TASK_CONTEXT)
     try:
         with servers.first(length) as endpoint:
@@ -81,56 +81,60 @@ def score_on_server(servers: Servers, tokenizer: Tokenizer) -> Scores:
                 )
             scores = _score(Served(endpoint), tokenizer, length, servers.settings, servers.context.progress, "server")
     except EngineEnded as error:
-        servers.report.findings.append(Finding(check="server", message=str(error)))
-        return {}
-    servers.report.tasks = _table(scores, "server")
-    return scores
+        return {}, [Finding(check="server", message=str(error))]
+    return scores, []
 
 
-def judge_tasks(matrix: Matrix) -> None:
-    settings, report, device = matrix.settings, matrix.report, matrix.device
-    length = min(matrix.model.spec.context, TASK_CONTEXT)
+def judge_tasks(subject: Subject, servers: Servers) -> tuple[list[TaskScore], list[Finding]]:
+    settings, device, progress = subject.settings, subject.context.device, subject.context.progress
+    length = min(subject.model.spec.context, TASK_CONTEXT)
 
     def streamed(is_source: bool) -> Scores:
-        model = matrix.source if is_source and matrix.source else matrix.model
+        model = subject.source if is_source and subject.source else subject.model
         dtype = torch.bfloat16 if is_source else DTYPES[settings.safest_dtype]
-        quantizes = frozenset() if is_source else matrix.modes[0].quantizes
-        room = cache_bytes(device, matrix.context.cache_gib)
-        backend = Streamed(model, matrix.tokenizer, dtype, device, room, quantizes)
-        return _score(
-            backend, matrix.tokenizer, length, settings, matrix.progress, "source" if is_source else "checkpoint"
-        )
+        quantizes = frozenset() if is_source else subject.modes[0].quantizes
+        room = cache_bytes(device, subject.context.cache_gib)
+        backend = Streamed(model, subject.tokenizer, dtype, device, room, quantizes)
+        return _score(backend, subject.tokenizer, length, settings, progress, "source" if is_source else "checkpoint")
 
-    if matrix.source:
+    if subject.source:
         requests = task_requests(settings)
-        source = matrix.source.spec
-        cost = RunCost(source, 2 * source.weight_count, Machine.here(device), matrix.context.cache_gib)
+        source = subject.source.spec
+        cost = RunCost(source, 2 * source.weight_count, Machine.here(device), subject.context.cache_gib)
         for line in slow_source_warning(requests, cost):
-            matrix.progress.note(line)
-    if settings.endpoint or settings.serve:
-        scores = score_on_server(matrix.servers, matrix.tokenizer)
-    else:
-        report.tasks = _table(scores := streamed(is_source=False), "quantgate")
-    if not (scores and matrix.source):
+            progress.note(line)
+    is_served = bool(settings.endpoint or settings.serve)
+    scores, findings = score_on_server(servers, subject.tokenizer) if is_served else (streamed(is_source=False), [])
+    table = task_table(scores, "server" if is_served else "quantgate")
+    if not (scores and subject.source):
         if scores and settings.min_recovery is not None:
             raise BadInput("validate.min_recovery needs a validate.source of the checkpoint's own shape.")
-        return
+        return table, findings
     source_scores = streamed(is_source=True)
-    for row, key in zip(report.tasks, scores, strict=True):
-        row["source_score"] = fmean(source_scores[key])
-        row["recovery"] = row["score"] / row["source_score"] if row["source_score"] > 0 else None
+    for row, key in zip(table, scores, strict=True):
+        row["source_score"] = source_score = fmean(source_scores[key])
+        row["recovery"] = row["score"] / source_score if source_score > 0 else None
     if settings.min_recovery is not None:
-        report.findings += recovery_findings(scores, source_scores, settings.min_recovery)
+        findings += recovery_findings(scores, source_scores, settings.min_recovery)
+    return table, findings
 
 
 def _standard_error(values: list[float]) -> float:
     return stdev(values) / sqrt(len(values)) if len(values) > 1 else inf
 
 
-def _table(scores: Scores, run_by: str) -> list[dict[str, Any]]:
+def task_table(scores: Scores, run_by: str) -> list[TaskScore]:
     return [
-        {"task": task, "metric": metric, "documents": len(values), "score": fmean(values)}
-        | {"standard_error": _standard_error(values), "source_score": None, "recovery": None, "run_by": run_by}
+        TaskScore(
+            task=task,
+            metric=metric,
+            documents=len(values),
+            score=fmean(values),
+            standard_error=_standard_error(values),
+            source_score=None,
+            recovery=None,
+            run_by=run_by,
+        )
         for (task, metric), values in scores.items()
     ]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.cards import NO_LOADER
 from quantgate.core.progress import Progress
-from quantgate.engines.loader.process import Loader, LoaderFailed, Outcome, find_python, started
+from quantgate.engines.loader.process import Loader, LoaderFailed, LoadOutcome, find_python, started
 from quantgate.model.storage.planned import planned_model, write_without_values
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.config import CONFIG_DTYPES
@@ -41,7 +41,7 @@ SCALES = ("scales", "qzeros", "weight_scale", "weight_scale_inv", "weight_zero_p
 USUAL_CARD = "sm90"
 
 
-class Fault(NamedTuple):
+class LoaderFault(NamedTuple):
     reason: str
     module: str | None = None
     # Whether padding could cure it.
@@ -50,10 +50,10 @@ class Fault(NamedTuple):
     is_weak: bool = False
 
 
-class Answer(NamedTuple):
+class LoaderAnswer(NamedTuple):
     """With neither faults nor a doubt, it loads."""
 
-    faults: Sequence[Fault] = ()
+    faults: Sequence[LoaderFault] = ()
     # Why the loader cannot tell.
     doubt: str | None = None
 
@@ -65,35 +65,35 @@ class Question:
         self._loader, self._model, self._scratch = loader, model, scratch
         self._folder = self._written(model) if is_planned else model.folder
 
-    def answer(self, tp: int, dtypes: Sequence[str]) -> Answer:
+    def answer(self, tp: int, dtypes: Sequence[str]) -> LoaderAnswer:
         """It must load in each dtype in which the loader can tell."""
         doubts = []
         for dtype in dtypes:
             if (found := self._answer_in(tp, CONFIG_DTYPES[dtype])).faults:
                 return found
             doubts.append(found.doubt)
-        return Answer(doubt=doubts[0] if all(doubts) else None)
+        return LoaderAnswer(doubt=doubts[0] if all(doubts) else None)
 
-    def _answer_in(self, tp: int, dtype: str) -> Answer:
+    def _answer_in(self, tp: int, dtype: str) -> LoaderAnswer:
         outcome = self._loader.load(self._folder, tp, dtype)
         if outcome.error and PRETENCE.search(outcome.error):
-            return Answer(doubt=f"it cannot go on without a card or a package ({_quoted(outcome)})")
-        if not outcome.error and not any(self._faults(outcome, Outcome())):
-            return Answer()
+            return LoaderAnswer(doubt=f"it cannot go on without a card or a package ({_quoted(outcome)})")
+        if not outcome.error and not any(self._faults(outcome, LoadOutcome())):
+            return LoaderAnswer()
         control = self._loader.load(self._unquantized, tp, dtype)
         if control.error:
-            return Answer(doubt=f"it fails on the unquantized model too ({_quoted(control)})")
+            return LoaderAnswer(doubt=f"it fails on the unquantized model too ({_quoted(control)})")
         if outcome.error:
             place = f" at {outcome.reached}" if outcome.reached else ""
             reason, is_weak = f"its loader raises {_quoted(outcome)}{place}", bool(NO_KERNEL.search(outcome.error))
-            return Answer([Fault(reason, _module(outcome.reached), is_weak=is_weak)])
+            return LoaderAnswer([LoaderFault(reason, _module(outcome.reached), is_weak=is_weak)])
         if faults := list(self._faults(outcome, control)):
-            return Answer(faults)
+            return LoaderAnswer(faults)
         if unfilled := _needed(control.unfilled):
-            return Answer(doubt=f"it leaves {unfilled[0]} unloaded in the unquantized model too")
-        return Answer()
+            return LoaderAnswer(doubt=f"it leaves {unfilled[0]} unloaded in the unquantized model too")
+        return LoaderAnswer()
 
-    def _faults(self, outcome: Outcome, control: Outcome) -> Iterator[Fault]:
+    def _faults(self, outcome: LoadOutcome, control: LoadOutcome) -> Iterator[LoaderFault]:
         """A module that vLLM has no use for, or whose shares overlap by design, is so in the control as well."""
 
         def beyond(names: list[str], usual: Sequence[str]) -> list[str]:
@@ -102,18 +102,20 @@ class Question:
 
         unfilled = beyond(_needed(outcome.unfilled), _needed(control.unfilled))
         if never := [name for name in unfilled if not outcome.unfilled[name]]:
-            yield Fault(f"it never loads {_listed(never)}")
+            yield LoaderFault(f"it never loads {_listed(never)}")
         if partly := [name for name in unfilled if outcome.unfilled[name]]:
-            yield Fault(f"it loads only {outcome.unfilled[partly[0]]:.0%} of {_listed(partly)}")
+            yield LoaderFault(f"it loads only {outcome.unfilled[partly[0]]:.0%} of {_listed(partly)}")
         spare = tuple(end for end in RUN_TIME_SCALES if not any(name.endswith(end) for name in outcome.unfilled))
         lost = [name for name in outcome.ignored if name in self._essential and not name.endswith(spare)]
         if ignored := beyond(lost, control.ignored):
-            yield Fault(f"it ignores {_listed(ignored)}", module_of(ignored[0]))
+            yield LoaderFault(f"it ignores {_listed(ignored)}", module_of(ignored[0]))
         scales = [name for name in outcome.uneven if name.rpartition(".")[2] in SCALES]
         words = [name for name in outcome.uneven if name.endswith(".qweight")]
         # Where vLLM pads, the last rank gets less of a module's codes and of its scales alike. No word may be cut.
         if uneven := beyond(scales, list(set(outcome.uneven).difference(scales))) + beyond(words, control.uneven):
-            yield Fault(f"the ranks' shares of {_listed(uneven)} do not add up", module_of(uneven[0]), about_shape=True)
+            yield LoaderFault(
+                f"the ranks' shares of {_listed(uneven)} do not add up", module_of(uneven[0]), about_shape=True
+            )
 
     @cached_property
     def _essential(self) -> set[str]:
@@ -166,7 +168,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(firsts) + (f" and {len(names) - len(firsts):,} more" if len(names) > len(firsts) else "")
 
 
-def _quoted(outcome: Outcome) -> str:
+def _quoted(outcome: LoadOutcome) -> str:
     """Give the error in one line. pydantic wraps the reason in a description of its input."""
     error = re.sub(
         r"(?s)^ValidationError.*?(?:Value|Assertion) \w+, (.*?) \[type=.*", r"ValueError: \1", str(outcome.error)
@@ -176,10 +178,10 @@ def _quoted(outcome: Outcome) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class LoaderReply:
     version: str = ""
     card: str = ""
-    by_tp: Mapping[int, Answer] = field(default_factory=dict)
+    by_tp: Mapping[int, LoaderAnswer] = field(default_factory=dict)
     # Why there are no answers, and whether that is because a vLLM was found and did not work.
     silence: str | None = None
     is_broken: bool = False
@@ -194,15 +196,19 @@ class Asker:
         self._python, self._card, self._stack = find_python(loader), hardware.replace("any", USUAL_CARD), stack
         self._progress = progress
         self._loader: Loader | None = None
-        self._without: Reply | None = None
+        self._without: LoaderReply | None = None
         if "vllm" not in engines:
-            self._without = Reply(silence="vLLM is not in validate.engines")
+            self._without = LoaderReply(silence="vLLM is not in validate.engines")
         elif not self._python:
-            self._without = Reply(silence="validate.loader=none" if loader == NO_LOADER else "no vLLM is installed")
+            self._without = LoaderReply(
+                silence="validate.loader=none" if loader == NO_LOADER else "no vLLM is installed"
+            )
         elif not self._card.startswith("sm"):
-            self._without = Reply(silence=f"it can be asked only about NVIDIA's cards, not about {hardware}")
+            self._without = LoaderReply(silence=f"it can be asked only about NVIDIA's cards, not about {hardware}")
 
-    def ask(self, model: StoredModel, tps: Sequence[int], dtypes: Sequence[str], is_planned: bool = False) -> Reply:
+    def ask(
+        self, model: StoredModel, tps: Sequence[int], dtypes: Sequence[str], is_planned: bool = False
+    ) -> LoaderReply:
         if self._without:
             return self._without
         assert self._python
@@ -212,10 +218,10 @@ class Asker:
             with question(self._loader, model, is_planned) as asked:
                 answers = {tp: asked.answer(tp, dtypes) for tp in tps}
         except LoaderFailed as failure:
-            self._without = Reply(silence=f"the vLLM of {self._python} does not work: {failure}", is_broken=True)
+            self._without = LoaderReply(silence=f"the vLLM of {self._python} does not work: {failure}", is_broken=True)
             self._progress.note(f"Going by quantgate's own rules, since {self._without.silence}.")
             return self._without
-        return Reply(version=self._loader.version, card=self._card, by_tp=answers)
+        return LoaderReply(version=self._loader.version, card=self._card, by_tp=answers)
 
 
 @contextmanager

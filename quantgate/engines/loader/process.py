@@ -32,7 +32,7 @@ class LoaderFailed(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class LoadOutcome:
     """What came of one dry load."""
 
     error: str | None = None
@@ -74,12 +74,12 @@ class Loader:
         self._process, self._log = process, log
         self.version = str(self._answer()["version"])
 
-    def load(self, folder: Path, tp: int, dtype: str, describe: bool = False) -> Outcome:
+    def load(self, folder: Path, tp: int, dtype: str, describe: bool = False) -> LoadOutcome:
         """`dtype` is spelled as in config.json. With `describe`, the outcome has `layers`."""
         request = {"folder": str(folder.absolute()), "tp": tp, "dtype": dtype, "describe": describe}
         with suppress(BrokenPipeError):
             print(json.dumps(request), file=self._process.stdin, flush=True)
-        return Outcome(**self._answer())
+        return LoadOutcome(**self._answer())
 
     def _answer(self) -> dict[str, Any]:
         assert self._process.stdout

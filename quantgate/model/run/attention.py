@@ -238,7 +238,7 @@ def _attend_by_scores(
     for queries, visible in zip(q.split(SCORED_QUERIES_AT_ONCE, dim=2), masks, strict=True):
         seen = visible.shape[1]
         scores = queries.float().unflatten(1, (k.shape[1], -1)) @ keys[..., :seen, :].mT
-        scores = scores.mul_(scaling / cap).tanh_().mul_(cap) if cap else scores.mul_(scaling)
+        scores = scores.mul_(scaling / cap).tanh_() * cap if cap else scores.mul_(scaling)
         scores.masked_fill_(~visible, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float().view(k.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)

@@ -14,6 +14,7 @@ from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.distributed import AllGather
 from quantgate.kernels import ops
 from quantgate.kernels.layout import BLOCK_OUTPUTS, Operand
+from quantgate.kernels.reference import without_gradient
 from quantgate.model.run.experts import Expert, Experts, RoutedCall, activation_of
 from quantgate.model.run.linear import Joined, Linear
 from quantgate.model.storage.stored import StoredModel
@@ -120,7 +121,8 @@ def _keep_scores(experts: Experts, position: int, router: nn.Module, args: Any, 
 def _all_reduce(all_gather: AllGather, module: nn.Module, args: Any, result: Any) -> Any:
     """Each rank's part is rounded before they are added, in the order of the ranks. A library's own fixes no order."""
     part = result_at(result)
-    total = torch.stack(all_gather(part)).sum(0, dtype=torch.float32).to(part.dtype)
+    parts = without_gradient("A sum over ranks", lambda own: torch.stack(all_gather(own)), part)
+    total = parts.sum(0, dtype=torch.float32).to(part.dtype)
     return total if result is part else (total, *result[1:])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,40 @@ IDLE_EXPERT_TOKENS = 32
 Observer = Callable[[Site, Tensor, Tensor], None]
 # Gets a site, its values, and whether they are a linear's.
 OnSite = Callable[[Site, Tensor, bool], None]
+Key = TypeVar("Key")
+
+
+class Peaks(Generic[Key]):
+    """Collects the largest magnitudes of many tensors on the device, so that a pass waits for it only once.
+
+    A NaN stays a NaN.
+    """
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[Key, Tensor, Tensor]] = []
+
+    def see(self, key: Key, values: Tensor) -> None:
+        """Note the largest magnitude of all the values, without a copy of them."""
+        self.add(key, torch.stack(values.aminmax()), torch.empty(0))
+
+    def see_rows(self, key: Key, values: Tensor, rows: Tensor) -> None:
+        """Note that of each token. This is an `Observer`."""
+        self.add(key, values.abs().amax(-1), rows)
+
+    def add(self, key: Key, sizes: Tensor, rows: Tensor) -> None:
+        self._seen.append((key, sizes, rows))
+
+    def take(self) -> list[tuple[Key, Tensor, Tensor]]:
+        """Return all since the last call, in order and on the host: each key, its peaks, and their tokens' numbers."""
+        seen, self._seen = self._seen, []
+        if not seen:
+            return []
+        keys, sizes, rows = zip(*seen, strict=True)
+        arrived = torch.cat(sizes).abs_().cpu().split([len(part) for part in sizes])
+        return list(zip(keys, arrived, rows, strict=True))
+
+    def take_largest(self) -> list[tuple[Key, float]]:
+        return [(key, float(sizes.max())) for key, sizes, _ in self.take()]
 
 
 def tap_block(block: Block, taps: Iterable[Tap], report: OnSite) -> None:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from quantgate.checkpoint.numbers import TINY
 from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4, PER_TOKEN, ActivationScheme, minifloat_of
 from quantgate.core.device import upload
 from quantgate.kernels.minifloats import E4M3, power_of_two_below
+from quantgate.kernels.reference import without_gradient
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.sharding import Rank, head_ranges
 
@@ -18,7 +20,6 @@ KV_CACHE = "kv"
 LARGEST_INT8 = 127
 # vLLM's floor for a dynamic FP8 scale.
 LEAST_FP8_SCALE = 1 / (448 * 512)
-TINY = 1e-30
 
 
 class Saturated(NamedTuple):
@@ -64,9 +65,12 @@ class Quantizer:
         floats = minifloat_of(self.activations.number)
         return floats.round(scaled) if floats else scaled.round().clamp_(-LARGEST_INT8 - 1, LARGEST_INT8)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        scales = self._scales(x := x.float())
+    def _rounded(self, x: Tensor) -> Tensor:
+        scales = self._scales(x)
         return self._levels(x / scales).mul_(scales)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return without_gradient("Rounding activations", self._rounded, x.float())
 
     def saturate(self, x: Tensor) -> Saturated:
         """FP4 rounds much of any group to zero, so there only a group whose scale is lost counts as flushed."""

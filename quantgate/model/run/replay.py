@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -111,6 +111,10 @@ class Chunk:
         read = self.result_forms.get(index) or [True] * (len(result) - 1)
         self.extras[index] = tuple(value if is_read else None for value, is_read in zip(result[1:], read, strict=True))
         return result[0]
+
+    def through(self, index: int, block: nn.Module) -> Tensor:
+        """Return what a block makes of the chunk's present hidden state."""
+        return self.call(index, block, self.hidden)
 
     def _drop_unread(self, index: int) -> None:
         """A recorded call lives for the whole pass, so what it holds is held for all tokens."""
@@ -240,7 +244,7 @@ class BlockReplay:
                 finals[chunks[0].start] = self._run_directly(chunks[0], run_blocks(chunks))
                 continue
             self._replay(chunks, run_blocks)
-            finals |= {chunk.start: self._finish(chunk) for chunk in chunks}
+            finals |= {chunk.start: self.finish(chunk) for chunk in chunks}
         parts = [finals[start] for start in sorted(finals)]
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).flatten(0, 1)
 
@@ -251,13 +255,15 @@ class BlockReplay:
             self.chunk([Span(batch.shape[1])], batch, first) for batch, first in zip(batches, starts, strict=False)
         ]
         self._replay(chunks, run_blocks)
-        return ((chunk.rows, self._finish(chunk).flatten(0, 1)) for chunk in chunks)
+        return ((chunk.rows, self.finish(chunk).flatten(0, 1)) for chunk in chunks)
 
     def _replay(self, chunks: list[Chunk], run_blocks: RunBlocks) -> None:
         for chunk in chunks:
             self.record(chunk)
         for _ in run_blocks(chunks):
             pass
+        for chunk in chunks:
+            chunk.calls.clear()
 
     def chunk(self, spans: list[Span], tokens: Tensor, start: int = 0) -> Chunk:
         return Chunk(spans, tokens, self.batching.packed, self._result_forms, self._last_readers, start)
@@ -308,13 +314,20 @@ class BlockReplay:
 
         self._until_stop(self._inputs(chunk), on_block, chunk)
 
+    def record_sequences(self, sequences: list[list[int]], start: int = 0) -> Chunk:
+        """Return a recorded chunk of whole sequences. Unless they may lie end to end, they must have one length."""
+        packed = self.batching.packed
+        spans = [Span(len(tokens)) for tokens in (sequences if packed else sequences[:1])]
+        self.record(chunk := self.chunk(spans, torch.tensor([[*chain(*sequences)]] if packed else sequences), start))
+        return chunk
+
     def _stand_in_result(self, index: int, hidden: Tensor) -> Any:
         if (form := self._result_forms[index]) is None:
             return hidden
         return hidden, *(Earlier(index, position) if is_read else None for position, is_read in enumerate(form))
 
-    def _finish(self, chunk: Chunk) -> Tensor:
-        chunk.calls.clear()
+    def finish(self, chunk: Chunk) -> Tensor:
+        """Return the head's input, for a chunk that has passed all blocks."""
         return self._until_stop(self._blank_inputs(chunk.tokens.shape), lambda index, *_: chunk.result(index))
 
     def finish_logits(self, raw: Tensor) -> Tensor:
@@ -387,3 +400,29 @@ def _groups(spans: Iterable[Span], limit: int, batching: Batching) -> Iterator[l
             group.append(piece)
     if group:
         yield group
+
+
+def sequences_per_batch(longest: int, device: torch.device) -> int:
+    return max(1, CHUNK_TOKENS[device.type] // longest)
+
+
+class Batch(NamedTuple):
+    """A few sequences that pass through a block together."""
+
+    name: str
+    sequences: list[list[int]]
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(len, self.sequences))
+
+
+def batches_of(sequences: list[list[int]], replay: BlockReplay) -> Iterator[Batch]:
+    """Group whole sequences. A batch is named by its sequences, since a CPU and a GPU group them differently."""
+    at_once = sequences_per_batch(max(map(len, sequences), default=1), replay.device)
+    for start in range(0, len(sequences), at_once):
+        group = sequences[start : start + at_once]
+        if replay.batching.packed or len(set(map(len, group))) == 1:
+            yield Batch(f"{start}+{at_once}", group)
+        else:
+            yield from (Batch(f"{start + offset}+1", [tokens]) for offset, tokens in enumerate(group))

@@ -17,14 +17,15 @@ from quantgate.model.run.linear import Linear
 from quantgate.model.run.quantizers import KV_CACHE, cache_quantizer, input_quantizer
 from quantgate.model.run.replay import BlockReplay, Chunk
 from quantgate.model.run.residency import Spill, WeightBudget
+from quantgate.model.run.stream import BlockStream
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import OUTPUT, Site
 from quantgate.model.structure.sharding import ONLY_RANK, Rank
 
 # A head of up to this many weights is kept in fp32 on a CPU, whatever the dtype.
 SMALL_HEAD = 1 << 26
-# Gets a block's index, and the chunks that have just passed it.
-AfterBlock = Callable[[int, list[Chunk]], None]
+# Gets the chunks that have just passed a block.
+AfterBlock = Callable[[list[Chunk]], None]
 
 
 def load_tensor(model: StoredModel, dtype: torch.dtype, device: torch.device, path: str, template: Tensor) -> Tensor:
@@ -93,7 +94,7 @@ class Runner:
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         quantizer = input_quantizer(self.model, name) if self._quantizes else None
         quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
-        if isinstance(weight, PackedWeight) and not (widen or self._tf32):
+        if isinstance(weight, PackedWeight) and not (widen or self._tf32 or self._editable):
             linear = Linear(weight if weight.floats else ops.tile(weight.operand()), bias, self.dtype)
         else:
             dtype = torch.float32 if quantizer else self.dtype
@@ -169,10 +170,15 @@ class Runner:
             self.hooks.report(self.spec.final_site, final)
         return final
 
+    @property
+    def stream(self) -> BlockStream[Block]:
+        read_ahead = partial(self.model.prefetching, self.device, loaded=self._kept)
+        return BlockStream(self.spec.num_layers, self.block, read_ahead)
+
     def _run_blocks(self, after_block: AfterBlock | None, chunks: list[Chunk]) -> Iterator[None]:
         hooks, rows = self.hooks, [chunk.rows for chunk in chunks]
-        for index in self.model.prefetching(self.device, loaded=self._kept):
-            block = self.block(index)
+
+        def on_block(index: int, block: Block) -> None:
             on_rotated = partial(hooks.on_rotated, block) if hooks else None
             for chunk, numbers in zip(chunks, rows, strict=True):
                 if hooks:
@@ -182,9 +188,10 @@ class Runner:
                 chunk.hidden = chunk.call(index, block.module, chunk.hidden, on_rotated)
             if hooks:
                 hooks.finish(block)
-            del block, on_rotated
+
+        for _ in self.stream.forward(on_block):
             if after_block:
-                after_block(index, chunks)
+                after_block(chunks)
             yield
 
     @cached_property

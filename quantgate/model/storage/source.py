@@ -57,6 +57,7 @@ def open_source(folder: Path) -> StoredModel:
             raise defect
     except DamagedCheckpoint as defect:
         raise DamagedCheckpoint(f"The source model is damaged: {defect}", defect.module) from defect
+    _ = model.tokenizer
     return model
 
 

@@ -19,6 +19,7 @@ from quantgate.checkpoint.tensors import FILE_DTYPES, TensorFiles, module_of
 from quantgate.core.device import HOST, upload
 from quantgate.core.errors import DamagedCheckpoint, Unsupported
 from quantgate.model.storage.inventory import Inventory
+from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.layout import WeightLocation
 from quantgate.model.structure.skeleton import long_rope_threshold
 from quantgate.model.structure.spec import ModelSpec
@@ -44,6 +45,10 @@ class StoredModel:
         if length <= (long_rope_threshold(self.spec.text_config) or length):
             return self
         return StoredModel(self.folder, ModelSpec(self.spec.stored_config, is_long=True), self.tensors)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
 
     @cached_property
     def codec(self) -> Codec:
@@ -209,23 +214,22 @@ class StoredModel:
             names[indices.get(".".join(name.split(".")[:parts]) + ".")].append(name)
         return names
 
-    def prefetching(self, device: torch.device, first: int = 0, loaded: Container[int] = ()) -> Iterator[int]:
-        """Yield each block's index. For a GPU, a thread meanwhile reads the next block into pinned memory."""
-        indices = range(first, self.spec.num_layers)
-        if device.type != "cuda" or all(index in loaded for index in indices):
-            yield from indices
+    def prefetching(self, device: torch.device, order: range, loaded: Container[int] = ()) -> Iterator[int]:
+        """Yield the blocks' indices in `order`. For a GPU, a thread meanwhile reads the next into pinned memory."""
+        if device.type != "cuda" or all(index in loaded for index in order):
+            yield from order
             return
 
         def read(index: int) -> dict[str, Tensor]:
-            names = () if index in loaded else self.block_tensors.get(index, ())
+            names = self.block_tensors[index] if index in order and index not in loaded else ()
             return {name: self.tensors.load_pinned(name) for name in names}
 
         # A new thread would otherwise pin through GPU 0, and open a context there.
         with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as reader:
-            coming = reader.submit(read, first)
+            coming = reader.submit(read, order[0])
             try:
-                for index in indices:
-                    self.tensors.pinned, coming = coming.result(), reader.submit(read, index + 1)
+                for index in order:
+                    self.tensors.pinned, coming = coming.result(), reader.submit(read, index + order.step)
                     yield index
             finally:
                 self.tensors.pinned = {}

@@ -50,9 +50,9 @@ def _features(value: Value) -> int | None:
 
 class BlockDescriber:
     def __init__(
-        self, skeleton: Skeleton, names: KeyMapping, family: Family | None, index: int, prefix: str, trace: BlockGraph
+        self, skeleton: Skeleton, names: KeyMapping, family: Family | None, index: int, prefix: str, graph: BlockGraph
     ) -> None:
-        self.skeleton, self.names, self.family, self.trace = skeleton, names, family, trace
+        self.skeleton, self.names, self.family, self.graph = skeleton, names, family, graph
         self.template, self._path, self._prefix = skeleton.blocks[index], skeleton.block_path(index), f"{prefix}."
         self.linears: dict[str, LinearShape] = {}
         self.experts: list[ExpertsShape] = []
@@ -64,23 +64,23 @@ class BlockDescriber:
         self._last_written = ""
 
     def layout(self) -> BlockLayout:
-        trace = self.trace
-        for starts, call in trace.timeline:
+        graph = self.graph
+        for starts, call in graph.timeline:
             self._enter(call) if starts else self._leave(call)
         self._settle_splits()
         tensors = self._held_tensors()
         owners = {name.removesuffix(".weight"): held for name, held in tensors.items() if name.endswith(".weight")}
         raw = {name: parent_of(held.path) for name, held in owners.items() if len(held.shape) == 2}
-        norms = {name: call for call in trace.calls if is_norm(call) and (name := self._name(call.path)) in owners}
+        norms = {name: call for call in graph.calls if is_norm(call) and (name := self._name(call.path)) in owners}
         return BlockLayout(
             linears=self.linears,
             experts=tuple(self.experts),
             tensors=tensors,
             raw_linears=raw,
             norm_offsets={name: norm_offset(call) for name, call in norms.items()},
-            attentions={path: (self._name(path), heads) for path, heads in trace.heads.items()},
+            attentions={path: (self._name(path), heads) for path, heads in graph.heads.items()},
             taps=tuple(self.taps),
-            sublayers=tuple(trace.sublayers),
+            sublayers=tuple(graph.sublayers),
             residual_sites=tuple(tap.site for tap in self.taps if tap.site.kind == RESIDUAL_SUM),
             folds=(*self._norm_folds(norms, owners, raw), *self._inner_folds()) if self.family else (),
         )
@@ -107,7 +107,7 @@ class BlockDescriber:
         if not call.input:
             return
         features = _features(call.input)
-        if features and call.depth == 1 and any(part.following == call.path for part in self.trace.sublayers):
+        if features and call.depth == 1 and any(part.following == call.path for part in self.graph.sublayers):
             self._tap(Tap(Site(self._last_written, RESIDUAL_SUM), call.path, True), call.input)
         if isinstance(call.module, MockExperts):
             self._add_experts(call, call.input)
@@ -128,7 +128,7 @@ class BlockDescriber:
             self._tap(Tap(Site(self._last_written, RESIDUAL_SUM), "", False), output)
             return
         name, is_unit = self._name(path), isinstance(call.module, MockLinear)
-        is_mixer = call.depth == 1 and any(is_within(unit, path) for unit in self.trace.writers)
+        is_mixer = call.depth == 1 and any(is_within(unit, path) for unit in self.graph.writers)
         if is_unit and not isinstance(call.module, MockExperts):
             for linear in (linear for linear in self.linears.values() if linear.path == path):
                 self._tap(Tap(Site(linear.name, OUTPUT), linear.name, False), output)
@@ -138,15 +138,15 @@ class BlockDescriber:
             else:
                 return
         self._note_scores(call, name)
-        if path in self.trace.writers or is_mixer:
+        if path in self.graph.writers or is_mixer:
             self._last_written = self.taps[-1].site.module
 
     def _note_scores(self, call: ModuleCall, name: str) -> None:
         """A router is the first module with a weight to give each token a number for each of the coming experts."""
-        coming = [path for path, unit in self.trace.units.items() if isinstance(unit.module, MockExperts)]
+        coming = [path for path, unit in self.graph.units.items() if isinstance(unit.module, MockExperts)]
         coming = coming[len(self.experts) :]
         is_linear = isinstance(call.module, MockLinear)
-        if self._scores or not coming or not (call.path in self.trace.routers or stored_tensors_of(call.module)):
+        if self._scores or not coming or not (call.path in self.graph.routers or stored_tensors_of(call.module)):
             return
         count = self._form(coming[0]).count
         for position, value in call.outputs.items():
@@ -163,8 +163,8 @@ class BlockDescriber:
     def _add_linear(self, path: str, module: MockLinear, value: Value) -> None:
         self._require_unconverted(f"{path}.weight")
         family, template, name = self.family, self.template.get_submodule(path), self._name(path)
-        writes = path in self.trace.writers and module.outputs == self.skeleton.hidden_size
-        heads = self.trace.heads.get(parent_of(path))
+        writes = path in self.graph.writers and module.outputs == self.skeleton.hidden_size
+        heads = self.graph.heads.get(parent_of(path))
         parts = family.parts.get(leaf_of(path)) if family else None
         names = [join(parent_of(name), part) for part in parts] if parts else [name]
         sizes = _part_sizes(module.outputs, len(names), heads)
@@ -176,7 +176,7 @@ class BlockDescriber:
             name, module.inputs, module.outputs, template.bias is not None, is_conv1d(template)
         )
         # What gives each token one number is the gate of a shared expert.
-        is_router = path in self.trace.routers or module.outputs == 1
+        is_router = path in self.graph.routers or module.outputs == 1
         is_small = min(module.inputs, module.outputs) < SMALLEST_PACKED
         is_replicated = family and leaf_of(path) in family.replicated
         for part, size, end in zip(names, sizes, accumulate(sizes), strict=True):
@@ -212,7 +212,7 @@ class BlockDescriber:
         apart = {stack: self._projection_stacks(path, stack) for stack in saved}
         # Each rank adds a shared expert's result to the routed ones' before the ranks' sums are added.
         block = parent_of(path)
-        has_shared = block and any(is_within(unit, block) and unit != path for unit in self.trace.writers)
+        has_shared = block and any(is_within(unit, block) and unit != path for unit in self.graph.writers)
         reduced_at = block if self.family and has_shared else call.path
         for number in range(form.count):
             linears = [
@@ -314,7 +314,7 @@ class BlockDescriber:
     def _held_tensors(self) -> dict[str, HeldTensor]:
         tensors = {}
         for owner, module in self.template.named_modules():
-            for leaf, tensor in stored_tensors_of(module).items() if owner not in self.trace.units else ():
+            for leaf, tensor in stored_tensors_of(module).items() if owner not in self.graph.units else ():
                 self._require_unconverted(path := join(owner, leaf))
                 tensors[self._tensor_name(path)] = HeldTensor(path, tuple(tensor.shape), tensor.is_floating_point())
         return tensors
@@ -325,7 +325,7 @@ class BlockDescriber:
         for name, norm in norms.items():
             output = norm.outputs[0]
             paths = {
-                unit_path(call) for call in self.trace.calls if call.input and call.input.identity == output.identity
+                unit_path(call) for call in self.graph.calls if call.input and call.input.identity == output.identity
             }
             readers = [
                 linear.name

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from quantgate.core.wording import describe_site
 from quantgate.model.run.experts import ExpertsForm
 from quantgate.model.run.sublayer import Sublayer
 from quantgate.model.structure.tracing import Heads
@@ -27,8 +28,9 @@ class Site(NamedTuple):
     def within(self, prefix: str) -> "Site":
         return Site(f"{prefix}.{self.module}" if self.module else prefix, self.kind)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"module": self.module, "place": self.kind}
+    def describe(self) -> str:
+        """Name the value for a sentence, as in "the output of model.layers.3.mlp.down_proj"."""
+        return describe_site(self.module, self.kind)
 
 
 class Tap(NamedTuple):

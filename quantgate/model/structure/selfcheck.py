@@ -15,6 +15,7 @@ from quantgate.model.run.attention import IMPLEMENTATION, KvCache, Span
 from quantgate.model.run.experts import RoutedCall, experts_form
 from quantgate.model.run.linear import linear_size
 from quantgate.model.run.replay import Batching, BlockReplay, Chunk, Earlier, ResultForms, RunBlocks
+from quantgate.model.run.stream import BlockStream
 from quantgate.model.structure.skeleton import RUN_DTYPE, Skeleton, leaf_of, rebuilt
 
 EMBEDDING_ROWS = 64
@@ -75,6 +76,10 @@ class MockModel:
             rebuilt(block, self._replacements(block.named_modules(), f"{skeleton.block_path(index)}."), self._load)
             for index, block in enumerate(skeleton.blocks)
         ]
+
+    @property
+    def stream(self) -> BlockStream[nn.Module]:
+        return BlockStream(len(self.blocks), self.blocks.__getitem__)
 
     def replay(self, batching: Batching) -> BlockReplay:
         return BlockReplay(
@@ -185,12 +190,7 @@ def takes_padding(mock: MockModel, batching: Batching) -> bool:
     """Whether a left-padded prompt can be decoded. Some recurrent models take no mask that covers the past."""
     replay, cache = mock.replay(batching), KvCache(OTHER_TOKENS, padding=2)
     tokens = sample(OTHER_TOKENS, mock.skeleton.vocabulary)
-
-    def run_blocks(chunks: list[Chunk]) -> Iterator[None]:
-        for index, block in enumerate(mock.blocks):
-            chunks[0].hidden = chunks[0].call(index, block, chunks[0].hidden)
-            yield
-
+    run_blocks = mock.stream.passing(Chunk.through)
     with suppress(RuntimeError, ValueError):
         spans = (Span(OTHER_TOKENS - 1, 0, cache), Span(1, OTHER_TOKENS - 1, cache))
         return all(len(replay([span], tokens[:, span.start : span.end], run_blocks)) == span.length for span in spans)
@@ -200,17 +200,15 @@ def takes_padding(mock: MockModel, batching: Batching) -> bool:
 def _plain_run(mock: MockModel, count: int) -> PlainRun:
     run, forms = PlainRun(sample(count, mock.skeleton.vocabulary), []), {}
 
-    def run_blocks(chunks: list[Chunk]) -> Iterator[None]:
-        (chunk,) = chunks
-        run.hidden.append(chunk.hidden.clone())
-        for index, block in enumerate(mock.blocks):
-            chunk.hidden = chunk.call(index, block, chunk.hidden)
+    def step(chunk: Chunk, index: int, block: nn.Module) -> Tensor:
+        if index == 0:
             run.hidden.append(chunk.hidden.clone())
-            extras = chunk.extras[index]
-            forms[index] = None if extras is None else tuple(extra is not None for extra in extras)
-            yield
+        run.hidden.append((output := chunk.through(index, block)).clone())
+        extras = chunk.extras[index]
+        forms[index] = None if extras is None else tuple(extra is not None for extra in extras)
+        return output
 
-    run.hidden.append(mock.replay(PLAIN)([Span(count)], run.tokens, run_blocks)[None])
+    run.hidden.append(mock.replay(PLAIN)([Span(count)], run.tokens, mock.stream.passing(step))[None])
     if any(hidden.shape[:2] != (1, count) for hidden in run.hidden):
         raise Mismatch("its hidden states are not laid out by batch and token")
     mock.result_forms = mock.result_forms or forms
@@ -219,8 +217,7 @@ def _plain_run(mock: MockModel, count: int) -> PlainRun:
 
 def _note_results_read_later(mock: MockModel) -> None:
     """All others are dropped, since one may be a whole matrix of scores."""
-    replay = mock.replay(PLAIN)
-    replay.record(chunk := replay.chunk([Span(OTHER_TOKENS)], sample(OTHER_TOKENS, mock.skeleton.vocabulary)))
+    chunk = mock.replay(PLAIN).record_sequences(sample(OTHER_TOKENS, mock.skeleton.vocabulary).tolist())
     read = {value for call in chunk.calls.values() for value in call.values() if isinstance(value, Earlier)}
     mock.result_forms = {
         index: form and tuple((index, position) in read for position in range(len(form)))
@@ -255,28 +252,23 @@ def _compare(mock: MockModel, batching: Batching, runs: list[PlainRun]) -> bool:
 def _checked_blocks(mock: MockModel, wanted: list[Tensor], asked: set[str]) -> RunBlocks:
     """Each block starts from the plain run's hidden state, so that rounding does not grow with depth."""
 
-    def settle(chunk: Chunk, at: int) -> None:
-        right = wanted[at][:, chunk.rows]
-        if not is_close(chunk.hidden, right):
+    def checked(chunk: Chunk, hidden: Tensor, at: int) -> Tensor:
+        if not is_close(hidden, right := wanted[at][:, chunk.rows]):
             where = f"after block {at - 1}" if at else "before its first block"
             raise Mismatch(f"with a cache, it differs from its own plain forward {where}")
-        chunk.hidden = right
+        return right
 
-    def run_blocks(chunks: list[Chunk]) -> Iterator[None]:
-        for index, block in enumerate(mock.blocks):
-            for chunk in chunks:
-                if index == 0:
-                    settle(chunk, 0)
-                caches = [value for value in chunk.calls[index].values() if hasattr(value, "get_seq_length")]
-                for cache in caches:
-                    _note_questions(cache, asked)
-                chunk.hidden = chunk.call(index, block, chunk.hidden)
-                for cache in caches:
-                    del cache.get_seq_length
-                settle(chunk, index + 1)
-            yield
+    def step(chunk: Chunk, index: int, block: nn.Module) -> Tensor:
+        hidden = chunk.hidden if index else checked(chunk, chunk.hidden, 0)
+        caches = [value for value in chunk.calls[index].values() if hasattr(value, "get_seq_length")]
+        for cache in caches:
+            _note_questions(cache, asked)
+        output = chunk.call(index, block, hidden)
+        for cache in caches:
+            del cache.get_seq_length
+        return checked(chunk, output, index + 1)
 
-    return run_blocks
+    return mock.stream.passing(step)
 
 
 def _note_questions(cache: Any, asked: set[str]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Mapping, MutableMapping, Sized
 from functools import lru_cache
 from typing import Any
 
@@ -65,6 +65,8 @@ class TracedModel:
         self.layouts: list[BlockLayout] = []
         # The blocks that need more of earlier ones than the hidden state, such as their keys and values.
         self.dependent_blocks: set[int] = set()
+        # Whether a block leaves anything for later ones in an argument that is no mapping.
+        self.fills_containers = False
         replay = mock.replay(self.batching)
         self._trace(mock, replay)
         logits = mock.random("logits", (1, skeleton.vocabulary)) * 8
@@ -95,7 +97,7 @@ class TracedModel:
 
     def _trace(self, mock: MockModel, replay: BlockReplay) -> None:
         tokens = sample(SAMPLE_TOKENS, self.skeleton.vocabulary)
-        replay.record(recorded := replay.chunk([Span(SAMPLE_TOKENS)], tokens))
+        recorded = replay.record_sequences(tokens.tolist())
         self.hidden_shape = tuple(recorded.hidden.shape[2:])
         self.shared = SharedEntries(recorded)
         read_later = set()
@@ -105,28 +107,26 @@ class TracedModel:
                 self.dependent_blocks.update(range(earlier.block + 1, index + 1))
         known: dict[Any, tuple[BlockGraph, BlockLayout]] = {}
 
-        def run_blocks(chunks: list[Chunk]) -> Iterator[None]:
-            (chunk,) = chunks
-            for index, block in enumerate(mock.blocks):
-                filled = _container_sizes(chunk, index)
-                output = chunk.call(index, block, chunk.hidden.clone())
-                if filled != _container_sizes(chunk, index):
-                    self.dependent_blocks.update(range(index + 1, len(mock.blocks)))
-                self.shared.follow(chunk, index, block, output)
-                kind = (_signature(self.skeleton.blocks[index]), index in read_later)
-                if kind not in known or not known[kind][0].replays(block, index, chunk, output):
-                    trace = BlockGraph(block, index, chunk, is_divisible=index not in read_later)
-                    if not (trace.replays(block, index, chunk, output) and is_close(trace.output, output)):
-                        raise Mismatch(f"block {index} gives another result each time that it runs")
-                    name = self.block_names[index]
-                    known[kind] = (
-                        trace,
-                        BlockDescriber(self.skeleton, self.names, self.family, index, name, trace).layout(),
-                    )
-                self.layouts.append(known[kind][1])
-                chunk.hidden = output
-                yield
+        def step(chunk: Chunk, index: int, block: nn.Module) -> Tensor:
+            filled = _container_sizes(chunk, index)
+            output = chunk.call(index, block, chunk.hidden.clone())
+            if filled != _container_sizes(chunk, index):
+                self.fills_containers = True
+                self.dependent_blocks.update(range(index + 1, len(mock.blocks)))
+            self.shared.follow(chunk, index, block, output)
+            kind = (_signature(self.skeleton.blocks[index]), index in read_later)
+            if kind not in known or not known[kind][0].replays(block, index, chunk, output):
+                graph = BlockGraph(block, index, chunk, is_divisible=index not in read_later)
+                if not (graph.replays(block, index, chunk, output) and is_close(graph.output, output)):
+                    raise Mismatch(f"block {index} gives another result each time that it runs")
+                describer = BlockDescriber(
+                    self.skeleton, self.names, self.family, index, self.block_names[index], graph
+                )
+                known[kind] = graph, describer.layout()
+            self.layouts.append(known[kind][1])
+            return output
 
+        run_blocks = mock.stream.passing(step)
         finals: list[Tensor] = []
         outer = {path: replay.outer_model.get_submodule(path) for path in self.skeleton.outer_modules}
         timeline = record_calls(outer, lambda: finals.append(replay([Span(SAMPLE_TOKENS)], tokens, run_blocks)))
