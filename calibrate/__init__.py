@@ -1,1 +1,1 @@
-"""Text to token samples, and the activation statistics that solvers need."""
+"""These modules turn text into token samples, and gather the statistics of activations that solvers need."""

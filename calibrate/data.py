@@ -1,4 +1,4 @@
-"""Calibration samples from a local file or a Hub dataset, with an account of what was used."""
+"""Loads calibration samples from a local file or a dataset, and accounts for what was used."""
 
 import hashlib
 import heapq
@@ -45,7 +45,7 @@ class Samples:
         return sum(map(len, self.sequences))
 
     def thinned(self, tokens: int | None) -> "Samples":
-        """Evenly spaced samples that hold about `tokens`, if there are more."""
+        """Return evenly spaced samples that hold about `tokens`, if there are more."""
         count = len(self.sequences)
         kept = count if tokens is None else min(count, -(-count * tokens // self.tokens))
         sequences = [self.sequences[turn * count // kept] for turn in range(kept)]
@@ -97,7 +97,7 @@ def _looks_like_path(name: str) -> bool:
 
 
 def _from_text(text: str, settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
-    """Consecutive windows of the whole text's tokens."""
+    """Return consecutive windows of the whole text's tokens."""
     count, length = settings.samples, settings.length
     tokens = tokenizer.encode_prefix(text, count * length + 1)[0] if text.strip() else []
     windows = tokenizer.windows(tokens[: count * length + 2], length)
@@ -108,7 +108,7 @@ def _from_text(text: str, settings: CalibrationSettings, tokenizer: Tokenizer) -
 
 
 def _from_shuffled_text(text: str, settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
-    """Windows from anywhere in the text. Of a long one, only the chosen stretches are tokenized."""
+    """Return windows from anywhere in the text. Of a long one, only the chosen stretches are tokenized."""
     draw, step = random.Random(settings.seed), CHARACTERS_PER_TOKEN * settings.length
     starts = range(0, len(text), step)
     chosen = sorted(draw.sample(starts, min(len(starts), settings.samples)))
@@ -119,7 +119,7 @@ def _from_shuffled_text(text: str, settings: CalibrationSettings, tokenizer: Tok
 
 
 def _from_records(documents: Iterator[Document], settings: CalibrationSettings, tokenizer: Tokenizer) -> Samples:
-    """One sample from each record: the first ones, or with `shuffle` any."""
+    """Take one sample from each record: from the first ones, or with `shuffle` from any."""
     samples, draw = Samples(), random.Random(settings.seed)
 
     def filled() -> Iterator[tuple[int, Document]]:
@@ -192,7 +192,10 @@ def _open(settings: CalibrationSettings) -> Any:
 
 
 class KeptSamples:
-    """The file's name follows from the settings and the model's tokenizer, so no other run's samples are taken."""
+    """Keeps the samples of a Hub dataset until their run has ended, since streaming them takes minutes.
+
+    The file's name follows from the settings and the model's tokenizer, so no other run's samples are taken.
+    """
 
     def __init__(self, folder: Path, settings: CalibrationSettings, model_folder: Path) -> None:
         origin = json.dumps(

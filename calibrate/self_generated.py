@@ -1,4 +1,4 @@
-"""`calibration.data=self`: text that the source model writes itself."""
+"""Has the source model write its own calibration text, for `calibration.data=self`."""
 
 import random
 from itertools import chain
@@ -43,7 +43,7 @@ REQUESTS = (
 
 
 def pieces_of_a_sample(settings: CalibrationSettings) -> int:
-    """Many short texts are much quicker to write than a few long ones, so a sample may join several."""
+    """Return how many texts a sample joins. Many short texts are much quicker to write than a few long ones."""
     return max(1, min(SEQUENCES_AT_ONCE // settings.samples, settings.length // SHORTEST_TEXT))
 
 

@@ -1,4 +1,4 @@
-"""The `calibration.*` keys of a recipe."""
+"""Defines the `calibration.*` keys of a recipe."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""What solvers know about a linear's inputs. Every sum is fp32, and on a GPU every product is TF32."""
+"""Gathers what solvers need to know about a linear's inputs. Sums are fp32, and on a GPU products are TF32."""
 
 from collections.abc import Sequence
 from math import isfinite
@@ -18,7 +18,7 @@ SINK_WEIGHT = 0.25
 
 
 class InputStatistics:
-    """XᵀX, and with an `target` Xᵀ·shortfall: what the linear's inputs or its `outputs` lack of the source model's.
+    """Sums XᵀX, and with a `target` also Xᵀ·residual: what the linear's inputs or outputs lack of the source's.
 
     The sums of several `modules` of one shape are kept as a stack, [modules, inputs, ...].
     """
@@ -40,7 +40,7 @@ class InputStatistics:
     def add(
         self, x: Tensor, residual: Tensor | None = None, token_weights: Tensor | None = None, member: int = 0
     ) -> None:
-        """`x` is [tokens, inputs], `residual` [tokens, any] and `token_weights` [tokens, 1]."""
+        """Add some tokens. `x` is [tokens, inputs], `residual` [tokens, any] and `token_weights` [tokens, 1]."""
         self.tokens[member] += len(x)
         weighted = (x if token_weights is None else x * token_weights).T
         # XᵀX is symmetric, so the panels below the diagonal are left out.
@@ -67,7 +67,7 @@ class InputStatistics:
 
 
 def absmax(values: Tensor, dims: tuple[int, ...] = ()) -> Tensor:
-    """The largest magnitude, without a copy of the values. A NaN stays a NaN."""
+    """Return the largest magnitude, without a copy of the values. A NaN stays a NaN."""
     return torch.maximum(values.amax(dims), -values.amin(dims))
 
 
@@ -86,7 +86,7 @@ def token_weights(power: Tensor) -> Tensor:
 
 
 def sink_weights(lengths: list[int]) -> Tensor:
-    """For attention's inputs. Every later token attends to the first, so an error there reaches them all."""
+    """Weigh each sequence's first token more. Every later token attends to it, so its error reaches them all."""
     weights = torch.ones(sum(lengths), 1)
     for sequence in weights.split(lengths):
         sequence[0] += SINK_WEIGHT * len(sequence)
@@ -94,5 +94,5 @@ def sink_weights(lengths: list[int]) -> Tensor:
 
 
 def token_power(values: Tensor) -> Tensor:
-    """[tokens, features] to each token's squared length, [tokens, 1]."""
+    """Return each token's squared length, as [tokens, 1]."""
     return torch.linalg.vector_norm(values, dim=-1, keepdim=True).square()

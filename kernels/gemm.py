@@ -84,7 +84,7 @@ def tile_words(operand: Operand) -> Tensor:
 
 
 def unpacks_in_16_bits(dtype: torch.dtype, bits: int) -> bool:
-    """On NVIDIA's cards. bf16's mantissa is too short for 8 bits."""
+    """Say whether codes are unpacked in 16 bits. That needs an NVIDIA card, and bf16 is too short for 8-bit codes."""
     return dtype == torch.float16 or (dtype == torch.bfloat16 and bits < 8)
 
 

@@ -1,4 +1,4 @@
-"""A packed weight as the GEMM kernels want it, whatever order its file had."""
+"""Lays out a packed weight as the GEMM kernels want it, whatever order its file had."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ BLOCK_OUTPUTS, BLOCK_INPUTS = 16, 64
 
 
 class Variant(NamedTuple):
-    """What sets a packed weight apart for Triton, which compiles the product anew for each variant."""
+    """Holds what sets a packed weight apart for Triton, which compiles the product anew for each variant."""
 
     bits: int
     group: int
@@ -27,7 +27,10 @@ class Variant(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """`weight[k, n] = (code[k, n] - zeros[k // group, n]) * scales[k // group, n]`. K and `group` are whole runs."""
+    """Holds a packed weight, ready for products.
+
+    `weight[k, n] = (code[k, n] - zeros[k // group, n]) * scales[k // group, n]`. K and `group` are whole runs.
+    """
 
     words: Tensor  # int32 [K * bits / 32, N], or from `ops.tile` [N / 16, K / 64, a block's words]
     scales: Tensor  # float [G, N]

@@ -1,4 +1,4 @@
-"""The 8-bit and 4-bit float formats. A code is the sign, the exponent and the mantissa, from the highest bit down."""
+"""Defines the 8-bit and 4-bit float formats. From its highest bit, a code has the sign, exponent and mantissa."""
 
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +10,7 @@ FP32_MANTISSA, FP32_BIAS, FP32_EXPONENT_MASK = 23, 127, 0x7F800000
 
 
 def power_of_two_below(sizes: Tensor) -> Tensor:
-    """Of fp32 values, the largest power of two that is at most their magnitude."""
+    """Return, for each fp32 value, the largest power of two that is at most its magnitude."""
     return (sizes.view(torch.int32) & FP32_EXPONENT_MASK).view(torch.float32)
 
 
@@ -22,22 +22,22 @@ class Minifloat(NamedTuple):
     largest: float
 
     def spacing(self, values: Tensor) -> Tensor:
-        """Between the format's numbers, around fp32 `values`."""
+        """Return the distance between the format's numbers around each of the fp32 `values`."""
         return power_of_two_below(values).clamp_(min=2.0**self.min_exponent).mul_(2.0**-self.mantissa)
 
     def _shifted(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Each magnitude plus a number whose last bit is worth one spacing, so that the sum rounds it."""
+        """Return each magnitude plus a number whose last bit is worth one spacing, so that the sum rounds it."""
         sizes = values.abs().clamp_(max=self.largest)
         shift = self.spacing(sizes).mul_(2.0**FP32_MANTISSA)
         return sizes.add_(shift), shift
 
     def round(self, values: Tensor) -> Tensor:
-        """To the nearest, ties to even. It saturates, and a NaN stays one."""
+        """Round to the nearest number, with ties to even. Large values saturate, and a NaN stays one."""
         total, shift = self._shifted(values)
         return total.sub_(shift).copysign_(values)
 
     def encode(self, values: Tensor) -> Tensor:
-        """The uint8 codes of `round(values)`."""
+        """Return the uint8 codes of `round(values)`."""
         total, shift = (part.view(torch.int32) for part in self._shifted(values))
         exponents = (shift >> FP32_MANTISSA) - (FP32_BIAS + FP32_MANTISSA + self.min_exponent - self.mantissa)
         return ((exponents << self.mantissa) + total - shift + (values < 0) * (1 << (self.bits - 1))).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""The kernels' front door: each operation's contract, and the choice of Triton or its reference kernel.
+"""States each operation's contract, and chooses between Triton and the reference kernel.
 
 K counts inputs, N outputs, G groups and M rows of activations. A word holds 32 / bits codes that
 follow each other along K, the first in the lowest bits.
@@ -94,7 +94,7 @@ def _multiplies_in_triton(operand: Operand) -> bool:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [K, N], each below 2**bits, to int32 [ceil(K * bits / 32), N]. Spare fields are zero."""
+    """Pack uint8 [K, N], each below 2**bits, into int32 [ceil(K * bits / 32), N]. Spare fields are zero."""
     if bits not in FIELD_WIDTHS or codes.dtype != torch.uint8:
         raise ValueError(f"cannot pack {codes.dtype} into {bits}-bit fields")
     if backend(codes.device) == "pytorch":
@@ -105,7 +105,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
-    """The inverse of `pack`, where K is `rows`."""
+    """Undo `pack`, where K is `rows`."""
     check_words(words, bits, rows)
     if backend(words.device) == "pytorch":
         return reference.unpack(words, bits, rows)
@@ -115,7 +115,7 @@ def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
 
 
 def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Minifloat, dtype: torch.dtype) -> Tensor:
-    """FP8 or FP4 codes to [K, N]: each one's value times the fp32 `scales[groups[k], n]`, rounded once to `dtype`."""
+    """Decode FP8 or FP4 codes to [K, N]. Each is multiplied by the fp32 `scales[groups[k], n]`, and rounded once."""
     check_words(words, floats.bits, len(groups))
     if scales.dtype != torch.float32 or scales.shape[1] != words.shape[1]:
         raise ValueError("the scales are not fp32, or do not belong to these words")
@@ -127,13 +127,13 @@ def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Miniflo
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """[M, K] times [K, N], summed in fp32 and rounded once to the dtype of `x`, as tensor cores do."""
+    """Multiply [M, K] by [K, N]. Sums are fp32, and are rounded once to the dtype of `x`, as on tensor cores."""
     return reference.matmul(x, weight)
 
 
 @contextmanager
 def fp32_precision(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
-    """How a GPU multiplies fp32 matrices meanwhile. The setting is the whole process's, so it is put back."""
+    """Set how a GPU multiplies fp32 matrices meanwhile. The setting is the whole process's, so it is put back."""
     before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, precision
     try:
         yield
@@ -142,13 +142,13 @@ def fp32_precision(precision: Literal["ieee", "tf32"]) -> Iterator[None]:
 
 
 def matmul_tf32(x: Tensor, weight: Tensor) -> Tensor:
-    """`matmul` in fp32, where a GPU's tensor cores may cut the operands to 11 significant bits."""
+    """Multiply as `matmul` does in fp32, but let a GPU's tensor cores cut the operands to 11 significant bits."""
     with fp32_precision("tf32"):
         return matmul(x, weight)
 
 
 def arrange(weight: Tensor, many_rows: bool = False) -> Tensor:
-    """An fp32 [K, N] weight in the layout that this CPU multiplies by fastest. Only `matmul` can read it.
+    """Lay out an fp32 [K, N] weight so that this CPU multiplies by it fastest. Only `matmul` can read the result.
 
     `many_rows` says that the products have hundreds of rows, as in prefill.
     """
@@ -156,7 +156,7 @@ def arrange(weight: Tensor, many_rows: bool = False) -> Tensor:
 
 
 def tile(operand: Operand) -> Operand:
-    """The operand with its words in the order that its device multiplies by. It then cannot move to another."""
+    """Return the operand with its words in the order that its device multiplies by. It then cannot move to another."""
     if operand.is_tiled or not _multiplies_in_triton(operand):
         return operand
     from quantgate.kernels import gemm
@@ -165,7 +165,7 @@ def tile(operand: Operand) -> Operand:
 
 
 def dequant_matmul(x: Tensor, operand: Operand) -> Tensor:
-    """`matmul` by a packed weight. Scales and then weights are rounded to the dtype of `x`, as engines round them.
+    """Multiply by a packed weight. Scales and then weights are rounded to the dtype of `x`, as engines round them.
 
     Triton reorders the words at each call, unless `tile` has. Call it once for each shape before capturing a CUDA
     graph, since the first call checks and compiles.
@@ -213,7 +213,7 @@ def round_panel(
     top_code: int,
     floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
+    """Run GPTQ's column loop over at most PANEL inputs, in fp32 and in units of codes.
 
     `targets` and `errors` are contiguous [K, N], and are overwritten. Row by row, the code is the integer from 0 to
     `top_code` nearest to `targets[k] + feedback[k, :k] @ errors[:k]`, and is then taken off `errors[k]`.

@@ -1,4 +1,4 @@
-"""Plain PyTorch versions of the Triton kernels. `ops.py` states the contract of each."""
+"""Implements each Triton kernel in plain PyTorch. `ops.py` states their contracts."""
 
 import platform
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Triton dequant-GEMM kernels. Each sums in fp32, in a fixed order, with no atomics. `gemm.py` launches them."""
+"""Multiplies by packed weights in Triton, with fp32 sums in a fixed order. `gemm.py` launches these kernels."""
 
 import triton
 import triton.language as tl
@@ -77,7 +77,7 @@ def dequantize_kernel(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
-    """`out` is [N, K]."""
+    """Write the dense weight into `out`, which is [N, K]."""
     dtype: tl.constexpr = out.dtype.element_ty
     first, start = tl.program_id(0) * TILE_N, tl.program_id(1) * TILE_K
     weights = load_tile(words, scales, zeros, first, start, N, K, dtype, GROUP, BITS, PTX, BF16_IN_FP32, TILE_N, TILE_K)

@@ -1,4 +1,4 @@
-"""Triton kernels that pack codes into 32-bit words and back, and unpack FP8 and FP4 weights."""
+"""Packs codes into 32-bit words and back, and unpacks FP8 and FP4 weights, in Triton."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""GPTQ's column loop as one Triton launch for a whole panel, where PyTorch needs four for each input."""
+"""Runs GPTQ's column loop as one Triton launch for a whole panel, where PyTorch needs four for each input."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ ROUNDER = tl.constexpr(1.5 * 2**23)
 def _round_to_float(
     target: tl.tensor, SIGN: tl.constexpr, MANTISSA: tl.constexpr, MIN_EXPONENT: tl.constexpr, LARGEST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The value and its code, as `Minifloat` finds them."""
+    """Return the value and its code, as `Minifloat` finds them."""
     size = tl.minimum(tl.abs(target), LARGEST)
     exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23) - 127, MIN_EXPONENT)
     shift_bits = (exponent + (150 - MANTISSA)) << 23

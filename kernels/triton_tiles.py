@@ -1,4 +1,4 @@
-"""Packed weights in tile order: the Triton kernel that stores them so, and the code that unpacks a tile.
+"""Stores packed weights in tile order, and unpacks a tile.
 
 A block is 16 outputs by 64 inputs, with its words in the order in which a warp feeds NVIDIA's tensor cores:
 [8 pairs of outputs, 4 lanes, a lane's words, the pair's 2 outputs]. Lane t has the inputs 8j + 2t and 8j + 2t + 1,
@@ -43,7 +43,7 @@ def round_to(values: tl.tensor, dtype: tl.constexpr, BF16_IN_FP32: tl.constexpr)
 
 @triton.constexpr_function
 def pair_ptx(is_bf16: bool, mask: int, bias: int) -> str:
-    """Masks two codes into the mantissas of `bias`, adds $4, which is exact, and multiplies by $3."""
+    """Return PTX that masks two codes into the mantissas of `bias`, adds $4, which is exact, and multiplies by $3."""
     # Before sm_90, bf16 has only the fused multiply-add. Its constants are 1 and -0.
     arithmetic = (
         "mov.b32 c, 0x3f803f80; fma.rn.bf16x2 w, w, c, z; mov.b32 c, 0x80008000; fma.rn.bf16x2 w, w, s, c;"
@@ -60,7 +60,7 @@ def pair_ptx(is_bf16: bool, mask: int, bias: int) -> str:
 def pair_in_16_bits(
     packed: tl.tensor, scale: tl.tensor, zero: tl.tensor, PAIR: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """In three instructions and at most a shift. The codes must fit in the mantissa of the scales' dtype."""
+    """Unpack two codes, in three instructions and at most a shift. They must fit in the mantissa of the scales."""
     dtype: tl.constexpr = scale.dtype
     MANTISSA: tl.constexpr = dtype.fp_mantissa_width
     # fp16 has room for a whole byte, so its fields need no shift within one.
@@ -87,7 +87,7 @@ def pair_in_16_bits(
 def field_in_fp32(
     packed: tl.tensor, scale: tl.tensor, zero: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The twin of `pair_in_16_bits`, for one field and any backend. With 16-bit scales it is exact.
+    """Unpack one field, as `pair_in_16_bits` does but on any backend. With 16-bit scales it is exact.
 
     A code at the top of the mantissa of 2**BITS reads as 2**BITS + code, which saves a conversion.
     """
@@ -113,7 +113,7 @@ def pair_weights(
 
 @triton.jit
 def by_row(values: tl.tensor) -> tl.tensor:
-    """[runs, outputs] to [the tile's rows, runs, 1, 1]."""
+    """Reshape [runs, outputs] to [the tile's rows, runs, 1, 1]."""
     RUNS: tl.constexpr = values.shape[0]
     OUTPUTS: tl.constexpr = values.shape[1]
     return values.reshape(RUNS, OUTPUTS // BLOCK_N, 8, 2).permute(1, 3, 2, 0).reshape(OUTPUTS, RUNS, 1, 1)
@@ -144,7 +144,7 @@ def load_tile(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
-    """The weights [TILE_N, TILE_K] from output `first` and input `start`, for `by_output`. Past N and K they are 0."""
+    """Load the weights [TILE_N, TILE_K] from output `first` and input `start`. Past N and K they are 0."""
     RUNS: tl.constexpr = TILE_K // RUN
     n, k = first + tl.arange(0, TILE_N)[None, :], start + tl.arange(0, RUNS)[:, None] * RUN
     at, inside = (k.to(tl.uint32) // GROUP).to(tl.int32).to(tl.int64) * N + n, (k < K) & (n < N)

@@ -1,4 +1,4 @@
-"""The public interface: one function for each command, and the types they return and raise.
+"""Defines the public interface: one function for each command, and the types they return and raise.
 
 A rejection is a result, not an error. `BadInput` is exit code 2 of the command, `RunFailed` is 3.
 """
@@ -111,7 +111,7 @@ def compare(
 
 @naming_files()
 def plan(recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False) -> Plan:
-    """What `quantize` would need and make. No weight is downloaded or read."""
+    """Estimate what `quantize` would need and make. No weight is downloaded or read."""
     settings = load_recipe(os.fspath(recipe), _as_list(overrides))
     from quantgate.commands.plan import run_plan
 

@@ -1,1 +1,1 @@
-"""Solvers, and the one loop that takes a model through them block by block."""
+"""These modules hold the solvers, and take a model through them block by block."""

@@ -1,4 +1,4 @@
-"""The calibration tokens between blocks, and the files from which a run resumes them."""
+"""Keeps the calibration tokens' activations between blocks, and in the files from which a run resumes."""
 
 import shutil
 from collections.abc import Iterator
@@ -27,14 +27,14 @@ SAMPLE_TOKENS = 256
 
 
 class Pass(NamedTuple):
-    """A batch's recorded calls, and its residual stream, [batch, tokens, ...]."""
+    """Holds a batch's recorded calls, and its residual stream, [batch, tokens, ...]."""
 
     chunk: Chunk
     hidden: Tensor
 
 
 class CalibrationStream:
-    """One rank's batches. Their files do not name the rank, so any number of ranks can resume them."""
+    """Holds one rank's batches. Their files do not name the rank, so any number of ranks can resume them."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class CalibrationStream:
         self._store = choose_store(sizes, solver_bytes, device, world.neighbours / world.size)(device)
 
     def each(self, *kinds: str) -> Iterator[tuple[Batch, list[Pass]]]:
-        """Each batch with its residuals of these kinds. Meanwhile the next are on their way."""
+        """Yield each batch with its residuals of these kinds. Meanwhile the next are on their way."""
         fetches = ([self._store.fetch(StoreKey(batch.name, kind)) for kind in kinds] for batch in self.batches)
         coming = next(fetches, [])
         for batch in self.batches:
@@ -80,7 +80,7 @@ class CalibrationStream:
         return self._store.rows(StoreKey(batch.name, kind), tokens)
 
     def sample(self) -> Pass | None:
-        """The first tokens of our residuals, as they are now."""
+        """Return the first tokens of our residuals, as they are now."""
         if not self.batches:
             return None
         chunk = self._chunks[StoreKey("sample", OURS)]
@@ -150,7 +150,7 @@ class CalibrationStream:
         self._store.folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, blocks: int) -> None:
-        """When this returns, every rank's residuals are safe on disk, as those after `blocks` blocks."""
+        """Save every rank's residuals as those after `blocks` blocks, and wait until they are safe on disk."""
         self._save_into(blocks)
         for key in self._keys:
             self._store.save(key)

@@ -1,4 +1,4 @@
-"""AWQ (Lin et al., 2023): enlarge the weights of busy inputs before rounding, then clip.
+"""Implements AWQ (Lin et al., 2023), which enlarges the weights of busy inputs before rounding, and then clips.
 
 Output errors come from the Hessian, which gives what running the calibration tokens again would.
 """
@@ -31,7 +31,7 @@ WeightedInput = tuple[Tensor, Tensor | None]
 def search_factors(
     weight: Tensor, hessian: Tensor, magnitude: Tensor, scheme: Scheme, world: DistContext = SINGLE_PROCESS
 ) -> Tensor:
-    """The power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
+    """Return the power of the inputs' magnitudes by which to multiply the weight's rows before rounding."""
     quiet = magnitude.where(magnitude > 0, magnitude.max()).quantile(QUIET_SHARE).clamp(min=1e-30)
     relative = (magnitude / quiet).clamp(min=1)
 
@@ -69,7 +69,7 @@ class AwqSmoother:
     schemes: Mapping[str, Scheme]
 
     def smooth(self) -> None:
-        """All but the inside of experts, whose tokens depend on what is quantized before them."""
+        """Move all factors but those inside experts, whose tokens depend on what is quantized before them."""
         for fold in self._folds():
             first = self.opened.shapes[fold.balance_layers[0]]
             if first.expert is None or not first.writes:
@@ -116,7 +116,7 @@ class AwqSmoother:
                 block.tensor(f"{name}.weight").mul_(by_input)
 
     def _search(self, names: tuple[str, ...], batches: Iterable[WeightedInput], layout: tuple[int, ...]) -> Tensor:
-        """Inputs along the middle axis of `layout` get one factor."""
+        """Search for the factors. Inputs along the middle axis of `layout` share one."""
         module, weight, world = f"{self.opened.prefix}.{names[0]}", self.opened.joined(names), self.activations.world
         statistics, magnitude = InputStatistics([module], len(weight), weight.device), weight.new_zeros(len(weight))
         for x, weights in batches:

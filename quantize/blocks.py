@@ -35,7 +35,7 @@ LARGE_SOLVE_BYTES = 1 << 29
 
 @dataclass
 class SolvedBlock:
-    """A block on its way through the solver's steps. Its linears run on the rounded weights."""
+    """Holds a block on its way through the solver's steps. Its linears run on the rounded weights."""
 
     block: Block
     peaks: OverflowWatch
@@ -145,7 +145,7 @@ class BlockSolver:
         return kept
 
     def _steps(self, opened: OpenSublayer) -> Iterator[ExpertsShape | tuple[str, ...]]:
-        """Linears that share an input and a scheme share one Hessian and one solve."""
+        """Yield what is solved together: stacks of experts, and linears that share an input and a scheme."""
         for step in opened.steps():
             names = step.linears[0][:1] if isinstance(step, ExpertsShape) else step
             schemes = {name: self.schemes.get(f"{opened.prefix}.{name}") for name in names}
@@ -155,7 +155,7 @@ class BlockSolver:
                 )
 
     def _quantize_first(self, opened: OpenSublayer, names: tuple[str, ...]) -> None:
-        """The source passes the whole sublayer now, while the weights are still its own."""
+        """Solve the sublayer's first linears. The source passes all of it now, while the weights are still its own."""
         follows, first = self.activations.follow_source, names[0] if names else None
         statistics = self._statistics(opened, [first], "inputs" if follows else None) if first else None
         for batch, passes in self.activations.each(*self.activations.kinds) if first or follows else ():
@@ -199,7 +199,7 @@ class BlockSolver:
         return kept
 
     def _quantize_experts(self, opened: OpenSublayer, stack: ExpertsShape) -> None:
-        """An expert sees too few tokens to aim at the source. The next attention makes up for its error."""
+        """Solve experts on our own activations, since each sees too few tokens to follow the source's."""
         routing = route_tokens(opened, stack, self.activations) if self.activations.tokens else None
         exact = opened.run(self._sample) if self._sample else None
         if routing and self.settings.method == "awq":
@@ -245,7 +245,7 @@ class BlockSolver:
     def _solve(
         self, opened: OpenSublayer, members: list[tuple[str, ...]], statistics: InputStatistics | None
     ) -> SolveResult:
-        """Each member of the stack names linears that share an input."""
+        """Solve a batch, each member of which names linears that share an input."""
         modules = [f"{opened.prefix}.{names[0]}" for names in members]
         opened.peaks.require_finite()
         solved = solve(
@@ -281,7 +281,7 @@ class BlockSolver:
 def block_tensors(
     source: StoredModel, block: Block, packed: Mapping[str, PackedWeight], schemes: Mapping[str, Scheme]
 ) -> dict[str, Tensor]:
-    """What is not packed keeps the dtype that it has in the source."""
+    """Return a solved block's tensors for the files. What is not packed keeps the dtype that it has in the source."""
     prefix, layout, dtype_of = block.prefix, block.layout, source.tensors.dtype_of
     tensors = {f"{prefix}.{name}": block.tensor(name).to(dtype_of(f"{prefix}.{name}")) for name in layout.tensors}
     stacked = {stack.path for stack in layout.experts if stack.saved_stacked}

@@ -1,4 +1,4 @@
-"""The memory and arithmetic that the block loop takes, from a model's shapes alone."""
+"""Estimates the solver's memory and arithmetic, from a model's shapes alone."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -55,7 +55,7 @@ class SolverCost:
         self._widest = max(solve.outputs for solve in self._solves)
 
     def chunk_bytes(self, tokens: int) -> int:
-        """What a chunk holds on its way through a block."""
+        """Return what a chunk holds on its way through a block."""
         return 4 * 3 * min(tokens, CHUNK_TOKENS[self.device.type]) * self._widest
 
     @property
@@ -78,7 +78,10 @@ class SolverCost:
         return block + 4 * (solving + shared) + self.chunk_bytes(self.tokens)
 
     def calibration_flops(self, kept_share: float) -> float:
-        """In passes and statistics. A writer's inputs are worked out twice, but for the share that is kept."""
+        """Count those of passes and statistics.
+
+        A writer's inputs are worked out twice, but for the share that is kept.
+        """
         follows, total = self.streams - 1, 0.0
         for inputs, outputs, share, is_writer, _ in self._solves:
             passes = self.streams + (0 if is_writer else 1 - kept_share)
@@ -100,7 +103,7 @@ class SolverCost:
 
     @property
     def panels(self) -> float:
-        """The turns of the column loop. A stack of experts takes them together."""
+        """Count the turns of the column loop. A batch of experts takes them together."""
         return sum(
             inputs / PANEL / min(peers, solve_batch_size(inputs, outputs, self.device))
             for inputs, outputs, *_, peers in self._solves

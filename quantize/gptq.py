@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2022): round input by input, and let later inputs absorb the error. All tensors are stacks."""
+"""Implements GPTQ (Frantar et al., 2022), which rounds input by input and lets later inputs absorb the error."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ LONGEST_TRIED_GROUP = 128
 
 
 def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
-    """The busiest inputs first. Unless the scheme may shuffle them, groups move only as wholes."""
+    """Order the inputs, the busiest first. Unless the scheme may shuffle them, groups move only as wholes."""
     if scheme.act_order:
         return energy.argsort(descending=True, stable=True)
     length = scheme.group_length(energy.shape[1])
@@ -76,7 +76,7 @@ def _solve_group(
 def _round_on_each(
     wanted: Tensor, feedback: Tensor, importance: Tensor, grids: Grid, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
-    """Codes [members, inputs, candidates, outputs], and the error that each candidate leaves in each output."""
+    """Return codes [members, inputs, candidates, outputs], and the error that each candidate leaves in each output."""
     scales = grids.scales.flatten(1)
     # Counted in steps of each candidate's scale, from its code 0.
     errors = torch.addcdiv(grids.zeros[:, None], wanted[:, :, None], grids.scales[:, None]).flatten(2).contiguous()

@@ -11,7 +11,7 @@ from quantgate.checkpoint.scheme import Scheme
 
 
 def in_groups(weight: Tensor, scheme: Scheme) -> Tensor:
-    """To [..., groups, group size, outputs]."""
+    """Reshape a weight to [..., groups, group size, outputs]."""
     return weight.unflatten(-2, (-1, scheme.group_length(weight.shape[-2])))
 
 
@@ -20,12 +20,12 @@ def covering_grid(groups: Tensor, scheme: Scheme, signed: bool = False) -> Grid:
 
 
 def candidate_grids(group: Tensor, scheme: Scheme, signed: bool, factors: Tensor) -> Grid:
-    """For one group, [..., group size, outputs], the grids at each factor, as [..., factors, outputs]."""
+    """Return a grid at each factor, as [..., factors, outputs], for one group of [..., group size, outputs]."""
     return scheme.numbers.fit(*extent(group), factors[:, None], signed)
 
 
 def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
-    """The norm of the error that plain rounding leaves in each output's weights."""
+    """Return the norm of the error that plain rounding leaves in each output's weights."""
     groups = in_groups(weight, scheme)
     return scheme.numbers.error(groups, covering_grid(groups, scheme)).flatten(-3, -2).norm(dim=-2, keepdim=True)
 
@@ -33,7 +33,7 @@ def rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
 def search_grid(
     groups: Tensor, scheme: Scheme, weigh: Callable[[Tensor], Tensor], signed: bool, factors: Sequence[float]
 ) -> Grid:
-    """For each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
+    """Return, for each group and output, the grid whose rounding error `e` has the least `e · weigh(e)`."""
     low, high = extent(groups)
     best, least = scheme.numbers.fit(low, high, 1.0, signed), torch.full_like(low, torch.inf)
     for factor in factors:

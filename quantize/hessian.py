@@ -29,17 +29,17 @@ def solve_batch_size(inputs: int, outputs: int, device: torch.device) -> int:
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
-    """Member by member, in fp32. A lone one takes the library that this CPU multiplies by fastest."""
+    """Multiply member by member, in fp32. A lone member takes the library that this CPU multiplies by fastest."""
     return ops.matmul(left[0], right[0])[None] if len(left) == 1 else left @ right
 
 
 def rows_of(stack: Tensor, rows: Tensor) -> Tensor:
-    """Each member's own `rows`, which are [members, count]."""
+    """Return each member's own `rows`, which are [members, count]."""
     return stack[torch.arange(len(stack), device=stack.device)[:, None], rows]
 
 
 class HessianFactor(NamedTuple):
-    """For each member of a stack, `root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
+    """For each member of a batch, `root @ root.T` is the damped Hessian with its inputs in `order`, over `unit`."""
 
     root: Tensor  # Upper triangular.
     order: Tensor
@@ -75,7 +75,7 @@ def factorize(
 
 
 def _reordered(matrices: Tensor, order: Tensor) -> Tensor:
-    """Indexed on both axes at once, CUDA would spell out both indices, in four times the matrix's memory."""
+    """Permute both axes in steps. Indexed on both at once, CUDA would take four times the matrix's memory."""
     result, step = matrices.new_empty(matrices.shape), max(1, MOVED_AT_ONCE // order.numel())
     for rows, part in zip(order.split(step, 1), result.split(step, 1), strict=True):
         torch.gather(rows_of(matrices, rows), 2, order[:, None].expand_as(part), out=part)
@@ -83,7 +83,7 @@ def _reordered(matrices: Tensor, order: Tensor) -> Tensor:
 
 
 def _reverse_(values: Tensor) -> None:
-    """Each row."""
+    """Reverse each row in place."""
     length, step = values.shape[1], max(1, MOVED_AT_ONCE // len(values))
     for start in range(0, length // 2, step):
         stop = min(start + step, length // 2)

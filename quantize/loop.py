@@ -24,7 +24,7 @@ from quantgate.quantize.settings import QuantizeSettings
 
 
 def require_finite_weights(source: StoredModel, device: torch.device, progress: Progress) -> None:
-    """One pass over the files now, rather than a surprise in the last block."""
+    """Refuse a source with a NaN or an infinity now, so that it is no surprise in the last block."""
 
     def check(names: list[str]) -> None:
         peaks = torch.stack([absmax(upload(source.tensors.load(name), device)).float() for name in names])

@@ -20,7 +20,7 @@ from quantgate.report.schema import PlanEntry
 
 @dataclass(frozen=True)
 class SchemePlan:
-    """What becomes of each module. It is made once, before any download, and is stored with the run."""
+    """Holds what becomes of each module. It is made once, before any download, and is stored with the run."""
 
     main: Scheme
     # Every linear, the head and the embedding. None leaves one in 16 bits.
@@ -29,7 +29,7 @@ class SchemePlan:
 
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
-        """The schemes of the modules that are quantized."""
+        """Return the schemes of the modules that are quantized."""
         return {name: scheme for name, scheme in self.modules.items() if scheme}
 
     def quantization_config(self, spec: ModelSpec) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def plan_schemes(settings: QuantizeSettings, spec: ModelSpec) -> SchemePlan:
 
 
 def _select(key: str, pattern: str, spec: ModelSpec) -> set[str]:
-    """The modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
+    """Return the modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
     wanted = f"*.{pattern.strip().lower()}.*"
     served = {
         name: name.removesuffix(linear.name) + linear.fused if linear.fused else name

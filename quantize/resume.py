@@ -39,7 +39,7 @@ class SolverLog:
 
 
 def left_undone(spec: ModelSpec, settings: QuantizeSettings) -> list[str]:
-    """What the recipe asked for, and the model's type has no entry for."""
+    """Return what the recipe asked for, and the model's type has no entry for."""
     if settings.method == "awq" and not spec.family:
         return ["This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less."]
     return []

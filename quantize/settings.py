@@ -1,4 +1,4 @@
-"""The keys of a recipe that decide the weights."""
+"""Defines the keys of a recipe that decide the weights."""
 
 import re
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ FAST_TOKENS_PER_INPUT = 6
 
 @dataclass(kw_only=True)
 class ModuleSettings:
-    """Exceptions to the recipe's scheme. The last three hold entries such as `down_proj:8` or `experts:NVFP4`."""
+    """Lists exceptions to the recipe's scheme. The last three hold entries such as `down_proj:8` or `experts:NVFP4`."""
 
     skip: list[str] = field(default_factory=list)
     bits: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ class QuantizeSettings:
 
     @property
     def calibrates(self) -> bool:
-        """Even plain rounding needs tokens for static scales."""
+        """Say whether the recipe needs calibration tokens. Even plain rounding needs them for static scales."""
         schemes = [self.main_scheme, *(scheme for _, scheme in self.modules.schemes())]
         return self.method != "rtn" or bool(self.kv_cache) or any(scheme.has_input_scale for scheme in schemes)
 
@@ -115,7 +115,7 @@ class QuantizeSettings:
         return list(dict.fromkeys([best, COMPRESSED, "gptq", *["awq"] * (fits_awq and not self.regroups)]))
 
     def token_budget(self, widest_input: int, sparsity: float = 1) -> int | None:
-        """Past this, calibration tokens cost effort=fast more time than their gain is worth."""
+        """Return how many tokens effort=fast uses. More would cost it more time than their gain is worth."""
         return round(FAST_TOKENS_PER_INPUT * widest_input * sparsity) if self.effort == "fast" else None
 
     @property

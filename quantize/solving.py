@@ -1,4 +1,4 @@
-"""One solve, of a stack. A linear's outputs do not depend on each other, so ranks share them, slab by slab."""
+"""Solves one batch of weights. A linear's outputs do not depend on each other, so ranks share them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class SolveResult(NamedTuple):
 def solve(
     weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, world: DistContext
 ) -> SolveResult:
-    """Overwrites `weight`, and uses up `statistics`."""
+    """Round a batch of weights. This overwrites `weight`, and uses up `statistics`."""
     outputs, damps = weight.shape[2], [settings.damp] * len(weight)
     # With more ranks than outputs to share, each solves them all.
     share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
@@ -56,7 +56,7 @@ def _calibrated(
     settings: QuantizeSettings,
     world: DistContext,
 ) -> Iterator[tuple[QuantizedWeight, list[float] | None]]:
-    """Each slab's solution, with the dampings if there was a factorization."""
+    """Yield each slab's rounded weights, with the dampings if there was a factorization."""
     hessian, cross = statistics.finish(world)
     signed, by_awq, factors = (
         settings.signed_scales,

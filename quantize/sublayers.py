@@ -35,7 +35,7 @@ class OpenSublayer:
         self.out_proj = next((name for name, shape in shapes.items() if shape.path == self.sublayer.out_proj), None)
 
     def steps(self) -> Iterator[ExpertsShape | tuple[str, ...]]:
-        """In order of execution: stacks of experts, and groups of other linears that share an input."""
+        """Yield stacks of experts, and groups of other linears that share an input, in the order in which they run."""
         experts, groups = {stack.path: stack for stack in self.block.layout.experts}, set()
         for path in self.sublayer.units:
             if path in experts:
@@ -45,7 +45,7 @@ class OpenSublayer:
                 yield tuple(name for name, shape in self.shapes.items() if shape.group == group)
 
     def _reader(self, name: str) -> nn.Module:
-        """The module that is given a linear's input. For an expert's, it gets that of all experts."""
+        """Return the module that is given a linear's input. For an expert's, it gets that of all experts."""
         stacks = (stack for stack in self.block.layout.experts if stack.path == self.shapes[name].path)
         return next((self.block.experts[stack.name] for stack in stacks), self.linears[name])
 
@@ -53,23 +53,23 @@ class OpenSublayer:
         return self._run.inputs_of(self._reader(name), *tokens)
 
     def inputs(self, name: str, tokens: Pass) -> Tensor:
-        """Of a linear, as [rows, inputs]."""
+        """Return a linear's inputs, as [rows, inputs]."""
         return _rows(self.arguments(name, tokens)[0])
 
     @contextmanager
     def watching(self, name: str | None) -> Iterator[list[Tensor]]:
-        """Meanwhile, collect the inputs of a linear, if one is named."""
+        """Collect the inputs of a linear meanwhile, if one is named."""
         seen: list[Tensor] = []
         module = self._reader(name) if name else nn.Identity()
         with module.register_forward_pre_hook(lambda module, args: seen.append(_rows(args[0]))):
             yield seen
 
     def run(self, tokens: Pass) -> Tensor:
-        """The residual after this sublayer."""
+        """Return the residual after this sublayer."""
         return self._seen(self._run(*tokens))
 
     def finish(self, tokens: Pass, inner: Tensor) -> Tensor:
-        """The same, from the input of `out_proj`."""
+        """Return the residual after this sublayer, from the input of `out_proj`."""
         assert self.out_proj
         return self._seen(self._run.finish(*tokens, self.linears[self.out_proj](inner)))
 
@@ -78,7 +78,10 @@ class OpenSublayer:
         return hidden
 
     def estimated_power(self, hidden: Tensor, inner: Tensor) -> Tensor:
-        """Of what the next norm reads, as if the weights of `out_proj` were random. It spares a product."""
+        """Estimate the power of what the next norm reads, as if `out_proj` had random weights.
+
+        That spares a product.
+        """
         written, factor = token_power(inner) * self._out_proj_gain, self.sublayer.residual_factor
         return written if factor is None else token_power(_rows(hidden)) + written * factor**2
 
@@ -88,21 +91,21 @@ class OpenSublayer:
         return token_power(self.linears[self.out_proj].dense()).mean()
 
     def joined(self, names: tuple[str, ...]) -> Tensor:
-        """A copy of the named linears' weights, side by side."""
+        """Return a copy of the named linears' weights, side by side."""
         return torch.cat([self.linears[name].dense() for name in names], dim=1)
 
     def stacked(self, members: list[tuple[str, ...]]) -> Tensor:
-        """Each member's `joined` weights, as a stack."""
+        """Return each member's `joined` weights, as a stack."""
         weights = self.joined(tuple(name for names in members for name in names))
         return weights.unflatten(1, (len(members), -1)).transpose(0, 1).contiguous()
 
     def install(self, names: tuple[str, ...], weight: Tensor) -> None:
-        """The inverse of `joined`: run on `weight` from here on."""
+        """Run on `weight` from here on, which has the named linears' weights side by side."""
         for name, part in self.outputs(names).items():
             self.linears[name].matrix = weight[:, part].contiguous()
 
     def stored_together(self, names: tuple[str, ...]) -> list[slice]:
-        """Of the `joined` outputs, those of each tensor in the files."""
+        """Return which of the `joined` outputs belong to each tensor in the files."""
         runs: dict[str, slice] = {}
         for name, part in self.outputs(names).items():
             module = self.shapes[name].location.module
@@ -116,7 +119,7 @@ class OpenSublayer:
 
 @dataclass(frozen=True)
 class Routing:
-    """The calibration tokens that each expert is solved on."""
+    """Holds the calibration tokens that each expert is solved on."""
 
     activations: CalibrationStream
     experts: Experts
@@ -126,7 +129,10 @@ class Routing:
     starved: dict[str, int]
 
     def inputs(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
-        """Experts' numbers with some of their inputs. Batches are joined, since one gives an expert few tokens."""
+        """Yield experts' numbers with some of their inputs.
+
+        Batches are joined, since one gives an expert few tokens.
+        """
         waiting: list[tuple[Tensor, ...]] = []
         batches, values = self.activations.batches, 0
         for batch, routed in zip(batches, self.tokens, strict=True):
@@ -139,7 +145,7 @@ class Routing:
                 waiting, values = [], 0
 
     def inners(self, numbers: range) -> Iterator[tuple[int, Tensor]]:
-        """The same for the experts' last linears."""
+        """Yield the same for the experts' last linears."""
         return ((number, self.experts.experts[number].inner(x)) for number, x in self.inputs(numbers))
 
 

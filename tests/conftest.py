@@ -5,8 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from testing.tiny_types import save_type
-
 # As the command line sets it, and before torch is imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -21,7 +19,7 @@ from testing.editing import copy_model
 from testing.helpers import FIXTURES, quantize
 from testing.hub_server import TOKEN, serving
 from testing.local_tasks import write_task
-from testing.tiny_types import save_random_model
+from testing.tiny_types import save_random_model, save_type
 
 
 @pytest.hookimpl(tryfirst=True)

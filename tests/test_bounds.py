@@ -186,7 +186,7 @@ def test_no_rounding_of_activations_passes_a_bound(tmp_path, kind, monkeypatch):
     ("owner", "name", "kind", "place"),
     [
         (values, "products", "mlp", ("mlp.down_proj", "input")),
-        (modules, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
+        (inequalities, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
         (modules, "weighted_products", "mlp", ("mlp.down_proj", "output")),
         (modules, "summed_heads", "attention", ("self_attn.o_proj", "output")),
         (modules, "rounded", "random", ("self_attn.q_proj", "output")),

@@ -70,7 +70,7 @@ def test_what_is_proved_says_so_and_is_not_searched(rounded, tmp_path, monkeypat
 def test_what_is_unproved_says_where_and_rejects_only_if_asked(warm, tmp_path):
     report = validate(warm, tmp_path, *SHORT).report
     proof = report.proof
-    assert report.verdict == "accepted" and proof["status"] == "unproved" and "times fp16's limit" in proof["why"]
+    assert report.verdict == "accepted" and proof["status"] == "unproved" and "fp16 ends at 65,504" in proof["why"]
     assert proof["module"] == "model.layers.1.mlp.down_proj" and proof["bound"] == proof["blocks"][1]["bound"]
     assert proof["blocks"][1]["searched"] == proof["searched"]["peak"] < 65_504 < proof["bound"]
     assert "fp16 on prompts other than the probes and those searched" in str(report.unchecked)

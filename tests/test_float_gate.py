@@ -8,6 +8,7 @@ import torch
 from test_float_formats import integers, served_logits
 
 from quantgate import api
+from quantgate.checkpoint.numbers import Floats, Integers
 from quantgate.checkpoint.scheme import FP8, NVFP4, ActivationScheme
 from quantgate.engines.rules import Load
 from quantgate.engines.serving import serving_modes
@@ -21,7 +22,6 @@ from quantgate.model.structure.sharding import Rank
 from quantgate.model.structure.spec import DTYPES
 from quantgate.publish.card import card_section
 from quantgate.publish.public_summary import public_summary
-from quantgate.quantize import grid
 from quantgate.validate.settings import GateSettings
 
 from testing.editing import copy_model, edit_json, edit_tensors, scale_residual, write_fp8, write_gptq
@@ -263,7 +263,7 @@ def test_awq_stores_the_scales_of_the_activations_that_it_has_smoothed(trained, 
 def test_a_fast_effort_tries_fewer_scales(trained, tmp_path, monkeypatch, keys):
     def tried(effort):
         with monkeypatch.context() as patch:
-            grids = spy(patch, grid, "_grid")
+            grids = spy(patch, Integers if keys == ["method=awq"] else Floats, "fit")
             quantize(trained, tmp_path / effort, *keys, f"effort={effort}")
         return len({float(arguments[3]) for arguments in grids if isinstance(arguments[3], float)})
 

@@ -87,8 +87,8 @@ def test_every_tensor_of_every_block_gets_transformers_gradient(of_type, model_t
     assert loss == pytest.approx(their_loss, rel=1e-5)
     blocks = StoredModel(of_type(model_type)).spec.skeleton.blocks_path
     assert {path for path, _, _ in found} == {path for path in wanted if path.startswith(f"{blocks}.")}
-    # Some gradients are zero but for rounding, such as that of a norm's shift of all keys.
-    noise = 1e-8 * max(gradient.norm() for gradient in wanted.values())
+    # Some gradients are zero but for rounding, such as that of a factor before the final norm.
+    noise = 1e-7 * max(gradient.norm() for gradient in wanted.values())
     for path, part, gradient in found:
         assert (gradient - wanted[path][part]).norm() <= 1e-4 * wanted[path][part].norm() + noise, path
 

@@ -106,10 +106,10 @@ def test_a_files_header_is_parsed_once_however_many_tensors_are_read(qwen, monke
 @pytest.mark.parametrize("seed", range(5))
 def test_tensors_read_as_safetensors_reads_them(tmp_path, seed):
     torch.manual_seed(seed)
-    shapes = [(0, 3), (1,), *(torch.randint(1, 90, (2,)).tolist() for _ in range(len(reading.DTYPES) - 2))]
+    shapes = [(0, 3), (1,), *(torch.randint(1, 90, (2,)).tolist() for _ in range(len(reading.FILE_DTYPES) - 2))]
     written = {
         f"t{number}": (torch.randn(shape) * 50).to(dtype)
-        for number, (shape, dtype) in enumerate(zip(shapes, reading.DTYPES.values(), strict=True))
+        for number, (shape, dtype) in enumerate(zip(shapes, reading.FILE_DTYPES.values(), strict=True))
     }
     save_file(written, tmp_path / "model.safetensors", {"padding": "x" * 1500 * seed})
     files = reading.TensorFiles(tmp_path)

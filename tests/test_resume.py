@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from quantgate import api, cli
+from quantgate.checkpoint import numbers
 from quantgate.checkpoint.files import hash_files
 from quantgate.evaluate import decoding
 from quantgate.model.run import stores
-from quantgate.quantize import activations, grid, loop
+from quantgate.quantize import activations, loop
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.validate import measure
 
@@ -165,7 +166,7 @@ def test_an_overflow_is_told_at_the_block_where_it_shows(deep, tmp_path, monkeyp
 @pytest.mark.parametrize("method", ["gptq", "awq"])
 def test_solving_in_slabs_gives_the_same_weights(deep, tmp_path, monkeypatch, method):
     whole = quantize(deep, tmp_path / "whole", f"method={method}").weights
-    monkeypatch.setattr(grid, "SLAB_WEIGHTS", 128 * 48)
+    monkeypatch.setattr(numbers, "SLAB_WEIGHTS", 128 * 48)
     sliced = quantize(deep, tmp_path / "run", f"method={method}").weights
     assert _agreement(whole, sliced) > 0.98
 

@@ -44,8 +44,8 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
         remaining = remaining - torch.outer(inverse[:, k] / inverse[k, k], remaining[k] - (codes[k] - zero) * scale)
         inverse = inverse - torch.outer(inverse[:, k], inverse[k]) / inverse[k, k]
     assert (codes == solution.codes).float().mean() > 0.99
-    plain = round_to_nearest(weight, scheme).values(scheme)
-    assert (x @ (solution.values(scheme) - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
+    plain = scheme.numbers.values(round_to_nearest(weight, scheme))
+    assert (x @ (scheme.numbers.values(solution) - weight)).norm() < 0.85 * (x @ (plain - weight)).norm()
 
 
 @pytest.mark.parametrize("moved_at_once", [1, 1000, 1 << 24])

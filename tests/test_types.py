@@ -210,7 +210,7 @@ SHORT = (RANDOM_WEIGHTS, "validate.lengths=[64]")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize("model_type", ["gemma3_text", "phi3", "qwen2_moe", "granitemoe"])
 def test_awq_folds_its_factors_without_changing_the_function(of_type, tmp_path, model_type):
     result = quantize(of_type(model_type), tmp_path, "method=awq", "bits=8", "validate.enabled=true", *SHORT)
     assert result.accepted, result.report.rejections

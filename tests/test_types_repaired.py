@@ -153,7 +153,7 @@ def heat_text_model(source, target, factor):
 
 
 @pytest.mark.mostly_slow("qwen2_moe")
-@pytest.mark.parametrize("family", FAMILY_SIZES)
+@pytest.mark.parametrize("model_type", FAMILY_SIZES)
 def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(of_type, tmp_path, model_type):
     hot = heat_text_model(of_type(model_type), tmp_path / "hot", 2**16)
     gate = ("validate.enabled=true", "validate.tp=[2]", "validate.dtypes=[fp16]", "repair.enabled=true", *SHORT)
@@ -174,7 +174,7 @@ def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(of_type
 
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize(
-    ("family", "kind", "format", "changes"),
+    ("model_type", "kind", "format", "changes"),
     [
         ("phi3", "inner", "gptq", [("gate_up_proj", slice(256, None), 2**15), ("down_proj", ..., 2**-15)]),
         ("phi3", "inner", "compressed-tensors", [("qkv_proj", slice(192, None), 2**15), ("o_proj", ..., 2**-15)]),

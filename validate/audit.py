@@ -1,4 +1,4 @@
-"""All that is judged before anything runs, in order."""
+"""Runs, in order, all the checks that need only the files."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -43,7 +43,7 @@ MAX_ALIKE = 5
 
 @dataclass
 class Audit:
-    """What the files show before anything runs."""
+    """Holds what the files show before anything runs."""
 
     findings: list[Finding] = field(default_factory=list)
     checkpoint: CheckpointRecord = field(default_factory=CheckpointRecord)
@@ -141,7 +141,7 @@ def _audit_context(context: int, settings: GateSettings) -> Iterator[Finding]:
 
 
 def audit_inheritance(tokenizer: Tokenizer, model: ModelSpec, settings: GateSettings) -> list[Finding]:
-    """Of files that quantizing only copies, so that a source can be refused for them before any work."""
+    """Check the files that quantizing only copies, so that a source can be refused for them before any work."""
     return [
         *audit_class_name(model, settings),
         *audit_decoding(tokenizer),
@@ -152,7 +152,7 @@ def audit_inheritance(tokenizer: Tokenizer, model: ModelSpec, settings: GateSett
 
 
 def build_probes(tokenizer: Tokenizer, model: ModelSpec, settings: GateSettings) -> tuple[list[Probe], list[Finding]]:
-    """Ours and the user's, with warnings of what their files hold besides."""
+    """Return our probes and the user's, with warnings of what the user's files hold besides."""
     probes = built_in_probes(tokenizer, model.context, settings)
     probes = [probe for probe in probes if model.takes_padding or not probe.padding]
     theirs, warnings = user_probes(tokenizer, Dimensions(model.context, model.vocabulary), settings)

@@ -48,7 +48,7 @@ class GateCost:
         return total(self._inspecting, {"flops fp32": PROOF_FLOPS * self.model.hidden_size * self.model.weight_count})
 
     def search(self) -> Counts:
-        """It is counted in full, though a proof would spare it."""
+        """Count the whole search, though a proof would spare it."""
         if not (self.settings.search and "fp16" in self.settings.dtypes):
             return {}
         return total(self.checkpoint.reading(), self.checkpoint.prefill([1], "tf32", copies=self.model.vocabulary))
@@ -78,7 +78,7 @@ class GateCost:
 
 
 class Requests(NamedTuple):
-    """About what a task asks of a model."""
+    """Estimates what a task asks of a model."""
 
     number: int
     prompt_tokens: float
@@ -98,7 +98,7 @@ def task_counts(tasks: Iterable[Requests], cost: RunCost) -> Counts:
 
 
 def slow_source_warning(tasks: Iterable[Requests], source: RunCost) -> Iterator[str]:
-    """The source is scored on one device, even where a server scores the checkpoint."""
+    """Warn if scoring the source takes long. It runs on one device, even where a server scores the checkpoint."""
     if (seconds := source.machine.seconds(task_counts(tasks, source))) > SECONDS_WORTH_A_WARNING:
         unkept = source.unkept_bytes(BATCH_TOKENS[source.machine.device.type]) / 2**30
         cause = f", since {unkept:,.0f} GiB of it do not fit and are read again at each step" if unkept >= 1 else ""

@@ -1,4 +1,4 @@
-"""The gate from end to end: audit, engine rules, matrix, verdict."""
+"""Runs the gate from end to end: it audits, proves, measures and judges, and gives the verdict."""
 
 import time
 from dataclasses import replace
@@ -36,7 +36,7 @@ from quantgate.validate.unchecked import list_unchecked
 
 
 class RepairInputs(NamedTuple):
-    """What a repair plans from, and measures its copy against."""
+    """Holds what a repair plans from, and measures its copy against."""
 
     references: References
     # Of the probes, their answers and any search.
@@ -170,7 +170,7 @@ def _measure_and_judge(subject: Subject, servers: Servers, report: Report, wante
 def repair_inputs_for_proof(
     folder: Path, settings: GateSettings, device: torch.device, progress: Progress
 ) -> RepairInputs | None:
-    """For weights that quantgate has just made, without the gate. None unless rescaling could lead to a proof."""
+    """Gather a repair's inputs without the gate, for new weights. Return None unless rescaling could give a proof."""
     model = StoredModel(folder)
     if not model.spec.family or (bounds := prove(model, settings, device, progress)).proved or bounds.obstacle:
         return None

@@ -1,4 +1,4 @@
-"""Every threshold of the gate. docs/gate.md gives the measurements behind them."""
+"""Defines every threshold of the gate. docs/gate.md gives the measurements behind them."""
 
 FP16_MAX = 65_504.0
 

@@ -35,7 +35,7 @@ MAX_REFERENCE_ANSWERS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """A checkpoint that can be run, with the probes to run and the source to compare it with."""
+    """Holds a checkpoint that can be run, with the probes to run and the source to compare it with."""
 
     checkpoint: Location
     model: StoredModel
@@ -83,7 +83,7 @@ class Measurements(NamedTuple):
 
 
 def measure(subject: Subject, servers: Servers, given: Any, wanted_headroom: float = 0) -> Measurements:
-    """`given` is as `run_cells` takes it. Kernels' sums are kept wherever they leave less than `wanted_headroom`."""
+    """Run and score everything. Kernels' sums are kept wherever they leave less than `wanted_headroom`."""
     model, settings, context, tokenizer = subject.model, subject.settings, subject.context, subject.tokenizer
     texts = opened_texts(subject.answered, tokenizer, model.spec.context) if settings.serve or settings.endpoint else []
     refusal = partial(source_refusal, model.spec, "vllm")

@@ -1,4 +1,4 @@
-"""The words of the built-in probes."""
+"""Defines the words of the built-in probes."""
 
 import random
 from collections.abc import Iterator
@@ -102,7 +102,7 @@ _ENTRIES = (
 
 
 def log_days() -> Iterator[str]:
-    """An endless log that is the same on every run, and does not repeat itself word for word."""
+    """Return an endless log that is the same on every run, and does not repeat itself word for word."""
     draw = random.Random(0).random  # The one method whose sequence Python promises to keep.
 
     def pick(options: tuple[str, ...]) -> str:

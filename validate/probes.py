@@ -31,7 +31,7 @@ TEXT_WINDOW = 512
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Probe(TokenSequence):
-    """A prompt of the gate, with what the checks need to know of it."""
+    """Holds a prompt of the gate, with what the checks need to know of it."""
 
     kind: str  # "short", "long", or "text" for held-out text, which is scored and not answered.
     # The positions of the tokens that recall an early fact, and of those that call a tool.
@@ -49,7 +49,7 @@ class Probe(TokenSequence):
 
     @property
     def scored(self) -> list[int]:
-        """The prompt positions whose predictions are compared. The last one is always among them."""
+        """Return the prompt positions whose predictions are compared. The last one is always among them."""
         first, end = self.padding, len(self.tokens)
         if self.call:
             # Models are not trained to predict the tools' instructions or results, so KL there is noise.
@@ -61,7 +61,7 @@ class Probe(TokenSequence):
 
 
 def longest(probes: Iterable[Probe]) -> int:
-    """In tokens, with the answer."""
+    """Return the most tokens that a probe has, with its answer."""
     return max(len(probe.tokens) + probe.answer_tokens for probe in probes)
 
 
@@ -106,7 +106,7 @@ def _built_in(tokenizer: Tokenizer, context: int, settings: GateSettings) -> Ite
 
 
 def _tool_call(tokenizer: Tokenizer) -> Iterator[Probe]:
-    """A request, the call and its result, if the chat template takes tools."""
+    """Yield a probe of a request, a tool call and its result, if the chat template takes tools."""
     try:
         asking, whole = (tokenizer.render_chat(words.TOOL_CHAT[:count], True, [words.TOOL]) for count in (1, None))
     except DamagedCheckpoint:
@@ -222,7 +222,7 @@ def _prompts(path: Path, tokenizer: Tokenizer, model: Dimensions, unused: Unused
 
 
 def _request(document: Document, tokenizer: Tokenizer) -> Document:
-    """Without the answer that a log ends with, since the checkpoint is to give its own."""
+    """Drop the answer that a log ends with, since the checkpoint is to give its own."""
     messages = list(document.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -242,7 +242,7 @@ def _forms(request: Document, tokenizer: Tokenizer) -> dict[str, Document]:
 
 
 def _probe(name: str, request: Document, tokenizer: Tokenizer, model: Dimensions, unused: Unused) -> Probe:
-    """Its tokens are those that a server would make of it."""
+    """Make a probe of the tokens that a server would make of the request."""
     if request.is_empty:
         raise BadInput("it has only the assistant's messages, and no request.")
     tokens, chat, room = request.tokens, is_chat(request, tokenizer), model.context - 2

@@ -1,4 +1,4 @@
-"""The `validate.*` keys."""
+"""Defines the `validate.*` keys."""
 
 import re
 from dataclasses import dataclass, field
@@ -99,7 +99,7 @@ class GateSettings:
 
     @property
     def files(self) -> list[Path]:
-        """The user's, which the gate reads."""
+        """Return the user's files that the gate reads."""
         return [user_path(name) for name in (self.prompts, self.text, *filter(is_task_file, self.tasks)) if name]
 
     @property
@@ -111,6 +111,6 @@ class GateSettings:
         return "bf16" if "bf16" in self.dtypes else self.dtypes[0]
 
     def settle_dtypes(self, refused: tuple[str, ...]) -> None:
-        """Once the model is known. The default leaves out those that engines refuse the source in."""
+        """Choose the dtypes once the model is known. The default leaves out those that engines refuse the source in."""
         if self.dtypes == [AUTO]:
             self.dtypes = [dtype for dtype in SERVING_DTYPES if dtype not in refused]

@@ -1,4 +1,4 @@
-"""What a verdict does not cover."""
+"""Lists what a verdict does not cover."""
 
 from collections.abc import Iterator
 

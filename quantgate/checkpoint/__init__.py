@@ -1,1 +1,1 @@
-"""Checkpoints on disk: lazy reading, shard writing, and one codec per format."""
+"""These modules read and write checkpoints, with one codec for each format."""

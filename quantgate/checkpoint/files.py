@@ -1,4 +1,4 @@
-"""The files of a model folder other than its tensors, and the hashes of all."""
+"""Reads and writes a model folder's files other than its tensors, and hashes them all."""
 
 import errno
 import hashlib
@@ -65,7 +65,7 @@ def read_json(path: Path, limit: int | None = MAX_JSON_BYTES) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """ModelOpt's older exports describe their quantization only in a file of its own, which servers read."""
+    """Read config.json, and add the quantization that ModelOpt's older exports describe only in a file of their own."""
     config = read_json(folder / CONFIG)
     if not config.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
         config["quantization_config"] = read_json(folder / MODELOPT_CONFIG) | {"quant_method": "modelopt"}
@@ -82,7 +82,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def flush(path: Path) -> None:
-    """So that a file, or a folder's list of names, outlasts a power cut."""
+    """Make a file, or a folder's list of names, outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -112,13 +112,13 @@ def _sha256(path: Path) -> str:
 
 
 def judged_files(folder: Path) -> list[Path]:
-    """Every file but those of git and the download cache."""
+    """Return every file but those of git and the download cache."""
     tops = [path for path in folder.iterdir() if path.name not in (".git", ".cache")]
     return [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
 
 
 def hash_files(folder: Path, paths: Iterable[Path] | None = None) -> dict[str, str]:
-    """SHA-256 by relative name."""
+    """Return the SHA-256 of each file, by its relative name."""
     names = sorted(path.relative_to(folder).as_posix() for path in (judged_files(folder) if paths is None else paths))
     with ThreadPoolExecutor(8) as pool:
         return dict(zip(names, pool.map(_sha256, (folder / name for name in names)), strict=True))

@@ -1,4 +1,4 @@
-"""From a folder name or a Hub id to files on this machine."""
+"""Turns a folder name or a Hub id into files on this machine."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +31,10 @@ class Location:
     commit: str | None = None  # Only on the Hub.
 
     def files_on_the_hub(self) -> list[str] | None:
-        """Not all of them are downloaded. None if the Hub cannot be asked."""
+        """Return the names of all the repository's files, downloaded or not.
+
+        None means that the Hub cannot be asked.
+        """
         try:
             return HfApi().list_repo_files(self.name, revision=self.commit) if self.commit else []
         except Exception:  # The Hub's client has no one error type for being offline.

@@ -1,4 +1,6 @@
-"""The numbers that codes stand for, whichever container holds them. Weights are [..., inputs, outputs] throughout.
+"""Defines the numbers that codes stand for, whichever container holds them.
+
+Weights are [..., inputs, outputs] throughout.
 
 The solver gives each output scales of its own, so that outputs stay independent. Where a format makes outputs share a
 scale, that is a power of two, which only shifts exponents. So nothing is rounded again but values that fall below the
@@ -34,14 +36,14 @@ TINY = 1e-30
 
 
 class Grid(NamedTuple):
-    """Each group's scale and zero point, as [..., groups, 1, outputs]."""
+    """Holds each group's scale and zero point, as [..., groups, 1, outputs]."""
 
     scales: Tensor
     zeros: Tensor
 
 
 class QuantizedWeight(NamedTuple):
-    """A weight that is rounded but not yet packed. With a first axis more, it is a batch of them."""
+    """Holds a weight that is rounded but not yet packed. With a first axis more, it is a batch of them."""
 
     codes: Tensor  # uint8 [inputs, outputs]
     scales: Tensor  # [groups, outputs]
@@ -149,7 +151,7 @@ class Integers(NumberFormat):
 
 
 class Floats(NumberFormat):
-    """FP8, with a scale for each output or for each block of outputs. It is also the base of the FP4 formats."""
+    """Describes FP8, with a scale for each output or block of outputs. It is also the base of the FP4 formats."""
 
     floats = E4M3
     # How much larger the scale is on average than the one that would just do.
@@ -198,7 +200,7 @@ class Floats(NumberFormat):
 
 
 class Nvfp4(Floats):
-    """FP4 whose groups have E4M3 scales, under one global scale for all linears that are solved together."""
+    """Describes FP4 whose groups have E4M3 scales, under one global scale for all linears that are solved together."""
 
     floats = E2M1
 
@@ -216,7 +218,7 @@ class Nvfp4(Floats):
 
 
 class Mxfp4(Floats):
-    """FP4 whose scales are powers of two. quantgate reads it, and does not write it."""
+    """Describes FP4 whose scales are powers of two. quantgate reads it, and does not write it."""
 
     floats, slack = E2M1, 1.5
 

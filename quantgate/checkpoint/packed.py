@@ -1,4 +1,4 @@
-"""The one in-memory form of a quantized weight, whichever format it comes from or goes to."""
+"""Defines the one in-memory form of a quantized weight, whichever format it comes from or goes to."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """`weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs.
+    """Holds `weight[k, n] = (code[k, n] - zeros[groups[k], n]) * scales[groups[k], n]`, for K inputs, N outputs.
 
     With `floats`, a code stands for that format's number, and the zero points are 0.
     """
@@ -56,11 +56,14 @@ class PackedWeight:
         return sum(field.nbytes for field in vars(self).values() if isinstance(field, Tensor))
 
     def full_scales(self) -> Tensor:
-        """In fp32, with any global scale applied."""
+        """Return the scales in fp32, with any global scale applied."""
         return self.scales.float() if self.global_scale is None else self.scales.float() / self.global_scale
 
     def operand(self) -> layout.Operand:
-        """For products by integer codes. In activation order it is a sorted copy, so keep only one of the two."""
+        """Prepare integer codes for products.
+
+        In activation order that makes a sorted copy, so keep only one of the two.
+        """
         return layout.prepare(self.words, self.scales, self.zeros, self.groups, self.bits)
 
     def codes(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a checkpoint's config says about one quantized module. Importable without torch, for recipes."""
+"""Describes how one module is quantized. It needs no torch, so that recipes can be checked quickly."""
 
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ def minifloat_of(number: str) -> "Minifloat | None":
 
 @dataclass(frozen=True)
 class ActivationScheme:
-    """How an engine quantizes a linear's inputs as it runs. Integers are symmetric, and have 8 bits."""
+    """Says how an engine quantizes a linear's inputs as it runs. Integers are symmetric, and have 8 bits."""
 
     number: str
     group_size: int = PER_TOKEN
@@ -49,13 +49,13 @@ class Scheme:
     activations: ActivationScheme | None = None
 
     def to_json(self) -> dict[str, object]:
-        """Reports store `act_order` as `shuffled`."""
+        """Return the scheme as reports store it, with `act_order` under the name `shuffled`."""
         fields = {"shuffled" if key == "act_order" else key: value for key, value in asdict(self).items()}
         return fields | {"name": self.name}
 
     @property
     def name(self) -> str:
-        """As llm-compressor calls it."""
+        """Return the name that llm-compressor has for the scheme."""
         if self.number == INT:
             return f"W{self.bits}A{8 if self.activations else 16}"
         if not self.activations:
@@ -76,7 +76,7 @@ class Scheme:
 
     @property
     def is_packed_int(self) -> bool:
-        """Whether it is weight-only and integer, with codes in int32 words. The others store them in bytes."""
+        """Say whether it is weight-only and integer, with codes in int32 words. The others store them in bytes."""
         return self.number == INT and not self.activations
 
     @property
@@ -97,7 +97,7 @@ class Scheme:
 
     @property
     def middle_code(self) -> int:
-        """That of a zero weight, if it is symmetric."""
+        """Return the code of a zero weight, in a symmetric scheme."""
         return 0 if self.floats else 1 << (self.bits - 1)
 
     @property

@@ -1,4 +1,4 @@
-"""Lazy reading of a folder's safetensors files, and writing them shard by shard."""
+"""Reads a folder's safetensors files lazily, and writes them shard by shard."""
 
 import json
 import mmap
@@ -74,7 +74,7 @@ class TensorFiles:
         return name in self.headers
 
     def rename(self, name: str, new_name: str) -> None:
-        """Only here, not in the files."""
+        """Give a tensor another name in this object. The files stay as they are."""
         self.headers[new_name] = self.headers.pop(name)
 
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
@@ -98,7 +98,7 @@ class TensorFiles:
 
 
 def read_headers(path: Path) -> dict[str, Header]:
-    """With offsets, which safetensors keeps to itself. Opening a file anew for each tensor takes quadratic time."""
+    """Read a file's headers with their offsets, since safetensors would have to open the file anew for each tensor."""
     with path.open("rb") as file:
         try:
             # It checks the sizes and offsets.
@@ -131,7 +131,7 @@ def _map(folder: Path, name: str, header: Header) -> Tensor:
 
 
 def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:
-    """From a file of a few tensors."""
+    """Load one tensor from a file that holds only a few."""
     return _map(path.parent, name, read_headers(path)[name])[rows].clone()
 
 

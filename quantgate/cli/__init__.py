@@ -1,4 +1,4 @@
-"""The `quantgate` command. It imports little until it has work to do, so that --help is quick."""
+"""Parses and runs the `quantgate` command. It imports little until it has work to do, so that --help is quick."""
 
 import argparse
 import os
@@ -131,9 +131,7 @@ def _run(arguments: argparse.Namespace) -> int:
         return max(record.exit_code for record in result.records)
     if not result.report.files and result.verdict == "unvalidated":  # A rank that only helped.
         return DONE
-    from quantgate.cli.output import print_verdict
-
-    print_verdict(result, [command, target, *overrides])
+    output.print_verdict(result, [command, target, *overrides])
     return REJECTED if result.verdict == "rejected" or (result.push and result.push.refusal) else DONE
 
 

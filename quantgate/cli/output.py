@@ -122,7 +122,7 @@ def _entry(cell: Cell, report: Report) -> Text:
 
 
 def _next_steps(result: Result, arguments: list[str]) -> list[tuple[str, str | None]]:
-    """Each with any command to type."""
+    """Return what the user can do next, each step with any command to type."""
 
     is_candidate = RunFolder(result.folder).is_candidate
 

@@ -1,1 +1,1 @@
-"""One module for each command, and what they share: the run folder, jobs and results."""
+"""Each command has a module here, beside what they share: the run folder, jobs and results."""

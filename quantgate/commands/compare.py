@@ -1,4 +1,4 @@
-"""The `compare` command."""
+"""Runs the `compare` command."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ from quantgate.validate.probes import Dimensions, text_windows
 @torch.no_grad()
 @ops.fp32_precision("ieee")
 def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: Progress) -> Comparison:
-    """`checkpoints` has the folder or Hub id for each name to show."""
+    """Rank the checkpoints, of which the mapping has the folder or Hub id for each name to show."""
     device = choose_device(settings.device)
     locations = {name: locate(_weights_of(given), progress) for name, given in checkpoints.items()}
     source_name, commit = (settings.source, None) if settings.source else _common_source(list(locations.values()))

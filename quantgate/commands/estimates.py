@@ -56,7 +56,7 @@ class Footprint:
         self._kept_bytes = min(self._inner_bytes, KEPT_SHARE * spare)
 
     def peaks(self, least: bool = False) -> tuple[int, int]:
-        """RAM, summed over the run's processes, and GPU memory. The `least` leaves out what only saves time."""
+        """Return the peaks of RAM, over all processes, and of GPU memory. `least` leaves out what only saves time."""
         cache = 0 if least else cache_room(self.device, self.machine.free_memory(self.device), self.recipe.cache_gib)
         stages = [self._solving(least), MemoryPeak(0, 6 * self._head)]
         if self.tokens and self.recipe.calibration.data == SELF:
@@ -83,7 +83,7 @@ class Footprint:
         )
 
     def _decoding(self, weight_bytes: int, tokens: int, cache: int) -> float:
-        """The weights and the KV cache that stay in memory."""
+        """Return the weights and the KV cache that stay in memory."""
         model, wide = self.model, 4 * (self.model.weight_count + self._head)
         kv = model.kv_features() * tokens
         if self.device.type == "cuda":
@@ -115,7 +115,7 @@ class Footprint:
 
     @property
     def moved_bytes(self) -> int:
-        """Of the activations that all blocks together read and write."""
+        """Return the bytes of activations that all blocks together read and write."""
         kinds = self.solver.streams
         return self.model.num_layers * ACTIVATION_MOVES[kinds] * self.stream_bytes // kinds
 
@@ -141,7 +141,7 @@ class Workload:
 
     @cached_property
     def making(self) -> dict[str, Counts]:
-        """The stages that make the weights."""
+        """Return the stages that make the weights."""
         size, footprint = self.source_bytes, self.footprint
         hashed = self.output_bytes + size * self._hashes_source
         quantizing = self._quantizing()

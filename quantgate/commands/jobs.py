@@ -52,7 +52,10 @@ class Job:
         return self.folder / "job.json"
 
     def report_times(self) -> dict[Path, int]:
-        """A job that fails to replace accepted weights reports as their candidate."""
+        """Return when each report was written.
+
+        A job that fails to replace accepted weights reports as their candidate.
+        """
         files = (run.report_file for run in (RunFolder(self.folder), RunFolder(self.folder).candidate))
         return {path: path.stat().st_mtime_ns for path in files if path.exists()}
 

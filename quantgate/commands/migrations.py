@@ -1,4 +1,4 @@
-"""All that quantgate knows about the files of earlier releases. The rest of the code sees only today's forms."""
+"""Brings the files of earlier releases up to date, so that the rest of the code sees only today's forms."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `nightly` command."""
+"""Runs the `nightly` command."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

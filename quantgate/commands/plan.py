@@ -1,4 +1,4 @@
-"""What a recipe will need, from the config alone: the `plan` command, and the first check of `quantize`."""
+"""Estimates what a recipe will need from the config alone, for `plan` and before `quantize` starts."""
 
 import math
 import shutil

@@ -1,4 +1,4 @@
-"""Before any weight is downloaded, refuses what cannot work and settles a format that the named engines load."""
+"""Refuses what cannot work, and settles a format that the named engines load, before any weight is downloaded."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def refuse_inherited(findings: Iterable[Finding]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Outlook:
-    """What the engines will make of the checkpoint in one format."""
+    """Holds what the engines will make of the checkpoint in one format."""
 
     plan: SchemePlan
     # The sizes to pad the model to before solving.

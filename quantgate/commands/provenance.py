@@ -93,7 +93,7 @@ def _solver_findings(record: QuantizationRecord, recipe: Recipe) -> list[Finding
 
 
 def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
-    """Changes with anything that changes the weights."""
+    """Return a hash of everything that decides the weights."""
     model_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
     present = [path for path in model_files + side_files(location.folder, HASHED_FILES) if path.exists()]
     calibration = recipe.calibration
@@ -123,7 +123,7 @@ def _is_same_job(record: QuantizationRecord | None, fingerprint: str, plan: Sche
 
 
 def _made_by(run: RunFolder, fingerprint: str, plan: SchemePlan) -> tuple[Path, Report] | None:
-    """The weights of an earlier run of this recipe, if untouched."""
+    """Return the weights of an earlier run of this recipe, if untouched."""
     last = run.last_report()
     if last and _is_same_job(last.quantization, fingerprint, plan):
         return next(((folder, last) for folder in run.weight_folders() if hash_files(folder) == last.files), None)

@@ -1,4 +1,4 @@
-"""The `push` command."""
+"""Runs the `push` command."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,7 +30,7 @@ SIGNATURES = {
 
 
 def check_push(recipe: Recipe, progress: Progress) -> None:
-    """For a recipe that ends in a push: what would stop it should not surface hours later."""
+    """Refuse now what would stop a recipe's push, so that it does not surface hours later."""
     if (repo := (settings := recipe.push).repo) is None:
         return
     sources = source_repositories([recipe.model, recipe.validate.source, settings.base_model])

@@ -1,4 +1,4 @@
-"""The `quantize` command: calibrate and quantize, or reuse earlier weights; then gate, and repair if asked."""
+"""Runs the `quantize` command: it makes or reuses weights, gates them, and repairs them if asked."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -26,7 +26,7 @@ from quantgate.validate.server.sessions import gpu_shortage
 @torch.no_grad()
 @ops.fp32_precision("ieee")
 def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: Sequence[str] = ()) -> Result:
-    """The gate starts ranks of its own, so all but the main rank return when the weights are made."""
+    """Run a recipe. The gate starts ranks of its own, so all but the main rank return when the weights are made."""
     maker = WeightMaker(recipe, progress, world)
     if not world.is_main:
         maker.assist()
@@ -84,7 +84,7 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
 
 
 def _proved_copy(repairer: Repairer, weights: Path, earlier: Report, device: torch.device) -> GateResult | None:
-    """An accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are spared theirs."""
+    """Return an accepted copy that is rescaled for the proof. Bounds need no gate, so the old weights are not gated."""
     asked = upgraded_recipe(earlier.recipe)["repair"]
     was_tried = earlier.verdict == "accepted" and asked == asdict(repairer.settings)
     if not repairer.wants_proof or (was_tried and not repairer.gate.require_proof):

@@ -1,4 +1,4 @@
-"""What the commands return. `api.py` makes these public."""
+"""Defines what the commands return. `api.py` makes these public."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,7 +40,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Sizes are in bytes. Memory and time are estimates."""
+    """Holds what a recipe would need. Sizes are in bytes, and memory and time are estimates."""
 
     model: str
     device: str

@@ -1,4 +1,4 @@
-"""A run folder: one report, and the weights under a name that tells their standing.
+"""Manages a run folder, which has one report, and the weights under a name that tells their verdict.
 
 While it holds accepted weights, new ones wait in `candidate/`, a run folder of its own, until they are accepted too.
 """
@@ -41,7 +41,7 @@ SWAP_VERSION = 1
 
 @dataclass(kw_only=True)
 class Swap:
-    """A replacement of weights. It takes several steps, so it is written down, and after a kill it is finished."""
+    """Records a replacement of weights. That takes several steps, so after a kill it is finished from this record."""
 
     version: int
     # The folder of the new weights, from the run folder.
@@ -145,7 +145,7 @@ class RunFolder:
             raise not_ours(self.candidate.path)
 
     def require_outside(self, inputs: Iterable[Path]) -> None:
-        """Of models and data files, and of whatever they link to."""
+        """Refuse a model or data file that lies, or links to, where this run would replace it."""
         doomed = [self.partial, self.unfinished.folder]
         doomed += [run.path / name for run in (self, self.candidate) for name in FOLDER_BY_VERDICT.values()]
         for path in inputs:
@@ -157,7 +157,7 @@ class RunFolder:
                     raise BadInput(f"{member} lies or links where this run would replace it. Choose another output.")
 
     def drop_report(self) -> None:
-        """Should this run fail, an earlier verdict must not pass for its own."""
+        """Delete the report, so that an earlier verdict cannot pass for that of a run which fails."""
         for stale in (self.report_file, self.report_file.with_suffix(".html")):
             stale.unlink(missing_ok=True)
 
@@ -167,7 +167,7 @@ class RunFolder:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder for new weights, gone afterwards unless `add_weights` took it."""
+        """Give an empty folder for new weights, and delete it afterwards unless `add_weights` took it."""
         shutil.rmtree(self.partial, ignore_errors=True)
         (self.partial / "new").mkdir(parents=True)
         try:
@@ -184,7 +184,7 @@ class RunFolder:
         return self._replace(new, report)
 
     def add_report(self, report: Report) -> "RunFolder":
-        """For a run that made no weights. Returns the folder that has the report, since all weights keep theirs."""
+        """Write the report of a run that made no weights, and return its folder. Weights that are here keep theirs."""
         holder = self._opened_candidate() if self.weight_folders() else self
         holder._drop_weights()
         holder.write_report(report)
@@ -195,7 +195,10 @@ class RunFolder:
         return self._holder(weights)._replace(weights, report, config, files)
 
     def settle(self, weights: Path, report: Report) -> Path:
-        """Whenever this is interrupted, a `checkpoint/` has an accepting report beside it."""
+        """Move weights to their verdict's folder.
+
+        Even after a kill, a `checkpoint/` has an accepting report beside it.
+        """
         holder = self._holder(weights)
         if report.verdict != "accepted":
             weights = holder._move(weights, report.verdict)
@@ -207,7 +210,7 @@ class RunFolder:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Meanwhile a run leaves accepted weights in place, and their accepted successor waits for `promote`."""
+        """Keep accepted weights in place meanwhile. An accepted successor then waits for `promote`."""
         if self.holds_accepted and self._hold_mark.parent.is_dir():
             self._hold_mark.touch()
         try:
@@ -256,7 +259,7 @@ class RunFolder:
             self._discard(folder)
 
     def _discard(self, folder: Path) -> None:
-        """By one rename, so that no part of the weights is ever left under their name."""
+        """Remove weights by one rename, so that no part of them is ever left under their name."""
         self.partial.mkdir(exist_ok=True)
         shutil.rmtree(self.partial / folder.name, ignore_errors=True)
         folder.rename(self.partial / folder.name)
@@ -302,7 +305,7 @@ class RunFolder:
         return self.path / FOLDER_BY_VERDICT["accepted" if is_successor else "unvalidated"]
 
     def _read_swap(self) -> tuple[Swap, Path] | None:
-        """All of it is checked before anything moves."""
+        """Read the record of a replacement, and check all of it before anything moves."""
         with reading(self._swap, "Nothing was moved. Delete it, and run the command again."):
             content = read_json(self._swap, limit=None)
             if content["version"] != SWAP_VERSION:
@@ -362,7 +365,7 @@ class RunFolder:
 
 
 def _stops(path: Path) -> Iterator[Path]:
-    """Every folder, link and file that opening `path` passes through."""
+    """Yield every folder, link and file that opening `path` passes through."""
     for step in (*path.parents, path):
         yield (stop := step.parent.resolve() / step.name)
         if stop.is_symlink():

@@ -1,4 +1,4 @@
-"""`--multirun`: one job for each combination of the values given."""
+"""Runs `--multirun`, which starts one job for each combination of the values given."""
 
 import re
 import shlex
@@ -44,7 +44,7 @@ def run_sweep(command: str, target: str, overrides: Sequence[str], progress: Pro
 
 
 def compare_sweep(ran: list[tuple[Job, JobResult]], overrides: Sequence[str], progress: Progress) -> Comparison | None:
-    """Of the jobs that made weights, if they are several. Its failure leaves the sweep's exit code alone."""
+    """Compare the jobs that made weights, if there are several. A failure here leaves the sweep's exit code alone."""
     weights, texts = {}, set()
     for job, result in ran:
         # New weights that did not replace accepted ones are their candidate.

@@ -1,4 +1,4 @@
-"""The `validate` and `repair` commands, which take a checkpoint from anywhere and never change it."""
+"""Runs the `validate` and `repair` commands, which take a checkpoint from anywhere and never change it."""
 
 from pathlib import Path
 
@@ -122,7 +122,7 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
 
 
 def _copy_as_it_is(accepted: GateResult, job: GateRun, folder: Path) -> GateResult:
-    """So that `checkpoint/` is there to serve, whether or not anything needed repair."""
+    """Copy a checkpoint that needs no repair, so that `checkpoint/` is always there to serve."""
     assert accepted.repair_inputs
     model = accepted.repair_inputs.profile.model
     job.progress.note("The checkpoint is accepted as it is, so it is only copied.")

@@ -96,7 +96,7 @@ class WeightMaker:
         return samples
 
     def _open_source(self) -> tuple[StoredModel, str, str]:
-        """The source, the fingerprint of its finished weights, and that of the work on them."""
+        """Return the source, the fingerprint of its finished weights, and that of the work on them."""
         self.location.fetch_weights(self.progress)
         source = open_source(self.location.folder).serving(self.recipe.calibration.length)
         fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
@@ -113,7 +113,7 @@ class WeightMaker:
                 self.run.unfinished.folder.rmdir()
 
     def provide_weights(self) -> tuple[Path, Report]:
-        """New weights or those of an earlier run, with the report that describes them."""
+        """Return new weights or those of an earlier run, with the report that describes them."""
         recipe, run = self.recipe, self.run
         run.cells.mkdir(exist_ok=True)
         if self.samples:

@@ -23,7 +23,7 @@ HEADINGS = ("Checkpoint", "Size", "KL", "More than the best", "KL, 99th", "Top-1
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """One checkpoint's figures. KL is from the source, in nats for each token."""
+    """Holds one checkpoint's figures. KL is from the source, in nats for each token."""
 
     name: str
     folder: str
@@ -41,7 +41,7 @@ class Standing:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """How much more KL one checkpoint has than a better one, on the same tokens."""
+    """Holds how much more KL one checkpoint has than a better one, on the same tokens."""
 
     worse: str
     better: str
@@ -107,7 +107,7 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def _bars(comparison: Comparison) -> list[dict[str, Any]]:
-    """Shares of the width, on an axis from zero."""
+    """Return shares of the width, on an axis from zero."""
     finite = [standing for standing in comparison.standings if isfinite(standing.kl)]
     scale = 100 / (max((standing.kl + standing.kl_margin for standing in finite), default=0) or 1)
     return [

@@ -30,7 +30,7 @@ ROUNDING_KL = 1e-6
 
 
 def built_in_windows(tokenizer: Tokenizer, context: int) -> dict[TokenSequence, str]:
-    """Each with its kind of text. Without a chat template, chats are read as plain text."""
+    """Return the built-in texts, each with its kind. Without a chat template, chats are read as plain text."""
     windows: dict[TokenSequence, str] = {}
     for kind, entries in yaml.safe_load(Path(__file__).with_name("texts.yaml").read_bytes()).items():
         for entry in entries:
@@ -51,7 +51,7 @@ class Measured(NamedTuple):
 
 
 class Scorer:
-    """`windows` gives each its kind, or None."""
+    """Scores checkpoints against one source. `windows` has each window's kind of text, or None."""
 
     def __init__(
         self, source: StoredModel, windows: Mapping[TokenSequence, str | None], device: torch.device, progress: Progress
@@ -69,7 +69,7 @@ class Scorer:
         return scored
 
     def measure(self, name: str, model: StoredModel) -> Measured:
-        """In fp32, with all that the checkpoint quantizes as it runs."""
+        """Score a checkpoint in fp32, with all that it quantizes as it runs."""
         ranges, quantizes = Ranges(model, self._forced.rows, [1]), serving_modes(model, [], ["any"])[0].quantizes
         runner = Runner(model, torch.float32, self._device, hooks=Hooks(ranges), quantizes=quantizes)
         with self._progress.stage(name, model.spec.num_layers + 1) as advance:
@@ -103,7 +103,7 @@ class Scorer:
 
 
 def differences(ranked: list[Measured], counts: Tensor) -> Iterator[Difference]:
-    """Of every pair. Among many, some would differ by chance, so the intervals widen with their number."""
+    """Yield the difference of every pair. Among many, some would differ by chance, so the intervals widen."""
     confidence = 1 - (1 - CONFIDENCE) / max(1, comb(len(ranked), 2))
     for better, worse in combinations(ranked, 2):
         kl, margin = mean_and_margin(worse.sums - better.sums, counts, confidence)

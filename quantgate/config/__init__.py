@@ -1,1 +1,1 @@
-"""From recipes, suites and overrides to typed settings."""
+"""These modules turn recipes, suites and overrides into typed settings."""

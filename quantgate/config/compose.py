@@ -1,4 +1,4 @@
-"""From a recipe and `key=value` overrides to typed settings. Hydra goes no further than this file."""
+"""Turns a recipe and `key=value` overrides into typed settings. Hydra goes no further than this file."""
 
 import re
 import tempfile
@@ -39,7 +39,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
 
 
 def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
-    """For a command that takes no recipe."""
+    """Read the overrides of a command that takes no recipe."""
     return _typed(schema, OmegaConf.create(), overrides)
 
 
@@ -99,7 +99,7 @@ def _own_hydra(folder: str) -> Iterator[None]:
 
 
 def split_hydra_overrides(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Those that set up a launcher, and ours."""
+    """Split overrides into those that set up a launcher, and ours."""
     theirs = [override for override in overrides if re.match(r"\+{0,2}hydra[./]", override)]
     return theirs, [override for override in overrides if override not in theirs]
 
@@ -121,7 +121,7 @@ def launcher_settings(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def swept_values(key: str, value: str, limit: int) -> list[str]:
-    """The values that Hydra's grammar sees in `a,b`, `[1],[1,2]` or `range(1,4)`, as they would be typed."""
+    """Return the values that Hydra's grammar sees in `a,b`, `[1],[1,2]` or `range(1,4)`, as they would be typed."""
     if not re.search(r"""[][(){}'"\\]""", value):
         # Hydra would turn the revisions 0123 and 1e5 into numbers.
         return [word.strip() for word in value.split(",")] if "," in value else [value]
@@ -134,7 +134,7 @@ def swept_values(key: str, value: str, limit: int) -> list[str]:
 
 
 def _keys(schema: type, prefix: str = "") -> dict[str, Any]:
-    """Each dotted key with its type."""
+    """Return each dotted key with its type."""
     keys: dict[str, Any] = {}
     for name, kind in get_type_hints(schema).items():
         keys |= _keys(kind, f"{prefix}{name}.") if is_dataclass(kind) else {prefix + name: kind}  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The typed keys of each command. Each stage's own keys live beside its code."""
+"""Defines the typed keys of each command. Each stage's own keys live beside its code."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

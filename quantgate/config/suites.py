@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def load_suite(name: str) -> tuple[Path, list[Entry]]:
-    """Keys and values within an entry's overrides are checked when it runs, so that they break only that entry."""
+    """Read a suite. An entry's overrides are checked only when it runs, so that they break only that entry."""
     path = find_yaml(name, "suite", SHIPPED / "suites")
     try:
         content = yaml.safe_load(read_yaml(path, lambda key: key != "version"))

@@ -1,1 +1,1 @@
-"""What every other package may use: errors, text, progress, devices and ranks."""
+"""Every other package may use these modules: errors, text, progress, devices and ranks."""

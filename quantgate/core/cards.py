@@ -1,4 +1,4 @@
-"""The values of `device`, and what we assume of the cards that `plan` knows by name."""
+"""Defines the values of `device`, and what we assume of the cards that `plan` knows by name."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ AUTO_LOADER, NO_LOADER = "auto", "none"
 
 
 class Card(NamedTuple):
-    """The figures are from the maker's data sheet. TFLOPS are dense, with sums in fp32."""
+    """Holds a card's figures from its maker's data sheet. TFLOPS are dense, with sums in fp32."""
 
     title: str
     capability: tuple[int, int]

@@ -73,7 +73,7 @@ def reset_gpu_peak(device: torch.device) -> None:
 
 
 def gpu_peak(device: torch.device) -> int | None:
-    """The most bytes that this process's tensors have held since the last reset."""
+    """Return the most bytes that this process's tensors have held since the last reset."""
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
 
 
@@ -94,7 +94,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Contiguous copies on the host, through pinned memory, with one wait for all."""
+    """Return contiguous copies on the host, through pinned memory, with one wait for all."""
     copies = [tensor.contiguous().to(HOST, non_blocking=True) for tensor in tensors]
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()

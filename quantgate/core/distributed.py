@@ -39,11 +39,11 @@ class DistContext:
 
     @property
     def neighbours(self) -> int:
-        """The ranks on this one's device, itself included."""
+        """Return the ranks on this one's device, itself included."""
         return ranks_per_device(self.local_size, self.device)
 
     def share(self, count: int) -> slice:
-        """This rank's part of `count` things. No other rank's is larger than the first's."""
+        """Return this rank's part of `count` things. No other rank's is larger than the first's."""
         each = -(-count // self.size)
         return slice(min(count, self.rank * each), min(count, (self.rank + 1) * each))
 
@@ -54,7 +54,7 @@ class DistContext:
         return local
 
     def join_columns(self, local: Tensor, count: int) -> Tensor:
-        """From each rank's `share` of `count` columns."""
+        """Join the ranks' shares of `count` columns."""
         if self.size == 1:
             return local
         even = torch.nn.functional.pad(local, (0, -(-count // self.size) - local.shape[-1]))
@@ -63,7 +63,7 @@ class DistContext:
         return torch.cat(parts, dim=-1)[..., :count].to(local.device)
 
     def exchange(self, local: Value) -> list[Value]:
-        """Each rank's value, the leader's first. No rank goes on before all have come here."""
+        """Return each rank's value, the leader's first. No rank goes on before all have come here."""
         if self.size == 1:
             return [local]
         values: list[Any] = [None] * self.size
@@ -82,7 +82,7 @@ SINGLE_PROCESS = DistContext(torch.device("cpu"))
 
 
 def idle_gpus_hint(arguments: Sequence[str], world: DistContext) -> list[str]:
-    """For a lone process with several GPUs, the command that shares `quantgate ARGUMENTS` among them."""
+    """Tell a lone process with several GPUs the command that shares `quantgate ARGUMENTS` among them."""
     if world.size > 1 or world.device.type != "cuda" or (count := torch.cuda.device_count()) < 2:
         return []
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
@@ -115,7 +115,10 @@ def nccl_all_gather(tensor: Tensor) -> list[Tensor]:
 
 
 class SharedMemoryAllGather:
-    """For ranks on a CPU or on one GPU, which NCCL refuses. gloo's sockets move under 1 GB a second."""
+    """Gathers tensors from ranks on a CPU or on one GPU, which NCCL refuses.
+
+    gloo's sockets move under 1 GB a second.
+    """
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self._barrier = PipeBarrier(folder, rank, ranks)

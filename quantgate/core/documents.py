@@ -29,7 +29,7 @@ ROLE_ALIASES = {"human": "user", "gpt": "assistant"}
 
 @dataclass
 class Document:
-    """Tokens, or else a chat, or else text. A question with its answer has both a chat and a text."""
+    """Holds one record as tokens, a chat or text. A question with its answer has both a chat and a text."""
 
     text: str = ""
     messages: Messages = field(default_factory=list)
@@ -69,7 +69,7 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def as_document(record: Any, column: str | None, where: str) -> Document:
-    """With a `column`, the content is that field's, whatever else the record has."""
+    """Find the content of a record. With a `column`, it is that field, whatever else the record has."""
     if column and not isinstance(record, Mapping):
         raise BadInput(f"{where}: calibration.column={column:.80} cannot apply to a record that has no fields.")
     fields = folded(record) if isinstance(record, Mapping) else {TEXT_FIELDS[0]: record}
@@ -151,7 +151,7 @@ class _Reader:
         self.document.tools = _without_nulls(tools or [])
 
     def _answers(self, answer: Any) -> list[Any]:
-        """As text, as messages, or as a response of OpenAI's API."""
+        """Read an answer that is text, messages, or a response of OpenAI's API."""
         if isinstance(answer, Mapping) and (inner := self._take(("body", "choices", "output"), dict(answer))):
             return self._answers(inner)
         if isinstance(answer, list) and isinstance(answer[0], Mapping) and answer[0].keys() & {"message", "index"}:
@@ -183,7 +183,7 @@ class _Reader:
         return {"role": role, "content": self._text(content), **kept, **thought}
 
     def _parts(self, parts: list[Any]) -> tuple[str, str]:
-        """The text and the reasoning among a message's parts."""
+        """Return the text and the reasoning among a message's parts."""
         text, reasoning = "", ""
         for part in ({"text": part} if isinstance(part, str) else part for part in parts):
             if not isinstance(part, Mapping):

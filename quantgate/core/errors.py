@@ -1,4 +1,4 @@
-"""The errors that quantgate raises on purpose, and the wording of a refused value."""
+"""Defines the errors that quantgate raises on purpose, and the wording of a refused value."""
 
 import errno
 from collections.abc import Collection, Iterable, Iterator
@@ -11,15 +11,15 @@ QUOTE = "\n  | "
 
 
 class QuantgateError(Exception):
-    """An error whose message is meant for the user."""
+    """This error's message is meant for the user."""
 
 
 class BadInput(QuantgateError):
-    """A recipe, model or data file that cannot be used as given. Exit code 2."""
+    """A recipe, model or data file cannot be used as given. The exit code is 2."""
 
 
 class DamagedCheckpoint(BadInput):
-    """Model files that are broken. Bad input in a source; the gate turns it into a rejection."""
+    """A model's files are broken. In a source that is bad input, and the gate turns it into a rejection."""
 
     def __init__(self, message: str, module: str | None = None) -> None:
         super().__init__(message)
@@ -27,23 +27,23 @@ class DamagedCheckpoint(BadInput):
 
 
 class Unsupported(BadInput):
-    """A checkpoint that may be whole, but that quantgate cannot run."""
+    """The checkpoint may be whole, but quantgate cannot run it."""
 
 
 class UnsupportedModel(Unsupported):
-    """A model that quantgate cannot run as transformers does."""
+    """quantgate cannot run this model as transformers does."""
 
     def __init__(self, model_type: str, reason: str) -> None:
         super().__init__(f"The model type {model_type!r:.60} is not supported: {reason}.")
 
 
 class RunFailed(QuantgateError):
-    """The input was fine, but the run could not finish. Exit code 3."""
+    """The input was fine, but the run could not finish. The exit code is 3."""
 
 
 @contextmanager
 def naming_files() -> Iterator[None]:
-    """A file that cannot be opened is the user's to mend. A disk that fails is a failed run."""
+    """Turn an error of the file system into bad input if the user can mend the path, and else into a failed run."""
     try:
         yield
     except OSError as error:
@@ -77,10 +77,10 @@ def quoted(log: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return a library's error, short enough to quote in one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
 def one_line(error: BaseException) -> str:
-    """For errors whose cause comes after their first line."""
+    """Return a whole error on one line, for those whose cause comes after their first."""
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -23,7 +23,7 @@ class _TooSlow(BaseException):
 
 @contextmanager
 def bounded(what: str, scale: int = 1) -> Iterator[None]:
-    """For short work in pure Python. Only the main thread can be interrupted, so others have no limit on time."""
+    """Limit the time and memory of short work in pure Python. Only the main thread's time can be limited."""
     started, seconds, extra_bytes = time.thread_time(), scale * SECONDS, scale * EXTRA_BYTES
 
     def look(*unused: object) -> None:

@@ -18,7 +18,7 @@ Response = TypeVar("Response")
 
 
 class Trouble(NamedTuple):
-    """What went wrong, in our own words, since the client's can quote a token or a signed address."""
+    """Says what went wrong in our own words, since the client's can quote a token or a signed address."""
 
     what: str
     # How long the Hub asks us to wait.

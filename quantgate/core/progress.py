@@ -1,4 +1,4 @@
-"""Progress on standard error: bars on a terminal, plain lines elsewhere."""
+"""Shows progress on standard error, as bars on a terminal and as plain lines elsewhere."""
 
 import sys
 import time

@@ -134,7 +134,7 @@ def read_documents(path: Path, column: str | None = None, max_bytes: int = MAX_T
 
 
 def _json_records(path: Path, column: str | None, max_bytes: int) -> Records:
-    """One JSON document or one on each line, whatever the file's ending says."""
+    """Read one JSON document, or one on each line, whatever the file's ending says."""
     if not _starts_with_a_record(path, max_bytes):
         try:
             whole = json.loads(read_text(path, max_bytes))

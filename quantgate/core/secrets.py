@@ -30,5 +30,5 @@ def hide(text: str, *keys: str) -> str:
 
 
 def without_keys(text: str, *keys: str) -> str:
-    """Like `hide`, for a text that may also quote a command with a key in it."""
+    """Hide keys as `hide` does, in a text that may also quote a command with a key in it."""
     return KEY_IN_COMMAND.sub(rf"\1{HIDDEN}", hide(text, *keys))

@@ -26,7 +26,7 @@ def not_ours(path: Path) -> BadInput:
 
 
 def require_ours(path: Path, signature: str) -> None:
-    """Before replacing a file: it is absent, or its start matches what every release has written there."""
+    """Refuse to replace a file unless it is absent, or starts as every release has written it."""
     if path.is_file():
         with path.open("rb") as file:
             if re.match(signature, file.read(SIGNATURE_BYTES).decode(errors="replace"), re.DOTALL):
@@ -46,7 +46,7 @@ def reading(path: Path, cure: str) -> Iterator[None]:
 
 
 def from_json(kind: Any, value: Any, name: str = "it") -> Any:
-    """`value` as a `kind`, which is an annotation. Keys that a later release has added are passed over."""
+    """Check and convert `value` to the annotation `kind`. A dataclass passes over keys that a later release added."""
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if is_dataclass(kind) and isinstance(value, dict):
         hints, names = _hints(kind), [entry.name for entry in fields(kind) if entry.name in value]

@@ -94,12 +94,12 @@ def write_out(stream: TextIO, text: str) -> None:
 
 
 def content_suffix(path: Path) -> str:
-    """`.jsonl` for `train.JSONL.gz`."""
+    """Return a file's ending without that of its compression: `.jsonl` for `train.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
 class _Content(io.RawIOBase):
-    """A file's bytes, decompressed if its ending names a compression, up to a limit."""
+    """Reads a file's bytes up to a limit, and decompresses them if its ending names a compression."""
 
     def __init__(self, path: Path, file: IO[bytes], max_bytes: int) -> None:
         self._path, self._file, self._max_bytes, self._count = path, file, max_bytes, 0
@@ -162,7 +162,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_yaml(path: Path, is_text: Callable[[str], bool]) -> str:
-    """The file's YAML, with quotes round the values of each dotted, lower-case key that `is_text`.
+    """Return the file's YAML, with quotes round the values of each dotted, lower-case key that `is_text`.
 
     Without them, YAML reads the revision 0123456 as the octal number 42798.
     """

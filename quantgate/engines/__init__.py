@@ -1,1 +1,1 @@
-"""What serving engines load, refuse or misread."""
+"""These modules say what serving engines load, refuse or misread."""

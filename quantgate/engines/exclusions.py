@@ -1,4 +1,4 @@
-"""Which modules SGLang and transformers take to be packed, going by the config's lists, and what no engine reads."""
+"""Works out which modules SGLang and transformers take to be packed, and which configs no engine reads."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -40,7 +40,7 @@ class _Module(NamedTuple):
 
 
 def method_of_load(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str:
-    """A model that is yet to be quantized has no config to name it."""
+    """Return the `quant_method` of a load. A model that is yet to be quantized has no config to name it."""
     config = spec.stored_config.get("quantization_config")
     return method_of(config) if config else next((scheme.format for scheme in schemes.values()), "")
 

@@ -1,4 +1,4 @@
-"""Will it load? What each serving engine refuses or misreads, by quantgate's own rules."""
+"""Applies quantgate's own rules on what each serving engine refuses or misreads."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 
 
 class Load(NamedTuple):
-    """What an engine is asked to load, and on which cards. Without `files`, no list of the config is checked."""
+    """Holds what an engine is asked to load, and on which cards. Without `files`, no list of the config is checked."""
 
     spec: ModelSpec
     schemes: Mapping[str, Scheme]
@@ -126,7 +126,7 @@ class Objection:
 
 
 def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
-    """Each rule that applies, once, at the first module that it applies to."""
+    """Yield each rule that applies, once, at the first module that it applies to."""
     spec, schemes, files = load[:3]
     if refusal := source_refusal(spec, engine, tp):
         reason, cure = f"{refusal}, with or without quantization", "choose another validate.tp"
@@ -221,7 +221,7 @@ def _unlike_fused_member(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> str 
 
 
 def objections_by_tp(load: Load, engine: str, tps: Sequence[int]) -> dict[int, list[Objection]]:
-    """An engine must run one of the TPs. If it runs none, what it says to TP=1 counts too."""
+    """Return an engine's objections at each TP. If it runs none of them, those at TP=1 count too."""
     runs_none = all(source_refusal(load.spec, engine, tp) for tp in tps)
     found = {
         tp: [

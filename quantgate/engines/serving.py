@@ -29,7 +29,7 @@ MAMBA_GROUPS = ("mamba_n_groups", "n_groups")
 
 @dataclass(frozen=True, kw_only=True)
 class RankLinear:
-    """One quantized linear, as one rank holds it."""
+    """Describes one quantized linear as one rank holds it."""
 
     scheme: Scheme
     # The config's `quant_method`. That of auto-round is not the format of its tensors.
@@ -64,7 +64,7 @@ class RankLinear:
 
     @property
     def hidden_and_inner(self) -> tuple[int, int]:
-        """For an expert's linear, the hidden size and a rank's share of the expert's width."""
+        """Return, for an expert's linear, the hidden size and a rank's share of the expert's width."""
         return (self.outputs, self.inputs) if self.writes else (self.inputs, self.outputs)
 
     @property
@@ -189,7 +189,7 @@ def _runs_weight_only(number: str, engine: str, card: str) -> bool:
 
 
 def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[str]) -> list[Mode]:
-    """Each way in which these engines and cards run it. The first quantizes most."""
+    """Return each way in which these engines and cards run it. The first quantizes most."""
     numbers = frozenset(scheme.activations.number for scheme in model.schemes.values() if scheme.activations)
     fallbacks = [
         frozenset(number for number in numbers if _runs_weight_only(number, engine, card))
@@ -203,7 +203,7 @@ def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[st
 
 
 def source_refusal(spec: ModelSpec, engine: str, tp: int) -> str | None:
-    """Why the engine would refuse the model at this TP even unquantized."""
+    """Return why the engine would refuse the model at this TP even unquantized."""
     for heads, kv_heads, _ in dict.fromkeys(spec.attentions.values()):
         copies_kv_heads = engine in SERVERS and tp % kv_heads == 0
         if heads % tp or (kv_heads % tp and not copies_kv_heads):

@@ -1,4 +1,4 @@
-"""The engine table: for each engine and TP, whether it loads a checkpoint, and what that rests on."""
+"""Builds the engine table, which says for each engine and TP whether it loads a checkpoint, and on what basis."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ class TableRow:
 
 
 def engine_table(load: Load, tps: Sequence[int], reply: LoaderReply = NOT_ASKED) -> list[TableRow]:
-    """`reply` is that of vLLM's loader."""
+    """Return the rows of all engines. `reply` is that of vLLM's loader."""
     return [row for engine in ENGINE_TITLES for row in engine_rows(load, engine, tps, reply)]
 
 

@@ -1,4 +1,4 @@
-"""Which of its layers vLLM takes to be packed, going by the lists in a quantization config."""
+"""Works out which of its layers vLLM takes to be packed, going by the lists in a quantization config."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -112,7 +112,7 @@ class VllmLists:
 
     @cached_property
     def _gptq_listed(self) -> set[str]:
-        """Without a list, it goes by the tensors."""
+        """Say whether a GPTQ config lists a module as packed. Without a list, vLLM goes by the tensors."""
         listed = setting(self._config, "modules_in_block_to_quantize", list, [])
         names = [name for entry in listed for name in (entry if isinstance(entry, list) else [entry])]
         return self._all_renamed(names or self._packed_in_files)
@@ -139,7 +139,7 @@ class VllmLists:
 
     @cached_property
     def _unpacked_in_files(self) -> set[str]:
-        """These are renamed already."""
+        """Return the modules that the files hold unpacked, already under vLLM's names."""
         return self._all_renamed({module_of(header.key) for header in self._headers.values()} - self._packed_in_files)
 
     @cached_property
@@ -179,7 +179,7 @@ class VllmLists:
         return not (_skipped_exactly(layer, self._modelopt_excluded) or is_tower)
 
     def _auto_round(self, layer: Layer) -> bool:
-        """It tells an unquantized linear by its tensors, unless that is joined with others."""
+        """auto-round's config tells an unquantized linear by its tensors, unless that is joined with others."""
         if not self._unpacked_in_files.isdisjoint((layer.name, f"model.{layer.name}")):
             return False
         config = dict(self._config)

@@ -27,7 +27,7 @@ PREFILL_SHARE = 0.4
 
 
 class Fault(NamedTuple):
-    """The first value of a sequence that was not finite."""
+    """Holds the first value of a sequence that was not finite."""
 
     site: Site
     position: int
@@ -36,7 +36,7 @@ class Fault(NamedTuple):
 
 @dataclass
 class Outcome:
-    """What a model wrote after one prompt."""
+    """Holds what a model wrote after one prompt."""
 
     answer: list[int]
     # At the prompt's scored positions, then at each token of the answer but its last.
@@ -45,7 +45,7 @@ class Outcome:
 
 
 class Step(NamedTuple):
-    """One pass of decoding."""
+    """Holds one pass of decoding."""
 
     # The numbers of the sequences that took part. The logits have a row for each.
     live: list[int]

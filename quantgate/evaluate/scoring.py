@@ -18,7 +18,7 @@ STEPS = 1 << 18
 
 
 class TokenStats(NamedTuple):
-    """What one model predicts at each scored position."""
+    """Holds what one model predicts at each scored position."""
 
     logprob: Tensor  # Of the token that came next.
     deficit: Tensor  # How far that lies below the model's own choice.
@@ -93,7 +93,7 @@ def score(
 def _read(
     first: int, following: list[int], references: dict[str, View], subjects: list[View | None], stops: frozenset[int]
 ) -> list[dict[str, TokenStats]]:
-    """For each subject, the readings of the rows from `first` on."""
+    """Return for each subject, the readings of the rows from `first` on."""
     default, (runner, _) = next(iter(references.items()))
     vocabulary, device = runner.spec.vocabulary, runner.device
     known_stops, step = (
@@ -130,7 +130,7 @@ def _predict(view: View, rows: slice, following: Tensor, stops: list[int]) -> tu
 
 
 def perplexity(scored: list[Scored], model: str) -> float | None:
-    """On the plain English among the probes."""
+    """Return a model's perplexity on the plain English among the prompts."""
     logprobs = [result.readings[model].logprob[result.within(result.sequence.prose)] for result in scored]
     return float((-torch.cat(logprobs).double().mean()).exp()) if sum(map(len, logprobs)) else None
 
@@ -165,14 +165,17 @@ def drift_by_position(scored: list[Scored], bins: int = 16) -> dict[str, list[li
 
 
 def t_quantile(probability: float, degrees: int) -> float:
-    """Of Student's t, for a probability over one half. With t = √degrees · tan θ, θ has the density cos^(degrees-1)."""
+    """Return a quantile over one half of Student's t. With t = √degrees · tan θ, θ has the density cos^(degrees-1)."""
     angles = (torch.arange(STEPS, dtype=torch.float64) + 0.5) * (pi / 2 / STEPS)
     mass = angles.cos().pow(degrees - 1).cumsum(0)
     return sqrt(degrees) * float(angles[torch.searchsorted(mass, (2 * probability - 1) * mass[-1])].tan())
 
 
 def mean_and_margin(sums: Tensor, counts: Tensor, confidence: float) -> tuple[float, float]:
-    """The mean over all tokens, and half its interval. Tokens of one window go together, so windows are the samples."""
+    """Return the mean over all tokens, and half its interval.
+
+    Tokens of one window go together, so windows are the samples.
+    """
     windows, mean = len(sums), sums.sum() / counts.sum()
     error = ((sums - mean * counts).square().sum() * windows / (windows - 1)).sqrt() / counts.sum()
     return float(mean), t_quantile((1 + confidence) / 2, windows - 1) * float(error)

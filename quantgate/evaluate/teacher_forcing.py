@@ -20,7 +20,7 @@ Answer = tuple[int, ...]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TokenSequence:
-    """A prompt, with the number of tokens that a model may write after it."""
+    """Holds a prompt, with the number of tokens that a model may write after it."""
 
     name: str
     tokens: tuple[int, ...]
@@ -32,7 +32,7 @@ class TokenSequence:
 
     @property
     def scored(self) -> list[int]:
-        """The positions in the prompt whose predictions are kept. The last one is always among them."""
+        """Return the positions in the prompt whose predictions are kept. The last one is always among them."""
         return list(range(self.padding, len(self.tokens)))
 
 
@@ -40,7 +40,7 @@ Seq = TypeVar("Seq", bound=TokenSequence)
 
 
 class HiddenStates(NamedTuple):
-    """A model's state at some tokens: enough to compute its logits, and to see where two runs part."""
+    """Holds a model's state at some tokens: enough to compute its logits, and to see where two runs part."""
 
     final: Tensor  # [tokens, width]
     sketches: Tensor  # [tokens, blocks, SKETCH_WIDTH]
@@ -61,7 +61,7 @@ class Sketcher:
         self.start([])
 
     def start(self, rows: list[int]) -> None:
-        """`rows` are the numbers of the tokens in the coming pass, in rising order."""
+        """Begin a pass, in which the tokens with these rising numbers are kept."""
         self._rows = rows
         # By the number of a chunk's first token: its rows among those, and their sketch after each block.
         self._chunks: dict[int, tuple[Tensor, list[Tensor]]] = {}
@@ -82,14 +82,14 @@ class Sketcher:
 
 
 def parting_block(one: HiddenStates, other: HiddenStates) -> int:
-    """The first block that drives two runs apart about as much as any does."""
+    """Return the first block that drives two runs apart about as much as any does."""
     distance = (one.sketches - other.sketches).square().sum(-1).nan_to_num(4.0).mean(0).sqrt()
     growth = distance.diff(prepend=torch.zeros(1))
     return int((growth >= growth.max() / 2).int().argmax())
 
 
 class Row(NamedTuple, Generic[Seq]):
-    """Where one token of the pass comes from."""
+    """Holds where one token of the pass comes from."""
 
     sequence: Seq
     position: int
@@ -101,7 +101,7 @@ class Row(NamedTuple, Generic[Seq]):
 
 
 class TeacherForcedBatch(Generic[Seq]):
-    """The prompts and their distinct answers, end to end. Answers share their prompt's keys and values."""
+    """Holds the prompts and their distinct answers, end to end. Answers share their prompt's keys and values."""
 
     def __init__(self, sequences: list[Seq], answers: Mapping[str, Iterable[Answer]]) -> None:
         self.sequences: list[Seq] = sequences
@@ -138,14 +138,14 @@ class TeacherForcedBatch(Generic[Seq]):
 
 
 class View(NamedTuple):
-    """A model's hidden states on one prompt and answer, with the runner whose head turns them into logits."""
+    """Holds a model's hidden states on one prompt and answer, and the runner whose head turns them into logits."""
 
     runner: Runner
     states: HiddenStates
 
 
 class Run(NamedTuple):
-    """What one pass left of a batch."""
+    """Holds what one pass left of a batch."""
 
     runner: Runner
     batch: TeacherForcedBatch

@@ -1,1 +1,1 @@
-"""Model families, and running their blocks one at a time on dense or packed weights."""
+"""These modules describe a model, read it from disk, and run its blocks one at a time."""

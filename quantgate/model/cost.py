@@ -75,7 +75,7 @@ def seconds(counts: Counts, rates: Counts) -> float:
 
 @dataclass(frozen=True)
 class Machine:
-    """The machine that we are on, or one with a card that need not be here."""
+    """Describes the machine that we are on, or one with a card that need not be here."""
 
     title: str
     device: torch.device
@@ -142,7 +142,7 @@ class RunCost:
 
     @cached_property
     def _active(self) -> tuple[float, float]:
-        """The weights that a token meets, and its inputs and outputs in all linears."""
+        """Return the weights that a token meets, and its inputs and outputs in all linears."""
         linears = [(1 if one.expert is None else 1 / self.model.sparsity, one) for _, one in self.model.linears()]
         weights = sum(share * linear.inputs * linear.outputs for share, linear in linears)
         return weights, sum(share * (linear.inputs + linear.outputs) for share, linear in linears)

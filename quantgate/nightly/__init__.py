@@ -1,1 +1,1 @@
-"""The history of nightly runs, and the search for regressions in it."""
+"""These modules keep the history of nightly runs, and look for regressions in it."""

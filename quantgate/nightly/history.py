@@ -71,7 +71,7 @@ def last_good(history: list[Record], name: str, definition: str) -> Record | Non
 
 @dataclass(kw_only=True)
 class Tolerances:
-    """How much worse than the baseline each figure may be, as a share of it."""
+    """Says how much worse than the baseline each figure may be, as a share of it."""
 
     headroom: float = 0.2
     kl: float = 0.15
@@ -111,7 +111,7 @@ FURTHER_FIGURES = {"server_gap": Figure("Server's gap", "{:.3g}", 1, 0.005), "ta
 
 
 def columns(runs: Iterable[Mapping[str, float]]) -> dict[str, Figure]:
-    """Those that every table has, and the further ones that these runs have."""
+    """Return those that every table has, and the further ones that these runs have."""
     found = dict(FIGURES)
     for key in (key for figures in runs for key in figures):
         kind, _, title = key.partition(" ")

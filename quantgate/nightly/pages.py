@@ -1,4 +1,4 @@
-"""A night as JUnit XML and Markdown, and the history as an HTML page."""
+"""Renders a night as JUnit XML and Markdown, and the history as an HTML page."""
 
 import re
 from pathlib import Path
@@ -64,7 +64,7 @@ def render_markdown(suite: str, records: list[Record]) -> str:
 
 
 def _trend(records: list[Record], key: str, figure: Figure) -> list[dict[str, Any]]:
-    """Points on an axis from zero, so that noise looks like noise."""
+    """Return points on an axis from zero, so that noise looks like noise."""
     top = max((night.figures.get(key, 0) for night in records), default=0) or 1
     return [
         {
@@ -79,7 +79,7 @@ def _trend(records: list[Record], key: str, figure: Figure) -> list[dict[str, An
 
 
 def render_trends(suite: str, records: list[Record], history: list[Record]) -> str:
-    """`history` ends with tonight's `records`."""
+    """Render the page of trends. `history` ends with tonight's `records`."""
     entries = []
     for record in records:
         nights = [night for night in history if night.name == record.name][-NIGHTS_SHOWN:]

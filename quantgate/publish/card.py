@@ -59,7 +59,7 @@ def card_section(summary: dict[str, Any], repo: str, branch: str, base_model: st
 
 
 def _serving_command(summary: dict[str, Any], repo: str, branch: str) -> str | None:
-    """For an engine that it was validated for, at the least TP that passed and that the engine loads."""
+    """Return the command that serves the checkpoint, for a validated engine and the least TP that works."""
     gate = summary["gate"]
     dtype = next(name for dtype, name in ENGINE_DTYPES.items() if dtype in gate["dtypes"])
     for row in summary["engines"]:
@@ -75,7 +75,7 @@ def digest(text: str) -> str:
 
 
 class OwnersPart(NamedTuple):
-    """What a README holds beside quantgate's part: its metadata, and the text before and after the section."""
+    """Holds what a README holds beside quantgate's part: its metadata, and the text before and after the section."""
 
     metadata: dict[str, Any]
     before: str = ""
@@ -94,7 +94,7 @@ class OwnersPart(NamedTuple):
 
 
 class Published(NamedTuple):
-    """A README with the summary beside it, which tells what quantgate wrote of it. Either may be empty."""
+    """Holds a README with the summary beside it, which tells what quantgate wrote of it. Either may be empty."""
 
     card: str
     summary: dict[str, Any]

@@ -1,4 +1,4 @@
-"""One atomic commit to the Hub: upload, commit, and read the hashes back."""
+"""Makes one atomic commit to the Hub: it uploads, commits, and reads the hashes back."""
 
 import hashlib
 import tempfile
@@ -67,7 +67,7 @@ class Hub:
             )
 
     def card_metadata(self, repo: str, revision: str | None) -> dict[str, object]:
-        """Empty if the model is not there to be read."""
+        """Return the metadata of a model's card, which is empty if the model cannot be read."""
         try:
             card = self._patiently(lambda: self.api.model_info(repo, revision=revision)).card_data
         except BadInput:
@@ -75,7 +75,7 @@ class Hub:
         return card.to_dict() if card else {}
 
     def require_other_than(self, sources: list[str]) -> None:
-        """A repository that has been renamed or moved answers to its old name too."""
+        """Refuse a repository that is one of these. One that has been renamed or moved answers to its old name too."""
 
         def present_name(repo: str) -> str:
             with suppress(BadInput):
@@ -175,7 +175,7 @@ class Hub:
         return Commit(commit, url, stale)
 
     def _upload(self, name: str, upload: Upload) -> CommitOperationAdd:
-        """The Hub keeps a large file until a commit names it, and does not ask for it again."""
+        """Upload the large files. The Hub keeps each until a commit names it, and does not ask for it again."""
         content = upload.content
         small = content.read_bytes() if isinstance(content, Path) and _size(content) <= SMALL_BYTES else content
         addition = CommitOperationAdd(name, small)

@@ -1,4 +1,4 @@
-"""What the world may know of a report. A field that is not named here stays on this machine.
+"""Picks what the world may know of a report. A field that is not named here stays on this machine.
 
 Messages are left out, because they quote prompts, answers, paths and addresses.
 """

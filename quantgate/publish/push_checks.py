@@ -16,7 +16,7 @@ LEGAL_SUFFIXES = ("", ".txt", ".md", ".rst", ".pdf", ".html", ".model")
 
 
 def source_repositories(names: Iterable[str | None]) -> list[str]:
-    """The Hub ids among a source's names. A folder in the download cache tells the one that it came from."""
+    """Return the Hub ids among a source's names. A folder in the download cache tells the one that it came from."""
     found = []
     for name in filter(None, names):
         cached = re.search(r"/models--([^/]+)/snapshots/", f"{user_path(name).resolve()}/")
@@ -25,7 +25,7 @@ def source_repositories(names: Iterable[str | None]) -> list[str]:
 
 
 def source_objection(repo: str, sources: list[str]) -> str | None:
-    """The Hub ignores letter case."""
+    """Object to a push into the source's own repository, in any letter case, as the Hub ignores it."""
     if repo.lower() in map(str.lower, sources):
         return f"{repo} is the source model's repository, whose weights a push would delete. Choose another repo"
     return None
@@ -87,7 +87,7 @@ def model_files(folder: Path, names: list[str]) -> list[str]:
 
 
 def _named_code(folder: Path, names: list[str]) -> set[str]:
-    """What an `auto_map` points to, and what that imports. The files are only read."""
+    """Return what an `auto_map` points to, and what that imports. The files are only read."""
     from transformers.dynamic_module_utils import get_relative_imports
 
     coming = []

@@ -1,4 +1,4 @@
-"""The keys of `push`, which a recipe has under `push.*`, and the `tolerance.*` keys of `nightly`."""
+"""Defines the keys of `push`, which a recipe has under `push.*`."""
 
 import re
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Rewrites of a checkpoint that keep its function: powers of two, and zero padding."""
+"""These modules rewrite a checkpoint without changing its function, by powers of two and by zero padding."""

@@ -1,4 +1,4 @@
-"""Attempts at a repair: plan from what the gate saw, write the copy, and put that through the whole gate."""
+"""Attempts a repair: it plans from what the gate saw, writes the copy, and puts that through the whole gate."""
 
 import shutil
 import time
@@ -54,7 +54,7 @@ class NoExactRewrite(Exception):
 
 @dataclass(frozen=True)
 class Repairer:
-    """It writes its copy into the empty `folder`. Where a method returns None, that is empty again."""
+    """Writes a repaired copy into the empty `folder`. Where a method returns None, that is empty again."""
 
     settings: RepairSettings
     gate: GateSettings
@@ -67,7 +67,10 @@ class Repairer:
         return self.settings.prove or self.gate.require_proof
 
     def repair(self, before: GateResult, try_proof: bool) -> GateResult | None:
-        """None if no repair is needed, or if none exists. The old report then gets a finding that says why."""
+        """Return the gate's result on a copy, or None if no repair is needed or exists.
+
+        The old report then says why.
+        """
         try:
             rewrites, sizes = _plan(before, self.settings, self.gate)
         except NoExactRewrite as refusal:
@@ -228,7 +231,7 @@ def describe_padding(sizes: Sizes) -> RewriteRecord:
 
 
 def repair_warnings(record: RepairRecord | None) -> list[Finding]:
-    """What the user of repaired weights must know, from the report's record of the repair."""
+    """Return what the user of repaired weights must know, from the report's record of the repair."""
     if not record:
         return []
     adapters = Finding(
@@ -269,7 +272,7 @@ class _LoadedFiles(TensorFiles):
 def loaded_kl(
     before: RepairInputs, new: StoredModel, rewrites: list[Rewrite], dtypes: list[str], progress: Progress
 ) -> dict[str, float]:
-    """By dtype, how much further from the old weights in fp32 the new ones are when loaded than the old ones were."""
+    """Return, by dtype, the KL that a rewrite adds once an engine has loaded the weights in 16 bits."""
     old, references = before.profile.model, before.references
     changes = [change for rewrite in rewrites for change in all_changes(old, rewrite)]
     # bf16 has the range of fp32, so a power of two changes its rounding only where 1 is added to what is stored.

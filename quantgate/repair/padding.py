@@ -1,4 +1,4 @@
-"""Zero channels and heads that make a model's shapes split across ranks.
+"""Adds zero channels and heads, so that a model's shapes split across ranks.
 
 A padded channel's in_projs are zero, so it carries nothing, and the function stays the same.
 """
@@ -35,7 +35,7 @@ EMPTY_SCALE = 2.0**-14
 def padded_sizes(
     spec: ModelSpec, schemes: Mapping[str, Scheme], engines: list[str], tps: list[int], always: bool
 ) -> Sizes | None:
-    """The least change of the config at which the engines split the model at each TP, or None if none does.
+    """Return the least change of the config at which the engines split the model at each TP, or None if none does.
 
     A TP at which an engine refuses the source model too is provided for only if `always`, or if it refuses all.
     """
@@ -79,7 +79,7 @@ def _is_valid(spec: ModelSpec, sizes: Sizes) -> bool:
 
 
 def _head_layouts(spec: ModelSpec, schemes: Mapping[str, Scheme], ranks: int) -> Iterator[Sizes]:
-    """From the present layout on, by their number of heads. Each KV head keeps its query heads."""
+    """Yield the layouts of heads from the present one on, by their number. Each KV head keeps its query heads."""
     yield {}
     if not (spec.family and spec.family.engines_read_head_dim):
         return
@@ -149,14 +149,14 @@ class Padding:
 
 
 def _gqa_groups(old: LinearShape, new: LinearShape) -> tuple[int, int]:
-    """Into how many runs the padded axis falls before and after, if each run grows. Otherwise it grows at its end."""
+    """Return into how many runs the padded axis falls before and after, if each run grows and not only its end."""
     if old.heads and new.heads and old.heads.query // old.heads.kv != new.heads.query // new.heads.kv:
         return old.heads.kv, new.heads.kv
     return 1, 1
 
 
 def _filler(scheme: Scheme | None, suffix: str, dtype: torch.dtype) -> Any:
-    """What a stored tensor holds where the weight is zero."""
+    """Return what a stored tensor holds where the weight is zero."""
     if scheme is None or suffix == "bias":
         return 0
     if not scheme.is_packed_int:
@@ -177,7 +177,7 @@ class _PaddedFiles(TensorFiles):
         self._padding = padding
 
     def _mapped(self, name: str) -> Tensor:
-        """By the stored shape."""
+        """Return a tensor in the shape that it is stored in."""
         return self._padding.model.tensors._mapped(name)
 
     def load(self, name: str, rows: Index = slice(None)) -> Tensor:
@@ -193,6 +193,6 @@ class _PaddedFiles(TensorFiles):
 
 
 def padded_view(model: StoredModel, sizes: Sizes) -> StoredModel:
-    """The model as if it had been saved padded. Nothing is written."""
+    """Return the model as if it had been saved padded. Nothing is written."""
     padding = Padding(model, sizes)
     return StoredModel(model.folder, padding.spec, _PaddedFiles(padding))

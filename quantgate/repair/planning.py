@@ -1,4 +1,4 @@
-"""From the range pass to the smallest rewrites that give the wanted headroom."""
+"""Plans the smallest rewrites that give the wanted headroom, from the ranges that the gate saw."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -58,12 +58,12 @@ Maker = Callable[[RangeProfile, float], Rewrite | None]
 
 
 def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
-    """For each peak, the largest power of two, up to 1, that leaves `headroom`."""
+    """Return, for each peak, the largest power of two, up to 1, that leaves `headroom`."""
     return (FP16_MAX / headroom / torch.as_tensor(peaks, dtype=torch.float32)).log2().floor().clamp(max=0).exp2()
 
 
 class Planner:
-    """For a type with an entry."""
+    """Plans rewrites for a model whose type has an entry."""
 
     def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofTarget | None = None) -> None:
         self.profile, self.model, self.spec = profile, profile.model, profile.model.spec
@@ -81,7 +81,7 @@ class Planner:
         return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
 
     def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
-        """Sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
+        """Return sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
         reached = {site for rewrite in rewrites for site in rewrite.sites}
         return [site for site, peak in self.profile.peaks.items() if peak > FP16_MAX and site not in reached]
 
@@ -140,7 +140,7 @@ class Planner:
 
     @cached_property
     def _embedding_peak(self) -> float:
-        """The table's largest value, or what the model makes of the token that has it."""
+        """Return the table's largest value, or what the model makes of the token that has it."""
         table = self.model.tensor(f"{self.spec.embedding}.weight")
         peak, token = torch.maximum(table.amax(1), -table.amin(1)).max(0)
         replay = Runner(self.model, torch.float32, HOST).replay
@@ -259,7 +259,9 @@ class Planner:
 
 
 def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:
-    """Those that shrink with the residual stream: its sums, and the outputs of its writers and of what holds them."""
+    """Return those that shrink with the residual stream: its sums, and the outputs of its writers and of what holds
+    them.
+    """
     post_norms = [name for name in roles.writers if name not in layout.linears]
     for site in (tap.site for tap in layout.taps):
         is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders))

@@ -1,4 +1,4 @@
-"""A rewrite is a set of factors on modules that cancel. This file maps them to stored tensors."""
+"""Maps rewrites to stored tensors. A rewrite is a set of factors on modules that cancel."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -37,7 +37,7 @@ class Scaling(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Factors that broadcast over a part of one stored tensor."""
+    """Holds factors that broadcast over a part of one stored tensor."""
 
     name: str
     factors: Tensor
@@ -138,7 +138,7 @@ def changed(tensor: Tensor, changes: list[Change]) -> Tensor:
 
 
 def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
-    """Exact, unless the result leaves the dtype's normal range."""
+    """Multiply by powers of two, which is exact unless the result leaves the dtype's normal range."""
     if tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
         exponents = tensor.view(torch.uint8) + factors.log2().round()
         return exponents.clamp(0, 254).to(torch.uint8).view(tensor.dtype)
@@ -150,7 +150,7 @@ def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
 
 
 def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
-    """The largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
+    """Return the largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
     # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
     errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
     for name, factors, part, offset in all_changes(model, rewrite):
@@ -173,7 +173,7 @@ class Inexact(Exception):
 
 
 def equalize_global_scales(model: StoredModel) -> list[Rewrite]:
-    """E4M3 takes only a power of two exactly, and the smallest global scale leaves no group's scale too large."""
+    """Give fused NVFP4 linears their smallest global scale, and move the difference into their groups' scales."""
     rewrites = []
     for scales in fused_global_scales(model):
         for member, scale in scales.items():

@@ -1,4 +1,4 @@
-"""The `repair.*` keys."""
+"""Defines the `repair.*` keys."""
 
 from dataclasses import dataclass, field
 

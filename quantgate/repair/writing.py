@@ -22,7 +22,7 @@ FACTORS_VERSION = 1
 def write_repaired(
     model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, config: dict[str, Any], folder: Path, advance: Advance
 ) -> None:
-    """`config` is the old one, with any new dtype. `advance` gets 1 for each shard."""
+    """Write the repaired copy. `config` is the old one, with any new dtype, and `advance` gets 1 for each shard."""
     changes: dict[str, list[Change]] = defaultdict(list)
     for change in (change for rewrite in rewrites for change in all_changes(model, rewrite)):
         changes[change.name].append(change)
@@ -76,7 +76,7 @@ def _copy_other_files(source: Path, target: Path) -> None:
 
 
 def record_factors(model: StoredModel, rewrites: list[Rewrite], sizes: Sizes, folder: Path) -> None:
-    """An adapter for the old weights needs the same factors, so they travel with the new ones."""
+    """Store the factors beside the new weights, since an adapter for the old ones needs them too."""
     path = folder / FACTORS_FILE
     record: dict[str, Any] = read_json(path) if path.exists() else {"version": FACTORS_VERSION, "repairs": []}
     if record.get("version") != FACTORS_VERSION or not isinstance(record.get("repairs"), list):

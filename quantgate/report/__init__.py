@@ -1,1 +1,1 @@
-"""The report of a run: its fields, its summary and its HTML page."""
+"""These modules define a run's report, summarize it, and render it as a page."""

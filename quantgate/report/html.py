@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no network and runs no script."""
+"""Renders the report as one HTML file that needs no network and runs no script."""
 
 import math
 import re

@@ -149,7 +149,7 @@ class EngineRow(TypedDict):
 
 
 class Sighting(TypedDict):
-    """A site, and the token at which its figure was seen."""
+    """Names a site, and the token at which its figure was seen."""
 
     module: str
     place: str
@@ -169,7 +169,7 @@ class SaturationEntry(Sighting):
 
 
 class ModuleEntry(TypedDict, total=False):
-    """The fields of a `ModuleError`."""
+    """Has the fields of a `ModuleError`."""
 
     module: str
     error: float
@@ -236,7 +236,7 @@ class Cell:
 
     @property
     def key(self) -> dict[str, Any]:
-        """The fields that its findings share."""
+        """Return the fields that its findings share."""
         return {key: getattr(self, key) for key in ("dtype", "tp", "prompts", "server", "weight_only")}
 
 
@@ -278,7 +278,10 @@ class Report:
 
     @property
     def causes(self) -> list[Finding]:
-        """The rejections that a repair must answer. What a server does with a faulty checkpoint follows from them."""
+        """Return the rejections that a repair must answer.
+
+        What a server does with a faulty checkpoint follows from them.
+        """
         return [finding for finding in self.rejections if not finding.server] or self.rejections
 
     @property
@@ -333,7 +336,7 @@ class Report:
 
 
 def strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
+    """Replace each NaN and infinity by null, since JSON has neither."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

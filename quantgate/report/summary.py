@@ -1,4 +1,4 @@
-"""A report boiled down for a person. The terminal and the HTML page both show this."""
+"""Boils a report down for a person. The terminal and the HTML page both show the result."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ CHECK_ORDER = (
 
 
 class Problem(NamedTuple):
-    """The findings that differ only in the cell they came from."""
+    """Holds the findings that differ only in the cell they came from."""
 
     finding: Finding
     where: str
@@ -52,13 +52,13 @@ def _where(alike: list[Finding], report: Report) -> str:
 
 
 def tightest_range(report: Report) -> RangeEntry | None:
-    """In a stored report, a peak of None was infinite."""
+    """Return the site with the least headroom. In a stored report, a peak of None was infinite."""
     rounded = [entry for entry in report.ranges if not entry["place"].endswith("(emulated)")]
     return max(rounded, key=lambda entry: entry["peak"] if entry["peak"] is not None else 1e300, default=None)
 
 
 def narrowed_settings(report: Report) -> list[str] | None:
-    """Overrides that leave out what failed, if what remains has passed."""
+    """Return overrides that leave out what failed, if what remains has passed."""
     dtypes = list(dict.fromkeys(cell.dtype for cell in report.cells if cell.dtype))
     tps = sorted({cell.tp for cell in report.cells if cell.tp})
     options = [([dtype], tps) for dtype in dtypes] + [(dtypes, tps[:count]) for count in range(len(tps) - 1, 0, -1)]

@@ -35,7 +35,7 @@ class CellChecks:
     source_ranges: Ranges | None
 
     def faults(self, cases: list[tuple[Probe, Outcome]], dtype: str) -> Iterator[Finding]:
-        """One finding for each place where values first stopped being finite."""
+        """Yield one finding for each place where values first stopped being finite."""
         firsts: dict[Site, tuple[Probe, Outcome]] = {}
         for probe, outcome in cases:
             if outcome.fault:
@@ -73,7 +73,7 @@ class CellChecks:
             yield from self._perplexity(scored)
 
     def margins(self, scored: list[Scored[Probe]]) -> dict[str, float | None]:
-        """The figures that the limits apply to, whether they pass or not."""
+        """Return the figures that the limits apply to, whether they pass or not."""
         if not scored:
             return {}
         ill = [(result, symptom) for result in scored if (symptom := symptom_of(result.answer, self.tokenizer))]
@@ -225,7 +225,7 @@ def _blaming_the_source(finding: Finding) -> Finding:
 
 
 def blame_dtype(findings: list[Finding], dtype: str, source: list[Scored[Probe]]) -> list[Finding]:
-    """For a cell that parts from its own weights in fp32. `source` scores the source in that dtype, if there is one."""
+    """Blame the dtype where a cell differs from its own weights in fp32, unless the source is right in that dtype."""
     advice, remark = f"The dtype is to blame, and more bits will not help. Do not serve it in {dtype}.", ""
     if source:
         mean, worst, _, _ = drift(source, FP32)
@@ -239,7 +239,7 @@ def blame_dtype(findings: list[Finding], dtype: str, source: list[Scored[Probe]]
 
 
 class Drift(NamedTuple):
-    """The mean KL from a reference, and that of the worst window with its place."""
+    """Holds the mean KL from a reference, and that of the worst window with its place."""
 
     mean: float
     worst: float
@@ -255,13 +255,13 @@ def drift(scored: list[Scored[Probe]], reference: str) -> Drift:
 
 
 def _divergences(scored: Scored[Probe], reference: str) -> torch.Tensor:
-    """A first token's huge activations cancel near the end, so even healthy bf16 can be far off there."""
+    """Return the KL at each position, with the first capped: its huge activations can put even healthy bf16 far off."""
     kl = scored.readings[reference].kl
     return torch.cat([kl[:1].clamp(max=limits.FIRST_TOKEN_KL), kl[1:]])
 
 
 def _entry_surprise(scored: Scored[Probe], symptom: Symptom, reference: str, allowed_kl: float) -> float:
-    """How unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
+    """Return how unlikely a reference finds the way into a collapse, as a share of what is tolerated."""
     deficit = scored.of_answer(scored.readings[reference].deficit)
     entries = torch.stack([deficit[entry] for entry in (symptom.loop.entries if symptom.loop else [slice(1)])])
     # Coarse rounding makes every token less like the reference's, in a loop or not.
@@ -270,21 +270,21 @@ def _entry_surprise(scored: Scored[Probe], symptom: Symptom, reference: str, all
 
 
 def _recall_probabilities(scored: Scored[Probe]) -> tuple[float, float]:
-    """The source's and the subject's, or zeros if the source does not recall the fact either."""
+    """Return how likely the source and the checkpoint recall the fact, or zeros if the source does not either."""
     rows = scored.within(scored.sequence.fact)
     source, subject = (float(scored.readings[name].logprob[rows].sum().exp()) for name in (SOURCE, SUBJECT))
     return (source, subject) if source >= limits.RECALLED else (0.0, 0.0)
 
 
 def _stop_probabilities(scored: list[Scored[Probe]]) -> tuple[float, float]:
-    """The source's and the subject's, where the source ends its turn. One such place proves nothing."""
+    """Return how likely the source and the checkpoint stop where the source ends its turn, given two such places."""
     source, subject = (torch.cat([result.readings[name].stop for result in scored]) for name in (SOURCE, SUBJECT))
     ends = source >= limits.STOPS
     return (float(source[ends].mean()), float(subject[ends].mean())) if ends.sum() >= 2 else (0.0, 0.0)
 
 
 def _call_probabilities(scored: Scored[Probe]) -> tuple[float, float, int]:
-    """Of the call's tokens that the source is sure of, the subject's least likely one, with its position."""
+    """Of the call's tokens that the source is sure of, find the checkpoint's least likely, and return its position."""
     source, subject = (scored.readings[name].logprob.exp() for name in (SOURCE, SUBJECT))
     if not (sure := scored.within(scored.sequence.call) & (source >= limits.CALLS)).any():
         return 0.0, 0.0, 0
@@ -297,14 +297,14 @@ def _lost(source: float, subject: float, share: float = limits.LOST) -> bool:
 
 
 def _worst_window(kl: torch.Tensor) -> tuple[float, slice]:
-    """A probe shorter than the window counts as if zeros followed, so that one token cannot fail it."""
+    """Return the worst window's mean and place. A short probe is padded with zeros, so one token cannot fail it."""
     padded = torch.nn.functional.pad(kl.nan_to_num(torch.inf, torch.inf), (0, max(0, limits.WINDOW - len(kl))))
     worst, start = padded.unfold(0, limits.WINDOW, 1).mean(-1).max(0)
     return float(worst), slice(int(start), int(start) + limits.WINDOW)
 
 
 def logprob_gap(cases: Iterable[tuple[Tensor, Scored[Probe]]]) -> float | None:
-    """The mean distance of these logprobs of the answers' tokens from those of the checkpoint in fp32."""
+    """Return the mean distance of these logprobs of the answers' tokens from those of the checkpoint in fp32."""
     gaps = [(logprobs - scored.of_answer(scored.readings[FP32].logprob)).abs() for logprobs, scored in cases]
     return float(torch.cat(gaps).clamp(max=limits.TOKEN_GAP).mean()) if sum(map(len, gaps)) else None
 

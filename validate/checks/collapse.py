@@ -18,14 +18,14 @@ class Loop(NamedTuple):
 
     @property
     def entries(self) -> list[slice]:
-        """The tokens that lead into the loop: its first turn, and its second. Any model goes on after those."""
+        """Return the tokens that lead into the loop: its first turn, and its second. Any model goes on after those."""
         if self.period <= limits.STUTTER_PERIOD:
             return [slice(self.start, self.start + 2 * self.period + 2)]
         return [slice(first, first + self.period) for first in (self.start, self.start + self.period)]
 
 
 def find_loop(tokens: Sequence[Hashable]) -> Loop | None:
-    """The shortest period with which the answer repeats itself up to its end."""
+    """Return the shortest period with which the answer repeats itself up to its end."""
     for period in range(1, len(tokens) // limits.LOOP_REPEATS + 1):
         start = len(tokens) - period
         while start > 0 and tokens[start - 1] == tokens[start - 1 + period]:
@@ -45,7 +45,7 @@ class Symptom(NamedTuple):
 
 
 def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -> Symptom | None:
-    """`tokens` is an answer without its stop token, and `pieces` the text of each token."""
+    """Find what is wrong with an answer, given without its stop token. `pieces` has the text of each token."""
     if stopped:
         return None if "".join(pieces).strip() else Symptom("it stops without a word", None, True)
     loop = find_loop(tokens)
@@ -65,7 +65,7 @@ def diagnose(tokens: Sequence[Hashable], pieces: Sequence[str], stopped: bool) -
 
 
 def widespread(symptoms: Sequence[Symptom | None]) -> bool:
-    """Whether more answers fail than a working model's do, whatever its source does."""
+    """Say whether more answers fail than a working model's do, whatever its source does."""
     found = [symptom for symptom in symptoms if symptom]
     degenerate = sum(symptom.degenerate for symptom in found)
     if degenerate >= max(2, limits.DEGENERATE_SHARE * len(symptoms)):
@@ -91,7 +91,7 @@ def collapse_finding(probe: Probe, symptom: Symptom, evidence: str, advice: str 
 
 
 def collapse_by_itself(symptoms: Sequence[tuple[Probe, Symptom | None]], tokenizer: Tokenizer) -> Iterator[Finding]:
-    """By the limits that need no reference."""
+    """Judge the answers by the limits that need no reference."""
     # A user's prompt may well ask for repetition, and a base model owes no good answer to a chat.
     counted = [case for case in symptoms if not case[0].from_user and (not case[0].chat or tokenizer.ends_turns)]
     ill = [(probe, symptom) for probe, symptom in counted if symptom]

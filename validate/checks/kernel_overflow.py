@@ -47,7 +47,7 @@ def largest_sums(x: Tensor, weight: PackedWeight) -> Tensor:
 
 
 def sum_bounds(magnitudes: Tensor, weight: PackedWeight) -> Tensor:
-    """From the most that each input can be, return for each the most that a sum which it enters can be."""
+    """Bound the sums that each input enters, given the most that each input can be."""
     return (magnitudes @ _unscaled_codes(weight).abs_()).max().expand(len(magnitudes))
 
 
@@ -76,7 +76,7 @@ def _marlin_takes(scheme: Scheme, on: Deployment) -> bool:
 
 
 def _humming_takes(scheme: Scheme, on: Deployment) -> bool:
-    """It gets what Machete refuses on an H100, what Marlin refuses elsewhere, and FP8 where that runs weight-only."""
+    """Humming gets what Machete refuses on an H100, what Marlin refuses elsewhere, and FP8 that runs weight-only."""
     if on.engine != "vllm" or on.card not in NVIDIA:
         return False
     if scheme.number == FP8:
@@ -120,7 +120,7 @@ class KernelChoice:
 
 
 class KernelOverflow:
-    """An observer of an fp32 pass over `rows`. It keeps the sums that leave less than `headroom`.
+    """Watches an fp32 pass over `rows`, and keeps the kernels' sums that leave less than `headroom`.
 
     With `only_reached`, it leaves out the kernels that the settings do not reach.
     """
@@ -171,7 +171,7 @@ class KernelOverflow:
                     self.kernel_peaks[module] = Peak(float(value), self.rows[int(rows[int(row)])])
 
     def input_peaks(self) -> dict[str, Tensor]:
-        """By module, the largest sum that each input enters in a kernel that may serve it."""
+        """Return, by module, the largest sum that each input enters in a kernel that may serve it."""
         peaks = ((module, peak) for module, peak in self.kernel_peaks.items() if module in self._reached)
         return {module: torch.full((self.model.locations[module].shape[-1],), peak.value) for module, peak in peaks}
 
@@ -186,7 +186,7 @@ class KernelOverflow:
             self._attention_scores(module, queries, keys, rows)
 
     def _attention_scores(self, module: str, queries: Tensor, keys: Tensor, numbers: Tensor) -> None:
-        """The largest |q·k| within any probe. Eager attention rounds it before it scales or masks it."""
+        """Return the largest |q·k| within any probe. Eager attention rounds it before it scales or masks it."""
         heads = self.model.spec.attentions[module]
         shape = (heads.kv, -1, heads.size)
         queries, keys = queries.unflatten(1, shape), keys.unflatten(1, shape)[:, :, 0]

@@ -1,4 +1,4 @@
-"""The range pass: every site's peak in fp32, where an fp16 run stops telling after its first NaN."""
+"""Records every site's peak in fp32, since an fp16 run tells nothing after its first NaN."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ class Peak(NamedTuple):
 
 
 class RangeProfile(NamedTuple):
-    """What a repair plans from."""
+    """Holds what a repair plans from."""
 
     model: StoredModel
     # In order of execution.
@@ -76,13 +76,13 @@ def _larger(one: Mapping[Key, Size], other: Mapping[Key, Size], pick: Callable[[
 
 
 def rows_that_may_reach(size: float, x: Tensor, longest_column: Tensor, bias: Tensor | None) -> Tensor:
-    """On the host, the rows of `x` whose product with a weight, or any part of that sum, can be so large."""
+    """Return, on the host, the rows of `x` whose product with a weight, or any part of that sum, can be so large."""
     bounds = x.norm(dim=1) * longest_column + (0 if bias is None else bias.abs().max())
     return (~(bounds <= size)).nonzero()[:, 0].cpu()
 
 
 def quoted_prompt(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
-    """As a request's JSON would hold it."""
+    """Quote a prompt as a request's JSON would hold it."""
     text = tokenizer.text_of(tokens)
     return f"the token ids {list(tokens)}" if text is None else f"the prompt {json.dumps(text, ensure_ascii=False)}"
 
@@ -94,7 +94,7 @@ def describe_token(tokenizer: Tokenizer, probe: Probe, position: int, token: int
 
 
 class Ranges:
-    """An observer of a pass over `rows`. For each TP it also works out the ranks' partial sums.
+    """Watches a pass over `rows`, and keeps each site's peak. For each TP it also works out the ranks' partial sums.
 
     With `notable`, it leaves out the partial sums that cannot be so large.
     What it sees stays on the device, and shows in `peaks` and `channels` only after `collect`.
@@ -151,7 +151,7 @@ class Ranges:
             self.add_rows(Site(site.module, PARTIAL_SUM), torch.stack(peaks).amax(0), rows, tp)
 
     def dense(self, module: str, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor]:
-        """A linear's weight, its bias, and the length of the weight's longest column."""
+        """Return a linear's weight, its bias, and the length of the weight's longest column."""
         weight, bias = self.model.dense(module, device), self.model.bias(module)
         return weight, None if bias is None else upload(bias, device), weight.norm(dim=0).max()
 
@@ -175,7 +175,7 @@ class Ranges:
             self.peaks[site, tp] = peak
 
     def site_peaks(self) -> dict[Site, float]:
-        """At any TP."""
+        """Return each site's highest peak at any TP."""
         peaks: dict[Site, float] = {}
         for (site, _), peak in self.peaks.items():
             peaks[site] = max(peak.value, peaks.get(site, 0))
@@ -191,7 +191,7 @@ class Ranges:
         return [peak.entry(site, tp) for (site, tp), peak in self.peaks.items()]
 
     def findings(self, source: "Ranges | None", settings: GateSettings, tokenizer: Tokenizer) -> Iterator[Finding]:
-        """Where headroom first runs out. The table has every site that follows from those."""
+        """Yield findings on where headroom first runs out. The table has every site that follows from those."""
         tight = list(self._hot_spots(settings.min_headroom))
         # With fp16 not asked for, only values that fp32 itself cannot hold are fatal.
         fatal = "fp16" in settings.dtypes

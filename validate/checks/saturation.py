@@ -1,4 +1,4 @@
-"""What quantized activations and an FP8 KV cache clip, or flush to zero. No NaN shows either.
+"""Measures what quantized activations and an FP8 KV cache clip, or flush to zero. No NaN shows either.
 
 A pass in fp32 does both and rounds nothing, so its KL from the plain pass is their doing alone.
 """
@@ -37,7 +37,7 @@ ADVICE = {
 
 
 def activation_error(model: StoredModel, quantizes: frozenset[str]) -> float:
-    """The relative error that is predicted for linears' inputs, as a root mean square over all their weights."""
+    """Return the relative error that is predicted for linears' inputs, as a root mean square over all their weights."""
     squares = limits.ACTIVATION_ERRORS[KV_CACHE] ** 2 * (KV_CACHE in quantizes)
     for name, linear in model.spec.linears():
         inputs = model.schemes[name].activations if name in model.schemes else None

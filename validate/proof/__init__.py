@@ -1,1 +1,1 @@
-"""What holds for every prompt: a bound from the weights alone, and a search where the bound does not fit."""
+"""These modules cover every prompt: by a bound from the weights alone, or by a search where that does not fit."""

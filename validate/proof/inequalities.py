@@ -16,7 +16,7 @@ def _slabs(matrix: Tensor) -> tuple[Tensor, ...]:
 
 
 def spectral_norm(matrix: Tensor) -> Tensor:
-    """Never below the largest singular value, as the estimate of a power iteration is."""
+    """Bound the largest singular value from above. A power iteration's estimate would lie below it."""
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     power = matrix.new_zeros(len(matrix), len(matrix), dtype=torch.float64)
     for slab in _slabs(matrix):
@@ -31,12 +31,12 @@ def spectral_norm(matrix: Tensor) -> Tensor:
 
 
 def products(gate: Tensor, up: Tensor) -> Tensor:
-    """For each output i, the most that |x·gate_i| × |x·up_i| can be."""
+    """Return, for each output i, the most that |x·gate_i| × |x·up_i| can be."""
     return (gate.norm(dim=0) * up.norm(dim=0) + torch.linalg.vecdot(gate, up, dim=0).abs()) / 2
 
 
 def weighted_products(gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """For each output j, a bound on the sum over i of |down_ij| × |x·gate_i| × |x·up_i|.
+    """Bound, for each output j, the sum over i of |down_ij| × |x·gate_i| × |x·up_i|.
 
     It does not change when a factor moves from a channel of `up` to the row of `down` that reads it.
     """
@@ -56,7 +56,7 @@ def weighted_products(gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 
 def summed_heads(values: Tensor, output: Tensor, heads: int) -> Tensor:
-    """For each output j, the most that the sum over heads h of |x_h · values_h · output_hj| can be."""
+    """Bound, for each output j, the sum over heads h of |x_h · values_h · output_hj|."""
     values, output = values.T.unflatten(0, (heads, -1)), output.unflatten(0, (heads, -1))
     step, total = max(1, VALUES_AT_ONCE // output[0].numel()), output.new_zeros(output.shape[2])
     for some_values, some_output in zip(values.split(step), output.split(step), strict=True):

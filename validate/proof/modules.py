@@ -70,7 +70,7 @@ class BoundedLinear(Linear):
         self.any_part: Tensor | None = None
 
     def dense(self) -> Tensor:
-        """As an engine holds it in fp16, or with quantized inputs as it is. Then times the most that those grow."""
+        """Return the weight as fp16 holds it. With quantized inputs it is exact, times the most that those can grow."""
         stored = self.stored
         if isinstance(stored, PackedWeight) and self.rounds_inputs:
             return stored.dequantize().mul_(QUANTIZED_GROWTH)
@@ -111,7 +111,7 @@ class BoundedLinear(Linear):
 
 
 def bound_attention(query: Tensor, key: Tensor, value: Tensor, rounds_cache: bool) -> Tensor:
-    """Each head gives an average of values. In and out as `attention.attend`."""
+    """Bound attention, in the shapes of `attention.attend`. Each head gives an average of its values."""
     if not all(isinstance(part, Bounded) for part in (query, key, value)):
         raise Unbounded("attention reads values from elsewhere")
     values = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1).transpose(1, 2)
@@ -131,7 +131,7 @@ def bound_scores(query: Tensor, key: Tensor) -> Tensor:
 
 
 def bound_experts(experts: Experts, total_weight: float, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    """Whichever are chosen, with weights whose sizes add up to at most `total_weight`."""
+    """Bound the result of whichever experts are chosen, with weights whose sizes add up to at most `total_weight`."""
     outputs = [expert.down(expert.inner(x)) for expert in experts.experts]
     largest = torch.stack([output.magnitude for output in outputs]).amax(0)
     return Bounded.of(rounded(largest * total_weight, 2 * choices.shape[1]), outputs)

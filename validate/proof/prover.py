@@ -75,7 +75,7 @@ def _attend(
 
 
 def _replace_forward(module: nn.Module, forward: Any) -> None:
-    """Its hooks still run."""
+    """Replace a module's forward, and leave its hooks in place."""
     vars(module)["forward"] = forward
 
 
@@ -94,7 +94,7 @@ def _bound_rotation(tables: Any) -> tuple[Tensor, Tensor]:
 
 
 class Prover:
-    """The bounds are on the host, and the weights on `device`."""
+    """Bounds each site of a model. The bounds are on the host, and the weights on `device`."""
 
     def __init__(self, model: StoredModel, settings: GateSettings, device: torch.device, advance: Advance) -> None:
         self.model, self.settings, self.device, self.advance = model, settings, device, advance

@@ -1,4 +1,4 @@
-"""What the report says of the proof and of the search."""
+"""Writes what the report says of the proof and of the search."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -57,7 +57,7 @@ def searched_prompts(tokenizer: Tokenizer, vocabulary: int, context: int) -> lis
 
 
 def _chats(tokenizer: Tokenizer) -> Iterator[list[list[int]]]:
-    """The tokens before and after a user's text. A system message of ours may replace a template's long one."""
+    """Return the tokens before and after a user's text. A system message of ours may replace a template's long one."""
     request = {"role": "user", "content": USER_TEXT_MARK}
     rendered = [tokenizer.render_chat([request], True)]
     with suppress(BadInput):
@@ -69,7 +69,7 @@ def _chats(tokenizer: Tokenizer) -> Iterator[list[list[int]]]:
 
 
 class Search:
-    """It watches only the sites that `bounds` does not keep `headroom` times below fp16's limit."""
+    """Runs the search. It watches only the sites that `bounds` does not keep `headroom` times below fp16's limit."""
 
     def __init__(
         self, model: StoredModel, tokenizer: Tokenizer, bounds: Bounds, settings: GateSettings, headroom: float
@@ -151,7 +151,7 @@ class Search:
         return self.ranges.profile(self.kernel_overflow.input_peaks())
 
     def probes(self) -> list[Probe]:
-        """The worst prompt that can be typed, then those at which the hottest sites and kernels peak."""
+        """Return the worst prompt that can be typed, then those at which the hottest sites and kernels peak."""
         worst = self.ranges.row_peaks.topk(min(TYPED_CANDIDATES, len(self._rows))).indices.tolist()
         typed = (
             probe for row in worst if self.tokenizer.text_of((probe := self._rows[row].sequence).tokens) is not None
@@ -164,7 +164,7 @@ class Search:
 
 
 def without_hot_scores(spec: ModelSpec, bounds: Bounds, cool: set[Site]) -> set[str]:
-    """The attentions in which nothing needs watching but the values and the output."""
+    """Return the attentions in which nothing needs watching but the values and the output."""
     bounded = {site.module for site in bounds.peaks if site.kind == ROTATED_KEYS}
     hot = [site for site in bounds.peaks if site not in cool and leaf_of(site.module) not in (VALUES, RESULT)]
     hot = [site for site in hot if site.kind != OUTPUT or site.module not in bounded]

@@ -1,4 +1,4 @@
-"""Tensors that stand for every value they can take. transformers' own code runs on them, and so gives a bound.
+"""Defines tensors that stand for every value they can take. transformers' own code runs on them, and so bounds.
 
 An operation that has no rule here raises `Unbounded`, so a model never gets a bound that its code does not bear out.
 """
@@ -35,7 +35,7 @@ def rounded(bound: Tensor, times: int = 1) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Normalized:
-    """`gains * x`, give or take `offset`, for some x of length at most 1."""
+    """The value is `gains * x`, give or take `offset`, for some x of length at most 1."""
 
     gains: Tensor
     offset: Tensor
@@ -43,7 +43,7 @@ class Normalized:
 
 @dataclass(frozen=True, eq=False)
 class Projected:
-    """`x @ matrix`, give or take `offset`, for the x of `source`."""
+    """The value is `x @ matrix`, give or take `offset`, for the x of `source`."""
 
     source: Normalized
     # Makes some columns of the matrix anew, since a block's would take too much memory.
@@ -53,7 +53,7 @@ class Projected:
 
 
 class Channels(NamedTuple):
-    """Some outputs of one linear."""
+    """Names some outputs of one linear."""
 
     of: Projected
     numbers: Tensor
@@ -72,14 +72,14 @@ class Channels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Activated:
-    """No larger than `channels`."""
+    """The value is no larger than `channels`."""
 
     channels: Channels
 
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """No larger than `gate` times `up` without their offsets, plus `rest`, before two roundings."""
+    """The value is no larger than `gate` times `up` without their offsets, plus `rest`, before two roundings."""
 
     gate: Channels
     up: Channels
@@ -88,7 +88,7 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Averaged:
-    """Attention's result. Each head has its own x."""
+    """The value is attention's result, in which each head has its own x."""
 
     values: Channels
     heads: int
@@ -98,7 +98,7 @@ Form = Normalized | Projected | Activated | Product | Averaged
 
 
 class Bounded(Tensor):
-    """The most that each element can be in size, and the forms that say how elements depend on each other."""
+    """Holds the most that each element can be in size, and the forms that say how elements depend on each other."""
 
     magnitude: Tensor
     # For each element: the `id` of its form, or 0, and its place in that form.
@@ -131,7 +131,7 @@ class Bounded(Tensor):
 
     @property
     def whole(self) -> Form | None:
-        """The form, if these are its first elements in their order."""
+        """Return the form, if these are its first elements in their order."""
         return self._form if torch.equal(self.places.flatten(), torch.arange(self.places.numel())) else None
 
     @property

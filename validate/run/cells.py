@@ -22,7 +22,7 @@ from quantgate.validate.settings import GateSettings
 
 
 class RunContext(NamedTuple):
-    """How the gate goes about its work. None of it bears on the verdict."""
+    """Says how the gate goes about its work. None of it bears on the verdict."""
 
     device: torch.device
     progress: Progress
@@ -51,7 +51,7 @@ class CellRuns(NamedTuple):
 def run_cells(
     model: StoredModel, probes: list[Probe], modes: list[Mode], settings: GateSettings, context: RunContext, given: Any
 ) -> CellRuns:
-    """`given` is all else that the outcomes depend on, such as the files' hashes and the libraries' versions."""
+    """Run the cells that are not on disk yet. `given` is all else that they depend on, such as the files' hashes."""
     folder, progress, outcomes, peaks = context.cells, context.progress, {}, []
     folder.mkdir(exist_ok=True)
     conditions = [*given, [(probe.tokens, probe.answer_tokens, probe.padding) for probe in probes]]

@@ -1,4 +1,4 @@
-"""What a cell made of each probe, and the file that keeps it until there is a verdict."""
+"""Keeps what a cell made of each probe in a file, until there is a verdict."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ VERSION = 1
 
 
 def outcome_file(folder: Path, conditions: Any) -> Path:
-    """Named after all that the outcomes depend on, so that those of other files or probes are never found."""
+    """Name a cell's file after all that it depends on, so that those of other weights or probes are never found."""
     return folder / f"{hashlib.sha256(json.dumps([VERSION, conditions], sort_keys=True).encode()).hexdigest()}.cell"
 
 
@@ -34,7 +34,7 @@ def save_outcomes(outcomes: list[Outcome], path: Path) -> None:
 
 
 def load_outcomes(path: Path) -> list[Outcome] | None:
-    """None if the cell must be run."""
+    """Read a cell's outcomes, or return None if the cell must be run."""
     try:
         with safe_open(path, "pt") as file:
             return [

@@ -1,4 +1,4 @@
-"""The two references, and what they make of any answer."""
+"""Runs the two references, and scores any answer against them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

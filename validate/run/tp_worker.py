@@ -1,4 +1,4 @@
-"""The program of one tensor-parallel rank. `tp_launcher.py` starts and supervises it."""
+"""Runs one tensor-parallel rank. `tp_launcher.py` starts and supervises it."""
 
 import json
 import os
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from quantgate.core.progress import Advance
-from quantgate.model.structure.spec import DTYPES
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +44,7 @@ class TpJob:
     def run(self, model: "StoredModel", device: "torch.device", rank: "Rank", advance: Advance) -> None:
         """Do one rank's part of the job. The first rank saves the outcomes."""
         from quantgate.evaluate.decoding import generate
+        from quantgate.model.structure.spec import DTYPES
         from quantgate.validate.run.outcomes import save_outcomes
 
         for dtype, path in self.results.items():
@@ -83,7 +83,7 @@ def _exit_with_supervisor() -> None:
 
 
 def main(scratch: Path, index: int, beat_descriptor: int) -> NoReturn:
-    """It skips Python's own exit, which takes torch a second, and in a fork would run the supervisor's clean-up."""
+    """Run a rank, and skip Python's own exit, which is slow and in a fork would run the supervisor's clean-up."""
     code = 1
     try:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()

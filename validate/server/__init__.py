@@ -1,1 +1,1 @@
-"""Starts, asks and judges an OpenAI-compatible server."""
+"""These modules start, ask and judge an OpenAI-compatible server."""

@@ -1,4 +1,4 @@
-"""A verdict from a server's answers alone, for a checkpoint that quantgate cannot run."""
+"""Gives a verdict from a server's answers alone, for a checkpoint that quantgate cannot run."""
 
 import time
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def is_unsupported(folder: Path) -> bool:
 
 
 def judge_server_alone(checkpoint: Location, settings: GateSettings, context: RunContext, reason: str) -> Report:
-    """`reason` is why the checkpoint cannot be run."""
+    """Judge a server by itself. `reason` says why quantgate cannot run the checkpoint."""
     if asked := [key for key in NEED_A_REFERENCE if getattr(settings, key) != getattr(GateSettings(), key)]:
         raise BadInput(f"{reason} A server can be judged by itself, but not against validate.{asked[0]}.")
     started, report, tokenizer = time.monotonic(), new_report(context.device), Tokenizer(checkpoint.folder)

@@ -75,7 +75,7 @@ def first_of_each_check(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def reply_faults(reply: Reply) -> Iterator[Finding]:
-    """Those that need no reference."""
+    """Yield the faults of a reply that show without a reference."""
     name = reply.probe.name
     if not reply.is_finite:
         yield Finding(check="overflow", message=f"The logprobs for {name!r} are not finite.", probe=name)

@@ -62,7 +62,7 @@ class Reply:
         return tuple(token for token in tokens if 0 <= token < vocabulary)[: self.probe.answer_tokens]
 
     def _tokenized(self, tokenizer: Tokenizer) -> list[int]:
-        """After the prompt's last words, since a tokenizer may treat the start of a text apart."""
+        """Tokenize an answer after the prompt's last words, since a tokenizer may treat the start of a text apart."""
         lead = tokenizer.decode(self.probe.tokens[-2:])
         before, together = tokenizer.encode(lead, False), tokenizer.encode(lead + self.text, False)
         tokens = together[len(before) :] if together[: len(before)] == before else tokenizer.encode(self.text, False)
@@ -175,7 +175,7 @@ class Endpoint:
             return False
 
     def version(self) -> str | None:
-        """vLLM tells it on the first route, and SGLang on one of the others."""
+        """Ask the server for its version. vLLM tells it on the first route, and SGLang on one of the others."""
         for path in ("/version", "/server_info", "/get_server_info"):
             try:
                 return str(json.loads(self.call(path)[1])["version"])[:40]
@@ -194,7 +194,7 @@ class Endpoint:
         self.model, self.owners = self.model or (known or names)[0], set(owners.values())
 
     def body(self, path: str, dialect: str, prompt: Any, tokens: int, mode: str = MODES[0]) -> dict[str, Any]:
-        """Greedy, whatever the checkpoint's own defaults: a temperature adds faults, and a penalty hides loops."""
+        """Build a greedy request, whatever the defaults: a temperature adds faults, and a penalty hides loops."""
         body = {"model": self.model, "messages" if path == CHATS else "prompt": prompt, "max_tokens": tokens}
         body |= {"temperature": 0, "stream": mode == "streamed"}
         if dialect != PLAIN:
@@ -231,7 +231,7 @@ class Endpoint:
         return [probe for probe in probes if not probe.padding and (takes_ids or probe.request is not None)]
 
     def ask_all(self, probes: Sequence[Probe], modes: Sequence[str] = MODES) -> Iterator[Reply]:
-        """Each probe in each mode."""
+        """Yield each probe in each mode."""
         for mode in modes:
             in_flight = MAX_CONCURRENT if mode == "concurrently" else 1
             with ThreadPoolExecutor(in_flight) as pool:

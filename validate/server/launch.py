@@ -55,7 +55,7 @@ class EngineEnded(RunFailed):
 
 
 def launch_command(serve: str) -> list[str]:
-    """The words of the command, with the placeholders still in them. No shell ever sees it."""
+    """Return the words of the command, with the placeholders still in them. No shell ever sees it."""
     try:
         words = shlex.split(PRESETS.get(serve.lower(), serve))
     except ValueError as error:

@@ -28,7 +28,7 @@ SPARE_TOKENS = 64
 
 @dataclass
 class Session:
-    """What one server said. An endpoint does not tell its dtype and TP."""
+    """Holds what one server said. An endpoint does not tell its dtype and TP."""
 
     server: str
     dtype: str | None = None
@@ -55,7 +55,7 @@ def _tps_without_gpus(settings: GateSettings) -> list[int]:
 
 
 def gpu_shortage(settings: GateSettings) -> list[str]:
-    """To tell the user before any work."""
+    """Say, before any work, which TPs a server must leave out for lack of GPUs."""
     return [
         f"validate.serve leaves out TP={tp}, since this machine has {torch.cuda.device_count()} of the GPUs it needs."
         for tp in (_tps_without_gpus(settings) if settings.enabled else ())
@@ -87,7 +87,10 @@ class Servers:
     def sessions(
         self, probes: list[Probe], openings: list[Probe], source_refusal: Callable[[int], str | None]
     ) -> Iterator[Session]:
-        """`source_refusal` says why vLLM would refuse the model at a TP even unquantized."""
+        """Yield what each server said.
+
+        `source_refusal` says why vLLM would refuse the model at a TP even unquantized.
+        """
         settings = self.settings
         if settings.endpoint:
             self._ask(self._connect(settings.endpoint), session := Session(settings.endpoint), probes, openings)
@@ -118,7 +121,7 @@ class Servers:
 
     @contextmanager
     def first(self, length: int) -> Iterator[Endpoint]:
-        """The endpoint, or else a server at the least TP, for sequences of up to `length` tokens."""
+        """Give the endpoint, or else start a server at the least TP, for sequences of up to `length` tokens."""
         if self.settings.endpoint:
             yield self._connect(self.settings.endpoint)
             return
@@ -186,6 +189,6 @@ def _keep_log_of_errors(session: Session, log: Path) -> None:
 
 
 def _installed_version(program: Path) -> str | None:
-    """For a server that does not tell its version, but is a package in our own environment."""
+    """Return the version of a server that does not tell it, but is a package in our own environment."""
     found = metadata.distributions(name=program.name) if program.parent == Path(sys.executable).parent else ()
     return next((package.version for package in found), None)

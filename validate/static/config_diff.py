@@ -1,4 +1,4 @@
-"""A checkpoint's config against its source's, by what transformers makes of each. Only a harmless change passes."""
+"""Compares a checkpoint's config with its source's, as transformers reads them. Only a harmless change passes."""
 
 import math
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ def _settings(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def same_structure(model: StoredModel, source: StoredModel) -> bool:
-    """Whether the tensors can be compared, padding apart."""
+    """Say whether the tensors can be compared, padding apart."""
 
     def structure(spec: ModelSpec) -> list[Any]:
         linears = [(name, linear.location.bias) for name, linear in spec.linears()]

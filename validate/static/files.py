@@ -1,4 +1,4 @@
-"""What the files alone give away, before anything runs."""
+"""Finds the faults that the tensors alone give away, before anything runs."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ RESERVED_TOKEN = re.compile(r"<.+>|\[.+\]")
 
 
 def damage(error: DamagedCheckpoint) -> Finding:
-    """A checkpoint with such a finding cannot be run."""
+    """Return a finding which says that the checkpoint cannot be run."""
     advice = "Download or copy the checkpoint again; if it is still damaged, make it again."
     return Finding(check=DAMAGE, message=str(error), module=error.module, advice=advice)
 
@@ -158,7 +158,7 @@ def audit_zeros(model: StoredModel, tokenizer: Tokenizer, device: torch.device) 
 
 
 def _ordinary_without(live: set[int], tokenizer: Tokenizer, rows: int) -> list[int]:
-    """None, if they are so few and so rare that training may have left them at zero."""
+    """Return the ordinary tokens with zero rows, unless they are so few and rare that training may have left them."""
     backend = tokenizer.backend
     count, special = min(len(backend), rows), {*backend.get_added_vocab().values(), *backend.all_special_ids}
     zero = [token for token in range(count) if token not in live and token not in special]

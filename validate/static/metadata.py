@@ -131,7 +131,7 @@ def audit_processors(
 
 
 def audit_loading(model: StoredModel, names: list[str], settings: GateSettings) -> Iterator[Finding]:
-    """`names` are all of the checkpoint's files, also those on the Hub that were not downloaded."""
+    """Check what loaders would load. `names` are all the checkpoint's files, also those that were not downloaded."""
     yield from _transformers_weights(model)
     yield from _quantization_files(model)
     if ADAPTER_CONFIG in names:
@@ -216,7 +216,7 @@ def _generation_config(folder: Path, name: str) -> Any:
 
 
 class _StandIn:
-    """transformers' `generate`, on a model that wants to stop at every token."""
+    """Runs transformers' `generate` on a model that wants to stop at every token."""
 
     def __init__(self, vocabulary: int, stops: list[int]) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM

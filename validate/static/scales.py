@@ -1,4 +1,4 @@
-"""The scales of FP8, FP4 and W8A8 modules, and those of activations and the KV cache."""
+"""Checks the scales of FP8, FP4 and W8A8 modules, and those of activations and the KV cache."""
 
 from collections.abc import Iterator
 
@@ -58,7 +58,10 @@ def _positive(model: StoredModel, name: str) -> Iterator[Finding]:
 
 
 def _placeholders(model: StoredModel) -> Iterator[Finding]:
-    """The saturation check tells whether they do harm. ModelOpt raises the KV cache's scales to 1 on purpose."""
+    """Warn of scales that are 1.
+
+    Whether they do harm is for the saturation check, and ModelOpt sets some on purpose.
+    """
     names = (name for name in static_scale_names(model) if model.codec.cache_names.required or "input" in name)
     if ones := [name for name in names if (model.tensors.load(name) == 1).all()]:
         message = f"{ones[0]} is 1, as a scale is before calibration. {len(ones):,} are so in all."

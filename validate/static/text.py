@@ -1,4 +1,4 @@
-"""Text on its way in and out: the tokenizer by itself, and its template and stop tokens against the source's."""
+"""Checks the tokenizer by itself, and its template and stop tokens against the source's."""
 
 import json
 import unicodedata
@@ -126,7 +126,10 @@ def _compare_generation(ours: dict[str, Any], theirs: dict[str, Any], context: i
 
 
 def _attempt(render: Callable[[], str], of_source: bool) -> str | None:
-    """None where the template refuses the messages. If it runs away, only the checkpoint's own rejects."""
+    """Render a chat, or return None if the template refuses it.
+
+    Only the checkpoint's own is blamed for running away.
+    """
     try:
         return render()
     except DamagedCheckpoint as error:

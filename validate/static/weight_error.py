@@ -1,4 +1,4 @@
-"""A weight's error against what its bits and group size predict, worked out a slab of outputs at a time."""
+"""Holds a weight's error against what its bits and group size predict, a slab of outputs at a time."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -66,14 +66,14 @@ def _slab(weight: Tensor | PackedWeight, part: slice) -> Tensor:
 def paired_slabs(
     weight: Tensor | PackedWeight, target: Tensor, by_input: Tensor | float = 1, by_output: Tensor | float = 1
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The same outputs of both, as fp32 [inputs, outputs]. The factors, [inputs, 1] and [outputs], scale `target`."""
+    """Yield the same outputs of both, as fp32. The factors, [inputs, 1] and [outputs], scale `target`."""
     by_output = torch.as_tensor(by_output, device=target.device).expand(target.shape[1])
     for part in _parts(target):
         yield _slab(weight, part), _slab(target, part) * by_input * by_output[part]
 
 
 def live_outputs(weight: Tensor | PackedWeight) -> Tensor:
-    """Those that are not all zero."""
+    """Return the outputs that are not all zero."""
     return torch.cat([_slab(weight, part).any(0) for part in _parts(weight)]).nonzero()[:, 0]
 
 
@@ -84,7 +84,7 @@ def _steps(target: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _sums(weight: Tensor, target: Tensor, scheme: Scheme | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Totals, then sums by input and by output.
+    """Return totals, then sums by input and by output.
 
     Those are of the squared error, its expectation, the weight's size, the target's square and their product. By
     output, the largest squares of the error and of the target follow.
@@ -116,7 +116,7 @@ def _runs(values: Tensor) -> Tensor:
 
 
 def module_error(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Scheme | None) -> ModuleError:
-    """`pairs` are `paired_slabs` of a weight and of what it should be."""
+    """Measure a module's error, from the `paired_slabs` of its weight and of what that should be."""
     sums = (_sums(weight, target, scheme) for weight, target in pairs)
     totals, by_input, first = next(sums)
     columns = [first]

@@ -1,4 +1,4 @@
-"""Each module's weights against the source model's.
+"""Compares each module's weights with the source model's.
 
 No one KL limit tells a broken module from coarse rounding, but the weights do. What solvers and
 repairs may do without changing the function is undone first: factors folded into a norm or moved
@@ -35,12 +35,14 @@ TOKENS_AT_ONCE = 8192
 
 
 def fit(values: Tensor, basis: Tensor, dim: int) -> Tensor:
-    """The least-squares factor from `basis` to `values`, or 1 where both are dead or the basis is zero."""
+    """Return the least-squares factor from `basis` to `values`, or 1 where both are dead or the basis is zero."""
     return ((values * basis).sum(dim) + DEAD_POWER) / (basis.square().sum(dim) + DEAD_POWER)
 
 
 def relative_error(error: Tensor, target: Tensor, limit: float) -> float:
-    """Of the whole, or of one value if that is far past `limit`, so that the others do not average it away."""
+    """Return the error of the whole, or of one value that is far past `limit`, so that others do not average it
+    away.
+    """
     sizes = target.abs()
     worst = float((error.abs() / (sizes + sizes.mean()).clamp(min=TINY)).max())
     return float(error.norm() / target.norm().clamp(min=TINY)) if worst <= 2 * limit else worst
@@ -75,7 +77,7 @@ class Comparer:
         return ours, theirs
 
     def gains(self, norm: str, offset: float) -> tuple[Tensor, Tensor]:
-        """What a norm multiplies by."""
+        """Return what a norm multiplies by."""
         ours, theirs = self.tensors(f"{norm}.weight")
         return ours + offset, theirs + offset
 
@@ -85,7 +87,7 @@ class Comparer:
         return self.model.weight(module, self.device), theirs
 
     def compare_tensor(self, name: str, factor: Tensor | float = 1, offset: float = 0) -> None:
-        """`factor` is one number, or one for each input of a matrix."""
+        """Compare a tensor with the source's times `factor`, which is one number or one for each input of a matrix."""
         ours, theirs = (torch.atleast_2d(tensor + offset).flatten(1) for tensor in self.tensors(name))
         pair = (ours, theirs * factor) if len(ours) == 1 else (ours.T, (theirs * factor).T)
         if ours.numel():
@@ -158,7 +160,7 @@ class BlockComparison(Comparer):
                 self._by_output |= {name: exponent.exp2() for name, exponent in zip(pair, exponents, strict=True)}
 
     def _exponent(self, name: str) -> Tensor:
-        """Of the power of two nearest to the ratio of a module's size to the source's."""
+        """Return the exponent of the power of two that is nearest to the ratio of a module's size to the source's."""
         if name in self._layout.norm_offsets:
             ours, theirs = self.gains(self._prefix + name, self._layout.norm_offsets[name])
         else:
@@ -218,7 +220,7 @@ class BlockComparison(Comparer):
             self.findings = [Finding(check="weights", severity="warn", message=message, module=self._prefix[:-1])]
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """On the source's inputs and outputs, if they explain a linear."""
+        """Return the factors on the source's inputs and outputs that explain a linear, if there are any."""
         module = self._prefix + name
         ours, target = (side.dense(module, self.device) for side in (self.model, self.source))
         factors = [ours.new_ones(size) for size in ours.shape]
@@ -231,7 +233,7 @@ class BlockComparison(Comparer):
 
 
 def _all_cancel(factors: list[Tensor], partners: list[Tensor]) -> bool:
-    """Whether each set of factors is the same on all channels, by itself or times one of `partners`."""
+    """Say whether each set of factors is the same on all channels, by itself or times one of `partners`."""
 
     def is_even(values: Tensor) -> bool:
         return not is_far_from_one(values / values.median()).any()
@@ -242,7 +244,7 @@ def _all_cancel(factors: list[Tensor], partners: list[Tensor]) -> bool:
 
 
 def _unpadded(weight: Tensor | PackedWeight, width: int) -> Tensor | slice | None:
-    """The outputs that are the source's: all, the ones that are not zero, or the first ones."""
+    """Return the outputs that are the source's: all, the ones that are not zero, or the first ones."""
     if weight.shape[1] == width:
         return slice(None)
     live = live_outputs(weight)
@@ -277,7 +279,7 @@ class WeightComparison(Comparer):
 
     @property
     def predicted_error(self) -> float:
-        """The root mean square over all linears' weights of the relative error that their schemes predict."""
+        """Return the root mean square over all linears' weights of the relative error that their schemes predict."""
         spec = self.source.spec
         sizes = {name: linear.inputs * linear.outputs for name, linear in spec.linears()}
         outer = (item for item in spec.outer_linears.items() if item[0] in self.model.schemes)
@@ -314,7 +316,7 @@ class WeightComparison(Comparer):
     def _compare_tokens(
         self, module: str, ours: Tensor, theirs: Tensor, our_factor: Tensor | float, their_factor: Tensor | float
     ) -> None:
-        """Row by row and channel by channel, since one of either is lost in the error of the whole table."""
+        """Compare a table by row and by channel, since one of either is lost in the error of the whole."""
         worst, by_channel = [], torch.zeros(2, ours.shape[1], device=ours.device)
         for our_rows, their_rows in zip(ours.split(TOKENS_AT_ONCE), theirs.split(TOKENS_AT_ONCE), strict=True):
             target = their_rows.float() * their_factor
@@ -331,7 +333,7 @@ class WeightComparison(Comparer):
         return None
 
     def _compare_head(self, norm: str | None) -> None:
-        """Together with the norm before it, with which it may have traded factors."""
+        """Compare the head together with the norm before it, with which it may have traded factors."""
         spec, (ours, theirs) = self.model.spec, self.weights(head := self.model.spec.head)
         ones = theirs.new_ones(len(theirs), dtype=torch.float32)
         gains = self.gains(norm, spec.final_norm_offset) if norm else (ones, ones)

@@ -1,4 +1,4 @@
-"""What a task asks of a model, answered by our streamed model or by a server."""
+"""Answers what a task asks of a model, by running it here or by asking a server."""
 
 import json
 from collections import Counter, defaultdict
@@ -37,7 +37,7 @@ class Question(NamedTuple):
 
 
 class _Prompt(TokenSequence):
-    """A task's prompt, of which only what follows is scored."""
+    """Holds a task's prompt, of which only what follows is scored."""
 
     @property
     def scored(self) -> list[int]:
@@ -45,13 +45,13 @@ class _Prompt(TokenSequence):
 
 
 class Backend(Protocol):
-    """`advance` gets 1 for each request that is done."""
+    """Answers a task's requests. `advance` gets 1 for each that is done."""
 
     def likelihoods(self, requests: Sequence[Continuation], advance: Advance) -> list[tuple[float, bool]]:
-        """Of each, the logprob, and whether greedy decoding writes it."""
+        """Return each continuation's logprob, and whether greedy decoding writes it."""
 
     def answers(self, requests: Sequence[Question], advance: Advance) -> list[str]:
-        """Greedy. They may go on past a stop text."""
+        """Return greedy answers, which may go on past a stop text."""
 
 
 def _batches(sizes: Sequence[int], device: torch.device) -> Iterator[slice]:
@@ -127,7 +127,7 @@ class Streamed:
 
 @dataclass(frozen=True)
 class Served:
-    """The server must take token ids."""
+    """Asks a server, which must take token ids."""
 
     endpoint: Endpoint
 

@@ -28,7 +28,7 @@ SAMPLED_DOCUMENTS, CHARACTERS_PER_TOKEN = 16, 3.5
 
 
 class Task:
-    """One entry of `validate.tasks`. The documents of a group's tasks are pooled."""
+    """Runs one entry of `validate.tasks`. The documents of a group's tasks are pooled."""
 
     def __init__(self, entry: str) -> None:
         self._loaded = _load(entry)
@@ -76,7 +76,7 @@ class Task:
             yield Requests(number * choices, tokens, options["max_gen_toks"] if kind == "generate_until" else 0)
 
     def scores(self, model: "HarnessModel", limit: int | None) -> dict[str, list[float]]:
-        """By metric, the score of each document. Every model gets the same prompts."""
+        """Return, by metric, the score of each document. Every model gets the same prompts."""
         for leaf in self._loaded["tasks"].values():
             leaf.set_fewshot_seed(FEWSHOT_SEED)
         results = evaluate(model, self._loaded, limit, bootstrap_iters=0, log_samples=True)

@@ -140,7 +140,7 @@ def task_table(scores: Scores, run_by: str) -> list[TaskScore]:
 
 
 def recovery_findings(scores: Scores, source_scores: Scores, share: float) -> Iterator[Finding]:
-    """Both models answered the same documents, so the error is that of each document's difference."""
+    """Judge the share of each score that is kept. Both models answered the same documents, so errors are paired."""
     tested = {task for (task, _), values in source_scores.items() if any(values)}
     for (task, metric), values in scores.items():
         if task not in tested:

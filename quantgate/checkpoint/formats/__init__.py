@@ -1,4 +1,4 @@
-"""The codecs, by the `quant_method` that a config names."""
+"""Defines the codecs, by the `quant_method` that a config names."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""auto-round's integer exports, which have GPTQ's or AWQ's tensors under a config of their own. They are only read."""
+"""Reads auto-round's integer exports, which have GPTQ's or AWQ's tensors under a config of their own."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ PATTERN_SIGNS = frozenset("*+?^$()[]{}|\\")
 
 
 def _exception(config: Mapping[str, Any], module: str) -> Mapping[str, Any]:
-    """By the module's name, else by the end of it, else by a pattern."""
+    """Find a module's own settings: by its name, else by the end of its name, else by a pattern."""
     extra = setting(config, "extra_config", dict, {})
     names = (name for name in extra if module.endswith(f".{name}"))
     patterns = (key for key in extra if not PATTERN_SIGNS.isdisjoint(key) and matches(key, module, anywhere=True))

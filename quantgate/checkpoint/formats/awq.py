@@ -1,4 +1,4 @@
-"""AWQ's GEMM layout: 4-bit codes packed along the outputs, interleaved."""
+"""Reads and writes AWQ's GEMM layout, whose 4-bit codes are interleaved and packed along the outputs."""
 
 from collections.abc import Mapping
 from typing import Any

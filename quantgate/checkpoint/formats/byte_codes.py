@@ -46,7 +46,7 @@ PRESET_OF_ALGORITHM = {
 
 
 def power_of_two_scales(exponents: Tensor) -> Tensor:
-    """From E8M0 bytes."""
+    """Decode scales that are stored as E8M0 bytes."""
     return exponents.view(torch.float8_e8m0fnu).to(torch.bfloat16)
 
 
@@ -123,7 +123,7 @@ class Fp8(ByteCodec):
 
 
 def settings_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """hf_quant_config.json has them one level down."""
+    """Return ModelOpt's settings, which hf_quant_config.json has one level down."""
     return setting(config, "quantization", dict, dict(config))
 
 

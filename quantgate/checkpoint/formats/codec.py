@@ -1,4 +1,4 @@
-"""What every format provides, and the helpers they share."""
+"""Defines what every format provides, and the helpers they share."""
 
 import re
 from abc import ABC, abstractmethod
@@ -39,7 +39,7 @@ class TensorSpec:
 
 
 class TensorSuffixes(NamedTuple):
-    """The last parts of the names of a module's tensors."""
+    """Holds the last parts of the names of a module's tensors."""
 
     codes: str
     scales: str
@@ -52,7 +52,7 @@ class TensorSuffixes(NamedTuple):
 
 
 class CacheSuffixes(NamedTuple):
-    """Of an FP8 KV cache's scales, within an attention module. One that is not `required` is 1 if it is absent."""
+    """Names an FP8 KV cache's scales within an attention module. One that is not `required` is 1 if it is absent."""
 
     keys: str = "k_scale"
     values: str = "v_scale"
@@ -67,32 +67,32 @@ class Codec(ABC):
         return TensorSuffixes("qweight", "scales", scales_by_output=False)
 
     def scale_shape(self, scheme: Scheme, rows: int, groups: int) -> tuple[int, ...]:
-        """As it is stored, for so many outputs or blocks of them, and so many groups."""
+        """Return the stored shape of the scales, for so many outputs or blocks of them, and so many groups."""
         return (rows, groups) if self.names(scheme).scales_by_output else (groups, rows)
 
     def idle_names(self, scheme: Scheme) -> tuple[str, ...]:
-        """Scalars that a writer may leave with a module, and that engines ignore."""
+        """Return scalars that a writer may leave with a module, and that engines ignore."""
         return ()
 
     @abstractmethod
     def scheme_of(self, config: Mapping[str, Any], module: str, packed: bool) -> Scheme | None:
-        """What `config` says of a module. `packed` decides where the format leaves it to the tensors."""
+        """Return what `config` says of a module. `packed` decides where the format leaves it to the tensors."""
 
     def embedding_scheme(self, config: Mapping[str, Any], module: str) -> Scheme | None:
-        """Of an embedding that is stored packed."""
+        """Return the scheme of an embedding that is stored packed."""
         raise unsupported("A packed embedding in this format")
 
     def kv_cache(self, config: Mapping[str, Any]) -> str | None:
-        """How an FP8 KV cache is scaled, if the config asks for one."""
+        """Return how an FP8 KV cache is scaled, if the config asks for one."""
         return None
 
     @abstractmethod
     def specs(self, scheme: Scheme, inputs: int, outputs: int) -> dict[str, TensorSpec]:
-        """The tensors of one module, by the last part of their names."""
+        """Return the tensors of one module, by the last part of their names."""
 
     @abstractmethod
     def decode(self, tensors: Mapping[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedWeight:
-        """From tensors that fit `specs`."""
+        """Build a weight from tensors that fit `specs`."""
 
 
 class Writer(Codec):
@@ -100,14 +100,14 @@ class Writer(Codec):
     def describe(
         self, scheme: Scheme, exceptions: Mapping[str, Scheme | None], untouched: Mapping[str, str]
     ) -> dict[str, Any]:
-        """The `quantization_config` of a checkpoint whose blocks use `scheme`, with `exceptions` by module.
+        """Return the `quantization_config` of a checkpoint whose blocks use `scheme`, with `exceptions` by module.
 
         `untouched` has the paths of whole towers, each with the part that any engine's name for it has.
         """
 
     @abstractmethod
     def encode(self, weight: PackedWeight, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
-        """The inverse of `decode`, in a model whose other tensors have `dtype`."""
+        """Return the tensors that `decode` reads, for a model whose other tensors have `dtype`."""
 
 
 def unsupported(what: str) -> Unsupported:
@@ -131,7 +131,7 @@ def checked(scheme: Scheme) -> Scheme:
 
 
 def matches(pattern: str, module: str, anywhere: bool = False) -> bool:
-    """`re.match` or `re.search`, with a time limit because the pattern comes from a stranger's config."""
+    """Match as `re.match` or `re.search` does, with a time limit because the pattern comes from a stranger."""
     try:
         re.compile(pattern)
         return (regex.search if anywhere else regex.match)(pattern, module, timeout=1) is not None
@@ -140,12 +140,12 @@ def matches(pattern: str, module: str, anywhere: bool = False) -> bool:
 
 
 def any_module_within(part: str) -> str:
-    """A pattern for the modules that have these dotted parts in their names."""
+    """Return a pattern for the modules that have these dotted parts in their names."""
     return rf"(.*\.)?{re.escape(part)}(\..*)?$"
 
 
 def unpack_stream(words: Tensor, bits: int, rows: int) -> Tensor:
-    """`ops.unpack`, and also other widths, where the words are one bit stream and a code may span two."""
+    """Unpack codes of any width from words that form one bit stream, in which a code may span two."""
     if bits in ops.FIELD_WIDTHS:
         return ops.unpack(words, bits, rows)
     first_bit = torch.arange(rows, device=words.device) * bits

@@ -84,7 +84,7 @@ def _described(arguments: Mapping[str, Any]) -> str:
 
 
 def _is_plain(arguments: Mapping[str, Any], group_size: int) -> bool:
-    """Whether it is symmetric, with the one size of group that its kind has."""
+    """Say whether it is symmetric, with the one size of group that its kind has."""
     if _kind(arguments)[2] == "block":
         has_size = arguments.get("block_structure") in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}")
     else:
@@ -153,7 +153,7 @@ def _arguments(kind: tuple[Any, ...], group_size: int) -> dict[str, Any]:
 
 
 def describe_scheme(scheme: Scheme) -> dict[str, Any]:
-    """A config group, without its targets."""
+    """Return a config group, without its targets."""
     if scheme.is_packed_int:
         per_channel = scheme.group_size == PER_CHANNEL
         weights = {
@@ -197,7 +197,7 @@ def _group_of(config: Mapping[str, Any], module: str, kind: str | None = "Linear
 
 
 def is_targeted(config: Mapping[str, Any], module: str, kind: str | None) -> bool:
-    """By its name, or by the name of its class."""
+    """Say whether the config targets a module, by its name or by the name of its class."""
     return _group_of(config, module, kind) is not None
 
 

@@ -1,4 +1,4 @@
-"""GPTQ, in both its zero-point conventions."""
+"""Reads and writes the GPTQ format, in both its conventions for zero points."""
 
 import re
 from collections.abc import Mapping

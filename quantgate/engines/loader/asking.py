@@ -51,7 +51,7 @@ class LoaderFault(NamedTuple):
 
 
 class LoaderAnswer(NamedTuple):
-    """With neither faults nor a doubt, it loads."""
+    """Holds the loader's answer at one TP. With neither faults nor a doubt, the checkpoint loads."""
 
     faults: Sequence[LoaderFault] = ()
     # Why the loader cannot tell.
@@ -59,14 +59,14 @@ class LoaderAnswer(NamedTuple):
 
 
 class Question:
-    """Whether vLLM loads one checkpoint. Use `question` to make one."""
+    """Asks whether vLLM loads one checkpoint. Use `question` to make one."""
 
     def __init__(self, loader: Loader, model: StoredModel, is_planned: bool, scratch: ExitStack) -> None:
         self._loader, self._model, self._scratch = loader, model, scratch
         self._folder = self._written(model) if is_planned else model.folder
 
     def answer(self, tp: int, dtypes: Sequence[str]) -> LoaderAnswer:
-        """It must load in each dtype in which the loader can tell."""
+        """Ask at one TP. The checkpoint must load in each dtype in which the loader can tell."""
         doubts = []
         for dtype in dtypes:
             if (found := self._answer_in(tp, CONFIG_DTYPES[dtype])).faults:
@@ -94,7 +94,7 @@ class Question:
         return LoaderAnswer()
 
     def _faults(self, outcome: LoadOutcome, control: LoadOutcome) -> Iterator[LoaderFault]:
-        """A module that vLLM has no use for, or whose shares overlap by design, is so in the control as well."""
+        """Find the faults that the unquantized control lacks, since some modules are unused or overlap by design."""
 
         def beyond(names: list[str], usual: Sequence[str]) -> list[str]:
             modules = set(map(module_of, usual))
@@ -146,7 +146,7 @@ class Question:
 
 @contextmanager
 def question(loader: Loader, model: StoredModel, is_planned: bool) -> Iterator[Question]:
-    """A model that `is_planned` has no files yet."""
+    """Prepare the question about a model. One that `is_planned` has no files yet."""
     with ExitStack() as scratch:
         yield Question(loader, model, is_planned, scratch)
 
@@ -226,6 +226,6 @@ class Asker:
 
 @contextmanager
 def asker(loader: str, hardware: str, engines: Sequence[str], progress: Progress) -> Iterator[Asker]:
-    """The first three arguments are the `validate.*` keys of these names."""
+    """Give an object that asks vLLM. The first three arguments are the `validate.*` keys of these names."""
     with ExitStack() as stack:
         yield Asker(loader, hardware, engines, progress, stack)

@@ -20,7 +20,10 @@ Part = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 @dataclass
 class Traffic:
-    """What has happened to one storage. The parts that were copied out of it and into it have their sizes in bytes."""
+    """Holds what has happened to one storage.
+
+    The parts that were copied out of it and into it have their sizes in bytes.
+    """
 
     sources: set[str] = field(default_factory=set)
     read: dict[Part, int] = field(default_factory=dict)
@@ -81,7 +84,7 @@ class Flow(TorchDispatchMode):
 
 
 class LayerWatch:
-    """Making one starts to note which layers ask a quantization config for a scheme, and how its lists are renamed."""
+    """Notes which layers ask a quantization config for a scheme, and how the config's lists are renamed."""
 
     def __init__(self, quantization: Any) -> None:
         self._quantization, kind = quantization, type(quantization)

@@ -27,7 +27,7 @@ CUTLASS_QUERIES = {
 
 
 class Anything(MagicMock):
-    """A mock that can also be compared and subclassed."""
+    """This mock can also be compared and subclassed."""
 
     def __init__(self, *_: Any, **more: Any) -> None:
         super().__init__(**more)
@@ -109,7 +109,7 @@ def _fake_torch(torch: Any, capability: int) -> None:
 
 
 def become_last_rank(tp: int) -> None:
-    """The first rank can pass where the last fails, since a share that is too large shows only at the end."""
+    """Play the last rank, since a share that is too large fails only there."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.distributed import parallel_state as state
 

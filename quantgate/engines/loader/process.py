@@ -33,7 +33,7 @@ class LoaderFailed(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOutcome:
-    """What came of one dry load."""
+    """Holds what came of one dry load."""
 
     error: str | None = None
     # The last tensor that was read before that.
@@ -61,7 +61,7 @@ def find_python(loader: str) -> Path | None:
 
 
 def _interpreter_of(program: Path) -> Path:
-    """A script names it in its first line, unless the path is too long for that."""
+    """Return the Python of a script, which its first line names unless the path is too long for that."""
     with program.open(errors="replace") as script:
         named = Path(script.readline(4096).removeprefix("#!").strip())
     return named if named.is_absolute() and named.name.startswith("python") else program.resolve().with_name("python")
@@ -75,7 +75,7 @@ class Loader:
         self.version = str(self._answer()["version"])
 
     def load(self, folder: Path, tp: int, dtype: str, describe: bool = False) -> LoadOutcome:
-        """`dtype` is spelled as in config.json. With `describe`, the outcome has `layers`."""
+        """Make one dry load. `dtype` is spelled as in config.json. With `describe`, the outcome has `layers`."""
         request = {"folder": str(folder.absolute()), "tp": tp, "dtype": dtype, "describe": describe}
         with suppress(BrokenPipeError):
             print(json.dumps(request), file=self._process.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""The attention function that transformers' blocks call. It never holds a full matrix of scores.
+"""Computes attention for transformers' blocks, without ever holding a full matrix of scores.
 
 Sequences may lie end to end in one batch, as serving engines lay them. Each then has its KV cache here. Which keys a
 query sees is always the model's own mask function, applied to one sequence at a time.
@@ -33,7 +33,7 @@ IDLE_ARGUMENTS = {
 
 @dataclass(eq=False)
 class KvCache:
-    """What one sequence has cached."""
+    """Holds what one sequence has cached."""
 
     capacity: int
     # Tokens at the start that later ones must not see, as in a left-padded batch.
@@ -46,7 +46,10 @@ class KvCache:
     parent: "KvCache | None" = None
 
     def fork(self) -> "KvCache":
-        """For one of several continuations. Each runs whole before the next, since they share `entries`."""
+        """Return a cache for one of several continuations.
+
+        They share `entries`, so each must run whole before the next.
+        """
         return replace(self, parent=self)
 
     def write(self, key: tuple[int, int], start: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +65,7 @@ class KvCache:
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence. Only a whole sequence can do without a cache."""
+    """Marks consecutive tokens of one sequence. Only a whole sequence can do without a cache."""
 
     length: int
     start: int = 0
@@ -96,7 +99,7 @@ def cache_interceptor(attention: nn.Module) -> OnCached | None:
 
 @dataclass
 class BlockRun:
-    """What `attend` must know of the block that is running. Not every model passes arguments down to it."""
+    """Holds what `attend` must know of the block that is running. Not every model passes arguments down to it."""
 
     block: int
     spans: list[Span]
@@ -118,7 +121,7 @@ def running(run: BlockRun) -> Iterator[None]:
 
 
 class Mask:
-    """transformers' rule for a mask, kept until a span needs its part."""
+    """Keeps transformers' rule for a mask until a span needs its part."""
 
     def __init__(
         self,
@@ -138,12 +141,12 @@ class Mask:
         return self
 
     def is_plain(self, span: Span, keys: int) -> bool:
-        """Whether causal attention needs no telling."""
+        """Say whether causal attention needs no telling."""
         fits_window = self._window is None or span.end <= self._window
         return self._is_causal and fits_window and not span.padding and span.length in (1, keys)
 
     def visible(self, span: Span, first_key: int, shift: int, device: torch.device) -> Tensor:
-        """[queries, keys]. The model's function counts positions from `shift`."""
+        """Return which keys each query sees, as [queries, keys]. The model's function counts positions from `shift`."""
         from transformers.masking_utils import sdpa_mask
 
         allowed = sdpa_mask(
@@ -187,7 +190,7 @@ def attend(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """[batch, heads, tokens, head_dim] in, [batch, tokens, heads, head_dim] out. `s_aux` holds attention sinks."""
+    """Attend, from [batch, heads, tokens, head_dim] to [batch, tokens, heads, head_dim]. `s_aux` holds sinks."""
     for name, option in options.items():
         if name not in IDLE_ARGUMENTS and (isinstance(option, Tensor) or option):
             raise NotImplementedError(f"attention takes {name}")
@@ -233,7 +236,7 @@ def _pieces(span: Span, first_key: int, shift: int, mask: Mask, device: torch.de
 def _attend_by_scores(
     q: Tensor, k: Tensor, v: Tensor, masks: Iterator[Tensor], scaling: float, cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """torch's own attention has neither a cap on scores nor sinks."""
+    """Attend through explicit scores, since torch's own attention has neither a cap on them nor sinks."""
     keys, values, results = k.float()[:, :, None], v.float()[:, :, None], []
     for queries, visible in zip(q.split(SCORED_QUERIES_AT_ONCE, dim=2), masks, strict=True):
         seen = visible.shape[1]
@@ -267,7 +270,7 @@ def _attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scaling:
 
 
 def _attend_in_steps(q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
-    """Causally. The CPU's kernel scores keys 512 at a time, so in a short span half of its work would be masked."""
+    """Attend causally in steps. The CPU's kernel scores 512 keys at a time, so in a short span half would be masked."""
     hidden, results = q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu_(1), []
     for start in range(0, q.shape[2], SCORED_QUERIES_AT_ONCE):
         stop = start + SCORED_QUERIES_AT_ONCE

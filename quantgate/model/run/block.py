@@ -1,4 +1,4 @@
-"""One of transformers' blocks, filled with stored weights, or with one rank's slice of them."""
+"""Fills one of transformers' blocks with stored weights, or with one rank's slice of them."""
 
 from collections.abc import Callable, Iterable
 from copy import copy
@@ -47,7 +47,7 @@ class Block:
         return f"{self.prefix}.{next(names)}"
 
     def tensor(self, name: str) -> Tensor:
-        """One of `layout.tensors`."""
+        """Return one of `layout.tensors`."""
         path = self.layout.tensors[name].path
         return getattr(self.module.get_submodule(parent_of(path)), leaf_of(path))
 
@@ -65,7 +65,7 @@ def load_block(
     make_named: Callable[..., Linear],
     load: LoadTensor,
 ) -> Block:
-    """`make_named` is a `MakeLinear` that takes the module's name first."""
+    """Load a rank's part of a block. `make_named` is a `MakeLinear` that takes the module's name first."""
     spec = model.spec
     prefix, layout, template = (
         spec.block_name(index),
@@ -119,7 +119,7 @@ def _keep_scores(experts: Experts, position: int, router: nn.Module, args: Any, 
 
 
 def _all_reduce(all_gather: AllGather, module: nn.Module, args: Any, result: Any) -> Any:
-    """Each rank's part is rounded before they are added, in the order of the ranks. A library's own fixes no order."""
+    """Add the ranks' rounded parts in the order of the ranks, which a library's all-reduce would not fix."""
     part = result_at(result)
     parts = without_gradient("A sum over ranks", lambda own: torch.stack(all_gather(own)), part)
     total = parts.sum(0, dtype=torch.float32).to(part.dtype)
@@ -150,7 +150,9 @@ def outputs_of(weight: Tensor | PackedWeight, part: slice | Tensor) -> Tensor | 
 
 
 class FusedProduct:
-    """The first linear to get an input multiplies for all, and the others take their parts."""
+    """Multiplies for several linears when the first gets its input, since on a GPU launches cost more than
+    arithmetic.
+    """
 
     def __init__(self, operand: Operand, widths: list[int]) -> None:
         self._operand, self._widths = operand, widths
@@ -168,7 +170,7 @@ class FusedProduct:
 
 
 def fuse_linears(block: Block) -> None:
-    """Those that read the same input, and whose words are in tile order and of one kind."""
+    """Give one product to linears that read the same input, if their words are in tile order and of one kind."""
     alike: dict[tuple[object, ...], list[tuple[Linear, Operand]]] = {}
     for name, linear in block.linears.items():
         operand, is_plain = linear.matrix, linear.part is None and linear.quantize is None

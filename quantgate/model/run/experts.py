@@ -1,4 +1,4 @@
-"""Routed experts on our own linears. transformers keeps all of a block's in one dense tensor; the router stays its."""
+"""Runs routed experts on our own linears, in place of transformers' dense stacks. The router stays transformers'."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from quantgate.model.structure.skeleton import stored_tensors_of
 
 
 class Stack(NamedTuple):
-    """One tensor that holds a projection of every expert."""
+    """Holds one tensor that holds a projection of every expert."""
 
     name: str
     # What its parts are called where each expert has tensors of its own.
@@ -41,7 +41,7 @@ def _takes_all_tokens(module: nn.Module) -> bool:
 
 
 def experts_form(module: nn.Module) -> ExpertsForm | None:
-    """None unless the module is one of transformers' stacks of experts, with nothing else in it."""
+    """Describe the module if it is one of transformers' stacks of experts, with nothing else in it."""
     if not (hasattr(module, "has_gate") or _takes_all_tokens(module)) or getattr(module, "has_post_expert_norm", False):
         return None
     transposed, tensors = getattr(module, "is_transposed", True), stored_tensors_of(module)
@@ -60,7 +60,7 @@ def experts_form(module: nn.Module) -> ExpertsForm | None:
 
 
 def activation_of(template: Any, form: ExpertsForm) -> Callable[..., Tensor]:
-    """From the outputs of an expert's gate and up, or of up alone, to the input of down."""
+    """Return the function from the outputs of an expert's gate and up, or of up alone, to the input of down."""
     if len(form.up.projections) == 1:
         return template.act_fn
     if not hasattr(template, "_apply_gate") or template._apply_gate.__name__ == "_default_apply_gate":
@@ -69,14 +69,14 @@ def activation_of(template: Any, form: ExpertsForm) -> Callable[..., Tensor]:
 
 
 class Route(NamedTuple):
-    """The tokens that go to one expert, and the weight of its result for each, [tokens, 1]."""
+    """Holds the tokens that go to one expert, and the weight of its result for each, [tokens, 1]."""
 
     tokens: Tensor
     weights: Tensor
 
 
 def routes(choices: Tensor, weights: Tensor, experts: int) -> list[Route]:
-    """From the router's `choices` and their `weights`, both [tokens, chosen]."""
+    """Sort tokens by expert, from the router's `choices` and their `weights`, both [tokens, chosen]."""
     order, counts = choices.flatten().argsort(stable=True), choices.flatten().bincount(minlength=experts).tolist()
     parts = (values.split(counts) for values in (order // choices.shape[1], weights.reshape(-1, 1)[order].float()))
     return list(map(Route, *parts))
@@ -111,7 +111,10 @@ class Experts(nn.Module):
         return total.to(x.dtype)
 
     def probabilities(self, tokens: int) -> Tensor:
-        """How near each of the latest tokens came to choosing each expert. Without a router's scores, all tie."""
+        """Return how near each of the latest tokens came to choosing each expert.
+
+        Without a router's scores, all tie.
+        """
         if self.scores is None:
             return torch.zeros(tokens, len(self.experts))
         return self.scores.reshape(tokens, -1).float().softmax(-1)
@@ -137,5 +140,5 @@ class RoutedCall(nn.Module):
 
 
 def nearest_tokens(probabilities: Tensor, expert: int, count: int) -> Tensor:
-    """Those that came closest to choosing an expert, which are the best guess at what it will be given."""
+    """Return those that came closest to choosing an expert, which are the best guess at what it will be given."""
     return probabilities[:, expert].topk(min(count, len(probabilities))).indices.sort().values

@@ -1,4 +1,4 @@
-"""The backward pass, one block at a time. It reloads each block, and computes it again from its saved input."""
+"""Passes gradients back through a model. Each block is loaded again, and recomputed from its saved input."""
 
 from collections import deque
 from collections.abc import Callable
@@ -27,7 +27,7 @@ Watch = Callable[[Block], AbstractContextManager[object]]
 
 
 class _Saved(NamedTuple):
-    """What the forward pass keeps of one chunk at one block."""
+    """Holds what the forward pass keeps of one chunk at one block."""
 
     input: Spilled
     # The tensors that the block left for later blocks, whose gradients gather there.

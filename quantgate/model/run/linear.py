@@ -1,4 +1,4 @@
-"""Linear layers on dense or packed weights, rounding where serving engines round."""
+"""Multiplies by dense or packed weights, and rounds where serving engines round."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +18,7 @@ FUSED_ROWS = 64
 
 
 class Linear(nn.Module):
-    """`matrix` is [inputs, outputs], the transpose of torch's `weight`. With `part`, it reads only those inputs."""
+    """Multiplies by `matrix`, which is [inputs, outputs]. With `part`, it reads only those inputs."""
 
     def __init__(
         self, matrix: Tensor | Operand | PackedWeight, bias: Tensor | None, dtype: torch.dtype, tf32: bool = False
@@ -49,7 +49,7 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Empty. Some models read its dtype or device, and one that reads its values fails the self-check."""
+        """Return an empty tensor. Some models read its dtype or device; one that reads values fails the self-check."""
         device = self.matrix.device if isinstance(self.matrix, Tensor) else self.matrix.words.device
         return torch.empty(0, dtype=self.dtype, device=device)
 
@@ -58,13 +58,13 @@ class Linear(nn.Module):
         return self.matrix.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
     def dense(self) -> Tensor:
-        """The matrix of a linear that is not packed."""
+        """Return the matrix of a linear that is not packed."""
         assert isinstance(self.matrix, Tensor)
         return self.matrix
 
 
 class Joined(nn.Module):
-    """Several linears in the place of one whose outputs lie side by side."""
+    """Runs several linears in the place of one whose outputs lie side by side."""
 
     def __init__(self, members: list[Linear]) -> None:
         super().__init__()
@@ -75,12 +75,12 @@ class Joined(nn.Module):
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear, which stores its weight as [inputs, outputs]."""
+    """Say whether this is GPT-2's linear, which stores its weight as [inputs, outputs]."""
     return type(module).__name__ == "Conv1D"
 
 
 def linear_size(module: nn.Module) -> tuple[int, int] | None:
-    """The inputs and outputs of a module that is a plain linear, whatever its class."""
+    """Return the inputs and outputs of a module that is a plain linear, whatever its class."""
     if not (is_conv1d(module) or (isinstance(module, nn.Linear) and _computes_a_linear(cast(Any, type(module))))):
         return None
     rows, columns = module.get_parameter("weight").shape

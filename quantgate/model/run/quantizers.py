@@ -23,7 +23,7 @@ LEAST_FP8_SCALE = 1 / (448 * 512)
 
 
 class Saturated(NamedTuple):
-    """Values without any rounding: once clipped, and once also flushed to zero."""
+    """Holds values without any rounding: once clipped, and once also flushed to zero."""
 
     clipped: Tensor
     flushed: Tensor
@@ -42,7 +42,7 @@ class Quantizer:
 
     @property
     def limit(self) -> Tensor | float:
-        """Under a static scale, the largest value that is not clipped."""
+        """Return the largest value that a static scale does not clip."""
         return self.scale * self.largest_code * (E4M3.largest if self.activations.number == NVFP4 else 1)
 
     def _scales(self, x: Tensor) -> Tensor | float:
@@ -73,7 +73,10 @@ class Quantizer:
         return without_gradient("Rounding activations", self._rounded, x.float())
 
     def saturate(self, x: Tensor) -> Saturated:
-        """FP4 rounds much of any group to zero, so there only a group whose scale is lost counts as flushed."""
+        """Clip and flush without rounding.
+
+        FP4 rounds much to zero, so there only a group that loses its scale is flushed.
+        """
         clipped = x.where(x.abs() <= self.limit, x.sign() * self.limit) if self.activations.static else x
         scales = self._scales(x)
         is_lost = scales <= TINY if self.activations.number in (NVFP4, MXFP4) else self._levels(x / scales) == 0
@@ -94,7 +97,7 @@ class CacheQuantizer:
 
 
 def _global_scale(model: StoredModel, module: str) -> float | None:
-    """NVFP4's, as what divides the groups' scales."""
+    """Return NVFP4's global scale, as the number that divides the groups' scales."""
     names = model.codec.names(model.schemes[module]) if module in model.schemes else None
     if not (names and names.global_scale):
         return None
@@ -103,7 +106,7 @@ def _global_scale(model: StoredModel, module: str) -> float | None:
 
 
 def fused_global_scales(model: StoredModel) -> Iterator[dict[str, float]]:
-    """For each set of NVFP4 linears that engines fuse, the global scale of each member."""
+    """Yield, for each set of NVFP4 linears that engines fuse, the global scale of each member."""
     for members in dict.fromkeys(map(tuple, model.spec.fused_with.values())):
         if scales := {member: scale for member in members if (scale := _global_scale(model, member))}:
             yield scales
@@ -115,7 +118,7 @@ def input_scale_name(model: StoredModel, module: str) -> str | None:
 
 
 def input_quantizer(model: StoredModel, module: str) -> Quantizer | None:
-    """Fused linears all get the largest of their stored scales."""
+    """Return what quantizes a linear's inputs, if anything does. Fused linears all get the largest of their scales."""
     scheme = model.schemes.get(module)
     if not (scheme and scheme.activations):
         return None
@@ -143,7 +146,7 @@ def cache_quantizer(model: StoredModel, attention: str, device: torch.device, ra
 
 
 def static_scale_names(model: StoredModel) -> Iterator[str]:
-    """Of all that are stored."""
+    """Yield the names of all static scales that are stored."""
     yield from dict.fromkeys(filter(None, (input_scale_name(model, module) for module in model.schemes)))
     for attention in model.spec.attentions if model.kv_cache else ():
         yield from (name for name in cache_scale_names(model, attention) if name in model.tensors)

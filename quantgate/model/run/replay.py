@@ -36,7 +36,7 @@ LastReaders = Mapping[Hashable, int]
 
 
 class Batching(NamedTuple):
-    """How sequences share a call of the model. `selfcheck.py` finds the quickest way that is exact."""
+    """Says how sequences share a call of the model. `selfcheck.py` finds the quickest way that is exact."""
 
     # End to end in one call, with our KV cache. Otherwise each has its own call and transformers' cache.
     packed: bool
@@ -49,14 +49,14 @@ class Batching(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """In a recorded call, stands for what an earlier block returns besides its hidden state."""
+    """Stands, in a recorded call, for what an earlier block returns besides its hidden state."""
 
     block: int
     position: int
 
 
 class Call(NamedTuple):
-    """A block's arguments other than its hidden state."""
+    """Holds a block's arguments other than its hidden state."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -77,7 +77,7 @@ class Stop(Exception):
 
 @dataclass(eq=False)
 class Chunk:
-    """The tokens of one call of the model."""
+    """Holds the tokens of one call of the model."""
 
     spans: list[Span]
     tokens: Tensor  # [batch, tokens], on the host.
@@ -117,7 +117,7 @@ class Chunk:
         return self.call(index, block, self.hidden)
 
     def _drop_unread(self, index: int) -> None:
-        """A recorded call lives for the whole pass, so what it holds is held for all tokens."""
+        """Drop shared entries that no later block reads. A recorded call would hold them for all tokens of the pass."""
         for key in (key for key, reader in self.last_readers.items() if reader < index):
             for mapping in self.calls[index].mappings():
                 mapping.pop(key, None)
@@ -132,7 +132,7 @@ RunBlocks = Callable[[list[Chunk]], Iterator[None]]
 
 @dataclass
 class _Turn:
-    """What the stand-ins do in the present run of the outer model."""
+    """Holds what the stand-ins do in the present run of the outer model."""
 
     on_block: Callable[[int, Tensor, Call], Any] | None = None
     on_head: Callable[[Tensor], Tensor] | None = None
@@ -141,7 +141,7 @@ class _Turn:
 
 
 class _StandIn(nn.Module):
-    """It has its template's attributes but not its parameters, since a model takes its device from its first."""
+    """Has its template's attributes but not its parameters, since a model takes its device from its first."""
 
     def __init__(self, template: nn.Module) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ def _look_up_rows(embedding: nn.Module, load_rows: Callable[[Tensor], Tensor], t
 
 
 class BlockReplay:
-    """`load` gives the tensors outside the blocks, `load_rows` the rows of an embedding, and `linears` the linears."""
+    """Runs the model around its blocks. `load`, `load_rows` and `linears` give its tensors, embeddings and linears."""
 
     def __init__(
         self,
@@ -237,7 +237,10 @@ class BlockReplay:
         attention.register(attention.IMPLEMENTATION, attention.attend)
 
     def __call__(self, spans: list[Span], tokens: Tensor, run_blocks: RunBlocks) -> Tensor:
-        """The head's input, [batch × tokens, features]. `tokens` is [batch, tokens], with the spans end to end."""
+        """Return the head's input, [batch × tokens, features].
+
+        `tokens` is [batch, tokens], with the spans end to end.
+        """
         finals = {}
         for chunks in self._rounds(spans, tokens):
             if len(chunks) == 1:
@@ -249,7 +252,10 @@ class BlockReplay:
         return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).flatten(0, 1)
 
     def in_batches(self, batches: list[Tensor], start: int, run_blocks: RunBlocks) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each of `batches` is whole sequences, [batch, tokens]. Gives its tokens' numbers and the head's input."""
+        """Run batches of whole sequences, each [batch, tokens].
+
+        Yield each one's tokens' numbers and the head's input.
+        """
         starts = accumulate((batch.numel() for batch in batches), initial=start)
         chunks = [
             self.chunk([Span(batch.shape[1])], batch, first) for batch, first in zip(batches, starts, strict=False)
@@ -269,7 +275,7 @@ class BlockReplay:
         return Chunk(spans, tokens, self.batching.packed, self._result_forms, self._last_readers, start)
 
     def _rounds(self, spans: list[Span], tokens: Tensor) -> Iterator[list[Chunk]]:
-        """The chunks of a round pass the blocks together.
+        """Yield the chunks in rounds. Those of one round pass the blocks together.
 
         transformers makes its masks from its cache, so there a sequence's next chunk waits for the next round.
         """
@@ -331,7 +337,7 @@ class BlockReplay:
         return self._until_stop(self._blank_inputs(chunk.tokens.shape), lambda index, *_: chunk.result(index))
 
     def finish_logits(self, raw: Tensor) -> Tensor:
-        """What the model makes of its head's output, [tokens, vocabulary]."""
+        """Return what the model makes of its head's output, [tokens, vocabulary]."""
         inputs = self._blank_inputs((1, 1))
         turn = _Turn(lambda index, hidden, call: self._stand_in_result(index, hidden), lambda final: raw[None])
         return self._run(inputs, turn).logits[0]
@@ -378,7 +384,7 @@ class BlockReplay:
 
 
 def _keep_cache(chunk: Chunk) -> None:
-    """The model makes its cache in the first call, and hands it to its blocks."""
+    """Keep the cache that the model made in its first call and handed to its blocks."""
     from transformers import Cache
 
     cache = chunk.spans[0].cache
@@ -388,7 +394,7 @@ def _keep_cache(chunk: Chunk) -> None:
 
 
 def _groups(spans: Iterable[Span], limit: int, batching: Batching) -> Iterator[list[Span]]:
-    """The spans of each chunk. One with a cache is cut to the limit."""
+    """Yield the spans of each chunk. One with a cache is cut to the limit."""
     group: list[Span] = []
     for span in spans:
         step = limit if span.cache and batching.chunked else 1 if span.start else span.length
@@ -407,7 +413,7 @@ def sequences_per_batch(longest: int, device: torch.device) -> int:
 
 
 class Batch(NamedTuple):
-    """A few sequences that pass through a block together."""
+    """Holds a few sequences that pass through a block together."""
 
     name: str
     sequences: list[list[int]]

@@ -1,4 +1,4 @@
-"""What decoding keeps in memory. It visits every block for every token, so all that stays saves time."""
+"""Decides what decoding keeps in memory. It visits every block for every token, so all that stays saves time."""
 
 import mmap
 import os
@@ -22,12 +22,12 @@ def cache_room(device: torch.device, free: int, wanted_gib: float | None) -> int
 
 
 def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) -> int:
-    """For each of `ranks` ranks. Call it before any of them has loaded a weight."""
+    """Return the room that each of `ranks` ranks has. Call it before any of them has loaded a weight."""
     return cache_room(device, free_memory(device), wanted_gib) // ranks_per_device(ranks, device)
 
 
 class Spill(ExitStack):
-    """Host tensors in a nameless file. They leave nothing behind, and count as memory only while in use."""
+    """Keeps host tensors in a nameless file. They leave nothing behind, and count as memory only while in use."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Spilled:
         self._descriptor, self._start, self._size, self._shape, self._dtype = descriptor, start, size, shape, dtype
 
     def open(self) -> Tensor:
-        """Mapped for as long as the tensor lives."""
+        """Map the tensor from the file, for as long as the result lives."""
         mapping = mmap.mmap(self._descriptor, self._size, offset=self._start)
         return torch.frombuffer(mapping, dtype=self._dtype, count=prod(self._shape)).view(self._shape)
 
@@ -70,5 +70,5 @@ class WeightBudget:
         return fits
 
     def charge(self, size: int) -> None:
-        """Where all weights are kept, they were charged for at the start."""
+        """Take `size` from the room. Where all weights are kept, they were charged for at the start."""
         self.room -= 0 if self.widens_all else size

@@ -39,7 +39,7 @@ def _load_rows(model: StoredModel, dtype: torch.dtype, device: torch.device, pat
 
 
 class Runner:
-    """One rank's view of a model in one dtype.
+    """Runs one rank's part of a model, in one dtype.
 
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
     many as fit stay loaded. Only if `editable` are the linears' weights plain tensors. With `tf32`, the blocks'
@@ -160,7 +160,7 @@ class Runner:
     def forward_batches(
         self, batches: list[Tensor], start: int, after_block: AfterBlock
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For many short sequences. See `BlockReplay.in_batches`."""
+        """Run many short sequences, as `BlockReplay.in_batches` does."""
         finals = self.replay.in_batches(batches, start, partial(self._run_blocks, after_block))
         return ((rows, self._reported(rows, final)) for rows, final in finals)
 
@@ -196,7 +196,7 @@ class Runner:
 
     @cached_property
     def head(self) -> Linear:
-        """A rank's share of the vocabulary."""
+        """Return a rank's share of the vocabulary."""
         share = slice(self.rank.index * self._head_share, (self.rank.index + 1) * self._head_share)
         weight = self.model.weight(self.spec.head, self.device, share if self.rank.count > 1 else None)
         bias = self.model.bias(self.spec.head)
@@ -223,7 +223,7 @@ class Runner:
         return torch.cat(self.rank.all_gather(even), dim=1)[:, : self.spec.skeleton.vocabulary]
 
     def finish_logits(self, raw: Tensor) -> Tensor:
-        """After whatever the model does to its head's output, such as a scale or a cap."""
+        """Do what the model does to its head's output, such as scaling or capping it."""
         if not self.spec.finishes_logits:
             return raw
         logits = self.replay.finish_logits(raw.clone())

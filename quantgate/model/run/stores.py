@@ -1,4 +1,4 @@
-"""The three places where calibration activations can wait between passes. Each tensor is fp32 [tokens, features]."""
+"""Keeps activations between passes, on the device, in RAM or on disk. Each tensor is fp32 [tokens, features]."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class Store(ABC):
 
     @abstractmethod
     def rows(self, key: StoreKey, tokens: Tensor) -> Tensor:
-        """A copy of some rows, on the device. `tokens` is on the host."""
+        """Return a copy of some rows, on the device. `tokens` is on the host."""
 
     @abstractmethod
     def write(self, key: StoreKey, hidden: Tensor) -> None: ...
@@ -51,7 +51,7 @@ class Store(ABC):
 
 
 class DeviceStore(Store):
-    """In the memory of the device that computes. Buffers are overwritten, so that they never fragment it."""
+    """Keeps tensors on the device that computes. Buffers are overwritten, so that they never fragment its memory."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -73,7 +73,10 @@ class DeviceStore(Store):
 
 
 class PinnedStore(Store):
-    """In pinned host memory. One CUDA stream makes all copies, in order, while the default stream computes."""
+    """Keeps tensors in pinned host memory.
+
+    One CUDA stream makes all copies in order, while the default one computes.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -113,7 +116,7 @@ class PinnedStore(Store):
 
 
 class DiskStore(Store):
-    """In the very files that a run resumes from."""
+    """Keeps tensors in the very files that a run resumes from."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -141,7 +144,10 @@ class DiskStore(Store):
 def choose_store(
     sizes: Sequence[int], solver_bytes: int, device: torch.device, card_share: float = 1, machine: Machine | None = None
 ) -> type[Store]:
-    """The fastest place with room. `sizes` are the bytes of all ranks' tensors, of which a card holds `card_share`."""
+    """Return the fastest place with room.
+
+    `sizes` are the bytes of all ranks' tensors, of which a card holds `card_share`.
+    """
     free = machine.free_memory if machine else free_memory
     host_room = HOST_SHARE[device.type] * free(HOST)
     if device.type != "cuda":
@@ -152,5 +158,5 @@ def choose_store(
 
 
 def pinned_bytes(sizes: Sequence[int]) -> int:
-    """torch rounds each pinned allocation up to a power of two."""
+    """Return the memory that these tensors pin. torch rounds each allocation up to a power of two."""
     return sum(1 << (size - 1).bit_length() for size in sizes)

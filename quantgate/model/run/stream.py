@@ -1,4 +1,4 @@
-"""The one loop over a model's blocks. The solver, the gate, the proof and the self-check all run through it."""
+"""Loops over a model's blocks, for the solver, the gate, the proof and the self-check alike."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

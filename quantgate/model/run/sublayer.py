@@ -13,7 +13,7 @@ from quantgate.model.structure.skeleton import leaf_of, parent_of
 
 
 class Child(NamedTuple):
-    """A module that a block calls itself, and the form of its result."""
+    """Holds a module that a block calls itself, and the form of its result."""
 
     path: str
     # Whether it holds linears or experts. Muted, such a one adds nothing, and any other passes its input on.
@@ -25,7 +25,7 @@ class Child(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sublayer:
-    """A stretch of a block from one state of the residual stream to the next. It is the whole block at worst."""
+    """Describes a stretch of a block, from one state of the residual stream to the next. At worst it is all of it."""
 
     earlier: tuple[Child, ...]
     children: tuple[Child, ...]
@@ -63,11 +63,11 @@ class SublayerRun:
     index: int
 
     def __call__(self, chunk: Chunk, hidden: Tensor) -> Tensor:
-        """The residual stream after the sublayer."""
+        """Return the residual stream after the sublayer."""
         return self._through(chunk, hidden, {})
 
     def finish(self, chunk: Chunk, hidden: Tensor, written: Tensor) -> Tensor:
-        """The same, where the output of `out_proj` is known."""
+        """Return the residual stream after the sublayer, where the output of `out_proj` is known."""
         children = self.sublayer.children
         last = next(turn for turn, child in enumerate(children) if child.is_mixer)
         return self._through(chunk, hidden, dict.fromkeys(children[: last + 1], written))

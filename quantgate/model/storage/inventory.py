@@ -39,7 +39,9 @@ class Untouched(NamedTuple):
 
 
 class Inventory:
-    """Making one renames the text model's tensors in `tensors`, where the files have an older or newer spelling."""
+    """Sorts a folder's tensors into the text model's and others, and renames the former in `tensors` to one
+    spelling.
+    """
 
     def __init__(self, spec: ModelSpec, tensors: TensorFiles) -> None:
         self._spec = spec
@@ -82,7 +84,7 @@ class Inventory:
             yield from skeleton.model.get_submodule(tower).named_modules(prefix=tower)
 
     def missing_tower_modules(self) -> Iterator[str]:
-        """Only their presence is checked."""
+        """Yield the modules of towers that have no tensor in the files."""
         model, present = self._spec, {parent_of(tensor.path) for tensor in self.untouched.values()}
         for path, module in self._tower_modules():
             stored = [join(path, name) for name in stored_tensors_of(module)]
@@ -91,7 +93,7 @@ class Inventory:
                 yield model.names.saved_module(path)
 
     def tower_linears(self) -> dict[str, bool]:
-        """By name, whether each is packed."""
+        """Return the towers' linears by name, each with whether it is packed."""
         packed = {
             parent_of(tensor.path) for tensor in self.untouched.values() if leaf_of(tensor.path) in PACKED_SUFFIXES
         }
@@ -100,7 +102,7 @@ class Inventory:
 
 
 def _known_tensors(spec: ModelSpec) -> set[str]:
-    """The text model's unquantized tensors, with experts both stacked and apart."""
+    """Return the text model's unquantized tensors, with experts both stacked and apart."""
     known = set(spec.held_tensors())
     known.update(
         name for _, location in spec.outer_linears.values() for name in (location.weight, location.bias) if name
@@ -164,7 +166,10 @@ def respelled(spec: ModelSpec, name: str) -> str:
 
 
 def _joinable(spec: ModelSpec, name: str, names: Mapping[str, object]) -> re.Match[str] | None:
-    """Only symmetric integers in compressed-tensors have names there."""
+    """Match an expert's tensor that vLLM reads joined.
+
+    Only symmetric integers in compressed-tensors have such names.
+    """
     apart = _APART.fullmatch(name) if spec.config.model_type in JOINS_EXPERTS else None
     down = apart and f"{apart[1]}down_proj."
     return apart if f"{down}weight_shape" in names and f"{down}weight_zero_point" not in names else None

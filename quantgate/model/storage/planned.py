@@ -1,4 +1,4 @@
-"""A checkpoint that is not made yet: the names, dtypes and shapes of its tensors, from its config alone."""
+"""Describes a checkpoint that is not made yet: the names, dtypes and shapes of its tensors."""
 
 import json
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ def planned_headers(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> dict[str,
 
 
 def planned_model(folder: Path, spec: ModelSpec, schemes: Mapping[str, Scheme]) -> StoredModel:
-    """No tensor of it can be read. `folder` has its tokenizer and processors, if there are any."""
+    """Return a model whose tensors cannot be read. `folder` has its tokenizer and processors, if there are any."""
     model = StoredModel(folder, spec, _Headers(planned_headers(spec, schemes)))
     model.schemes = dict(schemes)
     return model

@@ -49,7 +49,7 @@ def source_spec(folder: Path) -> ModelSpec:
 
 
 def open_source(folder: Path) -> StoredModel:
-    """It must be whole."""
+    """Open a source model with its tokenizer, and raise if a tensor is missing or misshapen."""
     spec, quantization = source_spec(folder), read_config(folder).get("quantization_config")
     try:
         model = StoredModel(folder, spec, _DecodedFiles(folder, quantization) if quantization else None)

@@ -1,4 +1,4 @@
-"""A model on disk, quantized or not: what its tensors should be, and reading them."""
+"""Reads a model on disk, quantized or not, and says what its tensors should be."""
 
 from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ IGNORED_TENSOR = "rotary_emb.inv_freq"
 
 
 class StoredModel:
-    """`tensors` has the text model's under the names that transformers saves them by, however the files spell them."""
+    """Reads a model's folder. `tensors` has the text model's under transformers' names, however files spell them."""
 
     def __init__(self, folder: Path, spec: ModelSpec | None = None, tensors: TensorFiles | None = None) -> None:
         self.folder = folder
@@ -41,7 +41,7 @@ class StoredModel:
             raise DamagedCheckpoint("config.json: quantization_config is not an object.")
 
     def serving(self, length: int) -> "StoredModel":
-        """As an engine runs it that is started for sequences of up to `length` tokens."""
+        """Return the model as an engine runs it when started for sequences of up to `length` tokens."""
         if length <= (long_rope_threshold(self.spec.text_config) or length):
             return self
         return StoredModel(self.folder, ModelSpec(self.spec.stored_config, is_long=True), self.tensors)
@@ -56,14 +56,14 @@ class StoredModel:
 
     @cached_property
     def kv_cache(self) -> str | None:
-        """How an FP8 KV cache is scaled, if the config asks for one."""
+        """Return how an FP8 KV cache is scaled, if the config asks for one."""
         scaling, model = self.codec.kv_cache(self.quantization) if self.quantization else None, self.spec
         if scaling and not model.caches_keys_and_values:
             raise unsupported(f"An FP8 KV cache in {model.config.model_type:.40}'s kind of attention")
         return scaling
 
     def is_packed(self, module: str) -> bool:
-        """By its tensors."""
+        """Say whether a module's tensors are packed, whatever the config says."""
         weight = self.tensors.headers.get(f"{module}.weight")
         if weight and weight.dtype not in FILE_DTYPES:
             raise unsupported(f"A weight in {weight.dtype}")
@@ -96,7 +96,7 @@ class StoredModel:
 
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
-        """The quantized linears, and the embedding if it is packed."""
+        """Return the quantized linears, and the embedding if it is packed."""
         if not self.quantization:
             return {}
         for name in self.spec.raw_linears():
@@ -139,12 +139,12 @@ class StoredModel:
 
     @cached_property
     def locations(self) -> dict[str, WeightLocation]:
-        """Of every linear."""
+        """Return where the files keep each linear."""
         return self._dense_locations | {name: self._packed_locations[name] for name in self.schemes}
 
     @cached_property
     def tensor_specs(self) -> dict[str, TensorSpec]:
-        """Every tensor of the text model that the config calls for."""
+        """Return every tensor of the text model that the config calls for."""
         held, ties = self.spec.held_tensors(), self.spec.ties
         specs = {
             name: TensorSpec(tensor.shape, FLOATS if tensor.is_float else tuple(FILE_DTYPES), name not in ties)
@@ -172,7 +172,7 @@ class StoredModel:
                 yield f"{attention}.{name}", spec
 
     def defects(self) -> Iterator[DamagedCheckpoint]:
-        """Where the tensors' headers contradict the config."""
+        """Yield each way in which the tensors' headers contradict the config."""
         yield from self._wrong_exclusions()
         for name, spec in self.tensor_specs.items():
             header = self.tensors.headers.get(name)
@@ -206,7 +206,7 @@ class StoredModel:
 
     @cached_property
     def block_tensors(self) -> dict[int | None, list[str]]:
-        """The names of the text model's stored tensors, by block. Those outside the blocks are under None."""
+        """Return the names of the text model's stored tensors, by block. Those outside the blocks are under None."""
         indices = {f"{prefix}.": index for index, (prefix, _) in enumerate(self.spec.blocks())}
         parts = self.spec.block_name(0).count(".") + 1
         names: dict[int | None, list[str]] = {index: [] for index in (None, *indices.values())}
@@ -235,7 +235,7 @@ class StoredModel:
                 self.tensors.pinned = {}
 
     def tensor(self, name: str, part: tuple[int | slice, ...] | slice | Tensor = slice(None)) -> Tensor:
-        """As transformers loads it: one that is tied comes from the other."""
+        """Load a tensor as transformers does, which takes a tied one from its original."""
         if name == f"{self.spec.embedding}.weight" and module_of(name) in self.schemes:
             assert not isinstance(part, tuple)
             return self._packed_embedding.outputs(part).dequantize().T
@@ -286,7 +286,7 @@ class StoredModel:
         return scheme
 
     def dense(self, module: str, device: torch.device) -> Tensor:
-        """`weight`, in fp32."""
+        """Load a linear's weight as a plain fp32 tensor."""
         weight = self.weight(module, device)
         return weight.dequantize() if isinstance(weight, PackedWeight) else weight.float()
 

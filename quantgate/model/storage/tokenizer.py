@@ -56,7 +56,7 @@ class Tokenizer:
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        """tokenizer.json as it is on disk."""
+        """Return tokenizer.json as it is on disk."""
         return read_json(self._file) if self._file.exists() else {}
 
     @cached_property
@@ -96,7 +96,7 @@ class Tokenizer:
         return self.backend(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
 
     def encode_prefix(self, text: str, count: int, special_tokens: bool = True) -> tuple[list[int], float]:
-        """Tokens of enough of the text that the first `count` are those of the whole, and the share that is."""
+        """Return tokens of enough of the text that the first `count` are those of the whole, and the share that is."""
         characters = max(16 * count, WHOLE_CHARACTERS)
         while len(tokens := self.encode(text[:characters], special_tokens)) < count + 1024 and characters < len(text):
             characters *= 2
@@ -104,16 +104,16 @@ class Tokenizer:
 
     @cached_property
     def bos(self) -> list[int]:
-        """The BOS token, if the tokenizer starts raw text with it."""
+        """Return the BOS token, if the tokenizer starts raw text with it."""
         return [token for token in self.encode("a")[:1] if token == self.backend.bos_token_id]
 
     def with_bos(self, tokens: list[int], add: bool = True) -> list[int]:
-        """Never two at the start, and with `add` one if raw text gets one."""
+        """Start the tokens with at most one BOS. With `add`, add one if raw text gets one."""
         leading = next((index for index, token in enumerate(tokens) if token != self.backend.bos_token_id), len(tokens))
         return tokens[leading - 1 :] if leading else self.bos * add + tokens
 
     def windows(self, tokens: list[int], length: int) -> list[list[int]]:
-        """Consecutive, and each starts as a text does."""
+        """Cut tokens into consecutive windows, each of which starts as a text does."""
         body, step = self.with_bos(tokens)[len(self.bos) :], length - len(self.bos)
         return [self.with_bos(body[start : start + step]) for start in range(0, len(body), step)]
 
@@ -123,12 +123,12 @@ class Tokenizer:
         )
 
     def text_of(self, tokens: Sequence[int]) -> str | None:
-        """A prompt that becomes exactly these tokens, if the plain one does."""
+        """Return a prompt that becomes exactly these tokens, if the plain one does."""
         text = self.decode(tokens[len(self.bos) :])
         return text if text and self.encode(text) == list(tokens) else None
 
     def render_chat(self, messages: Messages, open_answer: bool, tools: list[Any] | None = None) -> str:
-        """Templates run in Jinja's sandbox, within limits on time and memory."""
+        """Apply the chat template, in Jinja's sandbox and within limits on time and memory."""
         if not self.has_chat_template:
             raise BadInput("These are chat messages, but the model has no chat template. Give plain text.")
         if self._runaway:
@@ -153,7 +153,7 @@ class Tokenizer:
 
     @cached_property
     def _closing(self) -> list[int]:
-        """The tokens that the chat template puts after an answer."""
+        """Return the tokens that the chat template puts after an answer."""
         if not self.has_chat_template:
             return []
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Welcome"}]
@@ -166,7 +166,7 @@ class Tokenizer:
 
     @property
     def ends_turns(self) -> bool:
-        """Whether the template follows an answer with a stop token. A base model's template often does not."""
+        """Say whether the template follows an answer with a stop token. A base model's template often does not."""
         return not self.stop_tokens.isdisjoint(self._closing)
 
     def missing_stops(self, vocabulary: int) -> frozenset[int]:
@@ -198,7 +198,7 @@ def neutral_generation() -> dict[str, Any]:
 
 
 def _generation_keys(folder: Path) -> dict[str, Any]:
-    """Older models keep these in config.json."""
+    """Return the generation settings that older models keep in config.json."""
     keys = (*neutral_generation(), "bos_token_id", "pad_token_id")
     return {key: value for key, value in read_json(folder / CONFIG).items() if key in keys and value is not None}
 
@@ -215,7 +215,7 @@ def _stop_tokens(folder: Path, name: str) -> frozenset[int]:
 
 @dataclass
 class Unused:
-    """What did not reach the model, each with the number of records that had it."""
+    """Holds what did not reach the model, each with the number of records that had it."""
 
     unread_fields: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
@@ -238,7 +238,7 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 
 def is_chat(document: Document, tokenizer: Tokenizer) -> bool:
-    """A question and its answer stay text without a chat template, and when one has been applied to them already."""
+    """Say whether to apply the chat template. A question stays text if there is none, or if it was applied already."""
     if document.question is None:
         return bool(document.messages)
     is_templated = any(token in document.question for token in tokenizer.backend.all_special_tokens)
@@ -246,7 +246,7 @@ def is_chat(document: Document, tokenizer: Tokenizer) -> bool:
 
 
 def render(document: Document, tokenizer: Tokenizer, unused: Unused, open_answer: bool = False) -> str:
-    """The text of a document that is not tokens. Only a chat's holds special tokens of our making."""
+    """Return the text of a document that is not tokens. Only a chat's holds special tokens of our making."""
     if not is_chat(document, tokenizer):
         unused.add(document, ["tools"] * bool(document.tools))
         return document.text
@@ -275,7 +275,7 @@ def _missing(document: Document, rendered: str, tokenizer: Tokenizer, open_answe
 
 
 def _shows(text: str, rendered: str) -> bool:
-    """Templates trim text, move reasoning out of its tags, and write the results of tools as JSON."""
+    """Say whether a message's text is in the result, though templates trim it, move reasoning, and escape JSON."""
     position = 0
     for line in filter(None, map(str.strip, re.split(r"\n|</?think>", text))):
         if (found := rendered.find(line, position)) < 0:
@@ -285,7 +285,7 @@ def _shows(text: str, rendered: str) -> bool:
 
 
 def encode_document(document: Document, tokenizer: Tokenizer, limit: int, unused: Unused) -> tuple[list[int], int]:
-    """Its first `limit` tokens, with the one BOS that the model expects, and how many it has in all.
+    """Return its first `limit` tokens, with the one BOS that the model expects, and how many it has in all.
 
     For a very long text, that number is worked out from the share of it that was tokenized.
     """

@@ -56,7 +56,7 @@ _NEEDS: dict[str, Callable[[Any], dict[str, Any]]] = {
 
 
 def parse_config(stored: Mapping[str, Any]) -> Any:
-    """transformers' config object. No code from the checkpoint runs."""
+    """Return transformers' config object. No code from the checkpoint runs."""
     from transformers import CONFIG_MAPPING, __version__
 
     model_type = stored.get("model_type")
@@ -84,7 +84,7 @@ def _read(stored: Mapping[str, Any]) -> Any:
 
 
 def refusal(error: Exception, with_defaults: Callable[[], object]) -> QuantgateError:
-    """A config is to blame only if the same step works with its type's defaults."""
+    """Return the error for a config that transformers refuses. It is to blame only if the type's defaults work."""
     try:
         with_defaults()
     except Exception:  # Whatever it is, it is not the config's doing.
@@ -93,13 +93,13 @@ def refusal(error: Exception, with_defaults: Callable[[], object]) -> QuantgateE
 
 
 def stated_dtype(stored: Mapping[str, Any]) -> str | None:
-    """The dtype that engines pick by default."""
+    """Return the dtype that engines pick by default."""
     parts = (stored, stored.get(TEXT_CONFIG) or {})
     return next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), None)
 
 
 def with_text_settings(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in which the text model has `changes`, whether or not a wrapper holds it."""
+    """Return a copy in which the text model has `changes`, whether or not a wrapper holds it."""
     if changes and isinstance(stored.get(TEXT_CONFIG), dict):
         return {**stored, TEXT_CONFIG: {**stored[TEXT_CONFIG], **changes}}
     return {**stored, **changes}
@@ -130,7 +130,7 @@ def _check_counts(text: Mapping[str, Any]) -> None:
 
 
 def _check_values(stored: Mapping[str, Any]) -> None:
-    """What transformers lets through, and then fails on or takes all memory for."""
+    """Refuse values that transformers lets through, and then fails on or takes all memory for."""
 
     def refuse(key: str, value: Any, wanted: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"config.json: {key:.60} is {value!r:.40}, not {wanted}.")

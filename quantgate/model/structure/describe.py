@@ -42,7 +42,7 @@ SMALLEST_PACKED = 16
 
 
 def _features(value: Value) -> int | None:
-    """For each token. None unless the tokens are the first axis, and the values floats."""
+    """Return a value's features for each token, or None unless it is floats with the tokens on its first axis."""
     shape = value.tensor.squeeze().shape or (1,)
     by_token = shape[0] == SAMPLE_TOKENS or (value.tensor.ndim == 2 and shape[0] % SAMPLE_TOKENS == 0)
     return value.tensor.numel() // SAMPLE_TOKENS if by_token and value.tensor.is_floating_point() else None
@@ -238,7 +238,7 @@ class BlockDescriber:
         self._scores = None
 
     def _saved_projections(self, path: str, stack: Stack) -> tuple[str, ...]:
-        """What the files call the parts of a stack, or nothing if they keep it whole."""
+        """Return what the files call the parts of a stack, or nothing if they keep it whole."""
         target = f"{self._path}.{path}.{stack.name}"
         converter = self.names.converter_of(target)
         operations = {type(operation).__name__ for operation in converter.operations} if converter else set()

@@ -1,4 +1,4 @@
-"""What tracing cannot tell about a model type. A type with no entry here is still quantized and gated.
+"""Lists what tracing cannot tell about a model type. A type with no entry here is still quantized and gated.
 
 An entry also vouches for the form of the blocks: each RMS norm's output is read by linears alone, and the outputs of
 `v_proj` and `up_proj` reach `o_proj` and `down_proj` linearly. Names are the last parts of transformers' module paths.

@@ -1,4 +1,4 @@
-"""What is known of one block once it is traced. Names are those in the files, and paths are transformers'."""
+"""Describes one block once it is traced. Names are those in the files, and paths are transformers'."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ROTATED_QUERIES, ROTATED_KEYS = "query after RoPE", "key after RoPE"
 
 
 class Site(NamedTuple):
-    """A value that an engine rounds to 16 bits."""
+    """Names a value that an engine rounds to 16 bits."""
 
     module: str
     kind: str
@@ -34,7 +34,7 @@ class Site(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """Where a site's value can be read."""
+    """Says where a site's value can be read."""
 
     site: Site
     # The path of a module, or the name of a linear.
@@ -45,7 +45,7 @@ class Tap(NamedTuple):
 
 
 class WeightLocation(NamedTuple):
-    """Where the files keep a linear: alone, joined with others, or in a stack of experts."""
+    """Holds where the files keep a linear: alone, joined with others, or in a stack of experts."""
 
     # Its tensors, when it is packed, go by this module's name.
     module: str
@@ -73,7 +73,7 @@ class WeightLocation(NamedTuple):
 
     @property
     def part(self) -> tuple[int | slice, ...]:
-        """Of the linear's part, in an unquantized weight."""
+        """Return the index of the linear's part in an unquantized weight."""
         return (*self.expert, *[slice(None)] * self.transposed, self.outputs)
 
     @property
@@ -131,7 +131,7 @@ class ExpertsShape(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Each output channel of `smooth_layer` reaches only the `balance_layers`, and linearly. A factor can move."""
+    """Says that a factor can move from each output of `smooth_layer` to the `balance_layers`, which alone read it."""
 
     smooth_layer: str
     balance_layers: tuple[str, ...]
@@ -144,17 +144,17 @@ class Fold(NamedTuple):
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """Of the inputs. Those along the middle axis read the same channel."""
+        """Return the shape of the inputs in which those along the middle axis read the same channel."""
         return self.channels // self.head_size, -1, self.head_size - self.skipped
 
     def origin(self) -> Tensor:
-        """For each input, the channel that it reads."""
+        """Return, for each input, the channel that it reads."""
         by_head = torch.arange(self.channels).view(-1, 1, self.head_size)[:, :, self.skipped :]
         return by_head.expand(-1, self.inputs // by_head.numel(), -1).flatten()
 
 
 class HeldTensor(NamedTuple):
-    """One that stays in its module of transformers'."""
+    """Describes a tensor that is never quantized, and stays in its module of transformers'."""
 
     path: str
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Which modules take part when the residual stream is rescaled, or when queries and keys trade a factor."""
+"""Says which modules take part when the residual stream is rescaled, or when queries and keys trade a factor."""
 
 import re
 from typing import NamedTuple
@@ -20,12 +20,12 @@ class StreamRoles(NamedTuple):
 
 
 def can_rescale_stream(spec: ModelSpec) -> bool:
-    """Towers write to the stream too, so their last layers must be known."""
+    """Say whether all that writes to the residual stream is known, including the last layers of any towers."""
     return bool(spec.family and (spec.projectors or not spec.skeleton.towers))
 
 
 def keeps_epsilon(spec: ModelSpec) -> bool:
-    """Whether some norm shares the stream's epsilon, and has an input that no factor reaches."""
+    """Say whether some norm shares the stream's epsilon, and has an input that no factor reaches."""
     rigid = spec.family.rigid_norms if spec.family else ()
     return any(leaf_of(norm) in rigid for layout in set(spec.layouts) for norm in layout.norm_offsets)
 
@@ -45,12 +45,12 @@ def stream_roles(spec: ModelSpec, layout: BlockLayout) -> StreamRoles:
 
 
 def is_projector(spec: ModelSpec, tensor: str) -> bool:
-    """Whether a tower's tensor writes to the stream."""
+    """Say whether a tower's tensor writes to the stream."""
     return bool(spec.projectors and re.search(spec.projectors, tensor))
 
 
 def score_traders(spec: ModelSpec, layout: BlockLayout) -> dict[str, tuple[str, str]]:
-    """By attention, the last modules that scale its queries and its keys."""
+    """Return, by attention, the last modules that scale its queries and its keys."""
     traders: dict[str, tuple[str, str]] = {}
     for attention, _ in layout.attentions.values() if spec.family and spec.family.trades_scores else ():
         for queries, keys in (("q_norm", "k_norm"), ("q_proj", "k_proj")):
@@ -61,7 +61,7 @@ def score_traders(spec: ModelSpec, layout: BlockLayout) -> dict[str, tuple[str, 
 
 
 def norm_offset(spec: ModelSpec, module: str) -> float | None:
-    """What a norm adds to its weight. None for any other module."""
+    """Return what a norm adds to its weight, or None for any other module."""
     if module == spec.final_norm:
         return spec.final_norm_offset
     blocks = ((prefix, layout) for prefix, layout in spec.blocks() if module.startswith(f"{prefix}."))

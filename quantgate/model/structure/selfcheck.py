@@ -28,7 +28,7 @@ PACKED = Batching(packed=True, attention=IMPLEMENTATION)
 
 
 class MockLinear(nn.Module):
-    """Each output is a mix of two inputs."""
+    """Stands in for a linear. Each output is a mix of two inputs."""
 
     def __init__(self, picks: Tensor, factors: Tensor, inputs: int) -> None:
         super().__init__()
@@ -49,14 +49,17 @@ class MockLinear(nn.Module):
 
 
 class MockExperts(MockLinear):
-    """It ignores the routing, in which a near tie could tell two exact runs apart."""
+    """Stands in for experts. It ignores the routing, in which a near tie could tell two exact runs apart."""
 
     def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
         return super().forward(x)
 
 
 class MockModel:
-    """Linears that the model never calls, but reads the weights of, stay as they are."""
+    """Has made-up weights, and takes almost no memory.
+
+    Linears that the model reads but never calls stay as they are.
+    """
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton = skeleton
@@ -114,7 +117,7 @@ class MockModel:
         return kind(self._made[key], self.random(path, (2, outputs)), inputs)
 
     def random(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """From -1 to 1, and the same for the same name and shape."""
+        """Return values from -1 to 1, which are the same for the same name and shape."""
         if (key := (name, shape)) not in self._made:
             self._made[key] = torch.rand(shape, generator=_generator(key)).mul_(2).sub_(1)
         return self._made[key]
@@ -150,7 +153,7 @@ class PlainRun(NamedTuple):
 
 
 def sample(count: int, vocabulary: int) -> Tensor:
-    """Clear of the low and high ids, which often mean padding or an image."""
+    """Return random tokens, clear of the low and high ids, which often mean padding or an image."""
     return vocabulary // 4 + torch.randint(vocabulary // 4, (1, count), generator=torch.Generator().manual_seed(count))
 
 
@@ -159,7 +162,7 @@ def is_close(found: Tensor, wanted: Tensor) -> bool:
 
 
 def exact_batching(mock: MockModel) -> Batching:
-    """The quickest way that gives what the plain forward gives, in prefill by chunks and in decoding."""
+    """Return the quickest way that gives what the plain forward gives, in prefill by chunks and in decoding."""
     skeleton = mock.skeleton
     mock.build()
     _plain_run(mock, OTHER_TOKENS)
@@ -187,7 +190,7 @@ def exact_batching(mock: MockModel) -> Batching:
 
 
 def takes_padding(mock: MockModel, batching: Batching) -> bool:
-    """Whether a left-padded prompt can be decoded. Some recurrent models take no mask that covers the past."""
+    """Say whether a left-padded prompt can be decoded. Some recurrent models take no mask that covers the past."""
     replay, cache = mock.replay(batching), KvCache(OTHER_TOKENS, padding=2)
     tokens = sample(OTHER_TOKENS, mock.skeleton.vocabulary)
     run_blocks = mock.stream.passing(Chunk.through)
@@ -216,7 +219,7 @@ def _plain_run(mock: MockModel, count: int) -> PlainRun:
 
 
 def _note_results_read_later(mock: MockModel) -> None:
-    """All others are dropped, since one may be a whole matrix of scores."""
+    """Note which of the blocks' extra results a later block reads. The others may be whole matrices of scores."""
     chunk = mock.replay(PLAIN).record_sequences(sample(OTHER_TOKENS, mock.skeleton.vocabulary).tolist())
     read = {value for call in chunk.calls.values() for value in call.values() if isinstance(value, Earlier)}
     mock.result_forms = {

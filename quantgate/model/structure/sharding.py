@@ -1,4 +1,4 @@
-"""Which slice of each linear a tensor-parallel rank holds."""
+"""Says which slice of each linear a tensor-parallel rank holds."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ def _share(total: int, index: int, count: int) -> range:
 
 
 def head_ranges(heads: int, kv_heads: int, rank: Rank) -> tuple[range, range]:
-    """A rank's query heads and KV heads.
+    """Return a rank's query heads and KV heads.
 
     Where the numbers divide, this is the engines' split, with KV heads copied if ranks outnumber
     them. Elsewhere it is uneven, and never parts a query head from its KV head.
@@ -40,7 +40,7 @@ def head_ranges(heads: int, kv_heads: int, rank: Rank) -> tuple[range, range]:
 
 
 def slice_of(linear: LinearShape, rank: Rank) -> slice:
-    """A rank's inputs of a rowwise linear, or its outputs of any other."""
+    """Return a rank's inputs of a rowwise linear, or its outputs of any other."""
     size = linear.inputs if linear.split == "rowwise" else linear.outputs
     if not linear.split:
         return slice(0, size)

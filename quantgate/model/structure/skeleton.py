@@ -42,7 +42,7 @@ def is_within(path: str, ancestor: str) -> bool:
 
 
 def rebuilt(template: nn.Module, replacements: Mapping[str, nn.Module], load: LoadTensor, path: str = "") -> nn.Module:
-    """A copy with its own tensors and hooks, in which `replacements` take the place of modules, by path."""
+    """Return a copy with its own tensors and hooks, in which `replacements` take the place of modules, by path."""
     if path in replacements:
         return replacements[path]
     module = object.__new__(type(template))
@@ -70,13 +70,13 @@ def _model_class(config: Any) -> Any:
 
 
 def long_rope_threshold(text_config: Any) -> int | None:
-    """For a model with LongRoPE, the longest context that its short factors are for."""
+    """Return the longest context that LongRoPE's short factors are for, if the model has them."""
     rope = getattr(text_config, "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if "long_factor" in rope else None
 
 
 def _settled(config: Any, is_long: bool) -> Any:
-    """A copy that records nothing on the way, and whose LongRoPE does not depend on the batch."""
+    """Return a copy that records nothing on the way, and whose LongRoPE does not depend on the batch."""
     config = deepcopy(config)
     text = config.get_text_config(decoder=True)
     for part in (config, text):
@@ -100,7 +100,7 @@ def _build(config: Any) -> Any:
 
 
 class Skeleton:
-    """Parameters and stored buffers are on the meta device. Buffers that the config implies are real."""
+    """Holds transformers' model without weights. Only the buffers that the config implies are real tensors."""
 
     def __init__(self, config: Any, is_long: bool = False) -> None:
         self.model_type: str = config.model_type
@@ -129,7 +129,7 @@ class Skeleton:
         return UnsupportedModel(self.model_type, reason)
 
     def _compute_buffers(self) -> None:
-        """As from_pretrained does, for RoPE's frequencies and the like. One that is left out stays NaN."""
+        """Compute RoPE's frequencies and the like, as from_pretrained does. A buffer that it leaves out stays NaN."""
         for path, module in self.model.named_modules():
             for name, tensor in stored_tensors_of(module).items():
                 if not tensor.is_meta:
@@ -146,7 +146,7 @@ class Skeleton:
         self.model.initialize_weights()
 
     def needs_dense_weights(self, index: int, linears: Iterable[str]) -> bool:
-        """Whether from_pretrained fails in a block whose `linears` are packed, by touching their `weight`."""
+        """Say whether from_pretrained fails in a block whose `linears` are packed, by touching their `weight`."""
         block = rebuilt(self.blocks[index], {}, lambda path, tensor: tensor)
         for path in linears:
             del block.get_submodule(path)._parameters["weight"]
@@ -179,7 +179,7 @@ class Skeleton:
 
     @cached_property
     def towers(self) -> list[str]:
-        """What a wrapper holds beside its text model, such as a vision tower and its projector."""
+        """Return what a wrapper holds beside its text model, such as a vision tower and its projector."""
         if self.text_config is self.config:
             return []
         text_parts = (self.blocks_path, self.head_path, self.embedding_path)
@@ -195,13 +195,13 @@ class Skeleton:
 
     @cached_property
     def outer_modules(self) -> dict[str, nn.Module]:
-        """The text model's modules outside its blocks."""
+        """Return the text model's modules outside its blocks."""
         skipped = (self.blocks_path, *self.towers)
         return {path: module for module, path in self._paths.items() if not any(is_within(path, p) for p in skipped)}
 
     @cached_property
     def token_tables(self) -> list[str]:
-        """Embeddings with a row for each token. Only the rows in use are ever read."""
+        """Return embeddings with a row for each token. Only the rows in use are ever read."""
         rows = self.model.get_submodule(self.embedding_path).num_embeddings
         return [
             path
@@ -210,7 +210,7 @@ class Skeleton:
         ]
 
     def dtype_of(self, path: str, template: Tensor, dtype: torch.dtype) -> torch.dtype:
-        """What from_pretrained would load a tensor as."""
+        """Return what from_pretrained would load a tensor as."""
         if template.dtype != RUN_DTYPE:
             return template.dtype
         kept = self.model._get_dtype_plan(dtype) if template.is_meta else {}
@@ -222,7 +222,7 @@ class Skeleton:
 
     @property
     def defaults_to_eager(self) -> bool:
-        """Whether from_pretrained gives the model eager attention, which keeps q·k in the dtype of the run."""
+        """Say whether from_pretrained gives the model eager attention, which keeps q·k in the dtype of the run."""
         decoders = (self.model.get_submodule(path) for path in ("", parent_of(self.blocks_path)))
         return not all(getattr(module, "_supports_sdpa", True) for module in decoders)
 
@@ -232,7 +232,7 @@ class Skeleton:
 
 
 def stored_tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Those of the module itself that a checkpoint holds."""
+    """Return those of the module itself that a checkpoint holds."""
     return {
         name: tensor
         for name, tensor in chain(module._parameters.items(), module._buffers.items())
@@ -260,7 +260,7 @@ class KeyMapping:
         self.ignored: list[str] = sorted(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
     def loaded(self, name: str) -> str:
-        """The path that from_pretrained renames a stored tensor to, before it joins or splits any."""
+        """Return the path that from_pretrained renames a stored tensor to, before it joins or splits any."""
         path, base = _applied(self._renamings, name), self._skeleton.model.base_model_prefix
         candidates = (f"{base}.{path}", path.removeprefix(f"{base}."), name)
         return path if path in self._paths else next((known for known in candidates if known in self._paths), path)
@@ -270,7 +270,7 @@ class KeyMapping:
         return _applied(self._renamings, name)
 
     def saved(self, path: str) -> str:
-        """The name that save_pretrained gives a tensor."""
+        """Return the name that save_pretrained gives a tensor."""
         return _applied(self._reversed, path)
 
     def saved_module(self, path: str) -> str:
@@ -286,17 +286,17 @@ class KeyMapping:
         return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, untied).items()}
 
     def converted(self, name: str) -> str | None:
-        """The path of the tensor that from_pretrained makes from this one by more than renaming it."""
+        """Return the path of the tensor that from_pretrained makes from this one by more than renaming it."""
         path = _applied(self._renamings, name)
         results = (converter.rename_source_key(path) for converter in self._converters)
         return next((target for target, pattern in results if pattern is not None), None)
 
     def converter_of(self, path: str) -> Any:
-        """What makes the tensor at `path` from stored ones, if it is not stored as it is."""
+        """Return what makes the tensor at `path` from stored ones, if it is not stored as it is."""
         return next((converter for converter, undo in self._undone if undo.rename_source_key(path)[1]), None)
 
     def is_ignored(self, name: str) -> bool:
-        """Whether transformers skips a stored tensor without a warning."""
+        """Say whether transformers skips a stored tensor without a warning."""
         return any(re.search(pattern, spelling) for pattern in self.ignored for spelling in (name, self.loaded(name)))
 
 

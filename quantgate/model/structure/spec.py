@@ -1,4 +1,4 @@
-"""A model's shape and names, from its config alone."""
+"""Describes a model's shape and names, from its config alone."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ UNLIMITED_CONTEXT = 1 << 20
 
 class ModelSpec(TracedModel):
     def __init__(self, config: Mapping[str, Any], is_long: bool = False) -> None:
-        """With `is_long`, any LongRoPE takes its long factors."""
+        """Describe the model of a config. With `is_long`, any LongRoPE takes its long factors."""
         # Tracing takes seconds, so configs that build the same model share its result.
         vars(self).update(vars(trace_model(config, is_long)))
         self.stored_config, self.is_long = config, is_long
@@ -57,7 +57,7 @@ class ModelSpec(TracedModel):
 
     @property
     def names_its_class(self) -> bool:
-        """Whether `architectures` names the class that is run. A publisher may spell it with fewer underscores."""
+        """Say whether `architectures` names the class that is run. A publisher may spell it with fewer underscores."""
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
         classes = (self.class_name, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(self.config.model_type, self.class_name))
@@ -69,7 +69,7 @@ class ModelSpec(TracedModel):
         return stated_dtype(self.stored_config)
 
     def config_naming(self, dtypes: list[str]) -> dict[str, Any]:
-        """The stored config, with its dtype changed to one of `dtypes` if it is not among them."""
+        """Return the stored config, with its dtype changed to one of `dtypes` if it is not among them."""
         names = sorted(CONFIG_DTYPES[dtype] for dtype in dtypes)
         # Older readers know only the second key.
         change = {} if self.stored_dtype in names else {"dtype": names[0], "torch_dtype": names[0]}
@@ -77,13 +77,13 @@ class ModelSpec(TracedModel):
 
     @property
     def in_vllm(self) -> VllmType | None:
-        """What the table knows of the type. Under another class's name, vLLM would run other code."""
+        """Return what the table knows of the type. Under another class's name, vLLM would run other code."""
         known = vllm_table().types.get(self.config.model_type)
         return known if known and self.stored_config.get("architectures") in (None, [known.architecture]) else None
 
     @cached_property
     def known_engines(self) -> tuple[str, ...]:
-        """Those whose rules cover this model."""
+        """Return the engines whose rules cover this model."""
         layers = (self.vllm_layer(name) for name, linear in self.linears() if not (linear.expert or linear.stays_dense))
         is_known = {
             "vllm": self.in_vllm and (self.in_vllm.refusal or all(layers)),
@@ -97,7 +97,7 @@ class ModelSpec(TracedModel):
         return self.in_vllm.refused_dtypes if self.in_vllm else ()
 
     def wraps(self, other: "ModelSpec") -> bool:
-        """Whether `other` is of the type of the text model inside this one."""
+        """Say whether `other` is of the type of the text model inside this one."""
         return self.config.model_type != other.config.model_type == self.text_config.model_type
 
     def block_name(self, index: int) -> str:
@@ -107,7 +107,7 @@ class ModelSpec(TracedModel):
         return zip(self.block_names, self.layouts, strict=True)
 
     def linears(self) -> Iterator[tuple[str, LinearShape]]:
-        """Those of all blocks, in the order in which they run."""
+        """Yield the linears of all blocks, in the order in which they run."""
         return (
             (f"{prefix}.{name}", linear) for prefix, layout in self.blocks() for name, linear in layout.linears.items()
         )
@@ -117,25 +117,28 @@ class ModelSpec(TracedModel):
 
     @property
     def distinct_linears(self) -> list[LinearShape]:
-        """The quantizable ones of each kind of block, once."""
+        """Return the quantizable linears of each kind of block, once."""
         layouts = dict.fromkeys(self.layouts)
         return [linear for layout in layouts for linear in layout.linears.values() if not linear.stays_dense]
 
     @cached_property
     def attentions(self) -> dict[str, Heads]:
-        """Those that run through `attend`."""
+        """Return the attention modules that run through `attend`, with their heads."""
         return {
             f"{prefix}.{name}": heads for prefix, layout in self.blocks() for name, heads in layout.attentions.values()
         }
 
     @property
     def caches_keys_and_values(self) -> bool:
-        """Whether engines cache what `attend` is given. For DeepSeek's attention they cache a latent in its place."""
+        """Say whether engines cache what `attend` is given.
+
+        For DeepSeek's attention they cache a latent in its place.
+        """
         return bool(self.attentions) and not getattr(self.text_config, "kv_lora_rank", None)
 
     @cached_property
     def fused_with(self) -> dict[str, list[str]]:
-        """For each linear that engines join with others, all of those that read its input."""
+        """Return, for each linear that engines join with others, all of those that read its input."""
         members: dict[tuple[str, str], list[str]] = {}
         for name, linear in (item for item in self.linears() if item[1].fused):
             prefix = name.removesuffix(linear.name)
@@ -144,7 +147,7 @@ class ModelSpec(TracedModel):
 
     @cached_property
     def outer_linears(self) -> dict[str, tuple[str, WeightLocation]]:
-        """The head and any others outside the blocks. By name, each one's path and place."""
+        """Return the head and any other linears outside the blocks, each with its path and location."""
         linears = {}
         for path in self.outer_linear_paths:
             module, name = self.skeleton.model.get_submodule(path), self.names.saved_module(path)
@@ -153,7 +156,7 @@ class ModelSpec(TracedModel):
 
     @cached_property
     def outer_tensors(self) -> dict[str, HeldTensor]:
-        """All else outside the blocks, towers apart."""
+        """Return all other tensors outside the blocks, but for those of towers."""
         return {
             self.names.saved(join(owner, name)): HeldTensor(
                 join(owner, name), tuple(tensor.shape), tensor.is_floating_point()
@@ -165,7 +168,7 @@ class ModelSpec(TracedModel):
 
     @cached_property
     def tower_sizes(self) -> dict[str, tuple[int, int]]:
-        """The inputs and outputs of each linear of the towers."""
+        """Return the inputs and outputs of each linear of the towers."""
         model = self.skeleton.model
         modules = (
             item for tower in self.skeleton.towers for item in model.get_submodule(tower).named_modules(prefix=tower)
@@ -173,12 +176,12 @@ class ModelSpec(TracedModel):
         return {self.names.saved_module(path): size for path, module in modules if (size := linear_size(module))}
 
     def held_tensors(self) -> dict[str, HeldTensor]:
-        """Embeddings, norms, routers and the like, which are never quantized."""
+        """Return embeddings, norms, routers and the like, which are never quantized."""
         inner = {f"{prefix}.{name}": held for prefix, layout in self.blocks() for name, held in layout.tensors.items()}
         return self.outer_tensors | inner
 
     def dense_locations(self) -> dict[str, WeightLocation]:
-        """Of every linear, as transformers saves the unquantized model."""
+        """Return where transformers saves each linear of the unquantized model."""
         locations = {name: location for name, (_, location) in self.outer_linears.items()}
         for prefix, layout in self.blocks():
             stacked = {experts.path for experts in layout.experts if experts.saved_stacked}
@@ -188,7 +191,7 @@ class ModelSpec(TracedModel):
         return locations
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """What transformers saves of the unquantized text model."""
+        """Return what transformers saves of the unquantized text model."""
         shapes = {name: held.shape for name, held in self.held_tensors().items()}
         for location in self.dense_locations().values():
             shapes[location.weight] = location.stored_shape
@@ -196,7 +199,9 @@ class ModelSpec(TracedModel):
         return {name: shape for name, shape in shapes.items() if name not in self.ties}
 
     def raw_linears(self) -> dict[str, bool]:
-        """Weights that the model multiplies by itself, such as routers'. True for those of an `nn.Linear`."""
+        """Return the weights that the model multiplies by itself, such as routers', with whether each is an
+        `nn.Linear`.
+        """
         inner = {
             f"{prefix}.{name}": isinstance(block.get_submodule(path), nn.Linear)
             for (prefix, layout), block in zip(self.blocks(), self.skeleton.blocks, strict=True)
@@ -206,7 +211,7 @@ class ModelSpec(TracedModel):
         return inner | {self.names.saved_module(path): True for path, module in outer if isinstance(module, nn.Linear)}
 
     def untouched_modules(self) -> dict[str, str]:
-        """Towers and MTP layers. By path, the part of it that every engine's name for them has."""
+        """Return the paths of towers and MTP layers, each with the part that every engine's name for it has."""
         modules = {path: leaf_of(path) for path in self.skeleton.towers}
         modules |= {"mtp": "mtp"} if any("mtp" in pattern for pattern in self.names.ignored) else {}
         for index in range(self.num_layers, self.num_layers + self._mtp_layers):
@@ -215,7 +220,7 @@ class ModelSpec(TracedModel):
 
     @property
     def _mtp_layers(self) -> int:
-        """Those that the files number on from the model's own."""
+        """Count the MTP layers that the files number on from the model's own blocks."""
         count = getattr(self.text_config, "num_nextn_predict_layers", 0)
         return min(count, self.num_layers) if isinstance(count, int) else 0
 
@@ -238,7 +243,10 @@ class ModelSpec(TracedModel):
         return layer
 
     def served_name(self, module: str) -> str:
-        """What vLLM calls a module of the files, before it joins any. For an expert's, it is the first expert's."""
+        """Return what vLLM calls a module of the files, before it joins any.
+
+        For an expert's, it is the first expert's.
+        """
         return layer.unfused_name if (layer := self.vllm_layer(module)) else module
 
     def spellings(self, module: str) -> list[str]:
@@ -250,13 +258,13 @@ class ModelSpec(TracedModel):
 
     @property
     def sparsity(self) -> float:
-        """The tokens that pass a block for each that reaches a given expert."""
+        """Return the tokens that pass a block for each that reaches a given expert."""
         ratios = (experts.form.count / experts.chosen for layout in set(self.layouts) for experts in layout.experts)
         return max(ratios, default=1)
 
     @cached_property
     def weight_count(self) -> int:
-        """In the linears of all blocks."""
+        """Count the weights in the linears of all blocks."""
         return sum(linear.inputs * linear.outputs for _, linear in self.linears())
 
     @property
@@ -266,22 +274,22 @@ class ModelSpec(TracedModel):
 
     @property
     def hidden_features(self) -> int:
-        """Of each token, between blocks."""
+        """Count the values that each token has between blocks."""
         return prod(self.hidden_shape)
 
     def kv_features(self, ranks: int = 1) -> int:
-        """What a rank caches for each token."""
+        """Return what a rank caches for each token."""
         return sum(2 * heads.size * heads.kv // min(ranks, heads.kv) for heads in self.attentions.values())
 
     def size(self, key: str) -> int:
-        """A size that padding may change."""
+        """Return a size of the config that padding may change."""
         return next(iter(self.attentions.values())).size if key == "head_dim" else getattr(self.text_config, key)
 
     def resized(self, sizes: Mapping[str, int]) -> "ModelSpec":
         return ModelSpec(with_text_settings(self.stored_config, sizes), self.is_long)
 
     def as_if_resized(self, sizes: Mapping[str, int]) -> "ModelSpec":
-        """Only its linears' sizes and its heads are those of `resized`, and it takes no time to make."""
+        """Return a quick likeness of `resized`, in which only the linears' sizes and the heads are right."""
 
         def resize(linear: LinearShape) -> LinearShape:
             old, new, heads = 1, 1, linear.heads

@@ -1,4 +1,4 @@
-"""All that can be learned of a model from its config: transformers' skeleton, the self-check, and the traces."""
+"""Learns all that a config tells of a model, from transformers' skeleton, the self-check and a trace of each block."""
 
 import json
 import re
@@ -89,7 +89,7 @@ class TracedModel:
                     raise NotImplementedError(f"transformers builds {path}.{name} from other tensors when it loads")
 
     def _require_known_experts(self) -> None:
-        """Unknown ones would stay in 16 bits, and they are most of a model."""
+        """Refuse experts in an unknown form. They would stay in 16 bits, and they are most of a model."""
         for layout in set(self.layouts):
             for name, tensor in layout.tensors.items():
                 if len(tensor.shape) > 1 and re.search(r"experts\.|input_linear", name):

@@ -24,7 +24,7 @@ class Heads(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A tensor as it was at one moment."""
+    """Holds a tensor as it was at one moment."""
 
     # Kept, so that no later tensor gets its memory.
     tensor: Tensor
@@ -37,12 +37,12 @@ class Value(NamedTuple):
 
     @property
     def memory(self) -> tuple[int, int]:
-        """The same for all views of it, whole or not."""
+        """Return a key that is the same for all views of the tensor, whole or not."""
         return self.tensor.untyped_storage().data_ptr(), self.version
 
     @property
     def identity(self) -> tuple[int, ...]:
-        """The same for views of all of it."""
+        """Return a key that is the same for views of the whole tensor."""
         return self.tensor.data_ptr(), self.tensor.numel(), self.version
 
 
@@ -60,7 +60,7 @@ class ModuleCall:
 
 
 def record_calls(modules: Mapping[str, nn.Module], run: Callable[[], Any]) -> list[tuple[bool, ModuleCall]]:
-    """Each call of one of the modules, twice: with True where it starts and False where it ends."""
+    """Return each call of one of the modules twice: with True where it starts, and with False where it ends."""
     timeline: list[tuple[bool, ModuleCall]] = []
     stack: list[ModuleCall] = []
 
@@ -85,12 +85,12 @@ def record_calls(modules: Mapping[str, nn.Module], run: Callable[[], Any]) -> li
 
 
 def unit_path(call: ModuleCall) -> str:
-    """Of a linear, or of the module of transformers' that some experts stand in."""
+    """Return the path of a linear, or of transformers' module for which some experts stand in."""
     return parent_of(call.path) if isinstance(call.module, MockExperts) else call.path
 
 
 class BlockGraph:
-    """`is_divisible` is False if later blocks read what this one returns besides its hidden state."""
+    """Traces one block. `is_divisible` is False if later blocks read what it returns besides its hidden state."""
 
     def __init__(self, block: nn.Module, index: int, chunk: Chunk, is_divisible: bool) -> None:
         self._block, self._index, self._chunk, self._hidden = block, index, chunk, chunk.hidden
@@ -200,7 +200,7 @@ class BlockGraph:
         return replace(sublayer, out_proj=linears[-1], residual_factor=factor if is_constant else None)
 
     def replays(self, block: nn.Module, index: int, chunk: Chunk, wanted: Tensor) -> bool:
-        """Whether the sublayers, one after another, also make up another block of this kind."""
+        """Say whether the sublayers, one after another, also make up another block of this kind."""
         hidden = chunk.hidden
         with suppress(Exception):
             for sublayer in self.sublayers:
@@ -214,7 +214,7 @@ def is_norm(call: ModuleCall) -> bool:
 
 
 def norm_offset(call: ModuleCall) -> float:
-    """1 for a norm that multiplies by one plus its weight, and 0 for one that multiplies by the weight."""
+    """Return 1 for a norm that multiplies by one plus its weight, and 0 for one that multiplies by the weight."""
     weights, weight = call.module._parameters, call.module._parameters["weight"]
     assert weight is not None and call.input
     vars(call.module)["_parameters"] = weights | {"weight": torch.zeros_like(weight)}
@@ -225,7 +225,7 @@ def norm_offset(call: ModuleCall) -> float:
 
 
 class SharedEntries:
-    """It is made from a recorded chunk, and `follow` is then called after each block has run."""
+    """Finds what blocks leave for later ones in a shared mapping. Call `follow` after each block has run."""
 
     def __init__(self, recorded: Chunk) -> None:
         # What the model itself has put there is no block's entry.

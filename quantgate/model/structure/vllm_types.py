@@ -1,4 +1,4 @@
-"""What vLLM makes of each model type. `make vllm-table` writes vllm_types.json from vLLM's own loader."""
+"""Reads the table of what vLLM makes of each model type, which `make vllm-table` writes from vLLM's own loader."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """The layer of vLLM's that takes one of the files' linears."""
+    """Describes the layer of vLLM's that takes one of the files' linears."""
 
     # The name that it is looked up by in a quantization config.
     name: str
