@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantgate import __version__
-from quantgate.cli import output
 from quantgate.core.errors import BAD_INPUT, DONE, FAILED, REJECTED, BadInput, RunFailed, quoted
 from quantgate.core.text import printable, write_out
 
@@ -101,6 +100,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(arguments: argparse.Namespace) -> int:
     from quantgate import api
+    from quantgate.cli import output
 
     command, target, overrides = arguments.command, arguments.target, arguments.overrides
     if getattr(arguments, "multirun", False):
