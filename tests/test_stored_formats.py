@@ -1,4 +1,4 @@
-"""What version 1 of each format stored still opens. See fixtures/README.md."""
+"""What earlier releases stored still opens. See fixtures/README.md."""
 
 import json
 import shutil
@@ -10,21 +10,25 @@ from quantgate.quantize.blocks import BlockSolver
 
 from testing.helpers import FIXTURES, kl, our_logits, some_tokens, spy
 
+NVFP4_KEYS = ["method=awq", "scheme=NVFP4", "kv_cache=fp8", "modules.skip=[layers.1.mlp.down_proj]"]
+
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     shutil.copytree(FIXTURES / "v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / "53572b1", tmp_path / "later")
     shutil.copytree(FIXTURES / "tiny", tmp_path / "tiny")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
-def test_an_unfinished_run_resumes(stored, monkeypatch):
-    shutil.copytree(stored / "unfinished", stored / "run/.unfinished")
-    finished = json.loads((stored / "unfinished/state.json").read_text())["shards"]
-    fresh = api.quantize("recipe.yaml", ["output=fresh", "validate.enabled=false"])
+@pytest.mark.parametrize(("folder", "keys"), [("unfinished", []), ("later/unfinished", NVFP4_KEYS)])
+def test_an_unfinished_run_resumes(stored, monkeypatch, folder, keys):
+    shutil.copytree(stored / folder, stored / "run/.unfinished")
+    finished = json.loads((stored / folder / "state.json").read_text())["shards"]
+    fresh = api.quantize("recipe.yaml", ["output=fresh", "validate.enabled=false", *keys])
     blocks = spy(monkeypatch, BlockSolver, "quantize_block")
-    resumed = api.quantize("recipe.yaml", ["output=run"])
+    resumed = api.quantize("recipe.yaml", ["output=run", *keys])
     assert resumed.accepted and [index for _, index, _ in blocks] == [1]
     assert finished.items() <= resumed.report.files.items()
     # Another CPU may have made the first block, so the bytes may differ from this one's.
@@ -37,6 +41,24 @@ def test_a_report_opens_whole_and_its_weights_do_not_count_as_stale(stored):
     assert json.loads((stored / "report.json").read_text()).items() <= json.loads(report.to_json()).items()
     new = api.quantize("recipe.yaml", ["output=run", "validate.enabled=false"]).report
     assert new.quantization["fingerprint"] == report.quantization["fingerprint"]
+
+
+def test_a_finished_run_opens_whole_and_keeps_its_weights(stored, monkeypatch):
+    old = json.loads((path := stored / "later/finished/report/report.json").read_text())
+    assert old.items() <= json.loads(api.Report.load(path).to_json()).items()
+    blocks = spy(monkeypatch, BlockSolver, "quantize_block")
+    again = api.quantize("recipe.yaml", ["output=later/finished", "modules.bits=[down_proj:8]"])
+    assert again.accepted and not blocks and again.report.files == old["files"]
+
+
+@pytest.mark.slow
+def test_a_stored_comparison_is_replaced_by_one_with_all_its_fields(stored, rounded):
+    old = json.loads((path := stored / "later/comparison/comparison.json").read_text())
+    api.compare(["later/finished", str(rounded)], ["output=later/comparison", "source=tiny"])
+    new = json.loads(path.read_text())
+    assert old.keys() <= new.keys() and old["differences"][0].keys() <= new["differences"][0].keys()
+    assert old["standings"][0].keys() <= new["standings"][0].keys()
+    assert new["standings"][0]["kl"] == pytest.approx(old["standings"][0]["kl"], rel=1e-3)
 
 
 @pytest.mark.slow
