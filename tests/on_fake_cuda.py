@@ -184,9 +184,9 @@ def test_only_calibration_uses_tf32_whatever_the_caller_has_set(tmp_path):
         result, counted = counted_run(*run)
         assert result.accepted and torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert [stage for stage, counts in counted.stages.items() if counts["flops tf32"]] == [QUANTIZING]
-    assert set(card.sites["flops tf32"]) == {"model/linear.py", "calibrate/statistics.py"}
+    assert set(card.sites["flops tf32"]) == {"model/run/linear.py", "calibrate/statistics.py"}
     assert not card.sites["flops fp32"]["calibrate/statistics.py"]
-    assert card.sites["flops fp32"]["quantize/stacks.py"] and counted.stages["Source model"]["flops fp32"]
+    assert card.sites["flops fp32"]["quantize/hessian.py"] and counted.stages["Source model"]["flops fp32"]
 
 
 @pytest.mark.parametrize(("gpus", "backend"), [(1, "gloo"), (2, "nccl")])

@@ -111,7 +111,7 @@ FURTHER_FIGURES = {"server_gap": Figure("Server's gap", "{:.3g}", 1, 0.005), "ta
 
 
 def columns(runs: Iterable[Mapping[str, float]]) -> dict[str, Figure]:
-    """Return those that every table has, and the further ones that these runs have."""
+    """Return the figures that every table has, and the further ones that these runs have."""
     found = dict(FIGURES)
     for key in (key for figures in runs for key in figures):
         kind, _, title = key.partition(" ")

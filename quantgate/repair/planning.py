@@ -259,9 +259,7 @@ class Planner:
 
 
 def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:
-    """Return those that shrink with the residual stream: its sums, and the outputs of its writers and of what holds
-    them.
-    """
+    """Yield the sites that shrink with the residual stream: its sums, and all outputs that are added to it."""
     post_norms = [name for name in roles.writers if name not in layout.linears]
     for site in (tap.site for tap in layout.taps):
         is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders))

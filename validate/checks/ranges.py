@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from quantgate.core.device import download, upload
+from quantgate.core.device import upload
 from quantgate.core.wording import capitalized
 from quantgate.evaluate.teacher_forcing import Row
 from quantgate.kernels import ops
@@ -117,7 +117,7 @@ class Ranges:
             if linear.split == "rowwise"
         }
         self._writers: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {}
-        self._row_peaks = Peaks[tuple[Site, int]]()
+        self._row_peaks = Peaks[tuple[Site, int | None]]()
         self._channel_peaks: dict[Site, Tensor] = {}
 
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
@@ -160,15 +160,18 @@ class Ranges:
 
     def collect(self) -> None:
         """Call it after each block, and after the pass."""
-        channels, self._channel_peaks, self._writers = self._channel_peaks, {}, {}
+        for site, peaks in self._channel_peaks.items():
+            # They come down with the tokens' peaks, so that the block waits for the device once.
+            self._row_peaks.add((site, None), peaks, torch.empty(0))
+        self._channel_peaks, self._writers = {}, {}
         for (site, tp), peaks, rows in self._row_peaks.take():
+            if tp is None:
+                self.channels[site] = peaks.maximum(self.channels.get(site, torch.zeros(())))
+                continue
             peaks = peaks.nan_to_num(torch.inf, torch.inf)
             self.row_peaks.scatter_reduce_(0, rows, peaks, "amax")
             value, row = peaks.max(0)
             self.add(site, Peak(float(value), self.rows[int(rows[row])]), tp)
-        for site, peaks in zip(channels, download(list(channels.values())), strict=True):
-            # A new tensor, which lets the pinned one go.
-            self.channels[site] = peaks.maximum(self.channels.get(site, torch.zeros(())))
 
     def add(self, site: Site, peak: Peak, tp: int = 1) -> None:
         if (site, tp) not in self.peaks or peak.value > self.peaks[site, tp].value:

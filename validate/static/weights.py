@@ -40,9 +40,7 @@ def fit(values: Tensor, basis: Tensor, dim: int) -> Tensor:
 
 
 def relative_error(error: Tensor, target: Tensor, limit: float) -> float:
-    """Return the error of the whole, or of one value that is far past `limit`, so that others do not average it
-    away.
-    """
+    """Return the error of the whole, or that of one value far past `limit`, which the others would average away."""
     sizes = target.abs()
     worst = float((error.abs() / (sizes + sizes.mean()).clamp(min=TINY)).max())
     return float(error.norm() / target.norm().clamp(min=TINY)) if worst <= 2 * limit else worst
@@ -93,14 +91,17 @@ class Comparer:
         if ours.numel():
             self.record(module_error(name.removesuffix(".weight"), [pair], None))
 
-    def compare_bias(self, module: str, live: Tensor | slice, factor: Tensor | float) -> None:
+    def bias_error(self, module: str, live: Tensor | slice, factor: Tensor | float) -> float:
         ours, theirs = self.model.bias(module), self.source.bias(module)
-        if ours is not None and theirs is not None:
-            target = upload(theirs, self.device).float() * factor
-            error = upload(ours, self.device).float()[live] - target
-            # A smoothed linear's factors are estimates, so this is coarser than rounding.
-            if not (share := relative_error(error, target, limits.GAIN_ERROR)) <= limits.GAIN_ERROR:
-                self.complain(module, f"has a bias that is off by {share:.0%}")
+        if ours is None or theirs is None:
+            return 0.0
+        target = upload(theirs, self.device).float() * factor
+        return relative_error(upload(ours, self.device).float()[live] - target, target, limits.GAIN_ERROR)
+
+    def compare_bias(self, module: str, live: Tensor | slice, factor: Tensor | float) -> None:
+        # A smoothed linear's factors are estimates, so this is coarser than rounding.
+        if not (share := self.bias_error(module, live, factor)) <= limits.GAIN_ERROR:
+            self.complain(module, f"has a bias that is off by {share:.0%}")
 
 
 class BlockComparison(Comparer):
@@ -228,8 +229,12 @@ class BlockComparison(Comparer):
             if not ((step := fit(ours, target, dim)) > 0).all():
                 return None
             target, factors[1 - dim] = target * step.unsqueeze(dim), factors[1 - dim] * step
-        is_explained = not module_error(module, paired_slabs(ours, target), self.model.schemes.get(module)).complaint
-        return (factors[0], factors[1]) if is_explained else None
+        if module_error(module, paired_slabs(ours, target), self.model.schemes.get(module)).complaint:
+            return None
+        # The fit leaves open how inputs and outputs share a common factor, so the bias may take it or leave it.
+        choices = (factors[1], factors[1] * factors[0].median(), factors[1] / factors[1].median())
+        fits_bias = any(self.bias_error(module, slice(None), choice) <= limits.GAIN_ERROR for choice in choices)
+        return (factors[0], factors[1]) if fits_bias else None
 
 
 def _all_cancel(factors: list[Tensor], partners: list[Tensor]) -> bool:

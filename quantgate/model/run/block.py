@@ -150,9 +150,7 @@ def outputs_of(weight: Tensor | PackedWeight, part: slice | Tensor) -> Tensor | 
 
 
 class FusedProduct:
-    """Multiplies for several linears when the first gets its input, since on a GPU launches cost more than
-    arithmetic.
-    """
+    """Multiplies for several linears at once, since on a GPU launches cost more than arithmetic."""
 
     def __init__(self, operand: Operand, widths: list[int]) -> None:
         self._operand, self._widths = operand, widths

@@ -140,5 +140,5 @@ class RoutedCall(nn.Module):
 
 
 def nearest_tokens(probabilities: Tensor, expert: int, count: int) -> Tensor:
-    """Return those that came closest to choosing an expert, which are the best guess at what it will be given."""
+    """Return the tokens that came closest to choosing an expert, as the best guess at what it will be given."""
     return probabilities[:, expert].topk(min(count, len(probabilities))).indices.sort().values

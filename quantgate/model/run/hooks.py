@@ -27,13 +27,14 @@ class Peaks(Generic[Key]):
 
     def __init__(self) -> None:
         self._seen: list[tuple[Key, Tensor, Tensor]] = []
+        self._extremes: list[tuple[Key, tuple[Tensor, Tensor]]] = []
 
     def see(self, key: Key, values: Tensor) -> None:
-        """Note the largest magnitude of all the values, without a copy of them."""
-        self.add(key, torch.stack(values.aminmax()), torch.empty(0))
+        """Note the largest magnitude of all the values for `take_largest`, without a copy of them."""
+        self._extremes.append((key, values.aminmax()))
 
     def see_rows(self, key: Key, values: Tensor, rows: Tensor) -> None:
-        """Note that of each token. This is an `Observer`."""
+        """Note the largest magnitude of each token for `take`. This is an `Observer`."""
         self.add(key, values.abs().amax(-1), rows)
 
     def add(self, key: Key, sizes: Tensor, rows: Tensor) -> None:
@@ -45,11 +46,14 @@ class Peaks(Generic[Key]):
         if not seen:
             return []
         keys, sizes, rows = zip(*seen, strict=True)
-        arrived = torch.cat(sizes).abs_().cpu().split([len(part) for part in sizes])
+        arrived = torch.cat(sizes).cpu().split([len(part) for part in sizes])
         return list(zip(keys, arrived, rows, strict=True))
 
     def take_largest(self) -> list[tuple[Key, float]]:
-        return [(key, float(sizes.max())) for key, sizes, _ in self.take()]
+        seen, self._extremes = self._extremes, []
+        ends = [end for _, pair in seen for end in pair]
+        peaks = torch.stack(ends).view(-1, 2).abs().amax(1).tolist() if ends else []
+        return [(key, peak) for (key, _), peak in zip(seen, peaks, strict=True)]
 
 
 def tap_block(block: Block, taps: Iterable[Tap], report: OnSite) -> None:

@@ -39,9 +39,7 @@ class Untouched(NamedTuple):
 
 
 class Inventory:
-    """Sorts a folder's tensors into the text model's and others, and renames the former in `tensors` to one
-    spelling.
-    """
+    """Tells the text model's tensors from the others, and gives the former one spelling in `tensors`."""
 
     def __init__(self, spec: ModelSpec, tensors: TensorFiles) -> None:
         self._spec = spec

@@ -23,7 +23,7 @@ class _Headers(TensorFiles):
 
 
 def planned_headers(spec: ModelSpec, schemes: Mapping[str, Scheme]) -> dict[str, Header]:
-    """Return those that `quantize` would write, less any MTP layers. All floats count as bf16."""
+    """Return the headers that `quantize` would write, less any MTP layers. All floats count as bf16."""
     empty = StoredModel(Path(), spec, _Headers({}))
     empty.schemes = dict(schemes)
     tensors = {

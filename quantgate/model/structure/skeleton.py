@@ -232,7 +232,7 @@ class Skeleton:
 
 
 def stored_tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Return those of the module itself that a checkpoint holds."""
+    """Return the module's own tensors that a checkpoint holds, without those of its children."""
     return {
         name: tensor
         for name, tensor in chain(module._parameters.items(), module._buffers.items())

@@ -199,9 +199,7 @@ class ModelSpec(TracedModel):
         return {name: shape for name, shape in shapes.items() if name not in self.ties}
 
     def raw_linears(self) -> dict[str, bool]:
-        """Return the weights that the model multiplies by itself, such as routers', with whether each is an
-        `nn.Linear`.
-        """
+        """Return the weights that the model's own code multiplies, as routers do, and which are an `nn.Linear`."""
         inner = {
             f"{prefix}.{name}": isinstance(block.get_submodule(path), nn.Linear)
             for (prefix, layout), block in zip(self.blocks(), self.skeleton.blocks, strict=True)
