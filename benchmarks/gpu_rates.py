@@ -1,4 +1,4 @@
-"""What a machine does in a second, under the names that quantgate/core/machine.py charges by."""
+"""What a machine does in a second, under the names that quantgate/model/cost.py charges by."""
 
 import os
 import time

@@ -51,7 +51,9 @@ def count(work):
     for depth in (1, 2):
         overrides = save_model(work / f"model{depth}", QWEN_72B | {"num_hidden_layers": depth}, TOKENS, zeros=True)
         # The recipe asks for disk for its activations, which this run never saves.
-        with patch("quantgate.commands.plan.Needs.shortages", return_value=[]), worst_search():
+        has_disk = patch("quantgate.commands.plan.Needs.shortages", return_value=[])
+        # Any sum over a hollow tensor is zero, and so is each module's size beside the source's.
+        with has_disk, patch("quantgate.validate.limits.GAIN_ERROR", 1), worst_search():
             keys = [f"output={work}/run{depth}", "save_minutes=1000", "repair.prove=false"]
             result, counted = counted_run(RECIPE, [*overrides, *keys])
         shutil.rmtree(result.folder)

@@ -72,7 +72,7 @@ class Scorer:
         return tokenizer("".join(tokenizer.apply_chat_template(whole, tokenize=False)), verbose=False).input_ids
 
     def score(self, folder):
-        """Every tool's files are read by the same reader, the one that `make test-interop` checks."""
+        """Every tool's files are read by the same reader, the one that `make test-with NAME=interop` checks."""
         stored, model = StoredModel(folder), deepcopy(self.model)
         for path, parameter in model.named_parameters():
             if (name := stored.spec.names.saved(path)) in stored.tensor_specs and parent_of(name) not in stored.schemes:

@@ -29,7 +29,7 @@ def test_hopper_unpacks_in_the_tensor_cores_layout(rows, variant):
 @pytest.mark.parametrize("rows", [16, 64, 128])
 @pytest.mark.parametrize("variant", ["4-bit fp16 symmetric g32", "4-bit bf16 zeros g128", "8-bit bf16 zeros g-1"])
 def test_hoppers_tiles_are_safe_with_this_triton(rows, variant):
-    """`make test-oldest` runs this on the Triton that torch's CUDA build installs."""
+    """`make test-with NAME=oldest` runs this on the Triton that torch's CUDA build installs."""
     (case,) = (case for case in cases("sm_90") if re.fullmatch(f"product {rows}×.* {variant}", case.name))
     assert inspect(case, "sm_90")[1] == []
 

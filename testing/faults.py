@@ -1,6 +1,6 @@
 """Faults from public bug reports, as edits that suit any healthy Llama chat model.
 
-`make zoo` plants them in a real model and the tests in a tiny one. Sizes are measured with plain
+`make bench NAME=zoo` plants them in a real model and the tests in a tiny one. Sizes are measured with plain
 transformers. Each plant returns the module that the gate should name, or None.
 """
 

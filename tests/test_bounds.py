@@ -148,6 +148,7 @@ def nearest_approach(folder, model):
     return {key: float(part.max()) for key, part in zip(keys, highest.split(offsets.diff().tolist()), strict=True)}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("model_type", "kind", "packed"),
     [

@@ -229,6 +229,7 @@ def test_a_scale_that_clips_in_an_expert_that_no_probe_chooses_is_rejected(tmp_p
     assert (finding.check, finding.module) == ("saturation", f"{expert}.down_proj")
 
 
+@pytest.mark.slow
 def test_nvfp4_experts_with_fp8_attention_are_accepted_at_tp_2(tmp_path):
     sizes = FAMILY_SIZES["qwen3_moe"] | {"max_position_embeddings": 48}
     source = save_random_model(tmp_path / "source", "qwen3_moe", **sizes)
@@ -259,6 +260,7 @@ def test_awq_stores_the_scales_of_the_activations_that_it_has_smoothed(trained, 
         assert 448 * 6 / float(model.tensor(f"{name}.input_global_scale")) / peaks[name] == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [["method=awq"], ["scheme=FP8_DYNAMIC"]], ids=str)
 def test_a_fast_effort_tries_fewer_scales(trained, tmp_path, monkeypatch, keys):
     def tried(effort):

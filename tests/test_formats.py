@@ -33,6 +33,7 @@ def test_gptq_files_from_another_writer_are_read_exactly(qwen, tmp_path, options
         assert torch.equal(model.dense(module, CPU).double(), weight)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "overrides",
     [[], ["sym=false"], ["bits=8", "group_size=-1"], ["bits=8", "sym=false", "group_size=64"], ["method=awq"]],

@@ -204,6 +204,7 @@ def test_the_range_pass_matches_plain_transformers(trained, tmp_path, monkeypatc
     assert len(expected) == 19 and {module: peaks[module] for module in expected} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_thin_headroom_warns_and_a_setting_makes_it_reject(trained, tmp_path):
     stream = [
         row["peak"] for row in validate(trained, tmp_path / "out").report.ranges if row["place"] == "residual sum"
@@ -256,6 +257,7 @@ def test_large_attention_scores_warn(qwen, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_held_out_text_is_scored_as_transformers_scores_it(rounded, trained, tmp_path):
     (text := tmp_path / "text.txt").write_text(probe_text.CLOSING_PROSE[::-1])
     tokens = Tokenizer(trained).encode(text.read_text())
@@ -271,6 +273,7 @@ def test_held_out_text_is_scored_as_transformers_scores_it(rounded, trained, tmp
         validate(rounded, tmp_path / "out", "validate.max_kl=1")
 
 
+@pytest.mark.slow
 def test_a_users_prompt_finds_its_own_fault_and_stays_text(trained, tmp_path, capsys):
 
     bench = Bench(Healthy(trained), tmp_path)

@@ -99,6 +99,7 @@ def live_bytes():
     return sum({(storage := one.untyped_storage()).data_ptr(): storage.nbytes() for one in tensors}.values())
 
 
+@pytest.mark.slow
 def test_memory_follows_one_block_whatever_the_depth(tmp_path):
     def most_held(depth):
         model, alive, held = StoredModel(save_random_model(tmp_path / str(depth), num_hidden_layers=depth)), [], []

@@ -192,6 +192,7 @@ def test_a_bad_sweep_is_refused(tmp_path, capsys, override, says):
     assert says in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_only_a_good_night_replaces_the_last_good_weights(trained, tmp_path, monkeypatch):
     def execute(job, *unused):
         earlier = job.report_times()

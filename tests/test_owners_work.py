@@ -62,6 +62,7 @@ def test_the_owners_card_stays_around_our_section(hub, runs, keys):
     assert push(runs[1]).commit == hub.refs[REPO, "main"] and card(hub) == text
 
 
+@pytest.mark.slow
 def test_a_checkpoints_own_card_goes_up_until_the_one_on_the_hub_is_edited(hub, editable, tmp_path):
     def push_with(text):
         (editable / "README.md").write_bytes(CARD + text)
@@ -93,6 +94,7 @@ def test_a_card_from_before_the_marks_keeps_only_the_owners_lines(hub, runs):
     )
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "edit"),
     [

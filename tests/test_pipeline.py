@@ -56,6 +56,7 @@ def test_an_accepted_run_leaves_a_checkpoint_and_its_report(trained, tmp_path, o
     assert api.Report.load(tmp_path / "report/report.json").cells == result.report.cells
 
 
+@pytest.mark.slow
 def test_a_rejection_prints_the_command_that_promotes_the_weights(hot, tmp_path, capsys, monkeypatch):
     run = tmp_path / "a run"
     assert cli.main(arguments(hot, run)) == 1

@@ -51,7 +51,7 @@ def only_a_config(tmp_path_factory):
 @pytest.mark.slow
 def test_a_card_that_is_not_here_is_planned_for_from_a_config(only_a_config, capsys):
     on_h100, on_a100 = (api.plan("qwen72b-g32", [only_a_config, f"device={card}"]) for card in ("h100", "A100"))
-    # `make projection` counts 57 minutes, and 50 GiB for quantizing.
+    # `make bench NAME=projection` counts 57 minutes, and 50 GiB for quantizing.
     assert on_h100.seconds == pytest.approx(57 * 60, rel=0.15) and 50 < on_h100.gpu_bytes / 2**30 < 60
     assert on_h100.stage_seconds.keys() > {"quantizing", "search", "TP=2"} and on_a100.seconds > 1.5 * on_h100.seconds
     assert {row["tp"] for row in on_h100.engines if row["loads"] == "yes"} == {1, 2, 4, 8}

@@ -33,7 +33,7 @@ def healthy(trained):
     return Healthy(trained)
 
 
-# `make zoo-repair` runs every fault in every format; here the formats take turns.
+# `make bench NAME=zoo_repair` runs every fault in every format; here the formats take turns.
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("case", REPAIRABLE, ids=lambda case: case.name)
 def test_a_planted_fault_goes_from_rejected_to_accepted(case, healthy, tmp_path):
@@ -148,6 +148,7 @@ def test_an_accepted_checkpoint_is_left_as_it_is_unless_headroom_is_asked_for(ro
         repair(result.weights, tmp_path, "overwrite=true")
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("format", ["dense", "shuffled", *FORMATS])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 4), (12, 3), (12, 4)])
 def test_padding_keeps_the_function(tmp_path, format, heads, kv_heads):

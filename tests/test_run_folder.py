@@ -82,6 +82,7 @@ def test_an_accepted_checkpoint_and_its_report_outlast_a_stop_before_any_rename(
     assert accepted_files(run) == new and seen.count(old) > 5 and seen.count(new) > 1
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("name", "model", "keys"),
     [

@@ -157,6 +157,7 @@ def test_a_streamed_error_is_quoted_and_another_template_only_warns(trained, tmp
     assert "the engine is dead" in messages(report.rejections) and "makes other tokens" in messages(report.warnings)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     ("code", "says"),
     [

@@ -99,6 +99,7 @@ def require_mended(result):
     assert AutoConfig.from_pretrained(result.weights).architectures == ["LlamaForCausalLM"]
 
 
+@pytest.mark.slow
 def test_quantize_mends_the_source_and_says_so(trained, tmp_path):
     result = quantize(with_all_mendable_faults(trained, tmp_path / "source"), tmp_path / "run", *GATE)
     require_mended(result)

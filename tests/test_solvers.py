@@ -120,6 +120,7 @@ def test_scales_are_positive_and_exact_in_both_dtypes():
     assert (scales[wanted > 1e-5] / wanted[wanted > 1e-5]).max() < 1.01
 
 
+@pytest.mark.slow
 def test_each_method_beats_rounding_on_held_out_tokens(trained, tmp_path):
     tokens = some_tokens(400)
     source, losses = their_logits(trained, tokens), {}

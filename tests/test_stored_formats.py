@@ -22,6 +22,7 @@ def stored(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(("folder", "keys"), [("unfinished", []), ("later/unfinished", NVFP4_KEYS)])
 def test_an_unfinished_run_resumes(stored, monkeypatch, folder, keys):
     shutil.copytree(stored / folder, stored / "run/.unfinished")

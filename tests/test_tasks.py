@@ -25,6 +25,7 @@ from testing.tiny_types import save_random_model
 BF16 = "validate.dtypes=[bf16]"
 
 
+@pytest.mark.slow
 def test_scores_are_those_of_the_harness_itself_and_reach_the_card(trained, rounded, task_file, tmp_path):
     files = [str(task_file(kind)) for kind in ("choice", "writing")]
     keys = [f"validate.tasks=[{','.join(files)}]", f"validate.source={trained}", "validate.min_recovery=0.8"]

@@ -233,6 +233,7 @@ def with_idle_expert(of_type, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_an_expert_that_no_token_chooses_is_solved_reported_and_checked(with_idle_expert, tmp_path):
     expert = "model.layers.1.block_sparse_moe.experts.3"
     result = quantize(with_idle_expert, tmp_path / "run", "validate.enabled=true", *SHORT)

@@ -49,6 +49,7 @@ def test_hot_channels_are_cured_exactly(of_type, tmp_path, model_type, kind, cha
     torch.testing.assert_close(their_logits(result.weights, some_tokens()), their_logits(source, some_tokens()))
 
 
+@pytest.mark.slow
 def test_a_hot_value_of_latent_attention_is_cured(of_type, tmp_path):
     with edit_tensors(hot := copy_model(source := of_type("deepseek_v3"), tmp_path / "hot")) as tensors:
         # Each head has 32 outputs for its keys, and then 32 for its values.

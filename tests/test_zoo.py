@@ -34,6 +34,7 @@ def test_fault_is_rejected_with_its_cause_and_place(case, healthy, tmp_path):
     assert explaining_finding(case, module, report).severity == "reject"
 
 
+@pytest.mark.slow
 def test_the_model_that_faults_are_planted_in_is_accepted(trained, rounded, tmp_path):
     result = api.validate(rounded, [f"validate.source={trained}", "validate.lengths=[900]", f"output={tmp_path}"])
     assert result.accepted, result.report.rejections

@@ -1,4 +1,4 @@
-"""Defines every threshold of the gate. docs/gate.md gives the measurements behind them."""
+"""Defines every threshold of the gate. docs/internals/thresholds.md gives the measurements behind them."""
 
 FP16_MAX = 65_504.0
 

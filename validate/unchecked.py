@@ -36,7 +36,7 @@ def list_unchecked(subject: Subject, report: Report) -> Iterator[tuple[str, str]
     for part in (part for part in subject.model.inventory.parts if part != UNUSED):
         yield part, "only text is run; these tensors were compared with any source's"
     if not spec.family:
-        why = "the model type has no entry; docs/families.md says what one adds"
+        why = "the model type has no entry; docs/reference/model-types.md says what one adds"
         yield "repair, padding, and splitting heads across ranks", why
     if not spec.takes_padding:
         yield "left-padded prompts", "the model takes no mask for them"

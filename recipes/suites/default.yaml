@@ -1,4 +1,4 @@
-# Small enough for a CPU. docs/publishing.md explains the keys.
+# Small enough for a CPU. docs/guides/nightly.md explains the keys.
 - name: rebuilt
   recipe: smollm2-135m-g32
   overrides:

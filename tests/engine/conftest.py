@@ -14,7 +14,7 @@ from testing.real_models import VLLM_ENVIRONMENT
 def vllm():
     """Puts the program that `VLLM` names first on the path."""
     if not (program := shutil.which(os.environ.get("VLLM", "vllm"))):
-        pytest.fail("There is no vllm. Run `make test-engine`, or name yours in VLLM.")
+        pytest.fail("There is no vllm. Run `make test-with NAME=engine`, or name yours in VLLM.")
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("vLLM's build for CPUs needs x86 with AVX2")
     with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,4 @@
-"""The engine table and the verdicts against a real vLLM on a CPU. docs/servers.md says what this covers."""
+"""The engine table and the verdicts against a real vLLM on a CPU. docs/guides/servers.md says what this covers."""
 
 import pytest
 import torch

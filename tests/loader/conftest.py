@@ -11,7 +11,7 @@ from quantgate.engines.loader.process import started
 @pytest.fixture(scope="session")
 def loader_python():
     if not (python := os.environ.get("LOADER_PYTHON")):
-        pytest.fail("There is no vLLM to ask. Run `make test-loader`, or name the Python of yours in LOADER_PYTHON.")
+        pytest.fail("There is no vLLM to ask. Run `make test-with NAME=loader`, or set LOADER_PYTHON to its Python.")
     return python
 
 

@@ -1,4 +1,7 @@
-"""Bounds that hold for every vector x of length at most 1. Matrices are [inputs, outputs]. See docs/proof.md."""
+"""Gives bounds that hold for every vector x of length at most 1.
+
+Matrices are [inputs, outputs]. docs/internals/proof.md has the argument.
+"""
 
 import torch
 from torch import Tensor

@@ -111,7 +111,7 @@ class Writer(Codec):
 
 
 def unsupported(what: str) -> Unsupported:
-    return Unsupported(f"{what} is not supported. docs/formats.md and docs/number-formats.md list what is.")
+    return Unsupported(f"{what} is not supported. docs/reference/ lists the formats that are.")
 
 
 def setting(config: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
