@@ -109,6 +109,10 @@ def their_logits(folder, tokens, dtype=torch.float32):
     )
     # transformers does not round queries, so it has no use for the scale that vLLM rounds them with.
     assert not loading["missing_keys"] and all(key.endswith(".q_scale") for key in loading["unexpected_keys"])
+    # Beside packed weights, transformers 5.17 leaves routers and stacked experts in the dtype of their file.
+    for name, weight in model.named_parameters():
+        if name.endswith((".gate.weight", ".router.weight", ".gate_up_proj", ".down_proj")):
+            weight.data = weight.data.to(dtype)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float()
 
