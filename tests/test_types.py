@@ -117,6 +117,26 @@ def test_without_an_entry_factors_that_may_cancel_warn_and_a_lone_one_rejects(of
     assert result.accepted and "only the KL can show" in messages(result.report.warnings)
 
 
+@pytest.mark.parametrize("victim", ["self_attn.sinks", "mlp.router.bias", "mlp.router.weight"])
+def test_factors_that_may_cancel_hide_no_other_fault_of_their_block(of_type, tmp_path, victim):
+    source, block = of_type("gpt_oss"), "model.layers.1"
+
+    def rejected():
+        findings = WeightComparison(StoredModel(folder), StoredModel(source), CPU).findings
+        assert "only the KL can show" in messages(findings)
+        return [finding.module for finding in findings if finding.severity == "reject"]
+
+    with edit_tensors(folder := copy_model(source, tmp_path / "model")) as tensors:
+        factors = 2.0 ** (torch.arange(len(tensors[f"{block}.post_attention_layernorm.weight"])) % 3)
+        tensors[f"{block}.post_attention_layernorm.weight"] /= factors
+        tensors[f"{block}.mlp.router.weight"] *= factors
+        tensors[f"{block}.mlp.experts.gate_up_proj"] *= factors[:, None]
+    assert not rejected()
+    with edit_tensors(folder) as tensors:
+        tensors[f"{block}.{victim}"] = tensors[f"{block}.{victim}"].flip(0) + 1
+    assert rejected() == [f"{block}.{victim.removesuffix('.weight')}"]
+
+
 def test_the_refit_holds_where_linears_read_the_residual_stream_itself(tmp_path):
     source, tokens = save_random_model(tmp_path / "source", "olmo2"), some_tokens()
     exact, weights = their_logits(source, tokens), quantize(source, tmp_path / "run", "bits=8").weights

@@ -206,7 +206,8 @@ class BlockComparison(Comparer):
 
     def _allow_unknown_folds(self) -> None:
         """Without an entry, another tool's folds cannot be undone. They show as several modules off by factors."""
-        names = {str(finding.module).removeprefix(self._prefix) for finding in self.findings}
+        faults = {str(finding.module).removeprefix(self._prefix): finding for finding in self.findings}
+        names = set(filter(self._may_be_folded, faults))
         linears = [name for name in names if name in self._layout.linears]
         if len(names) < 2 or not linears or None in (fits := [self._factors(name) for name in linears]):
             return
@@ -218,7 +219,20 @@ class BlockComparison(Comparer):
                 f"In {self._prefix[:-1]}, {', '.join(sorted(names))} differ from the source's by factors, "
                 "as after AWQ. They pair up, but for this model type only the KL can show that they cancel."
             )
-            self.findings = [Finding(check="weights", severity="warn", message=message, module=self._prefix[:-1])]
+            self.findings = [finding for name, finding in faults.items() if name not in names]
+            self.findings.append(Finding(check="weights", severity="warn", message=message, module=self._prefix[:-1]))
+
+    def _may_be_folded(self, name: str) -> bool:
+        """Say whether a fold can change a module: a linear, a norm, or a router whose inputs follow a norm."""
+        norms = self._layout.norm_offsets
+        if name in self._layout.linears or name in norms or parent_of(name) in norms:
+            return True
+        if f"{name}.weight" not in self._layout.tensors:
+            return False
+        ours, theirs = self.tensors(f"{self._prefix}{name}.weight")
+        if ours.ndim != 2:
+            return False
+        return not module_error(name, [(ours.T, (theirs * fit(ours, theirs, 0)).T)], None).complaint
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """Return the factors on the source's inputs and outputs that explain a linear, if there are any."""
