@@ -60,11 +60,21 @@ def plain_answer(folder, dtype, request):
     return 200, f"data: {text}\n\ndata: [DONE]\n\n" if request["stream"] else text
 
 
+class TextHandler(BaseHTTPRequestHandler):
+    def reply(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
 def make_server(respond, port=0):
     """`respond` gets a request, and returns a status and a text."""
     one_at_a_time = threading.Lock()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(TextHandler):
         def do_GET(self):
             self.reply(200, json.dumps({"data": [{"id": "model", "owned_by": "vllm"}], "version": "0.0"}))
 
@@ -72,14 +82,6 @@ def make_server(respond, port=0):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with one_at_a_time:
                 self.reply(*respond(request))
-
-        def reply(self, status, text):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *arguments):
-            pass
 
     class Server(ThreadingHTTPServer):
         request_queue_size = 64

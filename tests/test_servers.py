@@ -4,7 +4,7 @@ import json
 import sys
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ from quantgate.validate.server.client import Endpoint
 from quantgate.validate.server.launch import launched
 
 from testing.helpers import messages, validate
+from testing.ids_server import TextHandler
 
 SERVE = "transformers serve {checkpoint} --dtype {dtype} --host 127.0.0.1 --port {port}"
 
@@ -36,7 +37,7 @@ def broken(real_url, damage):
     """A proxy for the real server. `damage` gets a request and its answer, and returns a status and an answer."""
     real, answers = Endpoint(real_url, 60), broken.answers
 
-    class Proxy(BaseHTTPRequestHandler):
+    class Proxy(TextHandler):
         def do_GET(self):
             self.reply(*real.call(self.path))
 
@@ -46,14 +47,6 @@ def broken(real_url, damage):
                 answers[body] = real.call(self.path, json.loads(body))
             status, text = answers[body]
             self.reply(*(damage(json.loads(body), text) or (status, text)) if status == 200 else (status, text))
-
-        def reply(self, status, text):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(text.encode())
-
-        def log_message(self, *arguments):
-            pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
