@@ -13,7 +13,8 @@ from quantgate.core.device import choose_device
 from quantgate.core.progress import Progress
 from quantgate.model.storage.source import open_source
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.validate.audit import audit
+from quantgate.report.schema import Report
+from quantgate.validate.audit import Audit
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 
@@ -43,12 +44,12 @@ def audit_seconds(work, depth):
     write_gptq(checkpoint := copy_model(source, work / f"checkpoint{depth}"))
     context = RunContext(choose_device("auto"), Progress(visible=False), work, None)
     started = time.monotonic()
+    location, settings = Location(checkpoint.name, checkpoint), GateSettings(tp=[1], engines=[])
+    audit = Audit(location, open_source(source), settings, context, report := Report())
     with torch.no_grad():
-        found = audit(
-            Location(checkpoint.name, checkpoint), open_source(source), GateSettings(tp=[1], engines=[]), context
-        )
-    assert found.subject and len(found.modules) > 3 * MIXTURE["num_experts"] * depth, found.findings
-    assert all(finding.severity == "warn" for finding in found.findings), found.findings
+        findings = audit.headers() + audit.values() + audit.weights()
+    assert audit.subject and len(report.modules) > 3 * MIXTURE["num_experts"] * depth, findings
+    assert all(finding.severity == "warn" for finding in findings), findings
     return len(load_tensors(checkpoint)), time.monotonic() - started
 
 

@@ -75,7 +75,7 @@ def cell_peaks(recipe, config, work):
     with torch.no_grad():
         generate(StoredModel(folder), probes, frozenset(), torch.float16, GPU, cache_bytes(GPU, None))
     job = TpJob(folder, probes, frozenset(), {"fp16": work / "cell"}, 2, "cuda", 1, cache_bytes(GPU, None, 2))
-    return {"TP=1": card.peak, "TP=2": run_ranks(job, 3600, lambda amount: None) + 2 * CONTEXT_BYTES}
+    return {"TP=1": card.peak, "TP=2": run_ranks([job], 3600, lambda amount: None) + 2 * CONTEXT_BYTES}
 
 
 def main(arguments):

@@ -148,9 +148,9 @@ def matmul_tf32(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def arrange(weight: Tensor, many_rows: bool = False) -> Tensor:
-    """Lay out an fp32 [K, N] weight so that this CPU multiplies by it fastest. Only `matmul` can read the result.
+    """Lay out a [K, N] weight so that this CPU multiplies by it fastest. Only `matmul` can read the result.
 
-    `many_rows` says that the products have hundreds of rows, as in prefill.
+    A 16-bit weight is for rows of its own dtype. `many_rows` says that the products have hundreds, as in prefill.
     """
     return reference.arrange(weight, many_rows)
 

@@ -66,9 +66,11 @@ def unpack_floats(words: Tensor, scales: Tensor, groups: Tensor, floats: Miniflo
 
 def arrange(weight: Tensor, many_rows: bool) -> Tensor:
     has_onednn = weight.is_cpu and torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-    if not (has_onednn and weight.numel()) or (many_rows and not _prefers_onednn()):
-        return weight
-    return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), FEW_ROWS)
+    if not (has_onednn and weight.numel()) or (many_rows and not prefers_onednn()):
+        return weight.float()
+    # Such a CPU multiplies bf16 exactly and sums in fp32, at twice the rate and from half the bytes.
+    keeps_dtype = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported() and prefers_onednn()
+    return torch.ops.mkldnn._reorder_linear_weight((weight if keeps_dtype else weight.float()).T.contiguous(), FEW_ROWS)
 
 
 def _wants_gradient(*tensors: Tensor) -> bool:
@@ -98,7 +100,7 @@ def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     if weight.is_mkldnn:
         product = partial(_onednn_linear, weight=weight)
-        return without_gradient("A product by an arranged weight", product, x.float()).to(x.dtype)
+        return without_gradient("A product by an arranged weight", product, x.to(weight.dtype)).to(x.dtype)
     if x.is_cuda and x.dtype == weight.dtype and torch.cuda.get_device_capability(x.device) >= (8, 0):
         # An fp32 result keeps cuBLAS from adding its split-K parts in 16 bits.
         return x @ weight if x.dtype == torch.float32 else torch.mm(x, weight, torch.float32).to(x.dtype)
@@ -110,13 +112,13 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @cache
-def _prefers_onednn() -> bool:
+def prefers_onednn() -> bool:
     """torch.mm goes to MKL, which leaves AVX-512 unused on AMD processors. With AVX2 alone, MKL is the faster."""
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _fp32_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cpu and x.numel() and _prefers_onednn() and not _wants_gradient(x, weight):
+    if x.is_cpu and x.numel() and prefers_onednn() and not _wants_gradient(x, weight):
         # oneDNN is fast only on a weight without gaps, in either order.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return _onednn_linear(x, weight.T)

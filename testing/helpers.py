@@ -15,7 +15,7 @@ from quantgate.config.schema import Validation
 from quantgate.core.progress import Progress
 from quantgate.model.storage.stored import StoredModel
 from quantgate.report.schema import Report
-from quantgate.validate.audit import audit
+from quantgate.validate.audit import Audit
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 
@@ -39,10 +39,11 @@ def validate(checkpoint, output, *overrides):
 def audited(folder, source=None, **keys):
     """Return a report of the audit alone, and what would be run."""
     context = RunContext(torch.device("cpu"), quiet := Progress(visible=False), folder, None)
+    original, report = source and StoredModel(source), Report()
+    audit = Audit(locate(str(folder), quiet), original, GateSettings(**keys), context, report)
     with torch.no_grad():
-        found = audit(locate(str(folder), quiet), source and StoredModel(source), GateSettings(**keys), context)
-    report = Report(findings=found.findings, checkpoint=found.checkpoint, engines=found.engines, modules=found.modules)
-    return report, found.subject
+        report.findings += audit.headers() + audit.values() + audit.weights()
+    return report, audit.subject
 
 
 def audit_report(folder, *overrides, source=None):

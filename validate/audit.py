@@ -1,8 +1,8 @@
-"""Runs, in order, all the checks that need only the files."""
+"""Runs all the checks that need only the files."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from quantgate.checkpoint.files import CONFIG, judged_files, read_json
 from quantgate.checkpoint.locate import Location
@@ -17,14 +17,14 @@ from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.config import parse_config
 from quantgate.model.structure.sharding import require_splittable
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.report.schema import CheckpointRecord, EngineRow, Finding, ModuleEntry
+from quantgate.report.schema import EngineRow, Finding, Report
 from quantgate.validate import limits
 from quantgate.validate.measure import Subject
 from quantgate.validate.probes import Dimensions, Probe, built_in_probes, longest, user_probes
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.config_diff import CHANGED, compare_config, compare_epsilon, same_structure
-from quantgate.validate.static.files import DAMAGE, audit_tensors, audit_zeros, damage
+from quantgate.validate.static.files import DAMAGE, audit_headers, audit_tensors, audit_zeros, damage
 from quantgate.validate.static.metadata import (
     audit_class_name,
     audit_config,
@@ -41,97 +41,122 @@ from quantgate.validate.static.weights import WeightComparison
 MAX_ALIKE = 5
 
 
-@dataclass
 class Audit:
-    """Holds what the files show before anything runs."""
+    """Checks the files in three steps, the cheapest first. Each returns its findings, and raises none."""
 
-    findings: list[Finding] = field(default_factory=list)
-    checkpoint: CheckpointRecord = field(default_factory=CheckpointRecord)
-    engines: list[EngineRow] = field(default_factory=list)
-    modules: list[ModuleEntry] = field(default_factory=list)
-    unchecked: list[tuple[str, str]] = field(default_factory=list)
-    # None if the checkpoint cannot be run.
-    subject: Subject | None = None
+    def __init__(
+        self,
+        checkpoint: Location,
+        source: StoredModel | None,
+        settings: GateSettings,
+        context: RunContext,
+        report: Report,
+    ) -> None:
+        self._checkpoint, self._source, self._settings = checkpoint, source, settings
+        self._context, self._report = context, report
+        # None before the first step, and if the checkpoint cannot be run.
+        self.subject: Subject | None = None
 
-    @property
-    def is_damaged(self) -> bool:
-        return any(finding.check == DAMAGE for finding in self.findings)
+    def headers(self) -> list[Finding]:
+        """Check the config, the tokenizer, the tensors' names and shapes, and what engines make of those."""
+        return self._collected(self._headers())
 
+    def values(self) -> list[Finding]:
+        """Check the numbers in the tensors by themselves."""
+        return self._collected(self._values(self.subject)) if self.subject else []
 
-def audit(checkpoint: Location, source: StoredModel | None, settings: GateSettings, context: RunContext) -> Audit:
-    found = Audit()
-    try:
-        found.subject = _audit(found, checkpoint, source, settings, context)
-    except DamagedCheckpoint as error:
-        found.findings.append(damage(error))
-    return found
+    def weights(self) -> list[Finding]:
+        """Compare the weights with the source's, or else look for parts that were never written."""
+        return self._collected(self._weights(self.subject)) if self.subject else []
 
+    def _collected(self, step: Iterator[Finding]) -> list[Finding]:
+        findings: list[Finding] = []
+        try:
+            findings += step
+        except DamagedCheckpoint as error:
+            findings.append(damage(error))
+        if any(finding.check == DAMAGE for finding in findings):
+            self.subject = None
+        return findings
 
-def _audit(
-    found: Audit, checkpoint: Location, source: StoredModel | None, settings: GateSettings, context: RunContext
-) -> Subject | None:
-    try:
-        model = StoredModel(checkpoint.folder)
-    except UnsupportedModel:
-        # Its source is supported, so a change to the config may be the cause.
+    def _headers(self) -> Iterator[Finding]:
+        folder, source, settings = self._checkpoint.folder, self._source, self._settings
+        try:
+            model = StoredModel(folder)
+        except UnsupportedModel:
+            # Its source is supported, so a change to the config may be the cause.
+            config = source and parse_config(read_json(folder / CONFIG))
+            changes = list(compare_config(config, source.spec.config, may_be_repaired=False)) if source else []
+            if not any(finding.severity == "reject" for finding in changes):
+                raise
+            yield from changes
+            return
+        spec = model.spec
+        settings.settle_dtypes(spec.refused_dtypes)
+        require_splittable(spec, max(settings.tp))
+        self._describe(model)
+        yield from (defects := _abridged(audit_headers(model)))
+        if source and source.spec.wraps(spec):
+            source = text_model_of(source)
+            message = "The checkpoint holds only the source's text model, so it takes no images or sound."
+            yield Finding(check=CHANGED, severity="warn", message=message)
+        comparable = source if source and same_structure(model, source) else None
         if source:
-            config = parse_config(read_json(checkpoint.folder / CONFIG))
-            found.findings += compare_config(config, source.spec.config, may_be_repaired=False)
-        if any(finding.severity == "reject" for finding in found.findings):
-            return None
-        raise
-    spec, device, findings = model.spec, context.device, found.findings
-    settings.settle_dtypes(spec.refused_dtypes)
-    require_splittable(spec, max(settings.tp))
-    schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
-    found.checkpoint = {"model_type": spec.config.model_type, "schemes": schemes}
-    if model.kv_cache:
-        found.checkpoint["kv_cache"] = model.kv_cache
-    findings += _abridged(audit_tensors(model, settings, device))
-    if source and source.spec.wraps(spec):
-        source = text_model_of(source)
-        message = "The checkpoint holds only the source's text model, so it takes no images or sound."
-        findings.append(Finding(check=CHANGED, severity="warn", message=message))
-    comparable = source if source and same_structure(model, source) else None
-    if source:
-        findings += compare_config(spec.config, source.spec.config, may_be_repaired=bool(comparable and spec.family))
-    if not found.is_damaged:
-        findings += _abridged(audit_scales(model, settings, device))
-    if found.is_damaged:
-        return None
-    tokenizer = model.tokenizer
-    probes, warnings = build_probes(tokenizer, spec, settings)
-    findings += [*warnings, *audit_config(spec, settings)]
-    findings += [
-        *_audit_context(spec.context, settings),
-        *audit_inheritance(tokenizer, spec, settings),
-        *audit_processors(spec, checkpoint.folder, source.folder if source else None, settings),
-    ]
-    if (remote := checkpoint.files_on_the_hub()) is None:
-        why = "the Hub could not be asked for their names"
-        found.unchecked.append(("files on the Hub that were not downloaded", why))
-    local = (path.relative_to(checkpoint.folder).as_posix() for path in judged_files(checkpoint.folder))
-    findings += _abridged(audit_loading(model, sorted({*local, *(remote or ())}), settings))
-    found.engines, objections = _ask_engines(model, settings, context.progress)
-    findings += objections
-    if source:
-        findings += compare_tokenizers(tokenizer, source.tokenizer, spec.context, spec.vocabulary)
-    predicted_error = 0.0
-    if comparable:
-        weights = WeightComparison(model, comparable, device)
-        findings += [*_abridged(weights.findings), *compare_epsilon(model, comparable, weights.residual_factor)]
-        found.modules, predicted_error = weights.table(), weights.predicted_error
-    else:
-        findings += _abridged(audit_zeros(model, tokenizer, device))
-    return Subject(
-        checkpoint=checkpoint,
-        model=model.serving(longest(probes)),
-        source=comparable and comparable.serving(longest(probes)),
-        predicted_error=predicted_error,
-        probes=probes,
-        settings=settings,
-        context=context,
-    )
+            yield from compare_config(spec.config, source.spec.config, may_be_repaired=bool(comparable and spec.family))
+        if any(finding.check == DAMAGE for finding in defects):
+            return
+        probes, warnings = build_probes(model.tokenizer, spec, settings)
+        yield from warnings
+        yield from self._side_files(model, source)
+        self._report.engines, objections = _ask_engines(model, settings, self._context.progress)
+        yield from objections
+        if source:
+            yield from compare_tokenizers(model.tokenizer, source.tokenizer, spec.context, spec.vocabulary)
+        self.subject = Subject(
+            checkpoint=self._checkpoint,
+            model=model.serving(longest(probes)),
+            source=comparable and comparable.serving(longest(probes)),
+            probes=probes,
+            settings=settings,
+            context=self._context,
+        )
+
+    def _describe(self, model: StoredModel) -> None:
+        schemes = [{**scheme.to_json(), "modules": count} for scheme, count in Counter(model.schemes.values()).items()]
+        record = self._report.checkpoint
+        record.update({"model_type": model.spec.config.model_type, "schemes": schemes, "bytes": model.tensors.nbytes})
+        if self._source:
+            record["source_bytes"] = self._source.tensors.nbytes
+        if model.kv_cache:
+            record["kv_cache"] = model.kv_cache
+
+    def _side_files(self, model: StoredModel, source: StoredModel | None) -> Iterator[Finding]:
+        spec, folder, settings = model.spec, model.folder, self._settings
+        yield from audit_config(spec, settings)
+        yield from _audit_context(spec.context, settings)
+        yield from audit_inheritance(model.tokenizer, spec, settings)
+        yield from audit_processors(spec, folder, source.folder if source else None, settings)
+        if (remote := self._checkpoint.files_on_the_hub()) is None:
+            why = "the Hub could not be asked for their names"
+            self._report.leave_unchecked("files on the Hub that were not downloaded", why)
+        local = (path.relative_to(folder).as_posix() for path in judged_files(folder))
+        yield from _abridged(audit_loading(model, sorted({*local, *(remote or ())}), settings))
+
+    def _values(self, subject: Subject) -> Iterator[Finding]:
+        model, device = subject.model, self._context.device
+        yield from (findings := _abridged(audit_tensors(model, self._settings, device)))
+        if not any(finding.check == DAMAGE for finding in findings):
+            yield from _abridged(audit_scales(model, self._settings, device))
+
+    def _weights(self, subject: Subject) -> Iterator[Finding]:
+        model, source, device = subject.model, subject.source, self._context.device
+        if not source:
+            yield from _abridged(audit_zeros(model, subject.tokenizer, device))
+            return
+        weights = WeightComparison(model, source, device)
+        yield from _abridged(weights.findings)
+        yield from compare_epsilon(model, source, weights.residual_factor)
+        self._report.modules, self.subject = weights.table(), replace(subject, predicted_error=weights.predicted_error)
 
 
 def _audit_context(context: int, settings: GateSettings) -> Iterator[Finding]:

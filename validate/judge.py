@@ -10,7 +10,7 @@ from quantgate.evaluate.scoring import drift_by_position, summarize
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.report.schema import AnswerEntry, Cell, Finding, Report
 from quantgate.validate import limits
-from quantgate.validate.checks.cell import CellChecks, blame_dtype
+from quantgate.validate.checks.cell import CellChecks, blame_dtype, fault_findings
 from quantgate.validate.checks.saturation import activation_error
 from quantgate.validate.measure import Measurements, ScoredSession, Subject
 from quantgate.validate.probes import Probe
@@ -65,11 +65,11 @@ def add_cells(report: Report, judged: Iterable[JudgedCell]) -> None:
 def judge_cells(subject: Subject, measured: Measurements) -> list[JudgedCell]:
     """Judge the gate's own cells, and then those of any servers, whose limits follow from the former."""
     own = [_judge_cell(subject, measured, serving, kind) for serving in measured.scored for kind in PROMPT_KINDS]
-    passed, checks = [cell for cell, *_ in own if cell.passed], _checks(subject, measured, subject.modes[0])
+    passed, checks = [cell for cell, *_ in own if cell.passed], cell_checks(subject, subject.modes[0])
     return own + [_judge_server(served, kind, checks, passed) for served in measured.sessions for kind in PROMPT_KINDS]
 
 
-def _checks(subject: Subject, measured: Measurements, mode: Mode) -> CellChecks:
+def cell_checks(subject: Subject, mode: Mode) -> CellChecks:
     rounding = activation_error(subject.model, mode.quantizes)
     return CellChecks(
         spec=subject.model.spec,
@@ -77,21 +77,16 @@ def _checks(subject: Subject, measured: Measurements, mode: Mode) -> CellChecks:
         source_kl_limit=limits.source_kl(hypot(subject.predicted_error, rounding)),
         rounding_kl=limits.ROUNDING_KL_PER_SQUARED_ERROR * rounding**2,
         language=subject.settings.language,
-        source_ranges=measured.references.source_ranges,
     )
 
 
 def _judge_cell(subject: Subject, measured: Measurements, serving: Serving, kind: str) -> JudgedCell:
-    (dtype, tp, mode), checks = serving, _checks(subject, measured, serving.mode)
+    (dtype, tp, mode), checks = serving, cell_checks(subject, serving.mode)
     outcomes = zip(subject.answered, measured.cells.outcomes[serving], strict=True)
     cases = [(probe, outcome) for probe, outcome in outcomes if probe.kind == kind]
     finite = [result for result in measured.scored[serving] if result.sequence.kind == kind]
     scored = [result for result in finite if not result.sequence.searched]
-    predictions = list(checks.predictions(scored))
-    # Without a source, quantized activations may be what makes a cell differ from fp32.
-    if any(finding.check == "drift" for finding in predictions) and (subject.source or not mode.quantizes):
-        source = [result for result in measured.references.source_in(dtype) if result.sequence.kind == kind]
-        predictions = blame_dtype(predictions, dtype, source)
+    predictions = with_blame(list(checks.predictions(scored)), subject, measured.references, serving, kind)
     cell = Cell(
         dtype=dtype,
         tp=tp,
@@ -102,8 +97,20 @@ def _judge_cell(subject: Subject, measured: Measurements, serving: Serving, kind
         drift=drift_by_position(scored),
     )
     answers = ((probe, checks.tokenizer.decode(outcome.answer), not outcome.fault) for probe, outcome in cases)
-    findings = [*checks.faults(cases, dtype), *checks.logits(finite), *predictions]
+    source_ranges = measured.references.source_ranges if dtype == "fp16" else None
+    findings = [*fault_findings(cases, checks.tokenizer, source_ranges), *checks.logits(finite), *predictions]
     return judged_cell(cell, findings, answers, checks.tokenizer)
+
+
+def with_blame(
+    findings: list[Finding], subject: Subject, references: References, serving: Serving, kind: str
+) -> list[Finding]:
+    """Say whether the dtype is the cause, where a cell differs from the checkpoint in fp32."""
+    # Without a source, quantized activations may be what makes it differ.
+    if not any(finding.check == "drift" for finding in findings) or (serving.mode.quantizes and not subject.source):
+        return findings
+    source = [result for result in references.source_in(serving.dtype) if result.sequence.kind == kind]
+    return blame_dtype(findings, serving.dtype, source)
 
 
 def _judge_server(served: ScoredSession, kind: str, checks: CellChecks, passed: list[Cell]) -> JudgedCell:

@@ -1,7 +1,7 @@
 """Runs a checkpoint in each dtype at each TP, on any servers and in fp32, and scores it. Nothing is judged here."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Subject:
     model: StoredModel
     source: StoredModel | None
     # The relative error of the weights that their schemes predict.
-    predicted_error: float
+    predicted_error: float = 0
     probes: list[Probe]
     settings: GateSettings
     context: RunContext
@@ -82,13 +82,19 @@ class Measurements(NamedTuple):
     quality: list[Scored[Probe]]
 
 
-def measure(subject: Subject, servers: Servers, given: Any, wanted_headroom: float = 0) -> Measurements:
+def measure(
+    subject: Subject,
+    servers: Servers,
+    given: Any,
+    on_outcomes: Callable[[Serving, list[Outcome]], None],
+    wanted_headroom: float = 0,
+) -> Measurements:
     """Run and score everything. Kernels' sums are kept wherever they leave less than `wanted_headroom`."""
     model, settings, context, tokenizer = subject.model, subject.settings, subject.context, subject.tokenizer
     texts = opened_texts(subject.answered, tokenizer, model.spec.context) if settings.serve or settings.endpoint else []
     refusal = partial(source_refusal, model.spec, "vllm")
     sessions = list(servers.sessions(subject.answered, openings(texts, tokenizer), refusal))
-    cells = run_cells(model, subject.answered, subject.modes, settings, context, given)
+    cells = run_cells(model, subject.answered, subject.modes, settings, context, given, on_outcomes)
     answers: dict[str, list[Answer]] = defaultdict(list)
     for of_cell in cells.outcomes.values():
         for probe, outcome in zip(subject.answered, of_cell, strict=True):

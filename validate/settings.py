@@ -25,6 +25,8 @@ def is_task_file(entry: str) -> bool:
 @dataclass(kw_only=True)
 class GateSettings:
     enabled: bool = True
+    # Stops at the first rejection, and never accepts.
+    quick: bool = False
     dtypes: list[str] = field(default_factory=lambda: [AUTO])
     tp: list[int] = field(default_factory=lambda: [1, 2])
     engines: list[str] = field(default_factory=lambda: ["vllm"])
@@ -44,6 +46,7 @@ class GateSettings:
     tasks: list[str] = field(default_factory=list)
     # Documents of each task. None takes them all.
     task_limit: int | None = None
+    task_chat: bool = True
     min_recovery: float | None = None
     min_headroom: float = 1.0
     require_proof: bool = False
@@ -51,6 +54,8 @@ class GateSettings:
     timeout: float = 120.0
     endpoint: str | None = None
     endpoint_model: str | None = None
+    # A server of the source model, which then answers the tasks.
+    source_endpoint: str | None = None
     serve: str | None = None
     serve_timeout: float = 1800.0
 

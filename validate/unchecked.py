@@ -51,6 +51,7 @@ def list_unchecked(subject: Subject, report: Report) -> Iterator[tuple[str, str]
     if "fp16" in settings.dtypes and report.proof and report.proof["status"] == UNPROVED:
         what = "the probes and those searched" if report.proof["searched"] else "the probes"
         why = "it is unproved" + ("" if settings.search else ", and validate.search=false")
+        why += ", and was rejected before the search" * (settings.search and not report.proof["searched"])
         yield f"fp16 on prompts other than {what}", why
     if not subject.source:
         yield "fidelity to the source model", "no comparable validate.source was given"

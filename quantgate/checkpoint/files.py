@@ -117,6 +117,14 @@ def judged_files(folder: Path) -> list[Path]:
     return [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]
 
 
+def link_files(folder: Path, target: Path, paths: Iterable[Path] | None = None) -> None:
+    """Make a folder's files, or `paths` among them, appear in `target` too. What is there already stays."""
+    for path in judged_files(folder) if paths is None else paths:
+        if not (link := target / path.relative_to(folder)).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path.absolute())
+
+
 def hash_files(folder: Path, paths: Iterable[Path] | None = None) -> dict[str, str]:
     """Return the SHA-256 of each file, by its relative name."""
     names = sorted(path.relative_to(folder).as_posix() for path in (judged_files(folder) if paths is None else paths))

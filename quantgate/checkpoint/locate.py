@@ -40,18 +40,30 @@ class Location:
         except Exception:  # The Hub's client has no one error type for being offline.
             return None
 
+    @property
+    def weights(self) -> "Location":
+        """Return where its safetensors files come from."""
+        return self
+
+    def _weight_files(self) -> list[str]:
+        shards = read_json(self.folder / INDEX).get("weight_map") if (self.folder / INDEX).exists() else None
+        return sorted({SINGLE_FILE, *map(str, shards.values() if isinstance(shards, dict) else ())})
+
+    def files_to_download(self) -> list[str]:
+        """Return the files of tensors that the Hub has and this machine lacks."""
+        remote = self.files_on_the_hub() or ()
+        wanted = (name for name in remote if "/" not in name and not (self.folder / name).exists())
+        return sorted(set(wanted).intersection(self._weight_files())) if remote else []
+
     def fetch_weights(self, progress: Progress) -> None:
         """Download the tensors. `locate` leaves them, so that a bad recipe is refused first."""
         if self.commit is None:
             return
-        wanted = [SINGLE_FILE]
-        if (self.folder / INDEX).exists():
-            shards = read_json(self.folder / INDEX).get("weight_map")
-            wanted += sorted({str(name) for name in shards.values()}) if isinstance(shards, dict) else []
+        wanted = self._weight_files()
         # Files that have arrived stay in the cache, so each try goes on with the rest.
         with_retries(
             partial(snapshot_download, self.name, revision=self.commit, allow_patterns=wanted),
-            partial(_download_trouble, repo=self.name),
+            partial(download_trouble, repo=self.name),
             f"download of {self.name}",
             progress,
             count_done=lambda: sum((self.folder / name).exists() for name in wanted),
@@ -62,7 +74,7 @@ class Location:
         if self.commit is not None:
             weights = [f"*{suffix}" for suffix in (*WEIGHT_SUFFIXES, ".onnx_data")]
             fetch = partial(snapshot_download, self.name, revision=self.commit, ignore_patterns=weights)
-            with_retries(fetch, partial(_download_trouble, repo=self.name), f"download of {self.name}", progress)
+            with_retries(fetch, partial(download_trouble, repo=self.name), f"download of {self.name}", progress)
 
 
 def locate(name: str, progress: Progress, revision: str | None = None) -> Location:
@@ -108,10 +120,10 @@ def _lookup_trouble(error: Exception, repo: str, revision: str | None) -> Troubl
         raise BadInput(f"{repo} has no revision {revision}.") from error
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and not _http_error(error):
         raise BadInput(f"{repo} is not a folder, and the Hub cannot be reached to look for it.") from error
-    return _download_trouble(error, repo)
+    return download_trouble(error, repo)
 
 
-def _download_trouble(error: Exception, repo: str) -> Trouble:
+def download_trouble(error: Exception, repo: str) -> Trouble:
     """Say what went wrong, or raise for an error that will not pass."""
     if isinstance(error, hub_errors.GatedRepoError):
         raise BadInput(f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error

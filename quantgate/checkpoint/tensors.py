@@ -73,6 +73,11 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self.headers
 
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the files."""
+        return sum((self.folder / file).stat().st_size for file in self.files)
+
     def rename(self, name: str, new_name: str) -> None:
         """Give a tensor another name in this object. The files stay as they are."""
         self.headers[new_name] = self.headers.pop(name)

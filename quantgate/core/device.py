@@ -15,6 +15,7 @@ from quantgate.core.errors import BadInput, RunFailed
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # By the major version of the CUDA that torch is built for.
 LEAST_DRIVERS = {"12": 525, "13": 580}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 HOST = torch.device("cpu")
 
 
@@ -86,6 +87,16 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """Let glibc keep what a block frees for the next, which would otherwise fault all its pages in again.
+
+    These are the thresholds that it reaches by itself once a process has freed 32 MiB in one piece.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 64 << 20)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -27,6 +27,7 @@ from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import (
     CURABLE_CHECKS,
+    METADATA,
     PROOF,
     PROVED,
     UNPROVED,
@@ -39,7 +40,6 @@ from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.gate import GateResult, RepairInputs
 from quantgate.validate.limits import FP16_MAX
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.static.metadata import METADATA
 
 REPAIR = "repair"
 BF16_ONLY = "Serve it in bf16, and validate it with validate.dtypes=[bf16]."

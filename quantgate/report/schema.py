@@ -24,6 +24,8 @@ WARN_HEADROOM = 2.0
 PROOF, PROVED, UNPROVED = "proof", "proved", "unproved"
 # Findings that a factor or padding can answer. Any other rejection is about what the weights mean.
 CURABLE_CHECKS = ("overflow", "range", "kernel", "engine", "fused", PROOF)
+# A repair mends some of what this check finds in the files beside the weights.
+METADATA = "metadata"
 DAMAGED_REPORT = "Move it away, or choose another output."
 Verdict = Literal["accepted", "rejected", "unvalidated"]
 LIBRARIES = ("torch", "triton", "transformers", "safetensors", "huggingface_hub", "datasets", "hydra-core")
@@ -43,6 +45,9 @@ class CheckpointRecord(TypedDict, total=False):
     model_type: str
     schemes: list[dict[str, Any]]
     kv_cache: str
+    # Of its safetensors files, and of the source's.
+    bytes: int
+    source_bytes: int
     # The engines that served it.
     run_on: list[str]
     idle_experts: list[str]
@@ -253,6 +258,8 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
+    # The words after `quantgate` that run it again.
+    command: list[str] = field(default_factory=list)
     recipe: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     device: str = ""
@@ -283,6 +290,10 @@ class Report:
         What a server does with a faulty checkpoint follows from them.
         """
         return [finding for finding in self.rejections if not finding.server] or self.rejections
+
+    @property
+    def may_be_repaired(self) -> bool:
+        return all(finding.check in (*CURABLE_CHECKS, METADATA) for finding in self.causes)
 
     @property
     def warnings(self) -> list[Finding]:

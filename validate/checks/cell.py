@@ -24,6 +24,31 @@ from quantgate.validate.settings import GateSettings
 REFERENCE_NAMES = {FP32: "the same checkpoint in fp32", SOURCE: "the source model"}
 
 
+def fault_findings(
+    cases: Iterable[tuple[Probe, Outcome]], tokenizer: Tokenizer, source_ranges: Ranges | None = None
+) -> Iterator[Finding]:
+    """Yield one finding for each place where values first stopped being finite."""
+    firsts: dict[Site, tuple[Probe, Outcome]] = {}
+    for probe, outcome in cases:
+        if outcome.fault:
+            firsts.setdefault(outcome.fault.site, (probe, outcome))
+    for site, (probe, outcome) in list(firsts.items())[:3]:
+        assert outcome.fault
+        position = outcome.fault.position
+        token = (*probe.tokens, *outcome.answer)[position]
+        kind = f"{site.kind} on rank {outcome.fault.rank}" if site.kind == PARTIAL_SUM else site.kind
+        inherited = source_ranges and source_ranges.overflows(site)
+        yield Finding(
+            check="overflow",
+            message=f"{capitalized(describe_site(site.module, kind))} is not finite, at "
+            f"{describe_token(tokenizer, probe, position, token)}."
+            + (" The source model overflows there too." if inherited else ""),
+            module=site.module,
+            probe=probe.name,
+            token=position,
+        )
+
+
 @dataclass(frozen=True)
 class CellChecks:
     spec: ModelSpec
@@ -32,42 +57,26 @@ class CellChecks:
     # What rounding the activations and the KV cache may add to the KL from fp32.
     rounding_kl: float
     language: bool
-    source_ranges: Ranges | None
-
-    def faults(self, cases: list[tuple[Probe, Outcome]], dtype: str) -> Iterator[Finding]:
-        """Yield one finding for each place where values first stopped being finite."""
-        firsts: dict[Site, tuple[Probe, Outcome]] = {}
-        for probe, outcome in cases:
-            if outcome.fault:
-                firsts.setdefault(outcome.fault.site, (probe, outcome))
-        for site, (probe, outcome) in list(firsts.items())[:3]:
-            assert outcome.fault
-            position = outcome.fault.position
-            token = (*probe.tokens, *outcome.answer)[position]
-            kind = f"{site.kind} on rank {outcome.fault.rank}" if site.kind == PARTIAL_SUM else site.kind
-            inherited = dtype == "fp16" and self.source_ranges and self.source_ranges.overflows(site)
-            yield Finding(
-                check="overflow",
-                message=f"{capitalized(describe_site(site.module, kind))} is not finite, at "
-                f"{describe_token(self.tokenizer, probe, position, token)}."
-                + (" The source model overflows there too." if inherited else ""),
-                module=site.module,
-                probe=probe.name,
-                token=position,
-            )
+    # The least share of a whole cell's tokens that are judged. The rest could thin a mean out, so its limit is wider.
+    share: float = 1
 
     def predictions(self, scored: list[Scored[Probe]]) -> Iterator[Finding]:
         """Judge the probes that stayed finite."""
         if not scored:
             return
         yield from self.collapse(scored)
-        window_limit = limits.ARITHMETIC_WINDOW_KL + limits.SOURCE_WINDOW_FACTOR * self.rounding_kl
-        yield from self._drift(scored, FP32, limits.ARITHMETIC_KL + self.rounding_kl, window_limit)
+        yield from self.divergence(scored)
         if SOURCE in scored[0].readings:
-            limit = self.source_kl_limit
-            yield from self._drift(scored, SOURCE, limit, limit * limits.SOURCE_WINDOW_FACTOR)
             yield from self._recall(scored)
             yield from self._stopping(scored)
+
+    def divergence(self, scored: list[Scored[Probe]]) -> Iterator[Finding]:
+        """Run the checks that need no answers."""
+        window_limit = limits.ARITHMETIC_WINDOW_KL + limits.SOURCE_WINDOW_FACTOR * self.rounding_kl
+        yield from self._drift(scored, FP32, (limits.ARITHMETIC_KL + self.rounding_kl) / self.share, window_limit)
+        if SOURCE in scored[0].readings:
+            limit = self.source_kl_limit
+            yield from self._drift(scored, SOURCE, limit / self.share, limit * limits.SOURCE_WINDOW_FACTOR)
             yield from self._tool_call(scored)
         if self.language:
             yield from self._perplexity(scored)
@@ -159,8 +168,8 @@ class CellChecks:
         yield Finding(
             check="drift" if name == FP32 else "fidelity",
             message=f"Predictions diverge from {REFERENCE_NAMES[name]}, first in {block}: KL {mean:.3g} on average "
-            f"(limit {mean_limit:g}), and {worst:.3g} from token {position} of {result.sequence.name!r} "
-            f"(limit {window_limit:g}).",
+            f"(limit {mean_limit:.3g}), and {worst:.3g} from token {position} of {result.sequence.name!r} "
+            f"(limit {window_limit:.3g}).",
             advice=REQUANTIZE if name == SOURCE else None,
             module=block,
             probe=result.sequence.name,

@@ -1,5 +1,6 @@
 """Runs the probes in each dtype at each TP, and takes finished cells from disk after an interruption."""
 
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from quantgate.validate.run.outcomes import load_outcomes, outcome_file
 from quantgate.validate.run.tp_launcher import run_ranks
 from quantgate.validate.run.tp_worker import FALLBACK_SUFFIX, TpJob
 from quantgate.validate.settings import GateSettings
+
+# A smaller model has answered by the time that a process has started.
+WEIGHTS_WORTH_A_PROCESS = 1 << 25
 
 
 class RunContext(NamedTuple):
@@ -49,7 +53,13 @@ class CellRuns(NamedTuple):
 
 
 def run_cells(
-    model: StoredModel, probes: list[Probe], modes: list[Mode], settings: GateSettings, context: RunContext, given: Any
+    model: StoredModel,
+    probes: list[Probe],
+    modes: list[Mode],
+    settings: GateSettings,
+    context: RunContext,
+    given: Any,
+    on_outcomes: Callable[[Serving, list[Outcome]], None],
 ) -> CellRuns:
     """Run the cells that are not on disk yet. `given` is all else that they depend on, such as the files' hashes."""
     folder, progress, outcomes, peaks = context.cells, context.progress, {}, []
@@ -63,18 +73,31 @@ def run_cells(
         for dtype in (dtype for dtype in files if dtype not in missing):
             progress.note(f"Resuming: {dtype} {how} has already run.")
         if missing:
-            room, threads = cache_bytes(context.device, context.cache_gib, tp), max(1, torch.get_num_threads() // tp)
-            stops = model.tokenizer.stop_tokens
-            job = TpJob(model.folder, probes, stops, missing, tp, context.device.type, threads, room, mode.quantizes)
+            jobs = _jobs(model, probes, missing, tp, mode, context)
             with progress.stage(f"Running {' and '.join(missing)} {how}", len(missing)) as advance:
-                if tp > 1:
-                    peaks.append(run_ranks(job, settings.timeout, advance))
+                if tp * len(jobs) > 1:
+                    peaks.append(run_ranks(jobs, settings.timeout, advance))
                 else:
-                    job.run(model, context.device, ONLY_RANK, advance)
+                    jobs[0].run(model, context.device, ONLY_RANK, advance)
             release_memory()
         for dtype, path in files.items():
             if (loaded := load_outcomes(path)) is None:
                 raise RunFailed(f"The outcome of {dtype} {how} is no longer in {folder}.")
-            outcomes[Serving(dtype, tp, mode)] = loaded
+            outcomes[serving := Serving(dtype, tp, mode)] = loaded
+            on_outcomes(serving, loaded)
     fallbacks = {path.stem: path.read_text() for path in sorted(folder.glob(f"*{FALLBACK_SUFFIX}"))}
     return CellRuns(outcomes, max(filter(None, peaks), default=None), fallbacks)
+
+
+def _jobs(
+    model: StoredModel, probes: list[Probe], results: dict[str, Path], tp: int, mode: Mode, context: RunContext
+) -> list[TpJob]:
+    """Give each dtype a job of its own where the cores and the memory allow, since decoding uses threads badly."""
+    device, spec, threads = context.device, model.spec, torch.get_num_threads()
+    wide_bytes = 4 * (spec.weight_count + spec.vocabulary * spec.hidden_size)
+    is_roomy = len(results) * wide_bytes <= cache_bytes(device, context.cache_gib) and len(results) * tp <= threads
+    is_apart = device.type == "cpu" and is_roomy and spec.weight_count >= WEIGHTS_WORTH_A_PROCESS
+    shares = [{dtype: path} for dtype, path in results.items()] if is_apart else [results]
+    ranks, stops = tp * len(shares), model.tokenizer.stop_tokens
+    room, each = cache_bytes(device, context.cache_gib, ranks), max(1, threads // ranks)
+    return [TpJob(model.folder, probes, stops, share, tp, device.type, each, room, mode.quantizes) for share in shares]

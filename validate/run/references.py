@@ -14,6 +14,7 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import OUTPUT, Site
 from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import WARN_HEADROOM
+from quantgate.validate import limits
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import Peak, RangeProfile, Ranges
 from quantgate.validate.probes import Probe
@@ -95,7 +96,8 @@ def run_references(
 ) -> References:
     """Run the checkpoint and any source in fp32 over the same tokens, and record their ranges."""
     ranges = Ranges(model, forced.rows, settings.tp)
-    source_ranges = Ranges(source, forced.rows, settings.tp) if source else None
+    # Of the source, findings tell only whether it overflows too.
+    source_ranges = Ranges(source, forced.rows, settings.tp, limits.FP16_MAX) if source else None
     kernels = KernelOverflow(model, forced.rows, settings, max(wanted_headroom, settings.min_headroom, WARN_HEADROOM))
     runs = {FP32: _watched_run("Ranges and fp32 reference", forced, device, progress, ranges, kernels)}
     if source_ranges:

@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -26,24 +27,38 @@ from quantgate.validate.run.tp_worker import JOB_FILE, PEAK_SUFFIX, TpJob, main
 STARTUP_SECONDS = 120
 
 
-def run_ranks(job: TpJob, timeout: float, advance: Advance) -> int | None:
-    """Return the ranks' peak bytes on the fullest GPU, if they use any. `advance` gets 1 in all for each dtype."""
-    with tempfile.TemporaryDirectory(prefix="quantgate-") as name, ExitStack() as stack:
-        scratch, (lifeline, held) = Path(name), os.pipe()
+class RunningRank(NamedTuple):
+    number: int
+    process: psutil.Process
+    # Its heartbeats come through this.
+    pipe: int
+    log: Path
+
+
+def run_ranks(jobs: list[TpJob], timeout: float, advance: Advance) -> int | None:
+    """Run the jobs side by side, and return the ranks' peak bytes on the fullest GPU, if they use any.
+
+    `advance` gets 1 in all for each dtype.
+    """
+    with ExitStack() as stack:
+        lifeline, held = os.pipe()
         for descriptor in (lifeline, held):
             stack.callback(os.close, descriptor)
-        (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
-        ranks: list[tuple[psutil.Process, int]] = []
-        for index in range(job.tp):
-            listen, speak = os.pipe()
-            stack.callback(os.close, listen)
-            with open(speak, "wb"), (scratch / f"rank{index}.log").open("wb") as log:  # noqa: PTH123
-                start = partial(_fork, held) if can_fork(job) else _spawn
-                ranks.append((process := start(scratch, index, lifeline, speak, log.fileno()), listen))
-                stack.callback(_end, process)
-        _supervise(ranks, scratch, timeout, advance)
+        ranks: list[RunningRank] = []
+        for job in jobs:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantgate-")))
+            (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
+            for index in range(job.tp):
+                listen, speak = os.pipe()
+                stack.callback(os.close, listen)
+                with open(speak, "wb"), (log := scratch / f"rank{index}.log").open("wb") as file:  # noqa: PTH123
+                    start = partial(_fork, held) if can_fork(job) else _spawn
+                    process = start(scratch, index, lifeline, speak, file.fileno())
+                    stack.callback(_end, process)
+                ranks.append(RunningRank(index, process, listen, log))
+        _supervise(ranks, f"TP={jobs[0].tp}", timeout, advance)
         peaks: Counter[str] = Counter()
-        for path in scratch.glob(f"*{PEAK_SUFFIX}"):
+        for path in (path for rank in ranks if (path := rank.log.with_suffix(PEAK_SUFFIX)).exists()):
             peaks.update(json.loads(path.read_text()))
         return max(peaks.values(), default=None)
 
@@ -88,12 +103,11 @@ def _spawn(scratch: Path, index: int, lifeline: int, speak: int, log: int) -> ps
     return psutil.Popen(command, stdin=lifeline, stdout=log, stderr=log, pass_fds=[speak])
 
 
-def _supervise(ranks: list[tuple[psutil.Process, int]], scratch: Path, timeout: float, advance: Advance) -> None:
-    label = f"TP={len(ranks)}"
+def _supervise(ranks: list[RunningRank], label: str, timeout: float, advance: Advance) -> None:
     patience, heard = max(timeout, STARTUP_SECONDS), time.monotonic()
     with selectors.DefaultSelector() as pipes:
-        for index, (_, pipe) in enumerate(ranks):
-            pipes.register(pipe, selectors.EVENT_READ, index)
+        for rank in ranks:
+            pipes.register(rank.pipe, selectors.EVENT_READ, rank.number)
         while True:
             for key, _ in pipes.select(0.1):
                 beats = os.read(key.fd, 1 << 16).split()
@@ -103,11 +117,11 @@ def _supervise(ranks: list[tuple[psutil.Process, int]], scratch: Path, timeout: 
                 patience, heard = timeout, time.monotonic()
                 if key.data == 0:
                     advance(sum(map(float, beats)))
-            codes = [_exit_code(process) for process, _ in ranks]
-            if failed := [(code, index) for index, code in enumerate(codes) if code]:
+            codes = [_exit_code(rank.process) for rank in ranks]
+            if failed := [(code, rank.number, rank.log) for rank, code in zip(ranks, codes, strict=True) if code]:
                 # A rank that was killed takes the others down with a plain error, so blame it first.
-                code, index = min(failed)
-                raise RunFailed(f"{label}: rank {index} {_cause_of_death(code, scratch / f'rank{index}.log')}")
+                code, index, log = min(failed)
+                raise RunFailed(f"{label}: rank {index} {_cause_of_death(code, log)}")
             if all(code == 0 for code in codes):
                 return
             if time.monotonic() - heard > patience:

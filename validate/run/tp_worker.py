@@ -43,12 +43,14 @@ class TpJob:
 
     def run(self, model: "StoredModel", device: "torch.device", rank: "Rank", advance: Advance) -> None:
         """Do one rank's part of the job. The first rank saves the outcomes."""
+        import torch
+
         from quantgate.evaluate.decoding import generate
         from quantgate.model.structure.spec import DTYPES
         from quantgate.validate.run.outcomes import save_outcomes
 
         for dtype, path in self.results.items():
-            outcomes = generate(
+            outcomes = torch.inference_mode()(generate)(
                 model,
                 self.probes,
                 self.stop_tokens,
@@ -99,7 +101,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     import torch
     import torch.distributed as dist
 
-    from quantgate.core.device import choose_device, gpu_peak, has_gpu_for_each
+    from quantgate.core.device import choose_device, gpu_peak, has_gpu_for_each, reuse_freed_memory
     from quantgate.core.distributed import SharedMemoryAllGather, nccl_all_gather
     from quantgate.kernels import ops
     from quantgate.model.storage.stored import StoredModel
@@ -109,6 +111,7 @@ def _work(scratch: Path, index: int, beat: Heartbeat) -> None:
     # The supervisor wrote this, in a folder that only its user can open.
     job: TpJob = pickle.loads((scratch / JOB_FILE).read_bytes())
     torch.set_num_threads(job.threads)
+    reuse_freed_memory()
     device = choose_device(job.device_type, index)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -34,13 +34,15 @@ def damage(error: DamagedCheckpoint) -> Finding:
     return Finding(check=DAMAGE, message=str(error), module=error.module, advice=advice)
 
 
-def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.device) -> Iterator[Finding]:
+def audit_headers(model: StoredModel) -> Iterator[Finding]:
     if defects := list(model.defects()):
         yield from map(damage, defects)
-        return
-    if model.quantization and not (model.schemes or model.kv_cache):
+    elif model.quantization and not (model.schemes or model.kv_cache):
         message = f"The checkpoint has a quantization_config or {MODELOPT_CONFIG}, but no module is stored quantized."
         yield Finding(check=MISLABEL, message=message, advice="Remove that.")
+
+
+def audit_tensors(model: StoredModel, settings: GateSettings, device: torch.device) -> Iterator[Finding]:
     yield from _values(model, settings)
     yield from _tied_head(model)
     offsets = {}

@@ -19,11 +19,10 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import GENERATION_CONFIG, Tokenizer
 from quantgate.model.structure.config import CONFIG_DTYPES
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.report.schema import Finding
+from quantgate.report.schema import METADATA, Finding
 from quantgate.validate.settings import GateSettings
 from quantgate.validate.static.files import MISLABEL
 
-METADATA = "metadata"
 # By the file that holds it alone, the keys under which transformers 5 keeps a processor in processor_config.json.
 PROCESSORS = {
     "preprocessor_config.json": ("image_processor", "feature_extractor", "audio_processor"),

@@ -15,11 +15,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from quantgate.kernels import ops
+from quantgate.kernels.reference import prefers_onednn
 from quantgate.model.run.residency import Spill, Spilled
 
 IMPLEMENTATION = "quantgate"
 SCORED_QUERIES_AT_ONCE = 128
 SHORT_SPAN = 1024
+# Sequences of up to so many tokens come in batches, which one call of torch's attention serves well.
+BATCHED_KEYS = 512
 # cuDNN builds a plan for each new length, so for each decoded token, and the math kernel holds all scores.
 FUSED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 # On a GPU, they take only heads whose size is a multiple of this.
@@ -140,10 +144,9 @@ class Mask:
             raise NotImplementedError("the model takes a part of its mask")
         return self
 
-    def is_plain(self, span: Span, keys: int) -> bool:
-        """Say whether causal attention needs no telling."""
-        fits_window = self._window is None or span.end <= self._window
-        return self._is_causal and fits_window and not span.padding and span.length in (1, keys)
+    def is_causal(self, span: Span) -> bool:
+        """Say whether each query sees just the keys up to its own."""
+        return self._is_causal and (self._window is None or span.end <= self._window) and not span.padding
 
     def visible(self, span: Span, first_key: int, shift: int, device: torch.device) -> Tensor:
         """Return which keys each query sees, as [queries, keys]. The model's function counts positions from `shift`."""
@@ -218,7 +221,9 @@ def attend(
             if softcap or s_aux is not None:
                 pieces = _pieces(span, first_key, shift, attention_mask, q.device)
                 outputs.append(_attend_by_scores(q, k, v, pieces, scaling, softcap, s_aux))
-            elif attention_mask.is_plain(span, k.shape[2]):
+            elif _is_quicker_by_products(q, k) and attention_mask.is_causal(span):
+                outputs.append(_attend_by_products(q, k, v, scaling))
+            elif attention_mask.is_causal(span) and span.length in (1, k.shape[2]):
                 outputs.append(_attend_fused(q, k, v, None, scaling))
             else:
                 outputs.append(
@@ -278,3 +283,24 @@ def _attend_in_steps(q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
             _attend_fused(q[:, :, start:stop], k[:, :, :stop], v[:, :, :stop], hidden[start:stop, :stop], scaling)
         )
     return torch.cat(results, dim=2)
+
+
+def _is_quicker_by_products(q: Tensor, k: Tensor) -> bool:
+    """torch's own attention multiplies with MKL, which takes twice as long where oneDNN is preferred."""
+    return q.is_cpu and q.shape[2] > 1 and k.shape[2] > BATCHED_KEYS and prefers_onednn()
+
+
+def _attend_by_products(q: Tensor, k: Tensor, v: Tensor, scaling: float) -> Tensor:
+    """Attend causally, for one KV head and a few queries at a time. The queries are the last of the keys' tokens."""
+    step, earlier = SCORED_QUERIES_AT_ONCE, k.shape[2] - q.shape[2]
+    hidden, results = q.new_full((step, step), -torch.inf).triu_(1), []
+    by_kv_head = (q * scaling).unflatten(1, (k.shape[1], -1)).flatten(0, 1)
+    for queries, keys, values in zip(by_kv_head, k.flatten(0, 1), v.flatten(0, 1), strict=True):
+        keys, values, seen, parts = keys.contiguous(), values.contiguous(), earlier, []
+        for some in queries.split(step, dim=1):
+            seen += (count := some.shape[1])
+            scores = ops.matmul(some.flatten(0, 1), keys[:seen].T)
+            scores.view(-1, count, seen)[..., -count:] += hidden[:count, :count]
+            parts.append(ops.matmul(scores.softmax(-1), values[:seen]).view(some.shape))
+        results.append(torch.cat(parts, dim=1))
+    return torch.stack(results).view(q.shape)

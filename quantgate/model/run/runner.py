@@ -99,9 +99,8 @@ class Runner:
         else:
             dtype = torch.float32 if quantizer else self.dtype
             weight = weight.dequantize(dtype) if isinstance(weight, PackedWeight) else weight.to(dtype)
-            weight = weight.float() if widen else weight
-            if widen and not self._editable:
-                weight = ops.arrange(weight, many_rows=not serves_few_rows)
+            if widen:
+                weight = weight.float() if self._editable else ops.arrange(weight, many_rows=not serves_few_rows)
             linear = Linear(weight, bias, self.dtype, self._tf32)
         linear.quantize = quantizer
         return linear

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from quantgate.checkpoint.files import CONFIG, SINGLE_FILE, side_files, write_json
+from quantgate.checkpoint.files import CONFIG, SINGLE_FILE, link_files, side_files, write_json
 from quantgate.checkpoint.formats.codec import FLOATS
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.checkpoint.tensors import FILE_DTYPES, Header, TensorFiles
@@ -53,10 +53,7 @@ def planned_model(folder: Path, spec: ModelSpec, schemes: Mapping[str, Scheme]) 
 
 def write_without_values(model: StoredModel, target: Path) -> Path:
     """Fill a folder with all of a planned model but the values of its tensors."""
-    for path in side_files(model.folder):
-        link = target / path.relative_to(model.folder)
-        link.parent.mkdir(exist_ok=True)
-        link.symlink_to(path.absolute())
+    link_files(model.folder, target, side_files(model.folder))
     write_json(target / CONFIG, dict(model.spec.stored_config))
     entries = {
         header.key: {"dtype": header.dtype, "shape": header.stored_shape, "data_offsets": (header.start, header.stop)}
