@@ -1,3 +1,6 @@
+# Only from the command line, since a shell may well export a MODEL for something else.
+GIVEN_MODEL := $(if $(filter command,$(firstword $(origin MODEL))),$(MODEL))
+TARGET := $(if $(RECIPE),"$(RECIPE)" $(if $(GIVEN_MODEL),"model=$(MODEL)"),"$(or $(GIVEN_MODEL),smollm2-135m-g32)")
 RECIPE ?= smollm2-135m-g32
 SUITE ?= default
 FOLDER ?= outputs/$(RECIPE)
@@ -25,8 +28,8 @@ help: ## List these targets
 	@echo; echo "ARGS passes further arguments. The benchmarks are: $(BENCHMARKS)" | fold -s -w 110
 
 # set -f: the brackets of validate.tp=[1,2] are no file pattern.
-quantize: install ## Quantize RECIPE, and put it through the gate
-	@set -f; $(VENV)/bin/quantgate quantize "$(RECIPE)" $(ARGS)
+quantize: install ## Quantize MODEL or RECIPE, or MODEL by RECIPE, and put it through the gate
+	@set -f; $(VENV)/bin/quantgate quantize $(TARGET) $(ARGS)
 
 push: install ## Send the accepted weights in FOLDER to the Hub's repository REPO
 	@set -f; $(VENV)/bin/quantgate push "$(FOLDER)" $(if $(REPO),"repo=$(REPO)") $(ARGS)

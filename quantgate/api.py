@@ -46,7 +46,7 @@ __all__ = [
 def quantize(
     recipe: str | os.PathLike[str], overrides: Sequence[str] = (), *, progress: bool = False, torchrun: bool = False
 ) -> Result:
-    """Run a shipped recipe or a YAML file, with `key=value` overrides.
+    """Run a shipped recipe or a YAML file with `key=value` overrides, or choose settings for a model.
 
     With `torchrun`, every rank that torchrun started must make the same call. They share the quantizing; rank 0
     then runs the gate, and the others return an empty report.
@@ -57,14 +57,13 @@ def quantize(
     # Imported late, so that a mistake in the recipe is refused without waiting for torch.
     from quantgate.commands.push import check_push, run_push
     from quantgate.commands.quantize import run_quantize
-    from quantgate.core.distributed import idle_gpus_hint, joined_ranks
+    from quantgate.core.distributed import joined_ranks
 
     with joined_ranks(settings.device, torchrun) as world:
         shown = Progress(visible=progress and world.is_main)
         if world.is_main:
             check_push(settings, shown)
-        arguments = ["quantize", os.fspath(recipe), *_as_list(overrides)]
-        result = run_quantize(settings, shown, world, idle_gpus_hint(arguments, world) if settings.calibrates else [])
+        result = run_quantize(settings, shown, world, ["quantize", os.fspath(recipe), *_as_list(overrides)])
     if not (settings.push.repo and result.accepted):
         return result
     try:
@@ -81,7 +80,8 @@ def validate(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), 
     settings = load_settings(Validation, _as_list(overrides))
     from quantgate.commands.validate import run_validate
 
-    run, weights, report = run_validate(os.fspath(checkpoint), settings, Progress(visible=progress))
+    command = ["validate", name := os.fspath(checkpoint), *_as_list(overrides)]
+    run, weights, report = run_validate(name, settings, Progress(visible=progress), command)
     return Result(report, run.path, weights)
 
 
@@ -91,7 +91,8 @@ def repair(checkpoint: str | os.PathLike[str], overrides: Sequence[str] = (), *,
     settings = load_settings(Repair, _as_list(overrides))
     from quantgate.commands.validate import run_repair
 
-    run, weights, report = run_repair(os.fspath(checkpoint), settings, Progress(visible=progress))
+    command = ["repair", name := os.fspath(checkpoint), *_as_list(overrides)]
+    run, weights, report = run_repair(name, settings, Progress(visible=progress), command)
     return Result(report, run.path, weights)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
@@ -11,7 +12,6 @@ from quantgate.calibrate.statistics import InputStatistics, sink_weights, token_
 from quantgate.checkpoint.formats import WRITERS
 from quantgate.checkpoint.numbers import QuantizedWeight
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.device import free_memory, release_memory, upload
 from quantgate.core.errors import BadInput
 from quantgate.model.run.block import Block
@@ -121,7 +121,7 @@ class BlockSolver:
         for name in list(solved.weights):
             packed[name] = self.schemes[f"{block.prefix}.{name}"].numbers.pack(solved.weights.pop(name))
         scales = solved.static.tensors(self.source, self.activations.world)
-        return block_tensors(self.source, block, packed, self.schemes) | scales
+        return block_tensors(self.source, block, packed, self.plan) | scales
 
     def _solve_sublayer(self, opened: OpenSublayer) -> dict[str, Tensor]:
         """Round a sublayer's linears. Return, by batch, the inputs of its last linear that there was room to keep."""
@@ -279,10 +279,10 @@ class BlockSolver:
 
 
 def block_tensors(
-    source: StoredModel, block: Block, packed: Mapping[str, PackedWeight], schemes: Mapping[str, Scheme]
+    source: StoredModel, block: Block, packed: Mapping[str, PackedWeight], plan: SchemePlan
 ) -> dict[str, Tensor]:
-    """Return a solved block's tensors for the files. What is not packed keeps the dtype that it has in the source."""
-    prefix, layout, dtype_of = block.prefix, block.layout, source.tensors.dtype_of
+    """Return a solved block's tensors for the files."""
+    prefix, layout, dtype_of = block.prefix, block.layout, partial(plan.stored_dtype, source)
     tensors = {f"{prefix}.{name}": block.tensor(name).to(dtype_of(f"{prefix}.{name}")) for name in layout.tensors}
     stacked = {stack.path for stack in layout.experts if stack.saved_stacked}
     joined: dict[str, list[str]] = {}
@@ -300,7 +300,7 @@ def block_tensors(
                 linear.bias
             )
     for module, names in joined.items():
-        scheme, old = schemes[f"{prefix}.{names[0]}"], source.locations[f"{prefix}.{names[0]}"]
+        scheme, old = plan.schemes[f"{prefix}.{names[0]}"], source.locations[f"{prefix}.{names[0]}"]
         weight_of_all = PackedWeight.side_by_side([packed[name] for name in names])
         encoded = WRITERS[scheme.format].encode(weight_of_all, scheme, dtype_of(old.weight))
         tensors |= {f"{module}.{suffix}": tensor for suffix, tensor in encoded.items()}

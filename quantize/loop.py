@@ -81,7 +81,8 @@ def quantize_model(
             advance(1)
     activations.discard()
     if world.is_main:
-        outer = {name: source.tensors.load(name) for name in (*source.block_tensors[None], *source.inventory.untouched)}
+        names = (*source.block_tensors[None], *source.inventory.untouched)
+        outer = {name: source.tensors.load(name).to(plan.stored_dtype(source, name)) for name in names}
         save_shard(as_served(spec, outer), work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
     return solver.log

@@ -6,13 +6,17 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from quantgate.checkpoint.formats import WRITERS
 from quantgate.checkpoint.formats.compressed import KV_CACHE_ARGUMENTS
 from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.errors import BadInput, nearest
 from quantgate.core.stored_files import from_json
 from quantgate.engines.exclusions import EXPERT_PROJECTIONS
+from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import LinearShape
+from quantgate.model.structure.skeleton import leaf_of
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.report.schema import PlanEntry
@@ -26,6 +30,19 @@ class SchemePlan:
     # Every linear, the head and the embedding. None leaves one in 16 bits.
     modules: dict[str, Scheme | None]
     has_kv_cache: bool
+    # The dtype that the checkpoint's config names.
+    served_dtype: torch.dtype = torch.bfloat16
+
+    def stored_dtype(self, source: StoredModel, name: str) -> torch.dtype:
+        """Return the dtype to store a tensor in: its own, unless the whole source is in fp32 and engines round it."""
+        spec, tensors, dtype = source.spec, source.tensors, source.tensors.dtype_of(name)
+        if not dtype == tensors.dtype_of(f"{spec.embedding}.weight") == torch.float32:
+            return dtype
+        # Engines keep some parameters of other names wide, such as a recurrence's rates.
+        is_rounded = leaf_of(name) in ("weight", "bias") or len(tensors.headers[name].shape) > 2
+        # The gate can blame, and a repair shrink, only a value that is still finite.
+        fits = self.served_dtype != torch.float16 or not tensors.load(name).half().isinf().any()
+        return spec.skeleton.loaded_dtype(spec.names.loaded(name), self.served_dtype) if is_rounded and fits else dtype
 
     @cached_property
     def schemes(self) -> dict[str, Scheme]:
@@ -60,7 +77,7 @@ def plan_schemes(settings: QuantizeSettings, spec: ModelSpec) -> SchemePlan:
             change: dict[str, Any] = {key: value}
             for name in _select(f"modules.{key}", pattern, spec):
                 schemes[name] = replace(schemes[name], **change)
-    for pattern, scheme in settings.modules.schemes():
+    for pattern, scheme in settings.modules.schemes(settings.group_size):
         schemes |= dict.fromkeys(_select("modules.scheme", pattern, spec), scheme)
     skipped = {name for pattern in settings.modules.skip for name in _select("modules.skip", pattern, spec)}
     if skipped == schemes.keys():
@@ -87,7 +104,7 @@ def _select(key: str, pattern: str, spec: ModelSpec) -> set[str]:
     chosen = {name for name, served_name in served.items() if served_name in named}
     if not chosen:
         ends = {".".join(name.split(".")[start:]) for name in served for start in (0, 1, -2, -1)}
-        raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block. Nearest: {nearest(pattern, sorted(ends))}.")
+        raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block.{nearest(pattern, sorted(ends))}")
     return chosen
 
 

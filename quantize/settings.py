@@ -13,8 +13,11 @@ METHODS = ("gptq", "awq", "rtn")
 EFFORTS = ("full", "fast")
 BITS = (4, 8)
 SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "W8A8")
+# Other names for `bits` and `sym`, as llm-compressor has them. Their groups follow `group_size`.
+INTEGER_SCHEMES = {"W4A16": (4, True), "W4A16_ASYM": (4, False), "W8A16": (8, True)}
 COMPRESSED = "compressed-tensors"
 GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+DEFAULT_GROUP_SIZE = 128
 FAST_TOKENS_PER_INPUT = 6
 
 
@@ -33,13 +36,13 @@ class ModuleSettings:
                 _require_one_of(f"modules.{key}", value, choices)
         self.schemes()
 
-    def schemes(self) -> list[tuple[str, Scheme]]:
+    def schemes(self, group_size: int = DEFAULT_GROUP_SIZE) -> list[tuple[str, Scheme]]:
         parsed = []
         for entry in self.scheme:
             pattern, _, name = entry.rpartition(":")
             if not pattern.strip():
                 raise BadInput(f"modules.scheme: {entry!r:.80} is not a name and a scheme, such as experts:NVFP4.")
-            parsed.append((pattern, preset(_scheme_name("modules.scheme", name), COMPRESSED)))
+            parsed.append((pattern, _named_scheme(_scheme_name("modules.scheme", name), group_size)))
         return parsed
 
     def entries(self, key: str) -> list[tuple[str, int]]:
@@ -64,7 +67,7 @@ class QuantizeSettings:
     scheme: str | None = None
     kv_cache: str | None = None
     bits: int = 4
-    group_size: int = 128
+    group_size: int = DEFAULT_GROUP_SIZE
     sym: bool = True
     damp: float = 0.01
     desc_act: bool = True
@@ -80,6 +83,9 @@ class QuantizeSettings:
         _require_one_of("group_size", self.group_size, (PER_CHANNEL, *GROUP_SIZES))
         require_between("damp", self.damp, 0, 1)
         self.scheme = None if self.scheme is None else _scheme_name("scheme", self.scheme)
+        if self.scheme in INTEGER_SCHEMES:
+            (self.bits, self.sym), self.format = INTEGER_SCHEMES[self.scheme], self.format or COMPRESSED
+            self.scheme = None
         self.kv_cache = None if self.kv_cache is None else choose("kv_cache", self.kv_cache, ("fp8",))
         # Those that may be written, the best first. `format` is the first until the model and the engines are known.
         self.formats = [choose("format", self.format, FORMATS)] if self.format else self._possible_formats()
@@ -138,7 +144,14 @@ class QuantizeSettings:
 
 
 def _scheme_name(key: str, name: str) -> str:
-    return choose(key, name.strip(), tuple(map(str.lower, SCHEMES))).upper()
+    return choose(key, name, (*INTEGER_SCHEMES, *SCHEMES))
+
+
+def _named_scheme(name: str, group_size: int) -> Scheme:
+    if name not in INTEGER_SCHEMES:
+        return preset(name, COMPRESSED)
+    bits, sym = INTEGER_SCHEMES[name]
+    return Scheme(format=COMPRESSED, bits=bits, group_size=group_size, sym=sym)
 
 
 def _require_one_of(key: str, value: int, choices: tuple[int, ...]) -> None:

@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+from huggingface_hub import cached_assets_path
 
 from quantgate.core import hub_requests
 from quantgate.validate import limits
@@ -38,6 +39,17 @@ def least_context():
     true_limit = limits.LEAST_CONTEXT
     with patch.object(limits, "LEAST_CONTEXT", 8):
         yield true_limit
+
+
+@pytest.fixture(autouse=True)
+def kept_answers(monkeypatch, tmp_path_factory):
+    """Gives the folder for the source's answers to tasks, which no other test and no user shares."""
+    folder = tmp_path_factory.getbasetemp() / f"assets-{time.monotonic_ns()}"
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setattr(
+        "quantgate.validate.tasks.kept.cached_assets_path", partial(cached_assets_path, assets_dir=folder)
+    )
+    return folder
 
 
 @pytest.fixture(scope="session")

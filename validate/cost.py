@@ -12,6 +12,7 @@ from quantgate.validate.tasks.backends import BATCH_TOKENS
 
 # About what the short probes and their answers come to.
 SHORT_PROBES, SHORT_PROBE_TOKENS = 15, 1800
+SHORT_PROMPT_TOKENS = 600
 # The references also run each cell's answers, and their prompts once more where those part ways.
 REFERENCE_SURPLUS = 1.35
 SCORED_POSITIONS = 2500
@@ -43,6 +44,16 @@ class GateCost:
     def audit(self, checkpoint_bytes: int) -> Counts:
         files = {"hashed": checkpoint_bytes, "host bytes": checkpoint_bytes}
         return total(files, self._inspecting, self.source.reading())
+
+    def first_look(self) -> Counts:
+        return self._short_pass(self.checkpoint, "16-bit") if "fp16" in self.settings.dtypes else {}
+
+    def quick(self) -> Counts:
+        looks = total(self._short_pass(self.checkpoint, "16-bit"), times=len(self.settings.dtypes))
+        return total(looks, *(self._short_pass(cost, "fp32") for cost in (self.checkpoint, self.source)))
+
+    def _short_pass(self, cost: RunCost, precision: str) -> Counts:
+        return total(cost.reading(), cost.prefill([SHORT_PROMPT_TOKENS // SHORT_PROBES] * SHORT_PROBES, precision))
 
     def proof(self) -> Counts:
         return total(self._inspecting, {"flops fp32": PROOF_FLOPS * self.model.hidden_size * self.model.weight_count})
@@ -104,5 +115,5 @@ def slow_source_warning(tasks: Iterable[Requests], source: RunCost) -> Iterator[
         cause = f", since {unkept:,.0f} GiB of it do not fit and are read again at each step" if unkept >= 1 else ""
         yield (
             f"Scoring the source on validate.tasks takes up to {rough_duration(seconds)}{cause}. "
-            "validate.task_limit shortens that."
+            "Later runs reuse its answers. validate.source_endpoint asks a server, and validate.task_limit asks less."
         )

@@ -4,22 +4,50 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from quantgate.core.cards import AUTO_LOADER, CPU, ENGINE_TITLES, NO_LOADER
+from quantgate.core.cards import AUTO_LOADER, CARDS, CPU, ENGINE_TITLES, NO_LOADER
 from quantgate.core.errors import BadInput, choose, require_between
+from quantgate.core.secrets import KEY_VARIABLE, SOURCE_KEY_VARIABLE
 from quantgate.core.text import user_path
 
 SERVING_DTYPES = ("fp16", "bf16")
 AUTO = "auto"
 DTYPE_ALIASES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 HARDWARE = ("any", "rocm", "sm70", "sm75", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
-HARDWARE_ALIASES = {
-    "v100": "sm70", "t4": "sm75", "a100": "sm80", "a10": "sm86", "l4": "sm89", "l40s": "sm89",
-    "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300": "rocm",
-}  # fmt: skip
+# The cards of each, as patterns for names without their spaces and hyphens.
+CARD_NAMES = {
+    "sm70": r"v100s?",
+    "sm75": r"t4|(rtx)?20[6-8]0(ti|super)?",
+    "sm80": r"a100|a800|a30",
+    "sm86": r"a10g?|a16|a40|(rtx)?a[2456]000|(rtx)?30[5-9]0(ti)?",
+    "sm89": r"l4|l20|l40s?|(rtx)?[2456]000ada|(rtx)?40[5-9]0(ti)?(super)?",
+    "sm90": r"g?h200|h100|h800|h20",
+    "sm100": r"g?b200|b100",
+    "sm120": r"(rtx)?pro[456]000|(rtx)?50[5-9]0(ti)?",
+    "rocm": r"mi\d{3}[ax]?",
+}
+
+
+def hardware_of(name: str) -> str:
+    """Return the compute capability of a card, named as its maker or `nvidia-smi` does."""
+    plain = re.sub(r"nvidia|geforce|tesla|amd|instinct|sxm\d?|pcie|nvl|hbm\de?|(?<=[ _-])\d+gb|[ _-]", "", name.lower())
+    for hardware in (hardware for hardware, cards in CARD_NAMES.items() if re.fullmatch(cards, plain)):
+        return hardware
+    return plain if plain in HARDWARE else choose("validate.hardware", name, (*HARDWARE, CPU, *CARDS))
 
 
 def is_task_file(entry: str) -> bool:
     return entry.lower().endswith((".yaml", ".yml"))
+
+
+def _require_url(key: str, url: str | None, key_variable: str) -> None:
+    if url is not None and not re.fullmatch(r"(?a)https?://(\[[\da-f:]+]|[\w.-]+)(:\d+)?(/[\w./~%-]*)?", url):
+        # It is not quoted back, since it may hold a password.
+        raise BadInput(
+            f"validate.{key} must be a plain URL such as http://localhost:8000/v1. "
+            f"An API key goes in the environment variable {key_variable}."
+        )
+    if port := re.search(r"//[^/]*:(\d+)(/|$)", url or ""):
+        require_between(f"the port of validate.{key}", int(port[1][:9]), 1, 65_535)
 
 
 @dataclass(kw_only=True)
@@ -64,8 +92,7 @@ class GateSettings:
         if self.dtypes != [AUTO]:
             self.dtypes = list(dict.fromkeys(choose("validate.dtypes", name, SERVING_DTYPES) for name in self.dtypes))
         self.engines = list(dict.fromkeys(choose("validate.engines", name, ENGINE_TITLES) for name in self.engines))
-        hardware = choose("validate.hardware", self.hardware, (*HARDWARE, CPU, *HARDWARE_ALIASES))
-        self.hardware = HARDWARE_ALIASES.get(hardware, hardware)
+        self.hardware = hardware_of(self.hardware)
         self.loader = self.loader.lower() if self.loader.lower() in (AUTO_LOADER, NO_LOADER) else self.loader
         self.tp, self.lengths = sorted(set(self.tp)), sorted(set(self.lengths))
         for key, example in (("dtypes", "[bf16]"), ("tp", "[1]"), ("lengths", "[2176]")):
@@ -80,16 +107,10 @@ class GateSettings:
         require_between("validate.min_headroom", self.min_headroom, 0, 65_504)
         require_between("validate.timeout", self.timeout, 1, 86_400)
         require_between("validate.serve_timeout", self.serve_timeout, 1, 86_400)
-        if self.endpoint is not None and not re.fullmatch(
-            r"(?a)https?://(\[[\da-f:]+]|[\w.-]+)(:\d+)?(/[\w./~%-]*)?", self.endpoint
-        ):
-            # It is not quoted back, since it may hold a password.
-            raise BadInput(
-                "validate.endpoint must be a plain URL such as http://localhost:8000/v1. "
-                "An API key goes in the environment variable QUANTGATE_ENDPOINT_KEY."
-            )
-        if port := re.search(r"//[^/]*:(\d+)(/|$)", self.endpoint or ""):
-            require_between("the port of validate.endpoint", int(port[1][:9]), 1, 65_535)
+        _require_url("endpoint", self.endpoint, KEY_VARIABLE)
+        _require_url("source_endpoint", self.source_endpoint, SOURCE_KEY_VARIABLE)
+        if self.source_endpoint and not self.tasks:
+            raise BadInput("validate.source_endpoint only answers validate.tasks, and there are none.")
         if self.max_kl is not None:
             require_between("validate.max_kl", self.max_kl, 0, 100)
         if self.max_perplexity is not None:

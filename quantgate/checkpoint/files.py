@@ -69,6 +69,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if not config.get("quantization_config") and (folder / MODELOPT_CONFIG).exists():
         config["quantization_config"] = read_json(folder / MODELOPT_CONFIG) | {"quant_method": "modelopt"}
+    # MLX describes its weights under a key of its own, and names no method.
+    is_mlx = isinstance(mlx := config.get("quantization"), dict) and {"bits", "group_size"} <= mlx.keys()
+    if is_mlx and config.get("quantization_config") in (None, mlx):
+        config["quantization_config"] = {"quant_method": "MLX"}
     return config
 
 

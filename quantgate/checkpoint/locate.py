@@ -1,6 +1,8 @@
 """Turns a folder name or a Hub id into files on this machine."""
 
+import shlex
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +18,21 @@ from quantgate.checkpoint.files import (
     WEIGHT_SUFFIXES,
     read_json,
 )
-from quantgate.core.errors import BadInput, RunFailed, first_line
+from quantgate.core.errors import BadInput, RunFailed, first_line, quoted
 from quantgate.core.hub_requests import Trouble, busy_hub, causes, lost_connection, with_retries
+from quantgate.core.model_names import TRAINER_CHECKPOINT, hub_id_and_revision, short_name
 from quantgate.core.progress import Progress
 from quantgate.core.text import user_path
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# A Trainer also leaves training_args.bin, which holds no weights.
+PICKLED = "*model*.bin"
+GGUF = "in GGUF, llama.cpp's format, which quantgate does not read. Use the safetensors model that it was made from."
+CONVERT_MODEL = (
+    "import sys, transformers as t; "
+    "[kind.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2]) "
+    "for kind in (t.AutoModelForCausalLM, t.AutoTokenizer)]"
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +51,22 @@ class Location:
         except Exception:  # The Hub's client has no one error type for being offline.
             return None
 
+    def file_names(self) -> list[str]:
+        return [*(path.name for path in self.folder.iterdir()), *(self.files_on_the_hub() or ())]
+
     @property
-    def weights(self) -> "Location":
-        """Return where its safetensors files come from."""
-        return self
+    def has_weights(self) -> bool:
+        """Say whether a whole model's safetensors files, or their index, are on this machine."""
+        return (self.folder / INDEX).exists() or any(self.folder.glob("model*.safetensors"))
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).exists() and not (self.has_weights and (self.folder / CONFIG).exists())
+
+    @property
+    def parts(self) -> "list[Location]":
+        """Return the folders or repositories that it is made of. The last has the safetensors files of the model."""
+        return [self]
 
     def _weight_files(self) -> list[str]:
         shards = read_json(self.folder / INDEX).get("weight_map") if (self.folder / INDEX).exists() else None
@@ -57,9 +80,12 @@ class Location:
 
     def fetch_weights(self, progress: Progress) -> None:
         """Download the tensors. `locate` leaves them, so that a bad recipe is refused first."""
+        if self.commit:
+            self.fetch(self._weight_files(), progress)
+
+    def fetch(self, wanted: list[str], progress: Progress) -> None:
         if self.commit is None:
             return
-        wanted = self._weight_files()
         # Files that have arrived stay in the cache, so each try goes on with the rest.
         with_retries(
             partial(snapshot_download, self.name, revision=self.commit, allow_patterns=wanted),
@@ -78,40 +104,76 @@ class Location:
 
 
 def locate(name: str, progress: Progress, revision: str | None = None) -> Location:
+    """Find a whole model, and download all of it but its weights."""
+    return require_model(look_up(name, progress, revision))
+
+
+def look_up(name: str, progress: Progress, revision: str | None = None) -> Location:
+    """Find a folder or a repository, whatever it holds."""
+    name, revision = hub_id_and_revision(name, revision)
     path = user_path(name)
     if path.is_dir():
         if revision is not None:
             raise BadInput(f"revision={revision} pins a Hub model, but {name} is a folder.")
-        location = Location(name, path.resolve())
-    elif path.exists():
-        raise BadInput(f"{name} is a file. Give the folder that holds config.json and the safetensors files.")
-    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        return _last_checkpoint(Location(name, path.resolve()), progress)
+    if path.exists():
+        kind = (
+            GGUF
+            if path.suffix.lower() == ".gguf"
+            else "a file. Give the folder that holds config.json and the weights."
+        )
+        raise BadInput(f"{name} is {kind}")
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise BadInput(f"There is no folder {name}.")
-    else:
-        side_files = [ADAPTER_CONFIG, *TOOL_FILES, *CARRIED_FILES, "*.py"]
-        fetch = partial(snapshot_download, name, revision=revision, allow_patterns=[CONFIG, INDEX, *side_files])
-        diagnose = partial(_lookup_trouble, repo=name, revision=revision)
-        folder = Path(str(with_retries(fetch, diagnose, f"download of {name}", progress)))
-        location = Location(name, folder, commit=folder.name)
-    _require_model(location)
+    side_files = [ADAPTER_CONFIG, *TOOL_FILES, *CARRIED_FILES, "*.py"]
+    fetch = partial(snapshot_download, name, revision=revision, allow_patterns=[CONFIG, INDEX, *side_files])
+    diagnose = partial(_lookup_trouble, repo=name, revision=revision)
+    folder = Path(str(with_retries(fetch, diagnose, f"download of {name}", progress)))
+    return Location(name, folder, commit=folder.name)
+
+
+def _last_checkpoint(location: Location, progress: Progress) -> Location:
+    """A Trainer's output folder stands for its last checkpoint, unless a model was saved into it too."""
+    folder = location.folder
+    steps = {
+        int(found[1]): path.name for path in folder.iterdir() if (found := TRAINER_CHECKPOINT.fullmatch(path.name))
+    }
+    if not steps or any(path.suffix == ".safetensors" or fnmatchcase(path.name, PICKLED) for path in folder.iterdir()):
+        return location
+    progress.note(f"Taking {(last := steps[max(steps)])}, the last checkpoint in {location.name}.")
+    return Location(str(Path(location.name, last)), (folder / last).resolve())
+
+
+def require_model(location: Location) -> Location:
+    """Refuse what is no whole model in safetensors files, and say what it is."""
+    name, folder = location.name, location.folder
+    if location.is_adapter:
+        raise BadInput(
+            f"{name} is a LoRA adapter, not a whole model. `quantgate quantize` merges it into its base, "
+            "and it can be a validate.source."
+        )
+    if location.has_weights:
+        return location
+    files = location.file_names()
+    if any(fnmatchcase(file, "model*.safetensors") for file in files):
+        return location
+    if any(file.lower().endswith(".gguf") for file in files):
+        raise BadInput(f"{name} is {GGUF}")
+    if any(fnmatchcase(file, PICKLED) for file in files):
+        raise pickled(location, CONVERT_MODEL)
+    if not (folder / CONFIG).exists():
+        raise BadInput(f"{name} holds no model: it has neither {CONFIG} nor safetensors files.")
     return location
 
 
-def _require_model(location: Location) -> None:
-    folder = location.folder
-    has_weights = (folder / INDEX).exists() or any(folder.glob("model*.safetensors"))
-    if (folder / ADAPTER_CONFIG).exists() and not (has_weights and (folder / CONFIG).exists()):
-        raise BadInput(
-            f"{location.name} is a LoRA adapter, not a whole model. Merge it into its base model first "
-            "(peft's merge_and_unload, then save_pretrained), and use the merged folder."
-        )
-    if not has_weights and any(folder.glob("*.bin")):
-        raise BadInput(
-            f"{location.name} has only pickled weights (.bin), which can run code when loaded. "
-            "Convert them to safetensors."
-        )
-    if not has_weights and not (folder / CONFIG).exists():
-        raise BadInput(f"{location.name} holds no model: it has neither {CONFIG} nor safetensors files.")
+def pickled(location: Location, program: str) -> BadInput:
+    """Return the error for `.bin` files. `program` is Python that converts its first argument into its second."""
+    source = location.name if location.commit else str(location.folder)
+    command = shlex.join(["python", "-c", program, source, f"{short_name(source)}-safetensors"])
+    return BadInput(
+        f"{location.name} has only pickled weights (.bin), which can run code when loaded. "
+        f"If you trust them, this converts them to safetensors:{quoted(command)}"
+    )
 
 
 def _lookup_trouble(error: Exception, repo: str, revision: str | None) -> Trouble:

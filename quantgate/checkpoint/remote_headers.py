@@ -21,7 +21,7 @@ USUAL_HEADER_BYTES, MAX_HEADER_BYTES = 1 << 17, 100_000_000
 @contextmanager
 def without_weights(location: Location, progress: Progress) -> Iterator[Path]:
     """Give a folder in which each file that is still to be downloaded has its true header and size, and zeros."""
-    holder = location.weights
+    holder = location.parts[-1]
     with tempfile.TemporaryDirectory(prefix="quantgate-") as name:
         link_files(location.folder, folder := Path(name))
         for file in holder.files_to_download():

@@ -99,7 +99,7 @@ class TensorFiles:
         return self._mapped(name).pin_memory()
 
     def _mapped(self, name: str) -> Tensor:
-        return _map(self.folder, name, self.headers[name])
+        return map_tensor(self.folder, name, self.headers[name])
 
 
 def read_headers(path: Path) -> dict[str, Header]:
@@ -122,7 +122,7 @@ def read_headers(path: Path) -> dict[str, Header]:
     }
 
 
-def _map(folder: Path, name: str, header: Header) -> Tensor:
+def map_tensor(folder: Path, name: str, header: Header) -> Tensor:
     if header.dtype not in FILE_DTYPES:
         raise Unsupported(f"{name} is stored as {header.dtype}, which is not supported.")
     if header.start == header.stop:
@@ -137,7 +137,7 @@ def _map(folder: Path, name: str, header: Header) -> Tensor:
 
 def load_tensor(path: Path, name: str, rows: Index = slice(None)) -> Tensor:
     """Load one tensor from a file that holds only a few."""
-    return _map(path.parent, name, read_headers(path)[name])[rows].clone()
+    return map_tensor(path.parent, name, read_headers(path)[name])[rows].clone()
 
 
 def module_of(tensor_name: str) -> str:

@@ -15,6 +15,14 @@ from quantgate.core.text import printable, write_out
 
 EXIT_CODES = "Exit codes: 0 accepted or done, 1 rejected, refused or regressed, 2 bad input, 3 the run itself failed."
 SWEEPABLE = ("quantize", "validate", "repair")
+RESUMABLE = (*SWEEPABLE, "push")
+
+
+class _CommandParser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        from quantgate.cli.keys import key_list
+
+        return super().format_help() + key_list(self.prog.split()[-1])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,22 +33,22 @@ def _parser() -> argparse.ArgumentParser:
         epilog=EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"quantgate {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser)
     recipes = ", ".join(sorted(path.stem for path in (Path(__file__).parents[1] / "recipes").glob("*.yaml")))
     for name, summary, target, meaning, examples in (
         (
             "quantize",
             "calibrate, quantize and validate a model",
-            "RECIPE",
-            f"a YAML file, or one of: {recipes}",
-            "model=org/name group_size=64 calibration.data=chats.jsonl validate.dtypes=[bf16]",
+            "MODEL|RECIPE",
+            f"a Hub id, its URL or a folder, of a model or a LoRA adapter; or a YAML recipe; or one of: {recipes}",
+            "scheme=W4A16 group_size=64 calibration.data=chats.jsonl validate.dtypes=[bf16]",
         ),
         (
             "validate",
             "judge a checkpoint made by any tool",
             "CHECKPOINT",
             "a folder or a Hub id",
-            "validate.source=org/name validate.tp=[1,4] validate.prompts=prompts.txt",
+            "validate.quick=true validate.source=org/name validate.tp=[1,4] validate.prompts=prompts.txt",
         ),
         (
             "repair",
@@ -58,8 +66,8 @@ def _parser() -> argparse.ArgumentParser:
         ),
         (
             "plan",
-            "show what a recipe needs and makes, without running it",
-            "RECIPE",
+            "show what quantizing needs and makes, without running it",
+            "MODEL|RECIPE",
             "as for quantize",
             "group_size=64",
         ),
@@ -131,8 +139,15 @@ def _run(arguments: argparse.Namespace) -> int:
         return max(record.exit_code for record in result.records)
     if not result.report.files and result.verdict == "unvalidated":  # A rank that only helped.
         return DONE
-    output.print_verdict(result, [command, target, *overrides])
+    output.print_verdict(result)
     return REJECTED if result.verdict == "rejected" or (result.push and result.push.refusal) else DONE
+
+
+def _how_to_resume(arguments: argparse.Namespace) -> str:
+    if arguments.command not in RESUMABLE:
+        return ""
+    starts_anew = any(re.fullmatch(r"(?i)\+*resume=(false|no|off|0)", word) for word in arguments.overrides)
+    return f" The same command{', without resume=false,' * starts_anew} resumes from the work that is finished."
 
 
 def _fail(message: str, code: int) -> int:
@@ -155,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RunFailed as error:
         return _fail(str(error), FAILED)
     except KeyboardInterrupt:
-        return _fail("interrupted.", FAILED)
+        return _fail(f"interrupted.{_how_to_resume(arguments)}", FAILED)
     except BaseException:  # Left alone, Python exits with 1, which would read as a rejection.
         return _fail(f"the run failed.{quoted(traceback.format_exc())}", FAILED)
     finally:

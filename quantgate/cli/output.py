@@ -16,11 +16,12 @@ from quantgate.commands.run_folder import RunFolder
 from quantgate.compare.result import HEADINGS, Comparison, conclusion, table_rows
 from quantgate.core.cards import ENGINE_TITLES
 from quantgate.core.text import printable, write_out
-from quantgate.core.wording import describe_site, figure, rough_duration
+from quantgate.core.wording import describe_site, figure, file_size, rough_duration
 from quantgate.nightly.history import columns, report_figures
-from quantgate.nightly.pages import explanation
-from quantgate.report.schema import CURABLE_CHECKS, PROVED, Cell, Report
-from quantgate.report.summary import narrowed_settings, problems, tightest_range
+from quantgate.nightly.pages import explanation, tally
+from quantgate.report.next_steps import next_steps, quality_line, size_line
+from quantgate.report.schema import PROVED, Cell, Report
+from quantgate.report.summary import problems, tightest_range
 
 COLOURS = {"accepted": "green", "rejected": "red", "unvalidated": "yellow"}
 MAX_PROBLEMS = 4
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 MAX_LEFT_OUT = 50
 
 
-def print_verdict(result: Result, arguments: list[str]) -> None:
+def print_verdict(result: Result) -> None:
     report = result.report
     show()
     say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
@@ -68,21 +69,21 @@ def print_verdict(result: Result, arguments: list[str]) -> None:
         searched = proof["searched"] and f" {proof['searched']['prompts']:,} prompts were searched."
         is_proved = proof["status"] == PROVED
         say(f"{proof['status'].capitalize()}:", proof["why"] + (searched or ""), "green" if is_proved else "yellow")
-    if report.quality.get("kl_source") is not None:
-        quality = report.quality
-        say(
-            f"On {quality['text']}:",
-            f"KL {quality['kl_source']:.3g} from the source, top-1 {quality['top1_source']:.0%}",
-        )
+    if size := result.accepted and size_line(report.checkpoint):
+        say("Size:", size)
+    if quality := quality_line(report.quality, report.quality.get("text", "")):
+        say("Quality:", quality)
     for row in report.tasks:
         source = row["source_score"] is not None and f", the source's {row['source_score']:.3f}"
         say(f"{row['task']}:", f"{row['metric']} {row['score']:.3f}{source or ''}, on {row['documents']:,} documents")
     for label, places in _where_it_loads(report).items():
         say(label, "; ".join(places))
-    say("Unchecked:", "; ".join(entry["what"] for entry in report.unchecked))
+    is_unfinished = result.verdict == "unvalidated" and report.recipe["validate"]["quick"] and report.engines
+    label = "Nothing was found. The whole gate adds:" if is_unfinished else "Unchecked:"
+    say(label, "; ".join(entry["what"] for entry in report.unchecked))
     say("Report:", str(result.folder / "report" / "report.html"))
-    for step, command in _next_steps(result, arguments):
-        say("Next:", step)
+    for step, command in next_steps(report):
+        say("Next:", step + ":" * bool(command))
         if command:
             say(" ", command)
     if result.push:
@@ -95,10 +96,13 @@ def _where_it_loads(report: Report) -> dict[str, list[str]]:
     for row in sorted(report.engines, key=lambda row: list(LOAD_LABELS).index(row["loads"])):
         engine = f"{ENGINE_TITLES[row['engine']]} {row['version']}"
         tps.setdefault((LOAD_LABELS[row["loads"]], engine, row.get("basis", "rules")), []).append(str(row["tp"]))
-    places: dict[str, list[str]] = {}
+    engines: dict[str, dict[str, list[str]]] = {}
     for (label, engine, basis), numbers in tps.items():
-        places.setdefault(label, []).append(f"{engine} at TP={','.join(numbers)}{BASES[basis]}")
-    return places
+        engines.setdefault(label, {}).setdefault(basis, []).append(f"{engine} at TP={','.join(numbers)}")
+    return {
+        label: [" and ".join(named) + BASES[basis] for basis, named in by_basis.items()]
+        for label, by_basis in engines.items()
+    }
 
 
 def _grid(report: Report) -> Table:
@@ -119,35 +123,6 @@ def _entry(cell: Cell, report: Report) -> Text:
         value = cell.metrics.get(key)
         return Text.assemble(("pass", "green"), ("" if value is None else f"  {title} {value:.3f}", "dim"))
     return Text(f"FAIL  {', '.join(report.failed_checks(cell))}", "bold red")
-
-
-def _next_steps(result: Result, arguments: list[str]) -> list[tuple[str, str | None]]:
-    """Return what the user can do next, each step with any command to type."""
-
-    is_candidate = RunFolder(result.folder).is_candidate
-
-    def command(changes: list[str]) -> str:
-        replaced = {change.partition("=")[0] for change in changes}
-        # A candidate is reused with overwrite=true, and needs it to replace the accepted weights.
-        replaced |= set() if is_candidate else {"overwrite"}
-        kept = [word for word in arguments[2:] if word.partition("=")[0].lstrip("+").lower() not in replaced]
-        return shlex.join(["quantgate", *arguments[:2], *kept, *changes])
-
-    reuse = ", reusing the weights" if arguments[0] == "quantize" else ""
-    if result.verdict == "unvalidated":
-        return [(f"to put it through the gate{reuse}:", command(["validate.enabled=true"]))]
-    if result.accepted:
-        return []
-    advice = dict.fromkeys(finding.advice for finding, _ in problems(result.report, "reject") if finding.advice)
-    steps: list[tuple[str, str | None]] = [(step, None) for step in list(advice)[:2]]
-    checks = {finding.check for finding in result.report.causes}
-    if checks <= set(CURABLE_CHECKS) and not result.report.basis and arguments[0] != "repair":
-        in_recipe = command(["repair.enabled=true"])
-        fix = in_recipe if arguments[0] == "quantize" else command([]).replace("validate", "repair", 1)
-        steps.append(("to rescale or pad it, without quantizing again:", fix))
-    if changes := narrowed_settings(result.report):
-        return [*steps, (f"if you will serve it only where it passed, validate it for that{reuse}:", command(changes))]
-    return [*steps, (f"to judge it again with other validate.* keys{reuse}:", command([]))]
 
 
 def show(content: RenderableType = "") -> None:
@@ -173,17 +148,19 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_plan(plan: Plan) -> None:
-    def size(count: int) -> str:
-        return f"{count / 2**30:,.2f} GiB"
-
     say(plan.model, f"on {plan.device}, with the {plan.kernels} kernels")
-    say("Size:", f"{size(plan.source_bytes)} becomes {size(plan.output_bytes)}; {size(plan.disk_bytes)} of disk")
+    if plan.settings:
+        say("Settings:", shlex.join(plan.settings))
+    say(
+        "Size:",
+        f"{file_size(plan.source_bytes)} becomes {file_size(plan.output_bytes)}; {file_size(plan.disk_bytes)} of disk",
+    )
     say(
         "Memory, estimated:",
-        f"{size(plan.ram_bytes)} of RAM" + (f", {size(plan.gpu_bytes)} on the GPU" * bool(plan.gpu_bytes)),
+        f"{file_size(plan.ram_bytes)} of RAM" + (f", {file_size(plan.gpu_bytes)} on the GPU" * bool(plan.gpu_bytes)),
     )
-    transfers = f", {size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
-    say("Traffic, estimated:", f"{size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
+    transfers = f", {file_size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
+    say("Traffic, estimated:", f"{file_size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
     say("Time, estimated:", f"{rough_duration(plan.seconds)} after any download, from {plan.basis}")
     _table(("Stage", "Minutes"), ([stage, f"{seconds / 60:,.1f}"] for stage, seconds in plan.stage_seconds.items()))
     say("Padding:", ", ".join(f"{key} to {value:,}" for key, value in plan.padding.items()) or "none")
@@ -251,6 +228,7 @@ def print_night(night: Night) -> None:
     for record in night.records:
         for line in explanation(record):
             say(f"{record.status.upper()} {record.name}:", line, "red")
+    say("Result:", tally(night.records))
     say("Trends:", str(night.folder / "index.html"))
 
 

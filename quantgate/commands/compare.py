@@ -19,6 +19,7 @@ from quantgate.core.stored_files import require_ours
 from quantgate.core.text import user_path
 from quantgate.evaluate.teacher_forcing import TokenSequence
 from quantgate.kernels import ops
+from quantgate.model.storage.adapted import locate_source
 from quantgate.model.storage.source import open_source
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, Unused, require_known
@@ -31,10 +32,10 @@ def run_compare(checkpoints: Mapping[str, str], settings: Comparing, progress: P
     """Rank the checkpoints, of which the mapping has the folder or Hub id for each name to show."""
     device = choose_device(settings.device)
     locations = {name: locate(_weights_of(given), progress) for name, given in checkpoints.items()}
-    source_name, commit = (settings.source, None) if settings.source else _common_source(list(locations.values()))
-    origin = locate(source_name, progress, commit)
+    name, commit, base = (settings.source, None, None) if settings.source else _common_source(list(locations.values()))
+    origin = locate_source(name, progress, commit, settings.base or base)
     folder = user_path(settings.output).resolve()
-    for location in (origin, *locations.values()):
+    for location in (*origin.parts, *locations.values()):
         if folder.is_relative_to(location.folder):
             raise BadInput(f"The output lies in {location.name}, which must not change. Choose another output.")
     for name, signature in SIGNATURES.items():
@@ -82,15 +83,15 @@ def _weights_of(given: str) -> str:
     return str(weights[0]) if weights else given
 
 
-def _common_source(locations: list[Location]) -> tuple[str, str | None]:
-    """Return the name and commit of the source that the reports of our own runs agree on."""
+def _common_source(locations: list[Location]) -> tuple[str, str | None, str | None]:
+    """Return the name, commit and any base of the source that the reports of our own runs agree on."""
     runs = [RunFolder(given.folder.parent) for given in locations if given.folder.name in FOLDER_BY_VERDICT.values()]
     named = [report.source for run in runs if (report := run.last_report()) and report.source]
     if len({source["folder"] for source in named}) != 1:
         cause = "They were made from different models." if named else "No report beside them names one."
         raise BadInput(f"Add source=<a Hub id or a folder>, the model to compare the checkpoints with. {cause}")
     source = named[0]
-    return source["name" if source["commit"] else "folder"], source["commit"]
+    return source["name" if source["commit"] else "folder"], source["commit"], source.get("base")
 
 
 def _open(location: Location, source: StoredModel) -> StoredModel:

@@ -188,9 +188,12 @@ class Workload:
         surveys = self.recipe.repair.enabled and self.recipe.repair.prove
         # Besides that pass, the old and the new weights each take one as fp16 holds them.
         survey = total(gate.proof(), *[gate.reference(self._checkpoint)] * 3) if surveys else {}
-        scored = [self._source] if settings.serve or settings.endpoint else [self._checkpoint, self._source]
+        if settings.quick:
+            return {"audit": gate.audit(self.output_bytes), "first look": gate.quick()}
+        scored = [self._checkpoint] * (not (settings.serve or settings.endpoint))
+        scored += [self._source] * (not settings.source_endpoint)
         return {
-            "audit": gate.audit(self.output_bytes),
+            "audit": total(gate.audit(self.output_bytes), gate.first_look()),
             "proof": total(survey, gate.proof()),
             "search": gate.search(),
             **{f"TP={tp}": gate.cells(tp) for tp in settings.tp},
@@ -203,4 +206,4 @@ class Workload:
         return task_requests(self.recipe.validate) if self.recipe.validate.enabled else []
 
     def warnings(self) -> list[str]:
-        return list(slow_source_warning(self._requests, self._source))
+        return [] if self.recipe.validate.source_endpoint else list(slow_source_warning(self._requests, self._source))

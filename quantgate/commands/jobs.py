@@ -72,6 +72,7 @@ class JobResult(NamedTuple):
     report: Report | None
     usage: dict[str, float]
     error: str = ""
+    report_file: Path | None = None
 
 
 def run_jobs(
@@ -170,7 +171,7 @@ def _outcome(job: Job, launch_error: str = "") -> JobResult:
         with suppress(BadInput):
             report = Report.load(Path(path))
             if code == (REJECTED if report.verdict == "rejected" else DONE):
-                return JobResult(code, report, ending["usage"])
+                return JobResult(code, report, ending["usage"], report_file=Path(path))
     last_words = output.rpartition("\nquantgate: ")[2].removeprefix("quantgate: ").strip()[-500:]
     cause = f"It was killed by signal {-code}." if code < 0 else last_words
     return JobResult(BAD_INPUT if code == BAD_INPUT else FAILED, None, {}, cause)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from pathlib import Path
 
 from quantgate.checkpoint.files import write_atomically
 from quantgate.commands.jobs import Job, JobResult, run_jobs
@@ -35,6 +36,7 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
     path, entries = load_suite(suite)
     folder = user_path(settings.output or f"outputs/nightly/{path.stem}").resolve()
     night, records = datetime.now(UTC).isoformat(timespec="seconds"), []
+    files: dict[str, dict[str, Path]] = {}
     with locked(folder, folder / ".lock"):
         history = read_history(folder / "history.jsonl")
         for name, signature in pages.SIGNATURES.items():
@@ -55,15 +57,24 @@ def run_nightly(suite: str, settings: Nightly, hydra_overrides: Sequence[str], p
                 records.append(_compare(night, entry, outcome, baseline, settings))
                 if records[-1].status == "good":
                     RunFolder(job.folder, progress.note).promote()
+                files[entry.name] = {title: path.relative_to(folder) for title, path in _files(job, outcome).items()}
                 append_record(folder / "history.jsonl", records[-1])
         texts = (
             pages.render_junit(path.stem, records),
             pages.render_markdown(path.stem, records),
-            pages.render_trends(path.stem, records, history + records),
+            pages.render_trends(path.stem, records, history + records, files),
         )
         for name, text in zip(pages.SIGNATURES, texts, strict=True):
             write_atomically(folder / name, text)
     return Night(records, folder)
+
+
+def _files(job: Job, outcome: JobResult) -> dict[str, Path]:
+    """Return tonight's report and log. A good night's report has moved with its weights out of `candidate/`."""
+    run, written = RunFolder(job.folder), outcome.report_file
+    is_candidate = written == run.candidate.report_file and run.candidate.is_candidate
+    page = job.folder / (run.candidate if is_candidate else run).report_file.with_suffix(".html").relative_to(run.path)
+    return ({"report": page} if written else {}) | ({"log": job.log} if job.log.exists() else {})
 
 
 def _compare(night: str, entry: Entry, outcome: JobResult, baseline: Record | None, settings: Nightly) -> Record:

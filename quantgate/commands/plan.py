@@ -6,8 +6,9 @@ import shutil
 import torch
 
 from quantgate.checkpoint.formats import CODECS
-from quantgate.checkpoint.locate import Location, locate
+from quantgate.checkpoint.locate import Location
 from quantgate.checkpoint.tensors import FILE_DTYPES
+from quantgate.commands.choosing import as_typed, choose_settings
 from quantgate.commands.estimates import RUNTIME_BYTES, Footprint, Workload
 from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, settle_format, whole_table
 from quantgate.commands.results import Plan
@@ -21,6 +22,7 @@ from quantgate.core.text import user_path
 from quantgate.core.wording import rough_duration
 from quantgate.kernels import ops
 from quantgate.model.cost import DISK_COUNTS, Machine, total
+from quantgate.model.storage.adapted import locate_source
 from quantgate.model.storage.source import source_spec
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import ModelSpec
@@ -28,6 +30,8 @@ from quantgate.validate.server.sessions import check_servers
 
 # RAM is an estimate, so a run is refused only if it is short by more than this.
 DOUBT = 1.25
+# Of a value that is not quantized.
+VALUE_BYTES = 2
 # A longer run on a CPU is more likely to be on the wrong machine than wanted.
 LONGEST_UNASKED_CPU_SECONDS = 86_400
 
@@ -36,15 +40,17 @@ LONGEST_UNASKED_CPU_SECONDS = 86_400
 def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     card = cards.CARDS.get(recipe.device)
     machine = Machine.with_card(card) if card else Machine.here(choose_device(recipe.device))
-    location = locate(recipe.model, progress, recipe.revision)
+    location = locate_source(recipe.model, progress, recipe.revision, recipe.base)
     source, gate = source_spec(location.folder), recipe.validate
+    has_tokenizer = any(location.folder.glob("tokenizer*"))
+    choose_settings(recipe, source, lambda: has_tokenizer and Tokenizer(location.folder).has_chat_template)
     check_recipe(recipe, source)
     outlook = settle_format(recipe, source, location.folder, progress)
     needs = Needs(recipe, location, source, outlook, machine)
     warnings = needs.warnings()
     if gate.enabled and machine.is_here:
         check_servers(gate)
-    if not any(location.folder.glob("tokenizer*")):
+    if not has_tokenizer:
         warnings.append("There is no tokenizer, which `quantize` needs. Prompts and text were not checked.")
     elif gate.enabled:
         check_gate_inputs(gate, source, Tokenizer(location.folder))
@@ -52,6 +58,7 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     stages, traffic = needs.workload.stage_seconds(), total(*needs.workload.making.values())
     return Plan(
         model=location.name,
+        settings=as_typed(recipe) if recipe.is_chosen else [],
         device=machine.title,
         kernels=needs.kernels,
         source_bytes=needs.source_bytes,
@@ -87,15 +94,15 @@ class Needs:
     def __init__(
         self, recipe: Recipe, location: Location, source: ModelSpec, outlook: Outlook, machine: Machine
     ) -> None:
-        self.recipe, self.location, self.machine = recipe, location, machine
+        self.recipe, self.machine = recipe, machine
+        self.location = location = location.parts[-1]
         self.kernels = ops.backend(machine.device) if machine.is_here else "triton"
         self.spec, self.schemes = outlook.load.spec, outlook.plan.schemes
-        self.value_bytes = 4 if source.stored_dtype == "float32" else 2
-        self.source_bytes = self.value_bytes * source.parameter_count
+        self.source_bytes = (4 if source.stored_dtype == "float32" else VALUE_BYTES) * source.parameter_count
         present = sum(path.stat().st_size for path in location.folder.glob("*.safetensors"))
         self.download_bytes = max(0, self.source_bytes - present) if location.commit else 0
         self.output_bytes = self._output_bytes()
-        outer = self.value_bytes * (self.spec.parameter_count - self.spec.weight_count)
+        outer = VALUE_BYTES * (self.spec.parameter_count - self.spec.weight_count)
         self.footprint = Footprint(recipe, self.spec, self.output_bytes - outer, machine)
         self.workload = Workload(self.footprint, self.source_bytes, self.output_bytes, not location.commit)
         # The activations of one save go when those of the next are safe, and old weights when a repair is.
@@ -103,10 +110,10 @@ class Needs:
         self.run_bytes = self.output_bytes + max(copy, 2 * self.footprint.stream_bytes)
 
     def _output_bytes(self) -> int:
-        size, stored = self.value_bytes * self.spec.parameter_count, set()
+        size, stored = VALUE_BYTES * self.spec.parameter_count, set()
         for name, linear in self.spec.linears():
             if scheme := self.schemes.get(name):
-                size -= self.value_bytes * linear.inputs * linear.outputs
+                size -= VALUE_BYTES * linear.inputs * linear.outputs
                 stored.add((name.removesuffix(linear.name) + linear.location.module, linear.location.shape, scheme))
         for _, (outputs, inputs), scheme in stored:
             specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()

@@ -1,11 +1,13 @@
 """Refuses what cannot work, and settles a format that the named engines load, before any weight is downloaded."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from quantgate.calibrate.settings import SELF
-from quantgate.checkpoint.scheme import Scheme
+from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.config.schema import Recipe
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
@@ -16,7 +18,7 @@ from quantgate.engines.table import TableRow, engine_rows, engine_table
 from quantgate.engines.vllm_reading import unpackable
 from quantgate.model.storage.planned import planned_model
 from quantgate.model.storage.tokenizer import Tokenizer
-from quantgate.model.structure.config import with_text_settings
+from quantgate.model.structure.config import stated_dtype, with_text_settings
 from quantgate.model.structure.sharding import require_splittable
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.publish.push_checks import engine_objection
@@ -81,10 +83,39 @@ class Outlook:
 def settle_format(
     recipe: Recipe, source: ModelSpec, folder: Path, progress: Progress, earlier: str | None = None
 ) -> Outlook:
-    """Set the recipe's format, and skip what vLLM reads only in 16 bits. Refuse it if no format will load.
+    """Set the recipe's format and any group size that it leaves open. Refuse it if nothing will load.
 
     `earlier` is the format of weights that a run has already made, which are kept if they load.
     """
+    usual, format, skipped, refusals = recipe.group_size, recipe.format, list(recipe.modules.skip), {}
+    for size in _group_sizes(recipe, source):
+        recipe.group_size, recipe.format, recipe.modules.skip = size, format, list(skipped)
+        try:
+            outlook = _settle_format(recipe, source, folder, progress, earlier)
+        except BadInput as refusal:
+            refusals[size] = refusal
+            continue
+        if size != usual and not recipe.is_chosen:
+            progress.note(f"Taking group_size={size}, since {usual} does not suit this model.")
+        return outlook
+    raise next((refusals[size] for size in refusals if _divides(size, source)), refusals[usual])
+
+
+def _divides(size: int, spec: ModelSpec) -> bool:
+    return size == PER_CHANNEL or all(linear.inputs % size == 0 for _, linear in spec.quantizable_linears())
+
+
+def _group_sizes(recipe: Recipe, spec: ModelSpec) -> list[int]:
+    """Return the sizes to try. Groups of 16 have few kernels, and no groups cost quality, so both come last."""
+    if recipe.scheme or "group_size" in recipe.given:
+        return [recipe.group_size]
+    smaller = [size for size in (128, 64, 32) if size <= recipe.group_size and _divides(size, spec)]
+    last_resorts = [size for size in (16, PER_CHANNEL) if _divides(size, spec)]
+    return list(dict.fromkeys([recipe.group_size, *(smaller or last_resorts)]))
+
+
+def _settle_format(recipe: Recipe, source: ModelSpec, folder: Path, progress: Progress, earlier: str | None) -> Outlook:
+    """Set the format, and skip what vLLM reads only in 16 bits."""
     gate, usual, formats = recipe.validate, recipe.format, list(recipe.formats)
     if "vllm" in gate.engines and _skip_unpackable(recipe, source, progress):
         # transformers reads no exceptions from a GPTQ config.
@@ -143,7 +174,8 @@ def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> b
 def _outlook(recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker) -> Outlook:
     """Raise if an engine would not load the checkpoint in the recipe's present format."""
     gate, repair, tps = recipe.validate, recipe.repair, _validated_tps(recipe)
-    plan, padding = plan_schemes(recipe, source), {}
+    served = source.config_naming(gate.dtypes)
+    plan, padding = replace(plan_schemes(recipe, source), served_dtype=getattr(torch, str(stated_dtype(served)))), {}
     schemes = plan.schemes
     if repair.enabled:
         padding = padded_sizes(source, schemes, gate.engines, repair.padded_tps(gate.tp), always=repair.pad) or {}

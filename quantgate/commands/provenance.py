@@ -10,11 +10,12 @@ import torch
 
 from quantgate.calibrate.data import Samples
 from quantgate.checkpoint.files import CONFIG, INDEX, hash_files, side_files
-from quantgate.checkpoint.locate import Location
+from quantgate.checkpoint.locate import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Location
 from quantgate.commands.migrations import ALWAYS_HASHED, HASHED_FILES
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Recipe, recorded
 from quantgate.core.errors import BadInput
+from quantgate.model.storage.adapted import Adapted
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import describe_counts
 from quantgate.quantize.plan import SchemePlan
@@ -31,6 +32,7 @@ class Provenance:
     recipe: Recipe
     location: Location
     device: torch.device
+    command: list[str]
 
     def described(self, report: Report, earlier: Report) -> Report:
         """Add how the weights were made, which `earlier` knows."""
@@ -39,7 +41,7 @@ class Provenance:
         if earlier.verdict == "accepted":
             # Stricter keys may reject them now, and the next run must still not take them for a failed try.
             report.quantization = earlier.quantization | {"was_accepted": True}
-        report.source = origin_of(self.location)
+        report.source, report.command = origin_of(self.location), self.command
         if earlier.repair:
             rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
             report.repair = earlier.repair | (report.repair or {}) | {"rewrites": rewrites}
@@ -100,10 +102,13 @@ def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samp
     sequences = samples and (samples.identity or samples.sequences)
     data: object = sequences or [calibration.samples, calibration.length, calibration.seed]
     inputs = {
-        "source": location.commit or hash_files(location.folder, present),
+        "source": location.parts[-1].commit or hash_files(location.folder, present),
         "solver": _hashed_settings(recipe, QuantizeSettings),
         "calibration": data if recipe.calibrates else None,
     }
+    if isinstance(location, Adapted):
+        adapter = side_files(location.folder, (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *HASHED_FILES))
+        inputs["adapter"] = hash_files(location.folder, adapter)
     inputs |= {"revision": SOLVER_REVISION} if SOLVER_REVISION > 1 else {}
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
@@ -159,4 +164,7 @@ def reusable_weights(
 
 
 def origin_of(location: Location) -> Origin:
-    return {"name": location.name, "commit": location.commit, "folder": str(location.folder)}
+    origin: Origin = {"name": location.name, "commit": location.commit, "folder": str(location.parts[0].folder)}
+    if isinstance(location, Adapted):
+        origin["base"] = location.base.name if location.base.commit else str(location.base.folder)
+    return origin

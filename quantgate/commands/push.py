@@ -65,7 +65,9 @@ def _push(run: RunFolder, report: Report, hub: Hub) -> Push:
         weights = Path(report.checkpoint.get("folder", run.path / "checkpoint"))
         # `repair` names its input there, and `validate` leaves no weights.
         weights = run.path / "checkpoint" if "repair" in report.recipe and run.weight_folders() else weights
-        sources = source_repositories([source.get("name"), source.get("folder"), settings.base_model])
+        sources = source_repositories(
+            [source.get("name"), source.get("folder"), source.get("base"), settings.base_model]
+        )
         if refusal := source_objection(hub.repo, sources) or objection(report, weights):
             raise Refused(refusal)
         # So that damage shows before any request.

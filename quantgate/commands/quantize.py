@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 from quantgate.checkpoint.locate import Location
+from quantgate.commands.choosing import leave_recipe
 from quantgate.commands.migrations import upgraded_recipe
 from quantgate.commands.results import Result
 from quantgate.commands.weights import WeightMaker
 from quantgate.config.schema import Recipe
 from quantgate.core.device import release_memory
-from quantgate.core.distributed import DistContext
+from quantgate.core.distributed import DistContext, idle_gpus_hint
 from quantgate.core.errors import RunFailed
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
@@ -25,12 +26,13 @@ from quantgate.validate.server.sessions import gpu_shortage
 
 @torch.no_grad()
 @ops.fp32_precision("ieee")
-def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: Sequence[str] = ()) -> Result:
+def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, command: Sequence[str] = ()) -> Result:
     """Run a recipe. The gate starts ranks of its own, so all but the main rank return when the weights are made."""
-    maker = WeightMaker(recipe, progress, world)
+    maker = WeightMaker(recipe, progress, world, command)
     if not world.is_main:
         maker.assist()
         return Result(Report(), maker.run.path, maker.run.path)
+    hints = idle_gpus_hint(command, world) if recipe.calibrates and command else []
     for line in (*hints, *gpu_shortage(recipe.validate)):
         progress.note(line)
     with maker.run.working(recipe.resume):
@@ -38,6 +40,8 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: 
         if not recipe.resume:
             maker.run.unfinished.discard()
         weights, report = maker.provide_weights()
+        if recipe.is_chosen:
+            leave_recipe(recipe, maker.run.path, progress)
         world.destroy()
         release_memory()
         if recipe.validate.enabled:
@@ -52,9 +56,10 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, hints: 
 
 def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Report]:
     recipe, run, progress = maker.recipe, maker.run, maker.progress
+    repairs = recipe.repair.enabled and not recipe.validate.quick
 
     def judge(folder: Path) -> GateResult:
-        wanted_headroom = recipe.repair.wanted_headroom if recipe.repair.enabled else 0
+        wanted_headroom = recipe.repair.wanted_headroom if repairs else 0
         context = RunContext(maker.world.device, progress, run.cells, recipe.cache_gib)
         return run_gate(
             Location(str(folder), folder), maker.reference.folder, recipe.validate, context, wanted_headroom
@@ -64,7 +69,7 @@ def _gate(maker: WeightMaker, weights: Path, earlier: Report) -> tuple[Path, Rep
         report = maker.provenance.described(report, earlier)
         return run.settle(folder if folder == weights else run.add_weights(folder, report), report), report
 
-    if not recipe.repair.enabled:
+    if not repairs:
         return settled(weights, judge(weights).report)
     with run.staging() as staged:
         repairer = Repairer(recipe.repair, recipe.validate, staged, judge, progress)

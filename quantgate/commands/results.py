@@ -43,6 +43,8 @@ class Plan:
     """Holds what a recipe would need. Sizes are in bytes, and memory and time are estimates."""
 
     model: str
+    # As `key=value`, those of a run without a recipe.
+    settings: list[str] = field(default_factory=list)
     device: str
     kernels: str
     source_bytes: int

@@ -7,7 +7,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -29,10 +29,12 @@ from quantgate.checkpoint.files import (
 )
 from quantgate.commands.migrations import upgraded_swap
 from quantgate.core.errors import BadInput, RunFailed
+from quantgate.core.secrets import without_keys
 from quantgate.core.stored_files import from_json, not_ours, reading, require_ours
 from quantgate.core.text import user_path
 from quantgate.quantize.resume import Unfinished
 from quantgate.report.html import PAGE_SIGNATURE, render_html
+from quantgate.report.next_steps import key_of
 from quantgate.report.schema import Report, Verdict
 
 FOLDER_BY_VERDICT = {"accepted": "checkpoint", "rejected": "rejected", "unvalidated": "unvalidated"}
@@ -123,6 +125,12 @@ class RunFolder:
     @property
     def holds_accepted(self) -> bool:
         return (self.path / FOLDER_BY_VERDICT["accepted"]).exists()
+
+    def command_to_repeat(self, words: Sequence[str]) -> list[str]:
+        """Return a command as a report keeps it: without API keys, and such that it reuses the weights that it made."""
+        # A candidate is reused with overwrite=true, and needs that to replace the accepted weights.
+        dropped = () if self.holds_accepted else ("overwrite",)
+        return [*words[:2], *(without_keys(word) for word in words[2:] if key_of(word) not in dropped)]
 
     def last_report(self) -> Report | None:
         return Report.load(self.report_file) if self.report_file.exists() else None

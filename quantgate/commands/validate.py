@@ -1,5 +1,6 @@
 """Runs the `validate` and `repair` commands, which take a checkpoint from anywhere and never change it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,35 +14,41 @@ from quantgate.core.device import choose_device
 from quantgate.core.errors import BadInput, RunFailed, Unsupported
 from quantgate.core.progress import Progress
 from quantgate.kernels import ops
+from quantgate.model.storage.adapted import locate_source
 from quantgate.repair.attempt import Repairer, repair_warnings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import Report
-from quantgate.validate.gate import GateResult, run_gate
+from quantgate.validate.gate import GateResult, check_gate_settings, judge_headers, run_gate
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.server.alone import is_unsupported, judge_server_alone
 from quantgate.validate.server.sessions import gpu_shortage
 
 
 class GateRun:
-    def __init__(self, checkpoint: str, settings: Validation, suffix: str, progress: Progress) -> None:
+    def __init__(
+        self, checkpoint: str, settings: Validation, suffix: str, progress: Progress, command: Sequence[str]
+    ) -> None:
         self.settings, self.progress = settings, progress
         device = choose_device(settings.device)
         self.location = locate(checkpoint, progress, settings.revision)
-        self.source = locate(settings.validate.source, progress) if settings.validate.source else None
-        self.inputs = [given for given in (self.location, self.source) if given]
+        if settings.base and not settings.validate.source:
+            raise BadInput("base is for a validate.source that is a LoRA adapter, and there is none.")
+        source = settings.validate.source
+        self.source = locate_source(source, progress, base=settings.base) if source else None
+        self.inputs = [part for given in (self.location, self.source) if given for part in given.parts]
         settings.output = settings.output or f"outputs/{_default_name(self.location, suffix)}"
         self.run = RunFolder(Path(settings.output), progress.note)
         for given in self.inputs:
             if self.run.report_file.is_relative_to(given.folder):
                 raise BadInput(f"The output lies in {given.name}, which must not change. Choose another output.")
+        self.command = self.run.command_to_repeat(command)
         self.context = RunContext(device, progress, self.run.cells, settings.cache_gib)
         for line in gpu_shortage(settings.validate):
             progress.note(line)
 
     def judge(self, folder: Path | None = None) -> GateResult:
         """Judge the input, or a `folder` made from it."""
-        for given in self.inputs:
-            given.fetch_weights(self.progress)
+        self._fetch_weights()
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         wanted_headroom = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
@@ -51,18 +58,34 @@ class GateRun:
         self._describe(result.report)
         return result
 
+    def _fetch_weights(self) -> None:
+        for given in filter(None, (self.location, self.source)):
+            given.fetch_weights(self.progress)
+
+    def early_rejection(self) -> Report | None:
+        """Return a report if there are weights to download, and all else already rejects the checkpoint."""
+        if not any(given.files_to_download() for given in self.inputs):
+            return None
+        check_gate_settings(self.settings.validate, bool(self.source))
+        report = judge_headers(self.location, self.source, self.settings.validate, self.context)
+        return self._describe(report) if report.rejections else None
+
     def judge_or_ask_server(self) -> Report:
         gate = self.settings.validate
         try:
-            return self.judge().report
+            return self.early_rejection() or self.judge().report
         except Unsupported as reason:
-            if not ((gate.serve or gate.endpoint) and is_unsupported(self.location.folder)):
+            if gate.quick or not (gate.serve or gate.endpoint):
+                raise
+            self.location.fetch_weights(self.progress)
+            if not is_unsupported(self.location.folder):
                 raise
             return self._describe(judge_server_alone(self.location, gate, self.context, str(reason)))
 
     def _describe(self, report: Report) -> Report:
-        report.recipe = recorded(self.settings)
-        report.checkpoint = {**report.checkpoint, **origin_of(self.location)}
+        report.recipe, report.command = recorded(self.settings), self.command
+        given = self.location
+        report.checkpoint.update({"name": given.name, "commit": given.commit, "folder": str(given.folder)})
         report.source = origin_of(self.source) if self.source else None
         return report
 
@@ -76,8 +99,10 @@ def _default_name(location: Location, suffix: str) -> str:
     return f"{name}-{suffix}" if taken.weight_folders() or taken.path == location.folder else name
 
 
-def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> tuple[RunFolder, Path, Report]:
-    job = GateRun(checkpoint, settings, "validation", progress)
+def run_validate(
+    checkpoint: str, settings: Validation, progress: Progress, command: Sequence[str]
+) -> tuple[RunFolder, Path, Report]:
+    job = GateRun(checkpoint, settings, "validation", progress, command)
     if job.run.weight_folders():
         raise BadInput(
             f"{job.run.path} is the folder of a `quantize` or `repair` run, whose report must go on describing "
@@ -93,8 +118,10 @@ def run_validate(checkpoint: str, settings: Validation, progress: Progress) -> t
 
 @torch.no_grad()
 @ops.fp32_precision("ieee")
-def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[RunFolder, Path, Report]:
-    job = GateRun(checkpoint, settings, "repaired", progress)
+def run_repair(
+    checkpoint: str, settings: Repair, progress: Progress, command: Sequence[str]
+) -> tuple[RunFolder, Path, Report]:
+    job = GateRun(checkpoint, settings, "repaired", progress, command)
     run = job.run
     run.require_outside([*(given.folder for given in job.inputs), *settings.validate.files])
     with run.working(settings.resume):
@@ -106,6 +133,8 @@ def run_repair(checkpoint: str, settings: Repair, progress: Progress) -> tuple[R
                 raise BadInput(f"{old} exists. Choose another output, or replace it with overwrite=true.")
         if not run.weight_folders():
             run.drop_report()
+        if (early := job.early_rejection()) and not early.may_be_repaired:
+            return run.add_report(early), job.location.folder, early
         with run.staging() as staged:
             job.location.fetch_other_files(progress)
             before = job.judge()

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +13,8 @@ from quantgate.calibrate.data import KeptSamples, Samples, load_samples
 from quantgate.calibrate.self_generated import sample_from_model
 from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
-from quantgate.checkpoint.locate import locate
+from quantgate.checkpoint.remote_headers import without_weights
+from quantgate.commands.choosing import as_typed, choose_settings
 from quantgate.commands.plan import Needs, announce
 from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, refuse_inherited, settle_format
 from quantgate.commands.provenance import Provenance, fingerprint_of, reusable_weights
@@ -24,6 +27,7 @@ from quantgate.core.progress import Progress
 from quantgate.core.stored_files import reading
 from quantgate.core.text import user_path
 from quantgate.model.cost import Machine
+from quantgate.model.storage.adapted import locate_source
 from quantgate.model.storage.source import open_source, source_spec
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, require_known
@@ -44,27 +48,31 @@ from quantgate.validate.static.metadata import audit_processors
 class WeightMaker:
     """Provides a run's weights. Its constructor refuses all that can be refused without reading one."""
 
-    def __init__(self, recipe: Recipe, progress: Progress, world: DistContext) -> None:
+    def __init__(self, recipe: Recipe, progress: Progress, world: DistContext, command: Sequence[str]) -> None:
         self.recipe, self.progress, self.world = recipe, progress, world
-        self.location = locate(recipe.model, progress, recipe.revision)
+        self.location = locate_source(recipe.model, progress, recipe.revision, recipe.base)
         spec = source_spec(self.location.folder)
         self.tokenizer = Tokenizer(self.location.folder)
         self.run = RunFolder(Path(str(recipe.output)), progress.note)
+        choose_settings(recipe, spec, lambda: self.tokenizer.has_chat_template)
         check_recipe(recipe, spec)
         if recipe.validate.enabled:
             check_servers(recipe.validate)
             check_gate_inputs(recipe.validate, spec, self.tokenizer)
         outlook = self._settle_format(spec) if world.is_main else None
-        settled = outlook and (recipe.format, recipe.modules.skip, outlook.plan, outlook.padding)
-        recipe.format, recipe.modules.skip, self.plan, self.padding = cast(
-            tuple[str, list[str], SchemePlan, Sizes], world.exchange(settled)[0]
+        settled = outlook and (recipe.format, recipe.group_size, recipe.modules.skip, outlook.plan, outlook.padding)
+        recipe.format, recipe.group_size, recipe.modules.skip, self.plan, self.padding = cast(
+            tuple[str, int, list[str], SchemePlan, Sizes], world.exchange(settled)[0]
         )
+        if recipe.is_chosen:
+            progress.note(f"Settings: {shlex.join(as_typed(recipe))}")
         other_source = recipe.validate.source not in (None, recipe.model)
-        self.reference = locate(str(recipe.validate.source), progress) if other_source else self.location
+        self.reference = locate_source(str(recipe.validate.source), progress) if other_source else self.location
         recipe.validate.source = self.reference.name
-        self.provenance = Provenance(recipe, self.location, world.device)
+        self.provenance = Provenance(recipe, self.location, world.device, self.run.command_to_repeat(command))
         data = user_path(recipe.calibration.data)
-        self.run.require_outside([self.location.folder, self.reference.folder, data, *recipe.validate.files])
+        models = [part.folder for given in (self.location, self.reference) for part in given.parts]
+        self.run.require_outside([*models, data, *recipe.validate.files])
         if outlook:
             needs = Needs(recipe, self.location, spec, outlook, Machine.here(world.device))
             announce(needs, bool(self.run.weight_folders()) and not recipe.overwrite, progress)
@@ -118,6 +126,9 @@ class WeightMaker:
         run.cells.mkdir(exist_ok=True)
         if self.samples:
             self._kept_samples.save(self.samples)
+        if self.location.parts[-1].files_to_download():
+            with without_weights(self.location, self.progress) as stand_in:
+                open_source(stand_in)
         self.reference.fetch_weights(self.progress)
         source, fingerprint, job = self._open_source()
         # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
@@ -208,6 +219,6 @@ class WeightMaker:
 
     def _config(self, spec: ModelSpec) -> dict[str, Any]:
         spec = ModelSpec(mend_config(spec).config)
-        if self.recipe.validate.enabled or spec.stored_dtype is None:
+        if self.recipe.validate.enabled or spec.stored_dtype in (None, "float32"):
             return spec.config_naming(self.recipe.validate.dtypes)
         return dict(spec.stored_config)

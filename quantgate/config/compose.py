@@ -2,9 +2,10 @@
 
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
+from difflib import SequenceMatcher
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -18,24 +19,51 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from quantgate.checkpoint.files import CONFIG, WEIGHT_SUFFIXES
 from quantgate.config.schema import Comparing, Nightly, Recipe, Repair, Validation
 from quantgate.core.errors import BadInput, first_line, nearest
+from quantgate.core.model_names import short_name
 from quantgate.core.text import read_yaml, user_path
 from quantgate.publish.settings import PushSettings
 
 SHIPPED = Path(__file__).parents[1] / "recipes"
+YAML_SUFFIXES = (".yaml", ".yml")
 NAMED_NUMBERS = ("modules.bits", "modules.group_size", "modules.scheme")
 PATH_LISTS = ("calibration.data_files", "validate.tasks")
 Settings = TypeVar("Settings", Recipe, Validation, Repair, PushSettings, Nightly, Comparing)
 
 
 def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    path = find_yaml(name, "recipe", SHIPPED)
+    """Read a recipe, or start one for a model. What it leaves open is chosen once the model is known."""
     groups = [override for override in overrides if (SHIPPED / split_override(override)[0]).is_dir()]
-    config = _compose(path, groups)
-    recipe = _typed(Recipe, config, [override for override in overrides if override not in groups])
+    keys = [override for override in overrides if override not in groups]
+    if _names_a_model(name):
+        recipe = _typed(
+            Recipe,
+            _compose(lambda: "{}", SHIPPED / "recipe.yaml", [f"+{group.lstrip('+')}" for group in groups]),
+            [f"model={name}", "repair.enabled=true", *keys],
+        )
+        recipe.is_chosen = True
+        label = recipe.scheme or f"W{recipe.bits}A16"
+        recipe.output = recipe.output or f"outputs/{short_name(recipe.model)}-{label}"
+        return recipe
+    path, kinds = find_yaml(name, "recipe", SHIPPED), _keys(Recipe)
+    recipe = _typed(
+        Recipe, _compose(lambda: read_yaml(path, lambda key: _takes_text(kinds.get(key))), path, groups), keys
+    )
     recipe.output = recipe.output or f"outputs/{path.stem}"
     return recipe
+
+
+def _names_a_model(name: str) -> bool:
+    path = user_path(name)
+    is_recipe = name.lower() in shipped_names(SHIPPED) or path.suffix.lower() in YAML_SUFFIXES
+    is_recipe = is_recipe or (path.is_file() and path.suffix.lower() not in WEIGHT_SUFFIXES and path.name != CONFIG)
+    return not is_recipe and (path.exists() or "/" in name)
+
+
+def shipped_names(folder: Path) -> list[str]:
+    return sorted(file.stem for file in folder.glob("*.yaml"))
 
 
 def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
@@ -44,24 +72,24 @@ def load_settings(schema: type[Settings], overrides: Sequence[str]) -> Settings:
 
 
 def find_yaml(name: str, kind: str, shipped: Path) -> Path:
-    path, names = user_path(name), sorted(file.stem for file in shipped.glob("*.yaml"))
+    path, names = user_path(name), shipped_names(shipped)
     if name.lower() in names:
         return shipped / f"{name.lower()}.yaml"
     if path.is_file():
         return path
-    if path.suffix.lower() in (".yaml", ".yml") or "/" in name:
+    if path.suffix.lower() in YAML_SUFFIXES or "/" in name:
         raise BadInput(f"There is no {kind} file {name}.")
-    raise BadInput(f"There is no {kind} {name}. Nearest: {nearest(name, names)} (one of {', '.join(names)}).")
+    others = " A model is given as a folder, or as org/name." * (kind == "recipe")
+    raise BadInput(f"There is no {kind} {name}.{nearest(name, names)} These are shipped: {', '.join(names)}.{others}")
 
 
 def _takes_text(kind: Any) -> bool:
     return str in (kind, *get_args(kind))
 
 
-def _compose(path: Path, groups: list[str]) -> DictConfig:
+def _compose(read: Callable[[], str], path: Path, groups: list[str]) -> DictConfig:
     try:
-        keys = _keys(Recipe)
-        text = read_yaml(path, lambda key: _takes_text(keys.get(key)))
+        text = read()
         if not isinstance(yaml.safe_load(text), dict):
             raise BadInput(f"{path} is not a recipe: it should hold lines such as `model: org/name`.")
         content = OmegaConf.create(text)
@@ -146,8 +174,17 @@ def _known(key: str, keys: Mapping[str, Any]) -> str:
         return folded
     if members := [known for known in keys if known.startswith(f"{folded}.")]:
         raise BadInput(f"{key} is a section, not a value. Nearest: {members[0]}.")
-    in_a_section = [known for known in keys if known.endswith(f".{folded}")]
-    raise BadInput(f"There is no key {key:.100}. Nearest: {nearest(key, in_a_section or keys)}.")
+    if _leaf(folded) == "trust_remote_code":
+        raise BadInput(f"There is no key {key}, since quantgate never runs a model's own code. Leave it out.")
+    # A key's section may be missing or wrong, and must not make two keys look alike.
+    alike = [known for known in keys if nearest(_leaf(folded), [_leaf(known)])]
+    alike.sort(key=lambda known: (_leaf(known) != _leaf(folded), -SequenceMatcher(None, known, folded).ratio()))
+    hint = f"Nearest: {alike[0]}." if alike else "--help lists the keys."
+    raise BadInput(f"There is no key {key:.100}. {hint}")
+
+
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2][:100]
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -197,7 +234,7 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
     for name, value in map(split_override, overrides):
         key = _known(name, keys)
         parsed = _parse(key, value, keys[key])
-        values.append((key, re.sub(r"(\\*)\$\{", r"\1\1\\${", parsed) if isinstance(parsed, str) else parsed))
+        values.append((key, literal(parsed) if isinstance(parsed, str) else parsed))
     for key, value in values:
         if key in NAMED_NUMBERS:
             value = _as_entries(value)
@@ -210,7 +247,14 @@ def _typed(schema: type[Settings], config: DictConfig, overrides: Sequence[str])
     except OmegaConfBaseException as error:
         raise BadInput(f"{error.full_key or 'The recipe'}: {first_line(error)}.") from error
     assert isinstance(settings, schema)
+    if isinstance(settings, Recipe):
+        settings.given = list(dict.fromkeys(key for key, _ in values))
     return settings
+
+
+def literal(text: str) -> str:
+    """Escape what OmegaConf would take for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _as_entries(value: Any) -> Any:

@@ -1,11 +1,13 @@
 """Defines the typed keys of each command. Each stage's own keys live beside its code."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
 from quantgate.core.cards import AUTO, CARDS, DEVICES
 from quantgate.core.errors import BadInput, choose, require_between
+from quantgate.core.model_names import hub_id_and_revision
 from quantgate.core.secrets import without_keys
 from quantgate.nightly.history import Tolerances
 from quantgate.publish.settings import PushSettings
@@ -23,6 +25,8 @@ class Recipe(QuantizeSettings):
     version: int = RECIPE_VERSION
     model: str = ""
     revision: str | None = None
+    # What a LoRA adapter is merged into, in the place of the model that its config names.
+    base: str | None = None
     output: str | None = None
     # `plan` also takes a card.
     device: str = AUTO
@@ -40,6 +44,10 @@ class Recipe(QuantizeSettings):
             raise BadInput(f"This is a version {self.version} recipe; this quantgate reads {RECIPE_VERSION}.")
         if not self.model.strip():
             raise BadInput("The recipe names no model. Add model=<a Hub id or a folder>.")
+        self.model, self.revision = hub_id_and_revision(self.model, self.revision)
+        # The keys that the user set, and whether all others are chosen for the model, as they are without a recipe.
+        self.given: list[str] = []
+        self.is_chosen = False
         self.device = choose("device", self.device, (*DEVICES, *CARDS))
         if self.repair.enabled is None:
             self.repair.enabled = self.repair.prove
@@ -50,6 +58,8 @@ class Recipe(QuantizeSettings):
             self.repair.pad_tp = []
         if self.push.repo and not (self.validate.enabled and self.validate.language):
             raise BadInput("push.repo needs the whole gate: validate.enabled=true and validate.language=true.")
+        if self.push.repo and self.validate.quick:
+            raise BadInput("push.repo needs the whole gate, and validate.quick=true accepts nothing.")
         require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
         require_between("save_minutes", self.save_minutes, 0, MAX_SAVE_MINUTES)
         super().__post_init__()
@@ -58,6 +68,7 @@ class Recipe(QuantizeSettings):
 @dataclass(kw_only=True)
 class Validation:
     revision: str | None = None
+    base: str | None = None
     output: str | None = None
     device: str = AUTO
     resume: bool = True
@@ -76,6 +87,11 @@ class Repair(Validation):
     overwrite: bool = False
     repair: RepairSettings = field(default_factory=RepairSettings)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.validate.quick:
+            raise BadInput("A repair plans from the whole gate, so it takes no validate.quick=true.")
+
 
 @dataclass(kw_only=True)
 class Nightly:
@@ -88,6 +104,7 @@ class Nightly:
 @dataclass(kw_only=True)
 class Comparing:
     source: str | None = None
+    base: str | None = None
     text: str | None = None
     # Of that text.
     tokens: int = 8192
@@ -105,3 +122,27 @@ def recorded(settings: Recipe | Validation) -> dict[str, Any]:
     return keys | {
         "validate": keys["validate"] | {"serve": settings.validate.serve and without_keys(settings.validate.serve)}
     }
+
+
+def dotted(keys: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested keys to those that are typed, such as `validate.tp`."""
+    flat: dict[str, Any] = {}
+    for name, value in keys.items():
+        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def typed_value(value: Any) -> str:
+    """Spell a value as it is typed after `key=`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(typed_value, value))}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def defaults(schema: Any) -> dict[str, Any]:
+    """Return each key with its default, nested as the settings are."""
+    found = {}
+    for entry in fields(schema):
+        made = entry.default_factory
+        found[entry.name] = entry.default if made is MISSING else defaults(made) if is_dataclass(made) else made()
+    return found

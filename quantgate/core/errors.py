@@ -8,6 +8,8 @@ from difflib import get_close_matches
 DONE, REJECTED, BAD_INPUT, FAILED = range(4)
 # Starts each line of a log within a message. No other line break of a message reaches a terminal.
 QUOTE = "\n  | "
+# The share of two words' letters that must agree for one to be a slip for the other.
+LEAST_LIKENESS = 0.7
 
 
 class QuantgateError(Exception):
@@ -55,15 +57,19 @@ def naming_files() -> Iterator[None]:
 
 
 def nearest(word: str, candidates: Iterable[str]) -> str:
+    """Return a sentence to append, which names the candidate that `word` may be a slip for, or nothing."""
     by_folded = {candidate.lower(): candidate for candidate in candidates}
-    return by_folded[get_close_matches(word[:100].lower(), by_folded, n=1, cutoff=0)[0]]
+    close = get_close_matches(word[:100].strip().lower(), by_folded, n=1, cutoff=LEAST_LIKENESS)
+    return f" Nearest: {by_folded[close[0]]}." if close else ""
 
 
 def choose(key: str, value: str, choices: Collection[str]) -> str:
     """Return the choice that `value` names, in any letter case."""
-    if (folded := value.strip().lower()) in choices:
-        return folded
-    raise BadInput(f"{key}={value} is not valid. Nearest: {nearest(value, choices)} (one of {', '.join(choices)}).")
+    for choice in (choice for choice in choices if choice.lower() == value.strip().lower()):
+        return choice
+    listed = f"one of {', '.join(choices)}"
+    hint = nearest(value, choices)
+    raise BadInput(f"{key}={value} is not valid.{f'{hint[:-1]} ({listed})' if hint else f' It takes {listed}'}.")
 
 
 def require_between(key: str, value: float, low: float, high: float) -> None:

@@ -5,7 +5,8 @@ import os
 import re
 
 KEY_VARIABLE = "QUANTGATE_ENDPOINT_KEY"
-KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY", "HF_TOKEN")
+SOURCE_KEY_VARIABLE = "QUANTGATE_SOURCE_ENDPOINT_KEY"
+KEY_VARIABLES = (KEY_VARIABLE, SOURCE_KEY_VARIABLE, "VLLM_API_KEY", "HF_TOKEN")
 HIDDEN = "<key>"
 # A shorter key is a placeholder such as EMPTY, and replacing it would garble the text around it.
 LEAST_KEY_LENGTH = 6

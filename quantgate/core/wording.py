@@ -32,6 +32,10 @@ def figure(value: float | None, pattern: str = "") -> str:
     return format(value, pattern or (",.0f" if 100 <= abs(value) < 1e12 else ".3g"))
 
 
+def file_size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{figure(count / 2**20)} MiB"
+
+
 def rough_duration(seconds: float) -> str:
     """Word an estimate with no more precision than it has, as in "3 hours"."""
     units = (("days", 86_400), ("hours", 3600), ("minutes", 60))

@@ -1,8 +1,11 @@
 """Renders a night as JUnit XML and Markdown, and the history as an HTML page."""
 
 import re
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 from jinja2 import Environment, StrictUndefined
@@ -14,9 +17,14 @@ from quantgate.nightly.history import Figure, Record, columns
 SIGNATURES = {
     "junit.xml": r'<\?xml [^>]*>\s*<testsuite failures="\d+" errors="\d+" name=',
     "summary.md": r"# [^\n]*\n\n\| Entry \| Status \| Headroom \|",
-    "index.html": r"<!DOCTYPE html>.*<title>Nightly: .*Each point is a night",
+    "index.html": r"<!DOCTYPE html>.*<title>Nightly: .*(Each point is a night|<h1 class=)",
 }
 NIGHTS_SHOWN = 90
+WHAT_TO_DO = {
+    "regressed": "Open its report for the cause, and see below what has changed. If a changed figure is intended, run "
+    "the suite once with rebaseline=true.",
+    "broken": "It reached no verdict. Its log says why.",
+}
 WIDTH, HEIGHT, MARGIN = 220, 70, 6
 
 
@@ -26,6 +34,12 @@ def explanation(record: Record) -> list[str]:
     if not record.baseline:
         return record.problems
     return [*record.problems, f"Changed since {record.baseline}: {'; '.join(record.changes) or 'no version'}."]
+
+
+def tally(records: list[Record]) -> str:
+    counts = Counter[str](record.status for record in records)
+    troubled = " and ".join(f"{counts[status]} {status}" for status in WHAT_TO_DO if counts[status])
+    return f"{counts['good']} of {len(records)} good" + f", {troubled}" * bool(troubled)
 
 
 def render_junit(suite: str, records: list[Record]) -> str:
@@ -78,16 +92,32 @@ def _trend(records: list[Record], key: str, figure: Figure) -> list[dict[str, An
     ]
 
 
-def render_trends(suite: str, records: list[Record], history: list[Record]) -> str:
-    """Render the page of trends. `history` ends with tonight's `records`."""
-    entries = []
+def render_trends(
+    suite: str, records: list[Record], history: list[Record], files: Mapping[str, Mapping[str, Path]]
+) -> str:
+    """Render the page of trends.
+
+    `history` ends with tonight's `records`. `files` has each entry's files to link to, from the page's folder.
+    """
+    entries: list[dict[str, Any]] = []
     for record in records:
         nights = [night for night in history if night.name == record.name][-NIGHTS_SHOWN:]
         trends = {
             f"{figure.title} {figure.show(record.figures.get(key))}": _trend(nights, key, figure)
             for key, figure in columns(night.figures for night in nights).items()
         }
-        entries.append({"record": record, "lines": explanation(record), "nights": nights, "trends": trends})
+        links = {title: quote(path.as_posix()) for title, path in files[record.name].items()}
+        lines = explanation(record)
+        entries.append({"record": record, "lines": lines, "nights": nights, "trends": trends, "links": links})
+    entries.sort(key=lambda entry: entry["record"].status == "good")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("trends.html").read_text(encoding="utf-8"))
-    return template.render(suite=suite, entries=entries, width=WIDTH, height=HEIGHT, floor=HEIGHT - MARGIN)
+    return template.render(
+        suite=suite,
+        tally=tally(records),
+        what_to_do=WHAT_TO_DO,
+        entries=entries,
+        width=WIDTH,
+        height=HEIGHT,
+        floor=HEIGHT - MARGIN,
+    )

@@ -20,15 +20,10 @@ from quantgate.core.stored_files import WRONG_SHAPE
 from quantgate.core.wording import figure
 from quantgate.publish.public_summary import SUMMARY_FILE
 from quantgate.publish.settings import PushSettings
+from quantgate.report.next_steps import quality_line, serving_command, size_line
 
 CARD_FILE = "README.md"
 LICENCE_KEYS = ("license", "license_name", "license_link")
-ENGINE_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-COMMANDS = {
-    "vllm": "vllm serve {repo} --dtype {dtype} --tensor-parallel-size {tp} --revision {branch}",
-    "sglang": "python -m sglang.launch_server --model-path {repo} --dtype {dtype} --tp {tp} --revision {branch}",
-    "transformers": "transformers serve {repo}@{branch} --dtype {dtype}",
-}
 START, END = "<!-- quantgate: a push replaces all from here to the end mark -->", "<!-- quantgate: end -->"
 SECTION = re.compile(f"{START}\n(.*?){END}", re.DOTALL)
 
@@ -52,22 +47,12 @@ def card_section(summary: dict[str, Any], repo: str, branch: str, base_model: st
         summary=summary,
         repo=repo,
         base_model=base_model,
-        command=_serving_command(summary, repo, branch),
+        command=serving_command(repo, None if branch == "main" else branch, summary["gate"], summary["engines"]),
+        size=size_line(summary),
+        quality=quality_line(summary["quality"], "held-out text" if summary["quality"]["held_out"] else "the probes"),
         titles=ENGINE_TITLES,
         summary_file=SUMMARY_FILE,
     )
-
-
-def _serving_command(summary: dict[str, Any], repo: str, branch: str) -> str | None:
-    """Return the command that serves the checkpoint, for a validated engine and the least TP that works."""
-    gate = summary["gate"]
-    dtype = next(name for dtype, name in ENGINE_DTYPES.items() if dtype in gate["dtypes"])
-    for row in summary["engines"]:
-        takes_tp = row["tp"] == 1 or "{tp}" in COMMANDS[row["engine"]]
-        if row["engine"] in gate["engines"] and row["tp"] in gate["tp"] and row["loads"] == "yes" and takes_tp:
-            command = COMMANDS[row["engine"]].format(repo=repo, dtype=dtype, tp=row["tp"], branch=branch)
-            return command.removesuffix(" --revision main").replace("@main ", " ")
-    return None
 
 
 def digest(text: str) -> str:

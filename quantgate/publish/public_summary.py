@@ -45,7 +45,7 @@ def public_summary(report: Report) -> dict[str, Any]:
     return {
         "version": SUMMARY_VERSION,
         **_only(vars(report), ("verdict", "created", "versions", "device", "kernels", "files")),
-        **_only(report.checkpoint, ("model_type", "schemes", "kv_cache")),
+        **_only(report.checkpoint, ("model_type", "schemes", "kv_cache", "bytes", "source_bytes")),
         "source_commit": report.source and report.source["commit"],
         "solver": _only(report.recipe, SCHEME_KEYS if report.recipe.get("scheme") else SOLVER_KEYS),
         "calibration": calibration and _only(calibration, ("samples", "tokens")) | {"self": is_self},
@@ -62,7 +62,7 @@ def public_summary(report: Report) -> dict[str, Any]:
         "quality": _only(report.quality, ("tokens", "kl_source", "top1_source", "perplexity", "perplexity_source"))
         | {"held_out": bool(report.recipe["validate"].get("text"))},
         "tasks": [
-            _only(row, ("documents", "score", "source_score", "recovery"))
+            _only(row, ("documents", "score", "source_score", "recovery", "chat"))
             | {key: re.sub(r"[^\w.,-]+", " ", row[key]) for key in ("task", "metric")}
             for row in report.tasks
         ],

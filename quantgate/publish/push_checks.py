@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from quantgate.checkpoint.files import CARRIED_FILES, CONFIG, INDEX, SINGLE_FILE, TOOL_FILES, hash_files, read_json
+from quantgate.core.model_names import hub_id_and_revision
 from quantgate.core.text import user_path
 from quantgate.model.structure.config import CONFIG_DTYPES, stated_dtype
 from quantgate.report.schema import EngineRow, Report
@@ -20,7 +21,7 @@ def source_repositories(names: Iterable[str | None]) -> list[str]:
     found = []
     for name in filter(None, names):
         cached = re.search(r"/models--([^/]+)/snapshots/", f"{user_path(name).resolve()}/")
-        found.append(cached[1].replace("--", "/") if cached else name.strip().rstrip("/"))
+        found.append(cached[1].replace("--", "/") if cached else hub_id_and_revision(name)[0].strip().rstrip("/"))
     return [name for name in dict.fromkeys(found) if re.fullmatch(r"(?a)\w[\w.-]*(/\w[\w.-]*)?", name)]
 
 

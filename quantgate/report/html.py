@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, StrictUndefined, Template
 
 from quantgate.core.wording import describe_site, figure
+from quantgate.report.next_steps import next_steps, quality_line, size_line
 from quantgate.report.schema import WARN_HEADROOM, Cell, ProofRecord, Report
 from quantgate.report.summary import problems, tightest_range
 
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 260, 60, 40, 14
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 260, 70, 40, 14
 # How every release has begun the page.
 PAGE_SIGNATURE = (
     r"""\s*<!DOCTYPE html>.*'none'; style-src 'unsafe-inline'">\s*<title>(accepted|rejected|unvalidated): """
@@ -47,7 +48,7 @@ def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, flo
         "x_label": x_label,
         "x_ticks": [(across(x), f"{x:,}") for x in range(0, int(last) + 1, max(1, _round_step(last / 10)))],
         "y_ticks": [
-            (up(10.0**power), f"{10.0**power:g}")
+            (up(10.0**power), f"{10**power:,}" if 0 <= power < 7 else f"{10.0**power:g}")
             for power in range(low, high + 1, 1 + (high - low) // 9)
             if 10.0**power >= floor
         ],
@@ -120,6 +121,10 @@ def render_html(report: Report) -> str:
         report=report,
         name=report.checkpoint.get("name") or report.recipe.get("model", ""),
         problems=problems(report, "reject") + problems(report, "warn"),
+        cause=next(iter(problems(report, "reject")), None),
+        steps=next_steps(report),
+        file_size=size_line(report.checkpoint),
+        quality=quality_line(report.quality, report.quality.get("text", "")),
         tightest=tightest_range(report),
         proof_plot=report.proof and _proof_plot(report.proof),
         headroom=_headroom_plot(report),

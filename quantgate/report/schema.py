@@ -36,6 +36,8 @@ class Origin(TypedDict):
     name: str
     commit: str | None
     folder: str
+    # If it is a LoRA adapter, the Hub id or the folder of the model that it was merged into.
+    base: NotRequired[str]
 
 
 class CheckpointRecord(TypedDict, total=False):
@@ -141,6 +143,8 @@ class TaskScore(TypedDict):
     source_score: float | None
     recovery: float | None
     run_by: str
+    # Whether the prompts went through the chat template.
+    chat: NotRequired[bool]
 
 
 class EngineRow(TypedDict):

@@ -58,9 +58,8 @@ def tightest_range(report: Report) -> RangeEntry | None:
 
 
 def narrowed_settings(report: Report) -> list[str] | None:
-    """Return overrides that leave out what failed, if what remains has passed."""
-    dtypes = list(dict.fromkeys(cell.dtype for cell in report.cells if cell.dtype))
-    tps = sorted({cell.tp for cell in report.cells if cell.tp})
+    """Return overrides that leave out what failed, if no fault was found in what remains."""
+    dtypes, tps = (report.recipe["validate"][key] for key in ("dtypes", "tp"))
     options = [([dtype], tps) for dtype in dtypes] + [(dtypes, tps[:count]) for count in range(len(tps) - 1, 0, -1)]
     options += [([dtype], tps[:1]) for dtype in dtypes]
     for kept_dtypes, kept_tps in options:

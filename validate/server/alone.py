@@ -27,7 +27,15 @@ from quantgate.validate.tasks.recovery import score_on_server, task_table
 ASSUMED_CONTEXT = 4096
 # A model that reasons first needs so many to end even a brief chat.
 TOKENS_TO_STOP = 1024
-NEED_A_REFERENCE = ("max_kl", "max_perplexity", "text", "require_proof", "min_headroom", "min_recovery")
+NEED_A_REFERENCE = (
+    "max_kl",
+    "max_perplexity",
+    "text",
+    "require_proof",
+    "min_headroom",
+    "min_recovery",
+    "source_endpoint",
+)
 
 
 def is_unsupported(folder: Path) -> bool:
@@ -74,7 +82,7 @@ def judge_server_alone(checkpoint: Location, settings: GateSettings, context: Ru
             add_cells(report, [judged_cell(session.cell(kind, {}), found, answers, tokenizer)])
     if settings.tasks and not report.rejections:
         scores, died = score_on_server(servers, tokenizer)
-        report.tasks, report.findings = task_table(scores, "server"), report.findings + died
+        report.tasks, report.findings = task_table(scores, "server", settings, tokenizer), report.findings + died
     servers.add_to(report)
     report.leave_unchecked("the files, fp16's headroom, fidelity, and that the server has these weights", reason)
     passed = report.cells and all(cell.passed for cell in report.cells) and not report.rejections

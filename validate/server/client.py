@@ -134,17 +134,20 @@ class _NoRedirect(request.HTTPRedirectHandler):
 
 
 class Endpoint:
-    def __init__(self, url: str, timeout: float, model: str | None = None, key: str = "") -> None:
-        """`key` is the one that a server was started with. Without it, the environment's is sent."""
+    def __init__(
+        self, url: str, timeout: float, model: str | None = None, key: str = "", key_variable: str = KEY_VARIABLE
+    ) -> None:
+        """`key` is the one that a server was started with. Without it, that in `key_variable` is sent."""
+        self._key_variable = key_variable
         self.root, self.timeout, self.model = url.rstrip("/").removesuffix("/v1"), timeout, model
         # Who the list of models says owns them. vLLM and SGLang give their own names.
         self.owners: set[str] = set()
         proxies = request.ProxyHandler({} if urlsplit(url).hostname in LOOPBACK else None)
         self._opener = request.build_opener(_NoRedirect, proxies)
-        self._key, self._salt = key or os.environ.get(KEY_VARIABLE, "").strip(), uuid4().hex
+        self._key, self._salt = key or os.environ.get(key_variable, "").strip(), uuid4().hex
         if not (self._key.isascii() and self._key.isprintable()):
             raise BadInput(
-                f"The API key holds a line break or another character that no header can. Check {KEY_VARIABLE}."
+                f"The API key holds a line break or another character that no header can. Check {key_variable}."
             )
 
     def call(self, path: str, body: dict[str, Any] | None = None, in_flight: int = 1) -> tuple[int, str]:
@@ -164,7 +167,7 @@ class Endpoint:
             cause = hide(str(error), self._key).strip().partition("\n")[0] or type(error).__name__
             raise NoAnswer(f"The server at {self.root} does not answer: {cause:.300}.") from None
         if status in (401, 403):
-            raise BadInput(f"The server at {self.root} answered {status}. Put its API key in {KEY_VARIABLE}.")
+            raise BadInput(f"The server at {self.root} answered {status}. Put its API key in {self._key_variable}.")
         # An error is only quoted, so even a key that is too short to hide elsewhere can go from it.
         return status, hide(text.replace(self._key, HIDDEN) if self._key and status != 200 else text, self._key)
 

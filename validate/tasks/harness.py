@@ -79,7 +79,15 @@ class Task:
         """Return, by metric, the score of each document. Every model gets the same prompts."""
         for leaf in self._loaded["tasks"].values():
             leaf.set_fewshot_seed(FEWSHOT_SEED)
-        results = evaluate(model, self._loaded, limit, bootstrap_iters=0, log_samples=True)
+        results = evaluate(
+            model,
+            self._loaded,
+            limit,
+            bootstrap_iters=0,
+            log_samples=True,
+            apply_chat_template=model.chats,
+            fewshot_as_multiturn=model.chats,
+        )
         scores: dict[str, list[float]] = {}
         for name, samples in sorted(results["samples"].items()):
             for sample in samples:
@@ -117,7 +125,7 @@ def _load(entry: str) -> Any:
     if is_file and not path.is_file():
         raise BadInput(f"validate.tasks: there is no file {entry}.")
     if not is_file and entry not in (known := _manager(True).all_tasks):
-        raise BadInput(f"validate.tasks: there is no task {entry:.100}. Nearest: {nearest(entry, known)}.")
+        raise BadInput(f"validate.tasks: there is no task {entry:.100}.{nearest(entry, known)}")
     try:
         return _manager(not is_file).load(str(path) if is_file else entry)
     except Exception as error:  # A task is a program, and its data may come from the network.
@@ -132,19 +140,38 @@ def _cause(error: BaseException) -> str:
 
 
 class HarnessModel(TemplateLM):
-    """Prompts are raw text, cut at their start to fit `length` tokens, as the harness's own models cut them."""
+    """Prompts are cut at their start to fit `length` tokens, as the harness's own models cut them."""
 
-    def __init__(self, backend: Backend, tokenizer: Tokenizer, length: int, progress: Progress, label: str) -> None:
+    tokenizer_name = "quantgate"
+
+    def __init__(
+        self, backend: Backend, tokenizer: Tokenizer, length: int, chats: bool, progress: Progress, label: str
+    ) -> None:
         super().__init__()
-        self._backend, self._tokenizer, self._length = backend, tokenizer, length
+        self._backend, self._tokenizer, self._length, self.chats = backend, tokenizer, length, chats
         self._progress, self._label = progress, label
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Render a task's messages. Without a generation prompt, the last is the start of the answer."""
+        messages, start = (
+            (chat_history, "") if add_generation_prompt else (chat_history[:-1], chat_history[-1]["content"])
+        )
+        try:
+            return self._tokenizer.render_chat(messages, True) + start
+        except BadInput:
+            if len(messages) < 2 or messages[0]["role"] != "system":
+                raise
+        # A task's description is a system message, which some templates take only as a part of the user's.
+        first = messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
+        return self._tokenizer.render_chat([first, *messages[2:]], True) + start
 
     @property
     def eot_token_id(self) -> int:
         return min(self._tokenizer.bos or self._tokenizer.stop_tokens, default=0)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        return self._tokenizer.encode(string, special_tokens=add_special_tokens is not False)
+        # A chat template writes its own special tokens.
+        return self._tokenizer.encode(string, special_tokens=add_special_tokens is not False and not self.chats)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm=True)

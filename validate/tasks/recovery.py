@@ -11,19 +11,22 @@ import torch
 from quantgate.core.device import release_memory
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
+from quantgate.core.secrets import SOURCE_KEY_VARIABLE
 from quantgate.evaluate.scoring import t_quantile
 from quantgate.model.cost import Machine, RunCost
 from quantgate.model.run.residency import cache_bytes
+from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import DTYPES
 from quantgate.report.schema import Finding, TaskScore
 from quantgate.validate.cost import Requests, slow_source_warning
 from quantgate.validate.measure import Subject
-from quantgate.validate.server.client import TOKEN_IDS
+from quantgate.validate.server.client import TOKEN_IDS, Endpoint
 from quantgate.validate.server.launch import EngineEnded
 from quantgate.validate.server.sessions import Servers
 from quantgate.validate.settings import GateSettings, is_task_file
 from quantgate.validate.tasks.backends import Backend, Served, Streamed
+from quantgate.validate.tasks.kept import Kept
 
 if TYPE_CHECKING:
     from quantgate.validate.tasks.harness import Task
@@ -51,10 +54,33 @@ def check_tasks(settings: GateSettings) -> None:
     for entry, task in zip(settings.tasks, load_tasks(settings), strict=True):
         if is_task_file(entry):
             task.require_labels(settings.task_limit)
+    if settings.source_endpoint:
+        _source_server(settings)
 
 
 def task_requests(settings: GateSettings) -> list[Requests]:
     return [part for task in load_tasks(settings) for part in task.requests(settings.task_limit)]
+
+
+def _chats(settings: GateSettings, tokenizer: Tokenizer) -> bool:
+    return settings.task_chat and tokenizer.has_chat_template
+
+
+def _source_server(settings: GateSettings) -> Served:
+    endpoint = Endpoint(str(settings.source_endpoint), settings.timeout, key_variable=SOURCE_KEY_VARIABLE)
+    endpoint.choose_model([settings.source or ""])
+    is_shared = settings.endpoint and endpoint.root == Endpoint(settings.endpoint, settings.timeout).root
+    if is_shared and settings.endpoint_model in (None, endpoint.model):
+        raise BadInput(
+            "validate.source_endpoint is validate.endpoint, so the checkpoint would be compared with itself."
+        )
+    return _served(endpoint)
+
+
+def _served(endpoint: Endpoint) -> Served:
+    if endpoint.completion_dialect != TOKEN_IDS:
+        raise BadInput("validate.tasks needs a server that takes token ids. Without a server, quantgate runs them.")
+    return Served(endpoint)
 
 
 def _score(
@@ -64,7 +90,7 @@ def _score(
 
     found: Scores = {}
     for task in load_tasks(settings):
-        model = HarnessModel(backend, tokenizer, length, progress, f"{task.name}, {who}")
+        model = HarnessModel(backend, tokenizer, length, _chats(settings, tokenizer), progress, f"{task.name}, {who}")
         found |= {(task.name, metric): scores for metric, scores in task.scores(model, settings.task_limit).items()}
         release_memory()
     return found
@@ -75,11 +101,7 @@ def score_on_server(servers: Servers, tokenizer: Tokenizer) -> tuple[Scores, lis
     length = min(servers.context_length, TASK_CONTEXT)
     try:
         with servers.first(length) as endpoint:
-            if endpoint.completion_dialect != TOKEN_IDS:
-                raise BadInput(
-                    "validate.tasks needs a server that takes token ids. Without a server, quantgate runs them."
-                )
-            scores = _score(Served(endpoint), tokenizer, length, servers.settings, servers.context.progress, "server")
+            scores = _score(_served(endpoint), tokenizer, length, servers.settings, servers.context.progress, "server")
     except EngineEnded as error:
         return {}, [Finding(check="server", message=str(error))]
     return scores, []
@@ -87,30 +109,30 @@ def score_on_server(servers: Servers, tokenizer: Tokenizer) -> tuple[Scores, lis
 
 def judge_tasks(subject: Subject, servers: Servers) -> tuple[list[TaskScore], list[Finding]]:
     settings, device, progress = subject.settings, subject.context.device, subject.context.progress
-    length = min(subject.model.spec.context, TASK_CONTEXT)
+    length, source, tokenizer = min(subject.model.spec.context, TASK_CONTEXT), subject.source, subject.tokenizer
 
-    def streamed(is_source: bool) -> Scores:
-        model = subject.source if is_source and subject.source else subject.model
-        dtype = torch.bfloat16 if is_source else DTYPES[settings.safest_dtype]
-        quantizes = frozenset() if is_source else subject.modes[0].quantizes
-        room = cache_bytes(device, subject.context.cache_gib)
-        backend = Streamed(model, subject.tokenizer, dtype, device, room, quantizes)
-        return _score(backend, subject.tokenizer, length, settings, progress, "source" if is_source else "checkpoint")
+    def streamed(model: StoredModel, dtype: torch.dtype, quantizes: frozenset[str]) -> Streamed:
+        return Streamed(model, tokenizer, dtype, device, cache_bytes(device, subject.context.cache_gib), quantizes)
 
-    if subject.source:
-        requests = task_requests(settings)
-        source = subject.source.spec
-        cost = RunCost(source, 2 * source.weight_count, Machine.here(device), subject.context.cache_gib)
-        for line in slow_source_warning(requests, cost):
+    if source and not settings.source_endpoint:
+        cost = RunCost(source.spec, 2 * source.spec.weight_count, Machine.here(device), subject.context.cache_gib)
+        for line in slow_source_warning(task_requests(settings), cost):
             progress.note(line)
-    is_served = bool(settings.endpoint or settings.serve)
-    scores, findings = score_on_server(servers, subject.tokenizer) if is_served else (streamed(is_source=False), [])
-    table = task_table(scores, "server" if is_served else "quantgate")
-    if not (scores and subject.source):
-        if scores and settings.min_recovery is not None:
-            raise BadInput("validate.min_recovery needs a validate.source of the checkpoint's own shape.")
+    if is_served := bool(settings.endpoint or settings.serve):
+        scores, findings = score_on_server(servers, tokenizer)
+    else:
+        backend: Backend = streamed(subject.model, DTYPES[settings.safest_dtype], subject.modes[0].quantizes)
+        scores, findings = _score(backend, tokenizer, length, settings, progress, "checkpoint"), []
+    table = task_table(scores, "server" if is_served else "quantgate", settings, tokenizer)
+    if scores and settings.source_endpoint:
+        backend = _source_server(settings)
+    elif scores and source:
+        backend = Kept(streamed(source, torch.bfloat16, frozenset()), source)
+    elif scores and settings.min_recovery is not None:
+        raise BadInput("validate.min_recovery needs a validate.source of the checkpoint's own shape.")
+    else:
         return table, findings
-    source_scores = streamed(is_source=True)
+    source_scores = _score(backend, tokenizer, length, settings, progress, "source")
     for row, key in zip(table, scores, strict=True):
         row["source_score"] = source_score = fmean(source_scores[key])
         row["recovery"] = row["score"] / source_score if source_score > 0 else None
@@ -123,7 +145,7 @@ def _standard_error(values: list[float]) -> float:
     return stdev(values) / sqrt(len(values)) if len(values) > 1 else inf
 
 
-def task_table(scores: Scores, run_by: str) -> list[TaskScore]:
+def task_table(scores: Scores, run_by: str, settings: GateSettings, tokenizer: Tokenizer) -> list[TaskScore]:
     return [
         TaskScore(
             task=task,
@@ -134,6 +156,7 @@ def task_table(scores: Scores, run_by: str) -> list[TaskScore]:
             source_score=None,
             recovery=None,
             run_by=run_by,
+            chat=_chats(settings, tokenizer),
         )
         for (task, metric), values in scores.items()
     ]

@@ -1,4 +1,4 @@
-"""Opens a source model. One that is published in FP8 or MXFP4 reads as if it had been saved in bf16."""
+"""Opens a source model. One in FP8 or MXFP4 reads as if saved in bf16, and an adapter as if merged."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantgate.checkpoint.files import read_config
+from quantgate.checkpoint.files import read_config, read_json
 from quantgate.checkpoint.formats import CACHE_SUFFIXES, CODECS
 from quantgate.checkpoint.formats.byte_codes import power_of_two_scales, settings_of
 from quantgate.checkpoint.formats.codec import Codec, setting
@@ -21,6 +21,8 @@ from quantgate.checkpoint.scheme import FP8, MXFP4, Scheme
 from quantgate.checkpoint.tensors import Header, Index, TensorFiles, module_of
 from quantgate.core.errors import BadInput, DamagedCheckpoint
 from quantgate.kernels.minifloats import E2M1
+from quantgate.model.storage.lora import COMPILED, Adapter
+from quantgate.model.storage.merging import MergedFiles
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.config import with_text_config
 from quantgate.model.structure.skeleton import leaf_of, parent_of
@@ -28,6 +30,8 @@ from quantgate.model.structure.spec import ModelSpec
 
 # gpt-oss's own format: each stack of experts is [experts, outputs, groups, 16 bytes], with a scale for each group.
 STACKED_MXFP4, BLOCKS, SCALES = "mxfp4", "_blocks", "_scales"
+# Only the folder that `locate_source` makes for an adapter has it.
+BASE_CONFIG = "quantgate_base_config.json"
 
 
 def _is_published_form(quantization: Any) -> bool:
@@ -42,22 +46,39 @@ def _is_published_form(quantization: Any) -> bool:
 
 
 def source_spec(folder: Path) -> ModelSpec:
-    config = read_config(folder)
+    return _spec_of(read_config(folder))
+
+
+def _spec_of(stored: Mapping[str, Any]) -> ModelSpec:
+    config = dict(stored)
     if (quantization := config.pop("quantization_config", None)) and not _is_published_form(quantization):
-        raise BadInput("The source model is already quantized. Use the unquantized model that it came from.")
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        tool = f", with {method!s:.40}" if method else ""
+        raise BadInput(f"The source model is already quantized{tool}. Use the unquantized model that it came from.")
     return ModelSpec(with_text_config(config))
 
 
 def open_source(folder: Path) -> StoredModel:
     """Open a source model with its tokenizer, and raise if a tensor is missing or misshapen."""
-    spec, quantization = source_spec(folder), read_config(folder).get("quantization_config")
+    is_adapted = (folder / BASE_CONFIG).exists()
+    config = read_json(folder / BASE_CONFIG) if is_adapted else read_config(folder)
+    spec, quantization = _spec_of(config), config.get("quantization_config")
     try:
-        model = StoredModel(folder, spec, _DecodedFiles(folder, quantization) if quantization else None)
-        for defect in model.defects():
-            raise defect
+        files = _DecodedFiles(folder, quantization) if quantization else TensorFiles(folder)
+        for name in [name for name in files.headers if name.replace(COMPILED, "") not in files]:
+            files.rename(name, name.replace(COMPILED, ""))
+        model = _whole(StoredModel(folder, spec, files))
+        if is_adapted:
+            model = _whole(StoredModel(folder, source_spec(folder), MergedFiles(model, Adapter(folder, spec))))
     except DamagedCheckpoint as defect:
         raise DamagedCheckpoint(f"The source model is damaged: {defect}", defect.module) from defect
     _ = model.tokenizer
+    return model
+
+
+def _whole(model: StoredModel) -> StoredModel:
+    for defect in model.defects():
+        raise defect
     return model
 
 

@@ -60,8 +60,15 @@ def rebuilt(template: nn.Module, replacements: Mapping[str, nn.Module], load: Lo
 
 
 def _model_class(config: Any) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        MODEL_FOR_MASKED_LM_MAPPING,
+    )
 
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not (is_causal or config.is_encoder_decoder):
+        raise UnsupportedModel(config.model_type, "it is an encoder, and no decoder that writes text")
     # A wrapper's causal class would drop its towers.
     for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping and not config.is_encoder_decoder:
@@ -213,7 +220,11 @@ class Skeleton:
         """Return what from_pretrained would load a tensor as."""
         if template.dtype != RUN_DTYPE:
             return template.dtype
-        kept = self.model._get_dtype_plan(dtype) if template.is_meta else {}
+        return self.loaded_dtype(path, dtype) if template.is_meta else dtype
+
+    def loaded_dtype(self, path: str, dtype: torch.dtype) -> torch.dtype:
+        """Return `dtype`, or fp32 for a stored tensor that transformers keeps wide."""
+        kept = self.model._get_dtype_plan(dtype)
         return next((wide for pattern, wide in kept.items() if re.search(pattern.replace("*", ".*"), path)), dtype)
 
     @property
