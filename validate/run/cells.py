@@ -1,6 +1,7 @@
 """Runs the probes in each dtype at each TP, and takes finished cells from disk after an interruption."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +63,8 @@ def run_cells(
     on_outcomes: Callable[[Serving, list[Outcome]], None],
 ) -> CellRuns:
     """Run the cells that are not on disk yet. `given` is all else that they depend on, such as the files' hashes."""
-    folder, progress, outcomes, peaks = context.cells, context.progress, {}, []
+    folder, progress, peaks = context.cells, context.progress, []
+    outcomes: dict[Serving, list[Outcome]] = {}
     folder.mkdir(exist_ok=True)
     conditions = [*given, [(probe.tokens, probe.answer_tokens, probe.padding) for probe in probes]]
     for mode, tp in product(modes, settings.tp):
@@ -73,7 +75,9 @@ def run_cells(
         for dtype in (dtype for dtype in files if dtype not in missing):
             progress.note(f"Resuming: {dtype} {how} has already run.")
         if missing:
-            jobs = _jobs(model, probes, missing, tp, mode, context)
+            earlier = ((cell.dtype, found) for cell, found in outcomes.items() if cell.mode == mode)
+            hints = {dtype: [outcome.answer for outcome in found] for dtype, found in earlier}
+            jobs = [replace(job, hints=hints) for job in _jobs(model, probes, missing, tp, mode, context)]
             with progress.stage(f"Running {' and '.join(missing)} {how}", len(missing)) as advance:
                 if tp * len(jobs) > 1:
                     peaks.append(run_ranks(jobs, settings.timeout, advance))

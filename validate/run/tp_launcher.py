@@ -1,5 +1,6 @@
 """Starts the tensor-parallel ranks, watches them, and leaves none behind."""
 
+import gc
 import json
 import os
 import pickle
@@ -72,6 +73,8 @@ def _fork(held: int, scratch: Path, index: int, lifeline: int, speak: int, log: 
     if pid := os.fork():
         return psutil.Process(pid)
     try:
+        # A collection would walk all the parent's objects, and so copy their pages.
+        gc.freeze()
         os.close(held)
         for standard, descriptor in enumerate((lifeline, log, log)):
             os.dup2(descriptor, standard)

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -40,6 +40,8 @@ class TpJob:
     threads: int
     keep_bytes: int
     quantizes: frozenset[str] = frozenset()
+    # By dtype, the answers at another TP.
+    hints: dict[str, list[list[int]]] = field(default_factory=dict)
 
     def run(self, model: "StoredModel", device: "torch.device", rank: "Rank", advance: Advance) -> None:
         """Do one rank's part of the job. The first rank saves the outcomes."""
@@ -60,6 +62,7 @@ class TpJob:
                 rank,
                 advance,
                 self.quantizes,
+                hints=self.hints.get(dtype, ()),
             )
             if rank.index == 0:
                 save_outcomes(outcomes, path)
