@@ -17,7 +17,8 @@ PLAIN_TRANSFORMERS = """
 import sys, torch, transformers as t
 model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float16)
 with torch.no_grad():
-    assert not model(**t.AutoTokenizer.from_pretrained(sys.argv[1])("Hello", return_tensors="pt")).logits.isfinite().all()
+    prompt = t.AutoTokenizer.from_pretrained(sys.argv[1])("Hello", return_tensors="pt")
+    assert not model(**prompt).logits.isfinite().all()
 """
 # Exit codes.
 VERDICTS = {0: "accepted", 1: "rejected"}

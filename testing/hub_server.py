@@ -34,7 +34,7 @@ class HubServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         # Files by commit, commits by repository and branch, and large files by their hashes.
         self.commits, self.refs, self.large, self.private = {}, {}, {}, {}
-        self.requests, self.renamed = [], {}
+        self.requests, self.renamed, self.takes_ranges = [], {}, True
         self.token, self.trouble_headers = {"role": "write"}, {"Retry-After": "7"}
         # Each is called with the method and path before a request is served. It may return a status or "drop".
         self.before, self.after = (lambda method, path: None), (lambda method, path: None)
@@ -65,8 +65,10 @@ class Handler(BaseHTTPRequestHandler):
     def serve(self):
         hub, path = self.server, urlsplit(self.path).path
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        hub.requests.append((self.command, path, self.body))
-        trouble = hub.before(self.command, path)
+        # A look at a file's start is no download.
+        start = re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", ""))
+        hub.requests.append((method := "RANGE" if start else self.command, path, self.body))
+        trouble = hub.before(method, path)
         if not trouble and self.command != "PUT" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             trouble = 401
         if not trouble:
@@ -84,6 +86,9 @@ class Handler(BaseHTTPRequestHandler):
                 hub.trouble_headers,
             )
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        if start and status == 200 and hub.takes_ranges:
+            part = content[: int(start[1]) + 1]
+            status, content, headers = 206, part, {"Content-Range": f"bytes 0-{len(part) - 1}/{len(content)}"}
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(key, value)

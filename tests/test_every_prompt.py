@@ -158,7 +158,7 @@ def test_a_recurrent_model_is_searched_up_to_its_head(of_type):
 def test_a_recipe_is_rescaled_to_the_proof_with_one_gate(warm, tmp_path, monkeypatch, format):
     keys = ("method=rtn", f"format={format}", *SHORT, "validate.enabled=true")
     plain = quantize(warm, tmp_path / "plain", *keys[:2]).weights
-    gates = spy(monkeypatch, gate, "audit")
+    gates = spy(monkeypatch, gate, "Audit")
     result = quantize(warm, tmp_path / "run", *keys, "repair.prove=true")
     assert result.accepted, result.report.rejections
     assert result.report.proof["status"] == "proved" and len(gates) == 1

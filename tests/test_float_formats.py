@@ -274,11 +274,11 @@ def test_gpt_oss_as_it_is_published_reads_as_transformers_unpacks_it(of_type, tm
 @pytest.mark.parametrize(
     ("overrides", "says"),
     [
-        (["scheme=fp8_dinamic"], "Nearest: fp8_dynamic"),
+        (["scheme=fp8_dinamic"], "Nearest: FP8_DYNAMIC"),
         (["scheme=NVFP4", "format=gptq"], "Nearest: format=compressed-tensors"),
         (["scheme=NVFP4", "modules.bits=[down_proj:8]"], "Nearest: modules.scheme"),
         (["modules.scheme=[NVFP4]"], "such as experts:NVFP4"),
-        (["kv_cache=int8"], "Nearest: fp8"),
+        (["kv_cache=int8"], "one of fp8"),
         (["scheme=FP8_BLOCK"], "ends inside a block"),
     ],
     ids=str,

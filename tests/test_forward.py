@@ -149,7 +149,7 @@ def test_the_self_check_does_not_use_an_attention_that_is_wrong(monkeypatch):
     config = {"model_type": "mistral", "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     config |= {"num_hidden_layers": 1, "sliding_window": 4, "vocab_size": 64}
     assert ModelSpec(config).batching.packed
-    monkeypatch.setattr(attention.Mask, "is_plain", lambda mask, span, keys: span.length in (1, keys))
+    monkeypatch.setattr(attention.Mask, "is_causal", lambda mask, span: True)
     monkeypatch.setattr(traced, "_traced", traced._traced.__wrapped__)
     assert ModelSpec(config).batching.attention == "eager"
 

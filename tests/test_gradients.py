@@ -80,7 +80,7 @@ def test_every_type_with_an_entry_is_tested(of_type):
 @pytest.mark.parametrize("onednn", [True, False])
 @pytest.mark.parametrize("model_type", ENTRIES)
 def test_every_tensor_of_every_block_gets_transformers_gradient(of_type, model_type, onednn, monkeypatch):
-    monkeypatch.setattr(reference, "_prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(reference, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
     monkeypatch.setitem(replay.CHUNK_TOKENS, "cpu", 48)
     monkeypatch.setattr(gradients, "LOSS_TOKENS", 20)
     (loss, found), (their_loss, wanted) = streamed_gradients(of_type(model_type)), their_gradients(of_type(model_type))

@@ -62,6 +62,8 @@ def test_unusual_weights_match_float64(dtype, bits, group):
 def test_an_arranged_weight_gives_the_same_product(many_rows):
     weight, x = torch.randn(224, 72, generator=torch.Generator().manual_seed(0)), make_rows(torch.float16, 70, 224)
     assert_rounded_once(ops.matmul(x, ops.arrange(weight.to(DEVICE), many_rows)), x, weight.double())
+    own = weight.to(x.dtype)
+    assert_rounded_once(ops.matmul(x, ops.arrange(own.to(DEVICE), many_rows)), x, own.double())
 
 
 @pytest.mark.parametrize("rows", [1, *(tile.max_rows + 1 for tile in gemm.TILES)])

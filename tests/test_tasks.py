@@ -2,6 +2,8 @@
 
 import json
 import random
+import threading
+from functools import partial
 
 import lm_eval
 import pytest
@@ -9,27 +11,32 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from quantgate import api
+from quantgate.core.progress import Progress
+from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.nightly.history import Tolerances, regressions, report_figures
 from quantgate.publish.public_summary import public_summary
 from quantgate.validate.probes import built_in_probes
 from quantgate.validate.settings import GateSettings
-from quantgate.validate.tasks.backends import Streamed
+from quantgate.validate.tasks.backends import Continuation, Streamed
+from quantgate.validate.tasks.harness import HarnessModel, Task
+from quantgate.validate.tasks.kept import Kept
 from quantgate.validate.tasks.recovery import recovery_findings
 
 from testing.editing import copy_model, edit_json, edit_tensors
-from testing.helpers import messages, validate
+from testing.helpers import messages, spy, validate
+from testing.ids_server import answer, make_server
 from testing.local_tasks import documents, write_task
 from testing.tiny_types import save_random_model
 
-BF16 = "validate.dtypes=[bf16]"
+BF16, RAW = "validate.dtypes=[bf16]", "validate.task_chat=false"
 
 
 @pytest.mark.slow
 def test_scores_are_those_of_the_harness_itself_and_reach_the_card(trained, rounded, task_file, tmp_path):
     files = [str(task_file(kind)) for kind in ("choice", "writing")]
     keys = [f"validate.tasks=[{','.join(files)}]", f"validate.source={trained}", "validate.min_recovery=0.8"]
-    result = validate(rounded, tmp_path, BF16, *keys)
+    result = validate(rounded, tmp_path, BF16, RAW, *keys)
     assert result.accepted, messages(result.report.rejections)
     theirs = lm_eval.simple_evaluate(
         HFLM(str(trained), dtype="bfloat16", device="cpu", batch_size=8),
@@ -46,6 +53,83 @@ def test_scores_are_those_of_the_harness_itself_and_reach_the_card(trained, roun
     night = report_figures(result.report)
     worse = night | {"task next_word_choice acc": 0.1}
     assert ["next_word_choice acc went" in line for line in regressions(worse, night, Tolerances())] == [True]
+
+
+class Recording:
+    """Answers nothing, and keeps the prompts."""
+
+    def __init__(self):
+        self.prompts = []
+
+    def likelihoods(self, requests, advance):
+        self.prompts += [(request.tokens[: -request.scored], request.tokens[-request.scored :]) for request in requests]
+        return [(0.0, False)] * len(requests)
+
+    def answers(self, requests, advance):
+        self.prompts += [(request.tokens, ()) for request in requests]
+        return [""] * len(requests)
+
+
+@pytest.mark.parametrize("kind", ["choice", pytest.param("writing", marks=pytest.mark.slow)])
+def test_a_chat_models_prompts_are_those_of_the_harness_with_its_template(trained, task_file, monkeypatch, kind):
+    ours, theirs, tokenizer = Recording(), Recording(), Tokenizer(trained)
+    Task(str(task_file(kind))).scores(HarnessModel(ours, tokenizer, 2048, True, Progress(visible=False), ""), 4)
+    model = HFLM(str(trained), device="cpu")
+
+    def score(requests, **options):
+        theirs.prompts += [(tuple(context), tuple(ending)) for _, context, ending in requests]
+        return [(0.0, False)] * len(requests)
+
+    def write(requests):
+        theirs.prompts += [(tuple(model.tok_encode(request.args[0])), ()) for request in requests]
+        return [""] * len(requests)
+
+    monkeypatch.setattr(model, "_loglikelihood_tokens", score)
+    monkeypatch.setattr(model, "generate_until", write)
+    options = {"task_manager": TaskManager(include_defaults=False), "apply_chat_template": True, "bootstrap_iters": 0}
+    lm_eval.simple_evaluate(model, tasks=[str(task_file(kind))], limit=4, **options)
+    assert ours.prompts == theirs.prompts and "<|im_start|>assistant" in tokenizer.decode(ours.prompts[0][0])
+
+
+def test_the_sources_answers_are_kept_for_that_source_and_those_requests(trained, tmp_path, kept_answers):
+    def asked(folder, *tokens):
+        requests = [Continuation((token, 5), 1) for token in tokens]
+        assert Kept(backend := Recording(), StoredModel(folder)).likelihoods(requests, int) == [(0, False)] * len(
+            tokens
+        )
+        return len(backend.prompts)
+
+    assert [asked(trained, 1, 2), asked(copy := copy_model(trained, tmp_path / "copy"), 1, 2)] == [2, 0]
+    for path in kept_answers.rglob("*.json"):
+        path.write_text('{"results": [')
+    assert [asked(trained, 1, 2), asked(trained, 1, 3)] == [2, 2]
+    with edit_tensors(copy) as tensors:
+        tensors["model.norm.weight"] *= 2
+    assert asked(copy, 1, 2) == 2
+
+
+@pytest.mark.slow
+def test_the_sources_scores_come_from_its_server_or_from_the_last_run(
+    trained, rounded, task_file, tmp_path, monkeypatch
+):
+    keys = [
+        BF16,
+        RAW,
+        f"validate.tasks=[{task_file('writing')}]",
+        "validate.task_limit=12",
+        "validate.min_recovery=0.5",
+    ]
+    calls = spy(monkeypatch, Streamed, "answers")
+    rows = [validate(rounded, tmp_path, *keys, f"validate.source={trained}").report.tasks for _ in range(2)]
+    with make_server(partial(answer, trained, "bfloat16")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        rows.append(validate(rounded, tmp_path, *keys, f"validate.source_endpoint={url}").report.tasks)
+        with pytest.raises(api.BadInput, match="compared with itself"):
+            validate(rounded, tmp_path, *keys, f"validate.source_endpoint={url}", f"validate.endpoint={url}/v1")
+        server.shutdown()
+    assert rows[0] == rows[1] == rows[2] and rows[0][0]["source_score"] > 0
+    assert [backend.model.folder for backend, *_ in calls] == [rounded, trained, rounded, rounded]
 
 
 def test_recovery_allows_for_sampling_error():
@@ -82,7 +166,7 @@ def test_a_row_without_its_label_is_refused_before_the_gate(trained, tmp_path, m
     task, rows = write_task(tmp_path, kind), list(documents())
     rows[30] = {key: value for key, value in (rows[30] | change).items() if value is not None}
     (tmp_path / "words.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    monkeypatch.setattr("quantgate.validate.gate.audit", None)
+    monkeypatch.setattr("quantgate.validate.gate.Audit", None)
     with pytest.raises(api.BadInput, match=f"document 31: .*{says}"):
         validate(trained, tmp_path / "out", f"validate.tasks=[{task}]")
 
@@ -104,7 +188,7 @@ def test_a_checkpoint_that_loses_the_task_is_rejected(trained, task_file, tmp_pa
         Streamed, "answers", lambda self, *asked: [text * (self.model.folder != copy) for text in real(self, *asked)]
     )
     keys = [f"validate.tasks=[{task_file('writing')}]", "validate.min_recovery=0.9", "validate.task_limit=20"]
-    report = validate(copy, tmp_path / "run", BF16, f"validate.source={trained}", *keys).report
+    report = validate(copy, tmp_path / "run", BF16, RAW, f"validate.source={trained}", *keys).report
     assert [finding.check for finding in report.rejections] == ["recovery"] and report.verdict == "rejected"
     assert report.tasks[0]["documents"] == 20
 

@@ -6,11 +6,11 @@ import datasets
 import pytest
 
 from quantgate import api
-from quantgate.checkpoint import locate
+from quantgate.checkpoint import locate, remote_headers
 from quantgate.core.hub_requests import RETRY_SECONDS
 from quantgate.quantize.blocks import BlockSolver
 
-from testing.helpers import contents, quantize, spy, validate
+from testing.helpers import contents, messages, quantize, spy, validate
 from testing.tiny_types import ESSAY
 
 REPO, FAST = "org/model", ("validate.dtypes=[bf16]", "validate.lengths=[64]")
@@ -28,7 +28,10 @@ def downloads(hub, name):
 
 @pytest.mark.parametrize("trouble", ["drop", 503])
 def test_a_download_outlasts_the_clients_own_retries_and_keeps_its_finished_files(hub, published, tmp_path, trouble):
-    hub.before = lambda method, path: trouble if path.endswith(published[-1]) and len(hub.pauses) < 12 else None
+    def before(method, path):
+        return trouble if method != "RANGE" and path.endswith(published[-1]) and len(hub.pauses) < 12 else None
+
+    hub.before = before
     assert validate(REPO, tmp_path / "run", *FAST).accepted
     assert downloads(hub, published[0]) == 1
 
@@ -65,6 +68,52 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_asks(hub, published, 
         with pytest.raises(api.BadInput, match="there is no file"):
             quantize(qwen, tmp_path, "validate.enabled=true", "push.repo=org/new", "calibration.data=./missing.txt")
     assert hub.pauses == [291]
+
+
+def other_context(files):
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"max_position_embeddings": 100}).encode()
+
+
+def other_width(files):
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"intermediate_size": 64}).encode()
+
+
+def cut_short(files):
+    name = max(name for name in files if name.endswith(".safetensors"))
+    files[name] = files[name][:-1]
+
+
+def shard_missing(files):
+    del files[min(name for name in files if name.endswith(".safetensors"))]
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "takes_ranges"),
+    [
+        (other_context, "context of 100", True),
+        (other_width, "has shape", False),
+        (cut_short, "cut short", True),
+        (shard_missing, "is missing", True),
+    ],
+)
+def test_what_needs_no_weights_is_judged_before_any_are_downloaded(
+    hub, rounded, trained, tmp_path, monkeypatch, fault, says, takes_ranges
+):
+    monkeypatch.setattr(remote_headers, "USUAL_HEADER_BYTES", 100)
+    fault(files := contents(rounded))
+    hub.commit(REPO, files), hub.commit("org/source", contents(trained))
+    hub.takes_ranges = takes_ranges
+    report = validate(f"https://huggingface.co/{REPO}", tmp_path / "run", "validate.source=org/source").report
+    assert report.verdict == "rejected" and says in messages(report.rejections) and not downloads(hub, ".safetensors")
+    assert report.checkpoint["name"] == REPO and "needs the weights" in report.unchecked[-1]["what"]
+
+
+def test_a_damaged_source_is_refused_before_its_download(hub, trained, tmp_path):
+    other_width(files := contents(trained))
+    hub.commit(REPO, files)
+    with pytest.raises(api.BadInput, match="source model is damaged"):
+        quantize(REPO, tmp_path / "run", "method=rtn")
+    assert not downloads(hub, ".safetensors")
 
 
 def scoped(name, *permissions):

@@ -26,7 +26,9 @@ def without_weights(location: Location, progress: Progress) -> Iterator[Path]:
         link_files(location.folder, folder := Path(name))
         for file in holder.files_to_download():
             read = partial(_read_header, hf_hub_url(holder.name, file, revision=holder.commit))
-            header, size = with_retries(read, partial(download_trouble, repo=holder.name), f"look at {file}", progress)
+            header, size = with_retries(
+                read, partial(download_trouble, repo=holder.name), f"download of {holder.name}", progress
+            )
             with (folder / file).open("xb") as sparse:
                 sparse.write(header)
                 sparse.truncate(size)

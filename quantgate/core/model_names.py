@@ -19,9 +19,9 @@ def hub_id_and_revision(name: str, revision: str | None = None) -> tuple[str, st
     )
     if not re.match(r"(?i)https?://", address):
         return name, revision
-    url = urlsplit(address)
-    page = re.fullmatch(r"/([\w.-]+/[\w.-]+)(?:/tree/([^/]+)|/(?:blob|resolve)/([^/]+)/[^/]+)?/?", url.path)
-    is_hub = url.hostname in (*HUB_HOSTS, urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname)
+    host, _, path = re.split("[?#]", address)[0].partition("://")[2].partition("/")
+    page = re.fullmatch(r"([\w.-]+/[\w.-]+)(?:/tree/([^/]+)|/(?:blob|resolve)/([^/]+)/[^/]+)?/?", path)
+    is_hub = host and host.lower() in (*HUB_HOSTS, urlsplit(os.environ.get("HF_ENDPOINT", "")).netloc)
     if not (is_hub and page) or page[1].startswith(("datasets/", "spaces/")):
         # It is not quoted back, since it may hold a password.
         raise BadInput(

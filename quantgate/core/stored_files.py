@@ -17,7 +17,7 @@ _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 SIGNATURE_BYTES = 1 << 16
 WRONG_SHAPE = (
     DamagedCheckpoint, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError,
-    StopIteration, UndefinedError,
+    StopIteration, UndefinedError, re.error,
 )  # fmt: skip
 
 
