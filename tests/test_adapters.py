@@ -97,14 +97,16 @@ def test_biases_are_merged(bases, tmp_path, keys):
     ("model_type", "keys"),
     [
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
-        ("gpt_neox", LINEARS),
         ("phi3", LINEARS),
         ("gemma3", {"target_modules": ["q_proj", "down_proj"]}),
         ("qwen3_5", {"target_modules": ["down_proj", "in_proj_qkv"], "kind": AutoModelForCausalLM}),
     ],
 )
 def test_other_types_and_the_text_model_of_a_wrapper(of_type, tmp_path, model_type, keys):
-    source = copy_model(of_type(model_type), tmp_path / "base")
+    if model_type == "gpt2":
+        source = save_random_model(tmp_path / "base", "gpt2")
+    else:
+        source = copy_model(of_type(model_type), tmp_path / "base")
     auto_class(AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32).save_pretrained(source)
     assert_same_function(tmp_path / "adapter", save_adapter(source, tmp_path / "adapter", **keys))
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -38,6 +39,10 @@ def test_a_planted_fault_is_named_and_a_broken_entry_stops_nothing(editable, tmp
     assert "BROKEN smollm2-135m-g32: There is no key bitz" in said
     junit = ElementTree.parse(tmp_path / "nights/junit.xml").getroot()
     assert [case[0].tag for case in junit] == ["error", "failure"] and junit.get("failures") == "1"
+    opening = (tmp_path / "nights/index.html").read_text().partition("<h2>")[0]
+    assert ">0 of 2 good, 1 regressed and 1 broken</h1>" in opening and "Its log says why" in opening
+    links = ["runs/smollm2-135m-g32/job.log", "runs/watched/report/report.html", "runs/watched/job.log"]
+    assert re.findall('href="(.*?)"', opening) == links and all((tmp_path / "nights" / to).exists() for to in links)
     first = read_history(tmp_path / "nights/history.jsonl")[0]
     assert first.status == "good" and first.figures["memory"] > 0.1 and first.figures["headroom"] > 1
 
@@ -204,9 +209,11 @@ def test_only_a_good_night_replaces_the_last_good_weights(trained, tmp_path, mon
     monkeypatch.setattr("quantgate.commands.jobs._execute", execute)
     entry = {"name": "job", "recipe": "smollm2-135m-g32", "overrides": [f"model={trained}", "method=rtn", *QUICK]}
     suite, run, seen = write_suite(tmp_path, [entry]), tmp_path / "nights/runs/job", []
-    for bits, keys in ((8, []), (4, []), (4, ["rebaseline=true"])):  # noqa: B007
+    for bits, keys in ((8, []), (4, []), (4, ["rebaseline=true"])):
         status = api.nightly(suite, [f"output={tmp_path}/nights", *keys]).records[0].status
         report = api.Report.load(run / "report/report.json")
         assert report.files == hash_files(run / "checkpoint")
+        page = re.findall('href="(.*?html)"', (tmp_path / "nights/index.html").read_text())[0]
+        assert api.Report.load((tmp_path / "nights" / page).with_suffix(".json")).recipe["bits"] == bits
         seen.append((status, report.recipe["bits"], (run / "candidate/checkpoint").exists()))
     assert seen == [("good", 8, False), ("regressed", 8, True), ("good", 4, False)]

@@ -2,7 +2,6 @@
 
 import json
 import random
-import threading
 from functools import partial
 
 import lm_eval
@@ -25,7 +24,7 @@ from quantgate.validate.tasks.recovery import recovery_findings
 
 from testing.editing import copy_model, edit_json, edit_tensors
 from testing.helpers import messages, spy, validate
-from testing.ids_server import answer, make_server
+from testing.ids_server import answer, serving
 from testing.local_tasks import documents, write_task
 from testing.tiny_types import save_random_model
 
@@ -94,12 +93,12 @@ def test_a_chat_models_prompts_are_those_of_the_harness_with_its_template(traine
 def test_the_sources_answers_are_kept_for_that_source_and_those_requests(trained, tmp_path, kept_answers):
     def asked(folder, *tokens):
         requests = [Continuation((token, 5), 1) for token in tokens]
-        assert Kept(backend := Recording(), StoredModel(folder)).likelihoods(requests, int) == [(0, False)] * len(
-            tokens
-        )
+        kept = Kept(backend := Recording(), StoredModel(folder))
+        assert kept.likelihoods(requests, int) == [(0, False)] * len(tokens)
         return len(backend.prompts)
 
-    assert [asked(trained, 1, 2), asked(copy := copy_model(trained, tmp_path / "copy"), 1, 2)] == [2, 0]
+    copy = copy_model(trained, tmp_path / "copy")
+    assert [asked(trained, 1, 2), asked(copy, 1, 2)] == [2, 0]
     for path in kept_answers.rglob("*.json"):
         path.write_text('{"results": [')
     assert [asked(trained, 1, 2), asked(trained, 1, 3)] == [2, 2]
@@ -121,13 +120,11 @@ def test_the_sources_scores_come_from_its_server_or_from_the_last_run(
     ]
     calls = spy(monkeypatch, Streamed, "answers")
     rows = [validate(rounded, tmp_path, *keys, f"validate.source={trained}").report.tasks for _ in range(2)]
-    with make_server(partial(answer, trained, "bfloat16")) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        rows.append(validate(rounded, tmp_path, *keys, f"validate.source_endpoint={url}").report.tasks)
+    with serving(partial(answer, trained, "bfloat16")) as endpoint:
+        keys.append(endpoint.replace("endpoint", "source_endpoint"))
+        rows.append(validate(rounded, tmp_path, *keys).report.tasks)
         with pytest.raises(api.BadInput, match="compared with itself"):
-            validate(rounded, tmp_path, *keys, f"validate.source_endpoint={url}", f"validate.endpoint={url}/v1")
-        server.shutdown()
+            validate(rounded, tmp_path, *keys, endpoint)
     assert rows[0] == rows[1] == rows[2] and rows[0][0]["source_score"] > 0
     assert [backend.model.folder for backend, *_ in calls] == [rounded, trained, rounded, rounded]
 

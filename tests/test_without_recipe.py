@@ -152,7 +152,8 @@ def test_other_kinds_of_model_are_named(hub, trained, tmp_path, command, change,
     ("name", "hardware"),
     [
         ("rtx4090", "sm89"), ("NVIDIA GeForce RTX 3080 Ti", "sm86"), ("A100-SXM4-80GB", "sm80"), ("A10G", "sm86"),
-        ("NVIDIA H100 80GB HBM3", "sm90"), ("Tesla T4", "sm75"), ("MI300X", "rocm"), ("sm_120", "sm120"), ("cpu", "cpu"),
+        ("NVIDIA H100 80GB HBM3", "sm90"), ("Tesla T4", "sm75"), ("MI300X", "rocm"), ("sm_120", "sm120"),
+        ("cpu", "cpu"),
         *((name, "sm{}{}".format(*card.capability)) for name, card in CARDS.items()),
     ],
 )  # fmt: skip

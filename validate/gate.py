@@ -40,7 +40,10 @@ from quantgate.validate.settings import SERVING_DTYPES, GateSettings
 from quantgate.validate.tasks.recovery import check_tasks, judge_tasks
 from quantgate.validate.unchecked import list_unchecked
 
-WHOLE_GATE = "answers, long prompts, runs on several ranks, the proof or search for every prompt, servers and tasks"
+WHOLE_GATE = (
+    "answers, long prompts, runs on several ranks, the proof or search for every prompt, "
+    "limits on quality, servers and tasks"
+)
 
 
 class RepairInputs(NamedTuple):

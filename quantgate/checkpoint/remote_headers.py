@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import get_session, hf_hub_url
+from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from quantgate.checkpoint.files import link_files
@@ -36,16 +36,17 @@ def without_weights(location: Location, progress: Progress) -> Iterator[Path]:
 
 
 def _read_header(url: str) -> tuple[bytes, int]:
-    start, size = _first_bytes(url, USUAL_HEADER_BYTES)
+    """Return a file's header, and its size."""
+    size = get_hf_file_metadata(url).size or 0
+    start = _first_bytes(url, USUAL_HEADER_BYTES) if size else b""
     # The file is the header's length in 8 bytes, the header, and the tensors.
     end = 8 + int.from_bytes(start[:8], "little")
-    return (_first_bytes(url, end)[0] if len(start) < end <= min(size, MAX_HEADER_BYTES) else start[:end]), size
+    return _first_bytes(url, end) if len(start) < end <= min(size, MAX_HEADER_BYTES) else start[:end], size
 
 
-def _first_bytes(url: str, count: int) -> tuple[bytes, int]:
-    """Return them with the file's size. They are streamed, since a mirror may ignore the range and send all."""
-    headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+def _first_bytes(url: str, count: int) -> bytes:
+    """They are streamed, since a mirror may ignore the range and send all."""
+    headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
     with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
         hf_raise_for_status(response)
-        size = response.headers.get("Content-Range", "").rpartition("/")[2] or response.headers["Content-Length"]
-        return next(response.iter_bytes(count), b""), int(size)
+        return next(response.iter_bytes(count), b"")

@@ -78,7 +78,8 @@ def print_verdict(result: Result) -> None:
         say(f"{row['task']}:", f"{row['metric']} {row['score']:.3f}{source or ''}, on {row['documents']:,} documents")
     for label, places in _where_it_loads(report).items():
         say(label, "; ".join(places))
-    is_unfinished = result.verdict == "unvalidated" and report.recipe["validate"]["quick"] and report.engines
+    # With the gate on, only quick mode ends so.
+    is_unfinished = result.verdict == "unvalidated" and report.recipe["validate"]["enabled"]
     label = "Nothing was found. The whole gate adds:" if is_unfinished else "Unchecked:"
     say(label, "; ".join(entry["what"] for entry in report.unchecked))
     say("Report:", str(result.folder / "report" / "report.html"))

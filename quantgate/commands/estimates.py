@@ -103,6 +103,9 @@ class Footprint:
         sharing = -(-ranks // max(1, self.machine.gpus))
         per_rank = passing / 2 + CONTEXT_BYTES * (ranks > 1) if self.machine.gpus else passing
         decoding = self._decoding(self.packed_bytes, tokens, cache)
+        if self.device.type == "cpu" and len(gate.dtypes) * 4 * (model.weight_count + self._head) <= cache:
+            # The dtypes then run side by side.
+            decoding *= len(gate.dtypes)
         return [
             MemoryPeak(4 * 2 * largest, 6 * self._head),
             MemoryPeak(decoding + sharing * per_rank, RANK_BYTES * ranks * (ranks > 1)),

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from difflib import SequenceMatcher
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -176,9 +175,9 @@ def _known(key: str, keys: Mapping[str, Any]) -> str:
         raise BadInput(f"{key} is a section, not a value. Nearest: {members[0]}.")
     if _leaf(folded) == "trust_remote_code":
         raise BadInput(f"There is no key {key}, since quantgate never runs a model's own code. Leave it out.")
-    # A key's section may be missing or wrong, and must not make two keys look alike.
+    # Only the last parts are compared, since a section may be missing or wrong.
     alike = [known for known in keys if nearest(_leaf(folded), [_leaf(known)])]
-    alike.sort(key=lambda known: (_leaf(known) != _leaf(folded), -SequenceMatcher(None, known, folded).ratio()))
+    alike.sort(key=lambda known: (_leaf(known) != _leaf(folded), known != _leaf(folded), len(known)))
     hint = f"Nearest: {alike[0]}." if alike else "--help lists the keys."
     raise BadInput(f"There is no key {key:.100}. {hint}")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -99,17 +100,20 @@ def run_references(
     # Of the source, findings tell only whether it overflows too.
     source_ranges = Ranges(source, forced.rows, settings.tp, limits.FP16_MAX) if source else None
     kernels = KernelOverflow(model, forced.rows, settings, max(wanted_headroom, settings.min_headroom, WARN_HEADROOM))
-    runs = {FP32: _watched_run("Ranges and fp32 reference", forced, device, progress, ranges, kernels)}
+    # Quick mode's few tokens may be far from choosing an expert, and so show peaks that it never has.
+    run = partial(_watched_run, forced, not settings.quick, device, progress)
+    runs = {FP32: run("Ranges and fp32 reference", ranges, kernels)}
     if source_ranges:
-        runs[SOURCE] = _watched_run("Source model", forced, device, progress, source_ranges)
+        runs[SOURCE] = run("Source model", source_ranges)
     return References(forced, runs, ranges, kernels, source_ranges, progress)
 
 
 def _watched_run(
-    label: str,
     forced: TeacherForcedBatch,
+    visits_idle_experts: bool,
     device: torch.device,
     progress: Progress,
+    label: str,
     ranges: Ranges,
     kernels: KernelOverflow | None = None,
 ) -> Run:
@@ -125,7 +129,7 @@ def _watched_run(
         if kernels:
             kernels.finish_block()
 
-    runner = Runner(ranges.model, torch.float32, device, hooks=(hooks := Hooks(observe, visits_idle_experts=True)))
+    runner = Runner(ranges.model, torch.float32, device, hooks=(hooks := Hooks(observe, visits_idle_experts)))
     with progress.stage(label, ranges.model.spec.num_layers) as advance:
         run = teacher_force(runner, forced, advance, after_block)
     ranges.collect()
