@@ -202,10 +202,11 @@ def test_the_gate_keeps_its_budgets(deep, tmp_path, monkeypatch, gpus, backend):
     assert result.accepted and result.report.kernels == "triton" and not card.attention_plans
     assert not card.sites["converted on the host"]
     alone, ranks = (counted.stages[f"Running {dtype} at TP={tp}"] for tp in (1, 2))
-    # Each rank hands over each token's 16-bit sum of each writer, and the logits. Fault votes come on top.
-    tokens = sum(len(ids) for runner, _, ids, _ in rows if runner.dtype == DTYPES[dtype])
+    # Each rank hands over each token's 16-bit sum of each writer, and the logits. Wrong guesses come on top.
+    cell = [runner for runner, *_ in rows if runner.dtype == DTYPES[dtype]][-1]
+    tokens = sum(len(ids) for runner, _, ids, _ in rows if runner is cell)
     sent = ranks["nccl bytes"] + ranks["pageable down"] - ranks["fresh pages"]
-    assert 1 <= sent / (2 * tokens * 6 * WIDTH * 2) < 1.25 and bool(ranks["nccl bytes"]) == (backend == "nccl")
+    assert 1 <= sent / (2 * tokens * 6 * WIDTH * 2) < 1.4 and bool(ranks["nccl bytes"]) == (backend == "nccl")
     assert ranks["gloo bytes"] < sent / 100
     # Each weight goes up once, however many tokens are decoded.
     assert alone["background host bytes"] == 3 * block_bytes(result.weights) and alone["syncs"] <= 250

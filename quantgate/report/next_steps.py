@@ -35,12 +35,12 @@ def quality_line(quality: Mapping[str, Any], text: str) -> str | None:
     """Sum the quality up. `text` names what it was measured on."""
     if quality.get("perplexity") is None and quality.get("kl_source") is None:
         return None
-    perplexity = f"perplexity {figure(quality.get('perplexity'))}"
+    perplexity = f"perplexity {figure(quality.get('perplexity'), ',.1f')}"
     if quality.get("kl_source") is None:
         return f"{perplexity} on {text}, with no source to compare"
     return (
         f"picks the source's next token {quality['top1_source']:.0%} of the time on {text}; KL "
-        f"{quality['kl_source']:.3g}, {perplexity} against {figure(quality.get('perplexity_source'))}"
+        f"{quality['kl_source']:.3g}, {perplexity} against {figure(quality.get('perplexity_source'), ',.1f')}"
     )
 
 
@@ -81,7 +81,13 @@ def next_steps(report: Report) -> list[Step]:
         fix = command(*whole, "repair.enabled=true") if name == "quantize" else command(*whole, name="repair")
         steps.append(Step("To rescale or pad it, without quantizing again", fix))
     if changes := narrowed_settings(report):
-        return [*steps, Step(f"To judge it only for where no fault was found{reuse}", command(*whole, *changes))]
+        return [
+            *steps,
+            Step(
+                f"If you will serve it only where no fault was found, validate it for that{reuse}",
+                command(*whole, *changes),
+            ),
+        ]
     return [*steps, Step(f"To judge it again, with any other validate.* keys{reuse}", command())]
 
 

@@ -97,8 +97,9 @@ def run_references(
 ) -> References:
     """Run the checkpoint and any source in fp32 over the same tokens, and record their ranges."""
     ranges = Ranges(model, forced.rows, settings.tp)
-    # Of the source, findings tell only whether it overflows too.
-    source_ranges = Ranges(source, forced.rows, settings.tp, limits.FP16_MAX) if source else None
+    # Of the source, findings tell only whether it overflows too. A GPU multiplies sooner than it sorts out the rest.
+    notable = limits.FP16_MAX if device.type == "cpu" else 0
+    source_ranges = Ranges(source, forced.rows, settings.tp, notable) if source else None
     kernels = KernelOverflow(model, forced.rows, settings, max(wanted_headroom, settings.min_headroom, WARN_HEADROOM))
     # Quick mode's few tokens may be far from choosing an expert, and so show peaks that it never has.
     run = partial(_watched_run, forced, not settings.quick, device, progress)
