@@ -14,7 +14,8 @@ from quantgate.core.progress import Progress
 from quantgate.model.run.attention import Span
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.adapted import locate_source
-from quantgate.model.storage.source import open_source
+from quantgate.model.storage.lora import Adapter
+from quantgate.model.storage.source import open_source, source_spec
 
 from testing.editing import copy_model, edit_json, edit_tensors, load_tensors
 from testing.helpers import contents, quantize, some_tokens
@@ -140,6 +141,15 @@ def test_an_adapter_on_the_hub_is_gated_against_its_merge_and_never_pushed_over_
     ranking = [api.compare([result.folder], [f"output={tmp_path}/c", *key]) for key in ([], ["source=org/base"])]
     assert 10 * ranking[0].standings[0].kl < ranking[1].standings[0].kl
     assert "source model's repository" in api.push(result.folder, ["repo=org/base"]).refusal
+
+
+@pytest.mark.slow
+def test_saved_tables_may_be_larger_than_the_limit_on_reading_a_config(tmp_path, monkeypatch):
+    base = save_random_model(tmp_path / "base", vocab_size=1 << 16, tie_word_embeddings=True)
+    save_adapter(base, tmp_path / "adapter", modules_to_save=TABLES)
+    spec = source_spec(base)
+    monkeypatch.setattr("quantgate.core.guard.EXTRA_BYTES", 16 << 20)
+    assert not Adapter(tmp_path / "adapter", spec).stays_tied
 
 
 def test_another_adapter_or_base_makes_other_weights(trained, tmp_path):

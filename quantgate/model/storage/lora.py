@@ -106,7 +106,9 @@ class Adapter:
         )
         with reading(folder / ADAPTER_CONFIG, "Save the adapter again."), bounded(f"Reading {ADAPTER_CONFIG}"):
             self.updates = {path: self._update(modules[path], found) for path, found in parts.items()}
-            self.stays_tied = base.tied and self._share_between_tied()
+            copies = () if self._config.get("ensure_weight_tying") else self._config.get("modules_to_save") or ()
+            self._copies = tuple(map(str, copies))
+        self.stays_tied = base.tied and self._share_between_tied()
 
     def _path_of(self, name: str) -> str:
         """An adapter of a model with towers may have been trained on its text model alone."""
@@ -117,9 +119,8 @@ class Adapter:
     def _update(self, module: str, parts: dict[str, Callable[[], Tensor]]) -> Update:
         config, is_table = self._config, "table_a" in parts
         parts = {role.removeprefix("table_"): load for role, load in parts.items()}
-        if ("a" in parts) != ("b" in parts) or ("magnitude" in parts) != (
-            "a" in parts and bool(config.get("use_dora"))
-        ):
+        wants_magnitude = "a" in parts and bool(config.get("use_dora"))
+        if ("a" in parts) != ("b" in parts) or ("magnitude" in parts) != wants_magnitude:
             raise BadInput(f"The adapter's tensors for {module:.200} are incomplete, or do not fit its use_dora.")
         patterns = config.get("alpha_pattern") or {}
         alphas = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
@@ -161,8 +162,7 @@ class Adapter:
 
     def _is_copied(self, update: Update) -> bool:
         """PEFT trains a copy of each of `modules_to_save`, which is tied to nothing unless it is asked to be."""
-        names = () if self._config.get("ensure_weight_tying") else self._config.get("modules_to_save") or ()
-        return "saved" in update.parts and any(update.module.endswith(name) for name in names)
+        return "saved" in update.parts and update.module.endswith(self._copies)
 
     def merged_config(self) -> dict[str, Any]:
         """Return the base's config, with any added tokens, and without a tie that the adapter has undone."""
