@@ -57,7 +57,7 @@ def test_quick_mode_accepts_nothing_and_says_what_is_left(rounded, trained, tmp_
     assert cli.main(["validate", str(rounded), QUICK, f"validate.source={trained}", f"output={tmp_path}"]) == 0
     output = capsys.readouterr().out
     assert "UNVALIDATED" in output and "whole gate adds: answers, long prompts" in output
-    assert "validate.quick=false" in commands(output)[0] and api.push(tmp_path, ["repo=a/b", "dry_run=true"]).refusal
+    assert QUICK not in commands(output)[0] and api.push(tmp_path, ["repo=a/b", "dry_run=true"]).refusal
     result = quantize(trained, tmp_path / "run", "method=rtn", "validate.enabled=true", "repair.prove=true", QUICK)
     assert (result.verdict, result.weights.name) == ("unvalidated", "unvalidated")
     for command, keys in ((api.repair, []), (api.quantize, ["push.repo=a/b"])):

@@ -41,7 +41,12 @@ MAX_LEFT_OUT = 50
 def print_verdict(result: Result) -> None:
     report = result.report
     show()
-    say(result.verdict.upper(), str(result.weights), f"bold {COLOURS[result.verdict]}")
+    is_on_the_hub = report.checkpoint.get("commit") and report.checkpoint["folder"] == str(result.weights)
+    say(
+        result.verdict.upper(),
+        report.checkpoint["name"] if is_on_the_hub else str(result.weights),
+        f"bold {COLOURS[result.verdict]}",
+    )
     if RunFolder(result.folder).is_candidate:
         say("Unchanged:", f"the earlier weights and their report, in {result.folder.parent}")
     if report.basis:

@@ -17,6 +17,7 @@ COMMANDS = {
     "transformers": ("transformers serve {model}{pin} --dtype {dtype}", "@{}"),
 }
 MOST_ADVICE = 2
+NOT_QUICK = "validate.quick=false"
 
 
 class Step(NamedTuple):
@@ -69,12 +70,14 @@ def next_steps(report: Report) -> list[Step]:
 
     def command(*changes: str, name: str = name) -> str:
         kept = [word for word in report.command[2:] if key_of(word) not in map(key_of, changes)]
+        # Without a recipe, that is the default.
+        changes = tuple(change for change in changes if name == "quantize" or change != NOT_QUICK)
         return shlex.join(["quantgate", name, report.command[1], *kept, *changes])
 
     if report.verdict == "accepted":
         return _serving(report)
     gate, reuse = report.recipe["validate"], ", reusing the weights" * (name == "quantize")
-    whole = ["validate.quick=false"] * gate["quick"] + ["validate.enabled=true"] * (not gate["enabled"])
+    whole = [NOT_QUICK] * gate["quick"] + ["validate.enabled=true"] * (not gate["enabled"])
     if report.verdict == "unvalidated":
         return [Step(f"To put it through the whole gate{reuse}", command(*whole))]
     if {finding.check for finding in report.causes} <= set(CURABLE_CHECKS) and not report.basis and name != "repair":
