@@ -48,7 +48,7 @@ def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, flo
         "x_label": x_label,
         "x_ticks": [(across(x), f"{x:,}") for x in range(0, int(last) + 1, max(1, _round_step(last / 10)))],
         "y_ticks": [
-            (up(10.0**power), f"{10**power:,}" if 0 <= power < 7 else f"{10.0**power:g}")
+            (up(10.0**power), _power_of_ten(power))
             for power in range(low, high + 1, 1 + (high - low) // 9)
             if 10.0**power >= floor
         ],
@@ -63,6 +63,10 @@ def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, flo
             for number, line in enumerate(series)
         ],
     }
+
+
+def _power_of_ten(power: int) -> str:
+    return f"{10 ** (power - 6):,}M" if 6 <= power < 12 else f"{10.0**power:,g}"
 
 
 def _round_step(step: float) -> int:
