@@ -30,7 +30,9 @@ def test_the_audit_alone_finds_a_fault_of_the_files(case, healthy, tmp_path):
 def test_fault_is_rejected_with_its_cause_and_place(case, healthy, tmp_path):
     checkpoint, overrides, module = plant(case, healthy, tmp_path)
     lengths = "validate.lengths=[2176]" if case.name == "only on long prompts" else "validate.lengths=[900]"
-    report = api.validate(checkpoint, [*overrides, lengths, f"output={tmp_path / 'out'}"]).report
+    api.validate(checkpoint, [*overrides, lengths, f"output={tmp_path / 'out'}"])
+    # Its figures need not be finite, and the next run on the folder reads it.
+    report = api.Report.load(tmp_path / "out/report/report.json")
     assert explaining_finding(case, module, report).severity == "reject"
 
 

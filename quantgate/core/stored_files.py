@@ -14,6 +14,7 @@ from jinja2 import UndefinedError
 from quantgate.core.errors import BadInput, DamagedCheckpoint, first_line
 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+_NULLABLE: dict[Any, Any] = {float: float | None, dict[str, float]: dict[str, float | None]}
 SIGNATURE_BYTES = 1 << 16
 WRONG_SHAPE = (
     DamagedCheckpoint, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError,
@@ -53,7 +54,7 @@ def from_json(kind: Any, value: Any, name: str = "it") -> Any:
         return kind(**{key: from_json(hints[key], value[key], key) for key in names})  # type: ignore[operator]
     if is_typeddict(kind) and isinstance(value, dict):
         # A record keeps keys that it does not know, and JSON holds an infinite figure as null.
-        hints = {key: float | None if hint is float else hint for key, hint in _hints(kind).items()}
+        hints = {key: _NULLABLE.get(hint, hint) for key, hint in _hints(kind).items()}
         return {key: from_json(hints.get(key, Any), item, f"{name}.{key}") for key, item in value.items()}
     if origin in (UnionType, Union):
         return None if value is None and type(None) in arguments else from_json(arguments[0], value, name)
