@@ -79,7 +79,7 @@ def assert_same_function(adapter, theirs):
     return model.spec
 
 
-@pytest.mark.parametrize("base", ["tied", "untied"])
+@pytest.mark.parametrize("base", ["tied", pytest.param("untied", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_merged_model_computes_what_peft_does(bases, tmp_path, base, variant):
     keys, added = VARIANTS[variant]

@@ -29,7 +29,8 @@ def downloads(hub, name):
 @pytest.mark.parametrize("trouble", ["drop", 503])
 def test_a_download_outlasts_the_clients_own_retries_and_keeps_its_finished_files(hub, published, tmp_path, trouble):
     def before(method, path):
-        return trouble if method == "GET" and path.endswith(published[-1]) and len(hub.pauses) < 12 else None
+        has_headers = sum(earlier == "RANGE" for earlier, *_ in hub.requests[:-1]) == len(published)
+        return trouble if has_headers and path.endswith(published[-1]) and len(hub.pauses) < 12 else None
 
     hub.before = before
     assert validate(REPO, tmp_path / "run", *FAST).accepted

@@ -51,8 +51,10 @@ class TpJob:
         from quantgate.model.structure.spec import DTYPES
         from quantgate.validate.run.outcomes import save_outcomes
 
+        # A CPU's decoding is mostly torch's overhead for each operation, of which this mode has less.
+        run = torch.inference_mode()(generate) if device.type == "cpu" else generate
         for dtype, path in self.results.items():
-            outcomes = torch.inference_mode()(generate)(
+            outcomes = run(
                 model,
                 self.probes,
                 self.stop_tokens,
