@@ -15,6 +15,8 @@ SHORT_PROBES, SHORT_PROBE_TOKENS = 15, 1800
 SHORT_PROMPT_TOKENS = 600
 # The references also run each cell's answers, and their prompts once more where those part ways.
 REFERENCE_SURPLUS = 1.35
+# Of its passes, about so many remain for a cell that takes an earlier one's answers as guesses.
+GUESSED_STEP_SHARE = 0.5
 SCORED_POSITIONS = 2500
 # The audit and the proof each read or write a weight in fp32 about this often, in so many launches for a linear.
 WEIGHT_TRAFFIC, LAUNCHES_PER_LINEAR = 80, 1500
@@ -67,6 +69,8 @@ class GateCost:
     def cells(self, tp: int) -> Counts:
         """Count all dtypes at one TP."""
         cost, tokens, steps = self.checkpoint, sum(self.lengths), max(self.settings.answer_tokens, ANSWER_TOKENS)
+        if tp != self.settings.tp[0] and self.model.batching.packed:
+            steps = round(steps * GUESSED_STEP_SHARE)
         # Most answers are short, so about half of the probes are live in a step.
         decoding = cost.decode(steps, len(self.lengths) / 2, tokens, "16-bit", tp)
         one = total(total(cost.reading(), times=tp), cost.prefill(self.lengths, "16-bit"), decoding)
