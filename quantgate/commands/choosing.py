@@ -37,9 +37,9 @@ def choose_settings(recipe: Recipe, spec: ModelSpec, has_chat_template: Callable
         return
     chosen: dict[str, Any] = {}
     is_large = spec.parameter_count > MOST_PARAMETERS_TO_WRITE
-    if recipe.bits == 4 and "scheme" not in recipe.given:
+    if recipe.bits == 4 and {"scheme", "group_size"}.isdisjoint(recipe.given):
         sizes = (size for most, size in SMALL_GROUPS.items() if spec.parameter_count <= most)
-        recipe.group_size = recipe.group_size if "group_size" in recipe.given else next(sizes, recipe.group_size)
+        recipe.group_size = next(sizes, recipe.group_size)
     if recipe.calibrates:
         if is_large and "calibration.data" not in recipe.given and has_chat_template():
             chosen |= dotted({"calibration": yaml.safe_load((SHIPPED / "calibration" / "ultrachat.yaml").read_bytes())})

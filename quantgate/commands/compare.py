@@ -95,9 +95,7 @@ def _common_source(locations: list[Location]) -> tuple[str, str | None, str | No
 
 
 def _open(location: Location, source: StoredModel) -> StoredModel:
-    model = StoredModel(location.folder)
-    for defect in model.defects():
-        raise defect
+    model = StoredModel(location.folder).checked()
     has_tokens = source.tokenizer.backend.get_vocab().items() <= model.tokenizer.backend.get_vocab().items()
     if not has_tokens or model.spec.vocabulary != source.spec.vocabulary:
         raise BadInput("its vocabulary is not the source's, so their predictions cannot be compared.")

@@ -48,7 +48,8 @@ class GateRun:
 
     def judge(self, folder: Path | None = None) -> GateResult:
         """Judge the input, or a `folder` made from it."""
-        self._fetch_weights()
+        for given in filter(None, (self.location, self.source)):
+            given.fetch_weights(self.progress)
         location, source = self.location, self.source
         judged = Location(str(folder), folder) if folder else location
         wanted_headroom = self.settings.repair.wanted_headroom if isinstance(self.settings, Repair) else 0
@@ -57,10 +58,6 @@ class GateRun:
         )
         self._describe(result.report)
         return result
-
-    def _fetch_weights(self) -> None:
-        for given in filter(None, (self.location, self.source)):
-            given.fetch_weights(self.progress)
 
     def early_rejection(self) -> Report | None:
         """Return a report if there are weights to download, and all else already rejects the checkpoint."""

@@ -17,6 +17,7 @@ from quantgate.checkpoint.tensors import map_tensor, read_headers
 from quantgate.core.errors import BadInput, DamagedCheckpoint, Unsupported
 from quantgate.core.guard import bounded
 from quantgate.core.stored_files import reading
+from quantgate.model.run.linear import is_conv1d
 from quantgate.model.structure.config import with_text_settings
 from quantgate.model.structure.skeleton import leaf_of, parent_of
 from quantgate.model.structure.spec import ModelSpec
@@ -131,14 +132,12 @@ class Adapter:
             named = [rows for name, rows in tokens.items() if module.endswith(name)]
             # A tied head follows the embedding.
             tokens = (named or list(tokens.values()))[0]
-        is_transposed = is_table or self._is_conv1d(module)
+        # PEFT corrects `fan_in_fan_out` for each module by its class.
+        target = self._modules.get(parent_of(self._path_of(f"{module}.weight")))
+        is_transposed = is_table or (target is not None and is_conv1d(target))
         return Update(
             module, parts, alpha, sqrt if config.get("use_rslora") else float, is_transposed, tuple(map(int, tokens))
         )
-
-    def _is_conv1d(self, module: str) -> bool:
-        """PEFT corrects `fan_in_fan_out` for each module by its class."""
-        return type(self._modules.get(parent_of(self._path_of(f"{module}.weight")))).__name__ == "Conv1D"
 
     @cached_property
     def _modules(self) -> dict[str, Any]:

@@ -67,18 +67,12 @@ def open_source(folder: Path) -> StoredModel:
         files = _DecodedFiles(folder, quantization) if quantization else TensorFiles(folder)
         for name in [name for name in files.headers if name.replace(COMPILED, "") not in files]:
             files.rename(name, name.replace(COMPILED, ""))
-        model = _whole(StoredModel(folder, spec, files))
+        model = StoredModel(folder, spec, files).checked()
         if is_adapted:
-            model = _whole(StoredModel(folder, source_spec(folder), MergedFiles(model, Adapter(folder, spec))))
+            model = StoredModel(folder, source_spec(folder), MergedFiles(model, Adapter(folder, spec))).checked()
     except DamagedCheckpoint as defect:
         raise DamagedCheckpoint(f"The source model is damaged: {defect}", defect.module) from defect
     _ = model.tokenizer
-    return model
-
-
-def _whole(model: StoredModel) -> StoredModel:
-    for defect in model.defects():
-        raise defect
     return model
 
 

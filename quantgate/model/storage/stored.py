@@ -191,6 +191,12 @@ class StoredModel:
             if not name.endswith(IGNORED_TENSOR) and not self._is_empty_bias(name):
                 yield DamagedCheckpoint(f"{name} is stray: the config has no place for it.", module_of(name))
 
+    def checked(self) -> "StoredModel":
+        """Return the model, or raise the first of its defects."""
+        for defect in self.defects():
+            raise defect
+        return self
+
     def _wrong_exclusions(self) -> Iterator[DamagedCheckpoint]:
         for name, location in self._packed_locations.items() if self.quantization else ():
             is_packed, weight = self.is_packed(location.module), self.tensors.headers.get(f"{location.module}.weight")
