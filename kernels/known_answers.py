@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from quantgate.kernels import gemm, reference, triton_packing, triton_rounding
-from quantgate.kernels.layout import Operand, Variant
+from quantgate.kernels.layout import CODE_WIDTHS, Operand, Variant
 from quantgate.kernels.minifloats import E2M1, E4M3
 
 INPUTS, OUTPUTS, GROUP = 672, 80, 32
@@ -64,7 +64,7 @@ def product_answers(device: torch.device, variant: Variant) -> Answers:
 def other_answers(device: torch.device) -> Answers:
     """Pack and unpack codes, unpack floats, and run GPTQ's column loop."""
     draw, groups = partial(_draw, torch.Generator().manual_seed(0)), torch.arange(INPUTS) // GROUP
-    for bits in (4, 8):
+    for bits in CODE_WIDTHS:
         codes = draw(0, 1 << bits, INPUTS, OUTPUTS).byte()
         words = reference.pack(codes, bits)
         yield "pack", triton_packing.pack(codes.to(device), bits), words

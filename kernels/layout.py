@@ -8,7 +8,8 @@ from torch import Tensor
 from quantgate.kernels import reference
 from quantgate.kernels.reference import RUN
 
-FIELD_WIDTHS = (2, 4, 8)
+# Those that can be packed, and those that no code straddles two words in, which the products need.
+CODE_WIDTHS, FIELD_WIDTHS = (2, 3, 4, 5, 6, 7, 8), (2, 4, 8)
 # Of a block of words in tile order.
 BLOCK_OUTPUTS, BLOCK_INPUTS = 16, 64
 
@@ -58,8 +59,12 @@ class Operand(NamedTuple):
         return sum(field.nbytes for field in self if isinstance(field, Tensor))
 
 
-def check_words(words: Tensor, bits: int, rows: int) -> None:
-    if bits not in FIELD_WIDTHS or words.dtype != torch.int32 or words.shape[0] != -(-rows * bits // 32):
+def field_width(bits: int) -> int:
+    return min(width for width in FIELD_WIDTHS if width >= bits)
+
+
+def check_words(words: Tensor, bits: int, rows: int, widths: tuple[int, ...] = FIELD_WIDTHS) -> None:
+    if bits not in widths or words.dtype != torch.int32 or words.shape[0] != -(-rows * bits // 32):
         raise ValueError(f"{words.dtype} {tuple(words.shape)} does not hold {rows} rows of {bits}-bit codes")
 
 

@@ -1,7 +1,7 @@
 """States each operation's contract, and chooses between Triton and the reference kernel.
 
-K counts inputs, N outputs, G groups and M rows of activations. A word holds 32 / bits codes that
-follow each other along K, the first in the lowest bits.
+K counts inputs, N outputs, G groups and M rows of activations. Codes follow each other along K as one
+stream of bits, the first in a word's lowest bits. So a code of 3, 5, 6 or 7 bits may straddle two words.
 
 This folder has no `__init__.py` on purpose. transformers imports another package named `kernels`,
 which a regular package in the working directory would shadow.
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from quantgate.kernels import reference
-from quantgate.kernels.layout import FIELD_WIDTHS, Operand, Variant, check_words
+from quantgate.kernels.layout import CODE_WIDTHS, Operand, Variant, check_words
 from quantgate.kernels.minifloats import Minifloat
 
 PANEL = 32
@@ -94,8 +94,8 @@ def _multiplies_in_triton(operand: Operand) -> bool:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Pack uint8 [K, N], each below 2**bits, into int32 [ceil(K * bits / 32), N]. Spare fields are zero."""
-    if bits not in FIELD_WIDTHS or codes.dtype != torch.uint8:
+    """Pack uint8 [K, N], each below 2**bits, into int32 [ceil(K * bits / 32), N]. Spare bits are zero."""
+    if bits not in CODE_WIDTHS or codes.dtype != torch.uint8:
         raise ValueError(f"cannot pack {codes.dtype} into {bits}-bit fields")
     if backend(codes.device) == "pytorch":
         return reference.pack(codes, bits)
@@ -106,7 +106,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
     """Undo `pack`, where K is `rows`."""
-    check_words(words, bits, rows)
+    check_words(words, bits, rows, CODE_WIDTHS)
     if backend(words.device) == "pytorch":
         return reference.unpack(words, bits, rows)
     from quantgate.kernels import triton_packing

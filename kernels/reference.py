@@ -25,11 +25,36 @@ def _shifts(bits: int, device: torch.device) -> Tensor:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
+    if WORD_BITS % bits:
+        return _pack_straddling(codes, bits)
     per_word = WORD_BITS // bits
     padded = torch.nn.functional.pad(codes, (0, 0, 0, -codes.shape[0] % per_word))
     fields = padded.to(torch.int32).reshape(-1, per_word, codes.shape[1]) << _shifts(bits, codes.device)
     # The fields share no bit, so their sum is their union.
     return fields.sum(1, dtype=torch.int32)
+
+
+def _pack_straddling(codes: Tensor, bits: int) -> Tensor:
+    """A run of codes fills `bits` words, and each place in it has its own word and shift."""
+    runs = torch.nn.functional.pad(codes, (0, 0, 0, -len(codes) % RUN)).unflatten(0, (-1, RUN))
+    words = codes.new_zeros((len(runs), bits, codes.shape[1]), dtype=torch.int32)
+    for place in range(RUN):
+        (word, shift), code = divmod(place * bits, WORD_BITS), runs[:, place].int()
+        words[:, word] |= code << shift
+        if shift + bits > WORD_BITS:
+            words[:, word + 1] |= code >> (WORD_BITS - shift)
+    return words.flatten(0, 1)[: -(-len(codes) * bits // WORD_BITS)]
+
+
+def _unpack_straddling(words: Tensor, bits: int, rows: int) -> Tensor:
+    runs = torch.nn.functional.pad(words, (0, 0, 0, -len(words) % bits)).unflatten(0, (-1, bits))
+    codes = words.new_empty((len(runs), RUN, words.shape[1]), dtype=torch.uint8)
+    for place in range(RUN):
+        word, shift = divmod(place * bits, WORD_BITS)
+        low = min(bits, WORD_BITS - shift)
+        code = (runs[:, word] >> shift) & ((1 << low) - 1)
+        codes[:, place] = code if low == bits else code | (runs[:, word + 1] & ((1 << (bits - low)) - 1)) << low
+    return codes.flatten(0, 1)[:rows]
 
 
 def _fields(words: Tensor, bits: int, rows: int) -> Tensor:
@@ -38,7 +63,7 @@ def _fields(words: Tensor, bits: int, rows: int) -> Tensor:
 
 
 def unpack(words: Tensor, bits: int, rows: int) -> Tensor:
-    return _fields(words, bits, rows).to(torch.uint8)
+    return _unpack_straddling(words, bits, rows) if WORD_BITS % bits else _fields(words, bits, rows).to(torch.uint8)
 
 
 def _slabs(words: Tensor, bits: int, inputs: int) -> Iterator[tuple[slice, Tensor]]:
@@ -148,13 +173,16 @@ def round_panel(
     top_code: int,
     floats: Minifloat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if targets.ndim == 3:
-        members = zip(targets, errors, feedback, importance, strict=True)
-        all_codes, all_costs = zip(*(round_panel(*member, top_code, floats) for member in members), strict=True)
-        return torch.stack(all_codes), torch.stack(all_costs)
+    if targets.ndim == 3 and len(targets) == 1:
+        codes, costs = round_panel(targets[0], errors[0], feedback[0], importance[0], top_code, floats)
+        return codes[None], costs[None]
     levels = torch.empty_like(targets)
-    for row, (target, error, level) in enumerate(zip(targets, errors, levels, strict=True)):
-        target.addmv_(errors[:row].T, feedback[row, :row])
+    by_row = zip(*(part.unbind(-2) for part in (targets, errors, levels)), strict=True)
+    for row, (target, error, level) in enumerate(by_row):
+        if targets.ndim == 2:
+            target.addmv_(errors[:row].T, feedback[row, :row])
+        else:
+            target += torch.bmm(feedback[:, row, None, :row], errors[:, :row])[:, 0]
         error.sub_(level.copy_(floats.round(target)) if floats else torch.round(target, out=level).clamp_(0, top_code))
-    codes = floats.encode(targets) if floats else levels.to(torch.uint8)
-    return codes, importance @ targets.sub_(levels).square_()
+    codes, missed = floats.encode(targets) if floats else levels.to(torch.uint8), targets.sub_(levels).square_()
+    return codes, importance @ missed if targets.ndim == 2 else (importance[:, None] @ missed)[:, 0]

@@ -22,15 +22,17 @@ def pack_kernel(
     TILE_WORDS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    PER_WORD: tl.constexpr = 32 // BITS
+    # At most so many codes have bits in one word.
+    TOUCHING: tl.constexpr = 32 // BITS + 2 * (32 % BITS > 0)
     word = (tl.program_id(0) * TILE_WORDS + tl.arange(0, TILE_WORDS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
-    packed = tl.zeros((TILE_WORDS, TILE_COLUMNS), dtype=tl.int32)
-    for field in tl.static_range(PER_WORD):
-        row = word * PER_WORD + field
+    first, packed = word * 32 // BITS, tl.zeros((TILE_WORDS, TILE_COLUMNS), dtype=tl.int64)
+    for field in tl.static_range(TOUCHING):
+        row = first + field
         code = tl.load(codes + row * columns + column, mask=(row < rows) & (column < columns), other=0)
-        packed |= code.to(tl.int32) << (field * BITS)
-    tl.store(words + word * columns + column, packed, mask=(word * PER_WORD < rows) & (column < columns))
+        # Eight places further up, so that the first code may start before the word.
+        packed |= code.to(tl.int64) << (row * BITS - word * 32 + 8)
+    tl.store(words + word * columns + column, (packed >> 8).to(tl.int32), mask=(first < rows) & (column < columns))
 
 
 @triton.jit
@@ -43,19 +45,24 @@ def unpack_kernel(
     TILE_WORDS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    PER_WORD: tl.constexpr = 32 // BITS
+    # At most so many codes start in one word.
+    STARTING: tl.constexpr = (32 + BITS - 1) // BITS
     word = (tl.program_id(0) * TILE_WORDS + tl.arange(0, TILE_WORDS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
-    packed = tl.load(words + word * columns + column, mask=(word * PER_WORD < rows) & (column < columns), other=0)
-    for field in tl.static_range(PER_WORD):
-        row = word * PER_WORD + field
-        code = (packed >> (field * BITS)) & ((1 << BITS) - 1)
-        tl.store(codes + row * columns + column, code.to(tl.uint8), mask=(row < rows) & (column < columns))
+    at, inside = words + word * columns + column, column < columns
+    packed = tl.load(at, mask=(word * 32 // BITS < rows) & inside, other=0).to(tl.uint32, bitcast=True).to(tl.int64)
+    if 32 % BITS:
+        packed |= tl.load(at + columns, mask=((word + 1) * 32 // BITS < rows) & inside, other=0).to(tl.int64) << 32
+    for field in tl.static_range(STARTING):
+        row = (word * 32 + BITS - 1) // BITS + field
+        shift = row * BITS - word * 32
+        code = (packed >> shift) & ((1 << BITS) - 1)
+        tl.store(codes + row * columns + column, code.to(tl.uint8), mask=(row < rows) & (shift < 32) & inside)
 
 
 def _launch(kernel: triton.JITFunction, source: Tensor, target: Tensor, rows: int, bits: int) -> Tensor:
     columns = source.shape[1]
-    grid = (triton.cdiv(rows, TILE_WORDS * (32 // bits)), triton.cdiv(columns, TILE_COLUMNS))
+    grid = (triton.cdiv(rows * bits, 32 * TILE_WORDS), triton.cdiv(columns, TILE_COLUMNS))
     with torch.cuda.device_of(source):
         kernel[grid](source.contiguous(), target, rows, columns, bits, TILE_WORDS, TILE_COLUMNS, enable_fp_fusion=True)
     return target

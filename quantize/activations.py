@@ -46,10 +46,7 @@ class CalibrationStream:
         keeps_inputs: bool,
     ) -> None:
         self.runner, self.folder, self.world = runner, folder, world
-        self.follow_source, self.tokens = (
-            settings.effort == "full" and settings.method != "rtn",
-            sum(map(len, sequences)),
-        )
+        self.follow_source, self.tokens = settings.follows_source, sum(map(len, sequences))
         self.kinds = (OURS, SOURCE) if self.follow_source else (OURS,)
         device, spec = runner.device, runner.spec
         batches = list(batches_of(sequences, runner.replay)) if sequences else []

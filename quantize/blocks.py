@@ -18,12 +18,13 @@ from quantgate.model.run.block import Block
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import ExpertsShape
 from quantgate.quantize.activations import INPUTS_OF_BLOCK, OURS, SOURCE, CalibrationStream, Pass
-from quantgate.quantize.awq import AwqSmoother
 from quantgate.quantize.hessian import solve_batch_size
 from quantgate.quantize.observers import OverflowWatch, StaticScales
+from quantgate.quantize.output_hessians import HessianFiles
 from quantgate.quantize.plan import SchemePlan
 from quantgate.quantize.resume import SolverLog
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.smoothing import Smoother
 from quantgate.quantize.solving import SolveResult, solve
 from quantgate.quantize.sublayers import OpenSublayer, Routing, route_tokens
 
@@ -60,9 +61,11 @@ class BlockSolver:
         settings: QuantizeSettings,
         log: SolverLog,
         tuner: Tuner | None,
+        hessians: HessianFiles | None,
     ) -> None:
         self.activations, self.plan, self.settings, self.log, self.tuner = activations, plan, settings, log, tuner
         self.source, self.device, self.schemes = activations.runner.model, activations.runner.device, plan.schemes
+        self._hessians, self._smooths = hessians, any(map(settings.smooths, set(self.schemes.values())))
         self._weights: dict[str, QuantizedWeight] = {}
         self._sample: Pass | None = None
 
@@ -83,7 +86,7 @@ class BlockSolver:
             self.advance(solved)
             solved.ahead.append(opened := OpenSublayer(block, number, solved.peaks))
             solved.kept = self._solve_sublayer(opened)
-            if self.settings.method == "awq" and solved.static.watches:
+            if self._smooths and solved.static.watches:
                 # The stored scales must follow the smoothed activations, so the last pass runs the whole sublayer.
                 solved.static.forget()
                 solved.kept = {}
@@ -126,8 +129,8 @@ class BlockSolver:
     def _solve_sublayer(self, opened: OpenSublayer) -> dict[str, Tensor]:
         """Round a sublayer's linears. Return, by batch, the inputs of its last linear that there was room to keep."""
         self._sample, steps = self.activations.sample(), list(self._steps(opened))
-        if self.settings.method == "awq":
-            AwqSmoother(opened, self.activations, self.schemes).smooth()
+        if self._smooths:
+            Smoother(opened, self.activations, self.schemes, self.settings).smooth()
         # Only the first linears' inputs in the source can be had while the source passes with its own weights.
         is_in_proj = steps and not isinstance(steps[0], ExpertsShape) and steps[0] != (opened.out_proj,)
         self._quantize_first(opened, tuple(map(str, steps.pop(0))) if is_in_proj else ())
@@ -202,9 +205,9 @@ class BlockSolver:
         """Solve experts on our own activations, since each sees too few tokens to follow the source's."""
         routing = route_tokens(opened, stack, self.activations) if self.activations.tokens else None
         exact = opened.run(self._sample) if self._sample else None
-        if routing and self.settings.method == "awq":
+        if routing and self._smooths:
             for *_, down in stack.linears:
-                AwqSmoother(opened, self.activations, self.schemes).smooth_expert(down, routing)
+                Smoother(opened, self.activations, self.schemes, self.settings).smooth_expert(down, routing)
         for part, inputs in ((slice(-1), Routing.inputs), (slice(-1, None), Routing.inners)):
             each = [tuple(names[part]) for names in stack.linears]
             shape = opened.shapes[each[0][0]]
@@ -248,9 +251,9 @@ class BlockSolver:
         """Solve a batch, each member of which names linears that share an input."""
         modules = [f"{opened.prefix}.{names[0]}" for names in members]
         opened.peaks.require_finite()
-        solved = solve(
-            opened.stacked(members), statistics, self.schemes[modules[0]], self.settings, self.activations.world
-        )
+        hessian = self._hessians.load(opened.block, members[0], opened.output_factors) if self._hessians else None
+        scheme, world = self.schemes[modules[0]], self.activations.world
+        solved = solve(opened.stacked(members), statistics, scheme, self.settings, world, hessian)
         dampings = zip(modules, solved.damps, strict=True)
         self.log.raised_damping |= {module: damp for module, damp in dampings if damp != self.settings.damp}
         if not (fits := solved.quantized.scales.half().isfinite().all(1)).all():

@@ -11,6 +11,7 @@ from quantgate.model.run.replay import CHUNK_TOKENS
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.gptq import LONGEST_TRIED_GROUP
 from quantgate.quantize.hessian import solve_batch_size
+from quantgate.quantize.output_hessians import coupled_outputs, output_count
 from quantgate.quantize.settings import QuantizeSettings
 
 # Of the products in XᵀX, those on or above the diagonal's panels.
@@ -45,7 +46,7 @@ def _block_solves(model: ModelSpec, index: int) -> list[SolveShape]:
 class SolverCost:
     def __init__(self, model: ModelSpec, tokens: int, settings: QuantizeSettings, device: torch.device) -> None:
         self.model, self.tokens, self.device = model, tokens, device
-        self.streams = 2 if settings.effort == "full" else 1
+        self.streams = 1 if settings.effort == "fast" else 2
         scheme = settings.main_scheme
         is_tried = settings.method == "gptq" and 0 < scheme.group_size <= LONGEST_TRIED_GROUP
         # Beside the residuals, the inputs of one block's experts are kept.
@@ -53,6 +54,44 @@ class SolverCost:
         self._tried_rows = scheme.group_size * len(scheme.numbers.scale_factors(settings.effort)) if is_tried else 0
         self._solves = [solve for index in range(model.num_layers) for solve in _block_solves(model, index)]
         self._widest = max(solve.outputs for solve in self._solves)
+        head = SolveShape(model.hidden_size, model.vocabulary, 1, False, 1)
+        self._solves += [head] * (settings.may_pack_head and not model.tied)
+        self._fits, self.gradient_tokens = bool(settings.fit), min(tokens, settings.gradient_tokens(model.hidden_size))
+        # The sizes of the output Hessians, by block.
+        self._coupled = [
+            [output_count(layout, key) for key in coupled_outputs(layout)] if settings.effort == "max" else []
+            for layout in model.layouts
+        ]
+
+    @property
+    def hessian_bytes(self) -> int:
+        """Return the size of the output Hessians on disk."""
+        return sum(2 * outputs**2 for block in self._coupled for outputs in block)
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Return that of the blocks' inputs, which wait for the backward pass."""
+        return 4 * self.gradient_tokens * self.model.hidden_features * self.model.num_layers
+
+    @property
+    def gradient_peak_bytes(self) -> int:
+        """Count a block in fp32, its Hessians and a copy of one, a chunk's graph, and what all tokens keep."""
+        model, inputs = self.model, [solve.inputs for solve in _block_solves(self.model, 0) if solve.peers == 1]
+        squares = [size**2 for size in (*max(self._coupled, key=sum), *inputs * self._fits)]
+        head = 3 * model.vocabulary * model.hidden_size // (1 if self._fits and not model.tied else 3)
+        values = max(model.weight_count // model.num_layers + sum(squares) + max(squares, default=0), head)
+        tokens = self.gradient_tokens
+        return 4 * (values + 3 * tokens * model.hidden_features) + 2 * self.chunk_bytes(tokens) if tokens else 0
+
+    def gradient_flops(self) -> dict[str, float]:
+        """Count the backward pass's sums and factorizations, besides its three passes through the blocks."""
+        sizes = [outputs for block in self._coupled for outputs in block]
+        sizes += [solve.inputs for solve in self._solves if solve.peers == 1] * self._fits
+        head = 4 * self.gradient_tokens * self.model.vocabulary * self.model.hidden_size
+        return {
+            "flops tf32": 2 * GRAM_SHARE * self.gradient_tokens * sum(size**2 for size in sizes),
+            "flops fp32": head + self._fits * sum(size**3 / 3 for size in sizes),
+        }
 
     def chunk_bytes(self, tokens: int) -> int:
         """Return what a chunk holds on its way through a block."""
@@ -94,7 +133,8 @@ class SolverCost:
         for inputs, outputs, *_ in self._solves:
             total += ROUNDING_FLOPS * inputs * outputs
             total += inputs**3 / 3 + (4 * self.streams - 3) * inputs**2 * outputs if self.tokens else 0
-        return total
+        # Each output Hessian is factorized, and carries the errors of about as many inputs across.
+        return total + sum(3 * outputs**3 for block in self._coupled for outputs in block)
 
     def attention_flops(self, length: int) -> float:
         """Count those over samples of `length` tokens."""

@@ -27,17 +27,33 @@ def solving_order(energy: Tensor, scheme: Scheme) -> Tensor:
     return (groups[..., None] * length + rows_of(by_group, groups).argsort(descending=True, stable=True)).flatten(1)
 
 
-def solve_gptq(
-    weight: Tensor, factor: HessianFactor, scheme: Scheme, signed: bool, scale_factors: Sequence[float]
-) -> QuantizedWeight:
+class GroupRounder:
+    """Chooses a group's grid and rounds to it, input by input. `scale_factors` has the scales to try."""
+
+    def __init__(self, scheme: Scheme, signed: bool, scale_factors: Sequence[float], device: torch.device) -> None:
+        self.scheme, self._signed, self._scale_factors = scheme, signed, scale_factors
+        self._factors = upload(torch.tensor(scale_factors), device)
+
+    def __call__(self, wanted: Tensor, feedback: Tensor, importance: Tensor) -> tuple[Tensor, Grid]:
+        """Round on every candidate grid, and keep for each output the one that came out best."""
+        if wanted.shape[1] <= LONGEST_TRIED_GROUP:
+            grids = candidate_grids(wanted, self.scheme, self._signed, self._factors)
+        else:
+            grids = search_grid(wanted, self.scheme, importance[..., None].mul, self._signed, self._scale_factors)
+        codes, costs = _round_on_each(wanted, feedback, importance, grids, self.scheme)
+        best = costs.argmin(1, keepdim=True)
+        kept = codes.gather(2, best[:, None].expand(-1, codes.shape[1], 1, -1))[:, :, 0]
+        return kept, Grid(*(part.gather(1, best) for part in grids))
+
+
+def solve_gptq(weight: Tensor, factor: HessianFactor, round_group: GroupRounder) -> QuantizedWeight:
     """Lower |errorᵀ·root|², which is the error of the layer's output on the calibration tokens.
 
     A group is a run of inputs in the factor's order. Its grid is chosen when the solver gets there.
     """
-    inputs, length = weight.shape[1], scheme.group_length(weight.shape[1])
-    pivots, factors = factor.root.diagonal(dim1=1, dim2=2), upload(torch.tensor(scale_factors), weight.device)
+    scheme, inputs, pivots = round_group.scheme, weight.shape[1], factor.root.diagonal(dim1=1, dim2=2)
     errors, codes, grids = rows_of(weight, factor.order), torch.empty_like(weight, dtype=torch.uint8), []
-    for start in range(0, inputs, length):
+    for start in range(0, inputs, length := scheme.group_length(inputs)):
         rows = slice(start, start + length)
         # feedback[:, k, j]: how much of input j's error is added to the group's input k before k is rounded.
         feedback = (factor.root[:, : rows.stop, rows] / pivots[:, None, rows]).mT
@@ -45,32 +61,21 @@ def solve_gptq(
         if start:
             carried = products(feedback[..., :start], errors[:, :start])
             wanted = wanted + torch.linalg.solve_triangular(local, carried, upper=False)
-        importance = pivots[:, rows].square()
-        if length <= LONGEST_TRIED_GROUP:
-            candidates = candidate_grids(wanted, scheme, signed, factors)
-        else:
-            candidates = search_grid(wanted, scheme, importance[..., None].mul, signed, scale_factors)
-        codes[:, rows], grid = _solve_group(wanted, local, importance, scheme, candidates)
+        codes[:, rows], grid = round_group(wanted, local, pivots[:, rows].square())
         errors[:, rows] -= scheme.numbers.levels(codes[:, rows], grid.zeros) * grid.scales
         grids.append(grid)
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
-    turn, in_order = factor.order.argsort(), consecutive_groups(inputs, length, weight.device)
+    return in_stored_order(codes, Grid(scales, zeros), factor.order, scheme)
+
+
+def in_stored_order(codes: Tensor, grid: Grid, order: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """Put the inputs back, which were solved in `order`."""
+    inputs, length = order.shape[1], scheme.group_length(order.shape[1])
+    turn, in_order = order.argsort(), consecutive_groups(inputs, length, order.device)
     if scheme.act_order:
-        return QuantizedWeight(rows_of(codes, turn), scales, zeros, in_order[turn])
-    groups = turn[:, ::length] // length
-    return QuantizedWeight(
-        rows_of(codes, turn), rows_of(scales, groups), rows_of(zeros, groups), in_order.expand_as(turn)
-    )
-
-
-def _solve_group(
-    wanted: Tensor, feedback: Tensor, importance: Tensor, scheme: Scheme, grids: Grid
-) -> tuple[Tensor, Grid]:
-    """Round the group on every candidate grid, and keep for each output the one that came out best."""
-    codes, costs = _round_on_each(wanted, feedback, importance, grids, scheme)
-    best = costs.argmin(1, keepdim=True)
-    kept = codes.gather(2, best[:, None].expand(-1, codes.shape[1], 1, -1))[:, :, 0]
-    return kept, Grid(*(part.gather(1, best) for part in grids))
+        return QuantizedWeight(rows_of(codes, turn), *grid, in_order[turn])
+    scales, zeros = (rows_of(part, turn[:, ::length] // length) for part in grid)
+    return QuantizedWeight(rows_of(codes, turn), scales, zeros, in_order.expand_as(turn))
 
 
 def _round_on_each(

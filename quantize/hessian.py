@@ -21,6 +21,8 @@ SMALLEST_RETRY_DAMP = 1e-3
 SMALLEST_PIVOT = 1e-6
 # A full step fits the calibration text too closely.
 REFIT_STEP = 0.9
+# Times inputs per token, which is how much of the Hessian is chance.
+SHRINKAGE = 2.5
 MOVED_AT_ONCE = 1 << 24
 
 

@@ -18,8 +18,11 @@ from quantgate.model.storage.inventory import as_served
 from quantgate.model.storage.stored import StoredModel
 from quantgate.quantize.activations import CalibrationStream
 from quantgate.quantize.blocks import BlockSolver, Tuner
+from quantgate.quantize.outer import outer_tensors
+from quantgate.quantize.output_hessians import HessianFiles
 from quantgate.quantize.plan import SchemePlan
 from quantgate.quantize.resume import SolverLog, State, Unfinished, describe_overflow
+from quantgate.quantize.sensitivity import gradient_sequences, measure_sensitivity
 from quantgate.quantize.settings import QuantizeSettings
 
 
@@ -49,6 +52,7 @@ def quantize_model(
     state: State,
     world: DistContext,
     progress: Progress,
+    hessians: HessianFiles | None = None,
     tuner: Tuner | None = None,
 ) -> SolverLog:
     """Go on from `state`, until the main rank has the quantized tensors and their index in `work.weights`."""
@@ -56,7 +60,11 @@ def quantize_model(
     runner = Runner(source, torch.float32, world.device, editable=True, tf32=True)
     activations = CalibrationStream(runner, sequences, settings, work.streams, world, keeps_inputs=bool(tuner))
     _check_finished_blocks(work, state, activations, progress)
-    first, solver = len(state.shards), BlockSolver(activations, plan, settings, deepcopy(state.log), tuner)
+    first, solver = len(state.shards), BlockSolver(activations, plan, settings, deepcopy(state.log), tuner, hessians)
+    if hessians and not hessians.has(range(first, depth)):
+        measure_sensitivity(
+            source, gradient_sequences(sequences, settings, spec), plan, hessians, None, work.folder, world, progress
+        )
     with progress.stage(f"Quantizing with {settings.method.upper()}", depth - first) as advance:
         if first < depth:
             activations.start_after(first)
@@ -72,17 +80,17 @@ def quantize_model(
             is_due = (
                 index + 1 == depth or activations.is_free_to_save or time.monotonic() - saved_at >= 60 * save_minutes
             )
-            # Only the residuals are saved, so no save comes before a block that needs more.
-            if any(world.exchange(is_due)) and index + 1 not in spec.dependent_blocks:
+            # Only the residuals are saved, so no save comes before a block that needs more, nor before a head's solve.
+            needs_more = index + 1 in spec.dependent_blocks or (index + 1 == depth and spec.head in plan.schemes)
+            if any(world.exchange(is_due)) and not needs_more:
                 _save_progress(index + 1, work, state, solver, saved_at)
                 saved_at = time.monotonic()
             if solver.log.overflow and not known:
                 progress.note(describe_overflow(known := solver.log.overflow))
             advance(1)
+        outer = outer_tensors(activations, plan, settings, solver.log)
     activations.discard()
     if world.is_main:
-        names = (*source.block_tensors[None], *source.inventory.untouched)
-        outer = {name: source.tensors.load(name).to(plan.stored_dtype(source, name)) for name in names}
         save_shard(as_served(spec, outer), work.weights / shard_name(depth + 1, depth + 1))
         write_index(work.weights, [shard_name(number + 1, depth + 1) for number in range(depth + 1)])
     return solver.log

@@ -86,7 +86,7 @@ class StaticScales:
             self._settled[key] = max(peak, self._settled.get(key, 0))
 
     def forget(self) -> None:
-        """Drop the peaks since `settle`, for activations whose size AWQ has changed meanwhile."""
+        """Drop the peaks since `settle`, for activations whose size smoothing has changed meanwhile."""
         self._peaks = Peaks()
 
     def _see_input(self, key: str, linear: nn.Module, args: Any) -> None:

@@ -1,7 +1,7 @@
 """Decides each module's scheme, from the recipe's own and its `modules.*` exceptions."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -14,11 +14,12 @@ from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.core.errors import BadInput, nearest
 from quantgate.core.stored_files import from_json
 from quantgate.engines.exclusions import EXPERT_PROJECTIONS
+from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import LinearShape
 from quantgate.model.structure.skeleton import leaf_of
 from quantgate.model.structure.spec import ModelSpec
-from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.settings import EMBEDDING, HEAD, ModuleSettings, QuantizeSettings
 from quantgate.report.schema import PlanEntry
 
 
@@ -32,6 +33,8 @@ class SchemePlan:
     has_kv_cache: bool
     # The dtype that the checkpoint's config names.
     served_dtype: torch.dtype = torch.bfloat16
+    # Until `fit` has chosen: the schemes that each module may take. Its entry in `modules` is then only a guess.
+    options: dict[str, tuple[Scheme, ...]] = field(default_factory=dict)
 
     def stored_dtype(self, source: StoredModel, name: str) -> torch.dtype:
         """Return the dtype to store a tensor in: its own, unless the whole source is in fp32 and engines round it."""
@@ -61,51 +64,91 @@ class SchemePlan:
         return [{"scheme": asdict(scheme) if scheme else None, "modules": names} for scheme, names in members.items()]
 
     def agrees_with(self, stored: list[PlanEntry] | None) -> bool:
-        """Say whether a run's stored plan is this one. A run that stored none is known by its settings alone."""
-        return stored is None or self.modules == {
-            name: from_json(Scheme, entry["scheme"]) if entry["scheme"] else None
-            for entry in stored
-            for name in entry["modules"]
-        }
+        """Say whether a run's stored plan is this one, or one that `fit` may make of it.
+
+        A run that stored none is known by its settings alone.
+        """
+        if stored is None:
+            return True
+        schemes = [from_json(Scheme, entry["scheme"]) if entry["scheme"] else None for entry in stored]
+        theirs = {name: scheme for scheme, entry in zip(schemes, stored, strict=True) for name in entry["modules"]}
+        return theirs.keys() == self.modules.keys() and all(
+            theirs[name] in self.options.get(name, [scheme]) for name, scheme in self.modules.items()
+        )
 
 
-def plan_schemes(settings: QuantizeSettings, spec: ModelSpec) -> SchemePlan:
-    """Apply the recipe to a model. A later entry of `modules.*` beats an earlier one, and skipping beats all."""
-    schemes = {name: settings.main_scheme for name, _ in spec.quantizable_linears()}
-    for key in ("bits", "group_size"):
-        for pattern, value in settings.modules.entries(key):
-            change: dict[str, Any] = {key: value}
-            for name in _select(f"modules.{key}", pattern, spec):
-                schemes[name] = replace(schemes[name], **change)
-    for pattern, scheme in settings.modules.schemes(settings.group_size):
-        schemes |= dict.fromkeys(_select("modules.scheme", pattern, spec), scheme)
-    skipped = {name for pattern in settings.modules.skip for name in _select("modules.skip", pattern, spec)}
-    if skipped == schemes.keys():
+def fused_modules(spec: ModelSpec) -> dict[str, list[str]]:
+    """Return the modules that must share a scheme, by the name that engines have for them together."""
+    members: dict[str, list[str]] = {}
+    for name, linear in spec.quantizable_linears():
+        members.setdefault(name.removesuffix(linear.name) + (linear.fused or linear.name), []).append(name)
+    return members | {HEAD: [spec.head], EMBEDDING: [spec.embedding]}
+
+
+def stated_settings(exceptions: ModuleSettings, spec: ModelSpec) -> dict[str, dict[str, Any]]:
+    """Return, by module, the bits, group size and symmetry that the exceptions give it."""
+    stated: dict[str, dict[str, Any]] = {}
+    fused = fused_modules(spec)
+    for key in ("bits", "group_size", "sym"):
+        for pattern, value in exceptions.entries(key):
+            for name in select(f"modules.{key}", pattern, fused):
+                stated.setdefault(name, {})[key] = value
+    return stated
+
+
+def plan_schemes(settings: QuantizeSettings, spec: ModelSpec, chosen: ModuleSettings | None = None) -> SchemePlan:
+    """Apply the recipe to a model, after any exceptions that `fit` has `chosen`.
+
+    A later entry of `modules.*` beats an earlier one, and skipping beats all.
+    """
+    main, fused, outer = settings.main_scheme, fused_modules(spec), (spec.head, spec.embedding)
+    exceptions = settings.modules.after(chosen) if chosen else settings.modules
+    schemes = {name: main for name, _ in spec.quantizable_linears()}
+    for name, stated in stated_settings(exceptions, spec).items():
+        schemes[name] = replace(replace(main, sym=main.sym or name == spec.embedding), **stated)
+    for pattern, scheme in exceptions.schemes(settings.group_size):
+        schemes |= dict.fromkeys(select("modules.scheme", pattern, fused), scheme)
+    skipped = {name for pattern in exceptions.skip for name in select("modules.skip", pattern, fused)}
+    if skipped >= schemes.keys() - {*outer}:
         raise BadInput("modules.skip leaves nothing to quantize.")
     modules: dict[str, Scheme | None] = dict.fromkeys([spec.embedding, *dict(spec.linears()), *spec.outer_linears])
     for name, scheme in (item for item in schemes.items() if item[0] not in skipped):
-        regroups = settings.regroups and scheme.is_packed_int and scheme.group_size != PER_CHANNEL
-        modules[name] = replace(scheme, act_order=regroups)
-    return SchemePlan(settings.main_scheme, modules, bool(settings.kv_cache))
+        if name in outer and (refusal := outer_refusal(name, scheme, spec)):
+            raise BadInput(refusal)
+        may_shuffle = scheme.is_packed_int and not scheme.activations and name not in outer
+        modules[name] = replace(
+            scheme, act_order=settings.regroups and may_shuffle and scheme.group_size != PER_CHANNEL
+        )
+    return SchemePlan(main, modules, bool(settings.kv_cache))
 
 
-def _select(key: str, pattern: str, spec: ModelSpec) -> set[str]:
-    """Return the modules that have the pattern's dotted parts in their names, and those that engines fuse with them."""
+def outer_refusal(name: str, scheme: Scheme, spec: ModelSpec) -> str | None:
+    """Say why the head or the embedding cannot be in this scheme, if it cannot."""
+    label = HEAD if name == spec.head else EMBEDDING
+    if spec.tied:
+        return f"{label} cannot be quantized, since this model's head and embedding are one tensor. Leave it out."
+    if not scheme.is_packed_int or scheme.activations:
+        return f"{label} takes only integer weights with 16-bit activations. Nearest: modules.scheme=[{label}:W8A16]."
+    if label == EMBEDDING and not (scheme.sym and scheme.bits in FIELD_WIDTHS):
+        return f"vLLM reads {label} only in 2, 4 or 8 bits, without zero points. Nearest: modules.bits=[{label}:8]."
+    return None
+
+
+def select(key: str, pattern: str, fused: Mapping[str, list[str]]) -> set[str]:
+    """Return the modules that have the pattern's dotted parts in their names, and those that engines fuse with them.
+
+    The head and the embedding answer only to their own names.
+    """
+    if members := fused.get(pattern.strip()) or fused.get(pattern.strip().lower()):
+        return set(members)
     wanted = f"*.{pattern.strip().lower()}.*"
-    served = {
-        name: name.removesuffix(linear.name) + linear.fused if linear.fused else name
-        for name, linear in spec.quantizable_linears()
-    }
-    named = {
-        served_name
-        for name, served_name in served.items()
-        if fnmatchcase(f".{name}.", wanted) or fnmatchcase(f".{served_name}.", wanted)
-    }
-    chosen = {name for name, served_name in served.items() if served_name in named}
-    if not chosen:
-        ends = {".".join(name.split(".")[start:]) for name in served for start in (0, 1, -2, -1)}
+    inner = {joined: names for joined, names in fused.items() if joined not in (HEAD, EMBEDDING)}
+    named = [joined for joined in inner if any(fnmatchcase(f".{name}.", wanted) for name in (joined, *inner[joined]))]
+    if not named:
+        names = (name for members in inner.values() for name in members)
+        ends = {".".join(name.split(".")[start:]) for name in names for start in (0, 1, -2, -1)} | {HEAD, EMBEDDING}
         raise BadInput(f"{key}: {pattern!r:.80} names no linear in a block.{nearest(pattern, sorted(ends))}")
-    return chosen
+    return {name for joined in named for name in inner[joined]}
 
 
 def _other_names(spec: ModelSpec, name: str, linear: LinearShape, format: str) -> list[str]:
@@ -127,7 +170,10 @@ def describe_schemes(main: Scheme, schemes: Mapping[str, Scheme], spec: ModelSpe
             others = _other_names(spec, name, linear, main.format)
             exceptions |= dict.fromkeys([*stored, *others], schemes.get(name))
     if names_all:
-        outer = (name for name in spec.outer_linears if name != "lm_head")
+        outer = (name for name in spec.outer_linears if name != HEAD)
         for name in (*spec.raw_linears(), *outer):
             exceptions |= dict.fromkeys(spec.spellings(name))
+    # No engine takes these for linears, so they are named even in the main scheme.
+    for name in (name for name in (spec.head, spec.embedding) if name in schemes):
+        exceptions |= dict.fromkeys([*spec.spellings(name), *[HEAD] * (name == spec.head)], schemes[name])
     return WRITERS[main.format].describe(main, exceptions, spec.untouched_modules())

@@ -11,7 +11,7 @@ from quantgate.core.wording import describe_site
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.plan import SchemePlan
 from quantgate.quantize.settings import QuantizeSettings
-from quantgate.report.schema import AddedError, Overflow, PlanEntry
+from quantgate.report.schema import AddedError, FitRecord, Overflow, PlanEntry
 
 VERSION = 1
 
@@ -38,11 +38,22 @@ class SolverLog:
             describe_overflow(self.overflow)
 
 
-def left_undone(spec: ModelSpec, settings: QuantizeSettings) -> list[str]:
-    """Return what the recipe asked for, and the model's type has no entry for."""
-    if settings.method == "awq" and not spec.family:
-        return ["This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less."]
-    return []
+def left_undone(spec: ModelSpec, settings: QuantizeSettings, plan: SchemePlan) -> list[str]:
+    """Return what the recipe asked for, and this model does not allow."""
+    undone = []
+    if not spec.family and settings.method == "awq":
+        undone.append("This model type has no entry, so AWQ moved no factors and only clipped. method=gptq loses less.")
+    elif not spec.family and any(map(settings.smooths, set(plan.schemes.values()))):
+        undone.append("This model type has no entry, so its activations were not smoothed.")
+    has_experts = any(linear.expert is not None and name in plan.schemes for name, linear in spec.linears())
+    if has_experts and settings.effort == "max":
+        undone.append(
+            "Each expert sees too few tokens for an output Hessian of its own, or for a refit. With effort=max, the "
+            "last linears of a block's experts shared one Hessian, and their other linears were solved without."
+        )
+    if has_experts and settings.fit:
+        undone.append("The experts' KL was predicted as if their inputs were not correlated, which overstates it.")
+    return undone
 
 
 def describe_overflow(overflow: Overflow) -> str:
@@ -64,15 +75,17 @@ class State:
     shards: dict[str, str] = field(default_factory=dict)
     log: SolverLog = field(default_factory=SolverLog)
     plan: list[PlanEntry] | None = None
+    # What `fit` has chosen.
+    fit: FitRecord | None = None
     seconds: float = 0.0
 
 
 class Unfinished:
-    NAMES = ("weights", "streams", "state.json", ".state.json.partial")
+    NAMES = ("weights", "streams", "hessians", "state.json", ".state.json.partial")
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.streams = folder, folder / "weights", folder / "streams"
-        self.file = folder / "state.json"
+        self.hessians, self.file = folder / "hessians", folder / "state.json"
 
     def state(self) -> State | None:
         if not self.file.exists():

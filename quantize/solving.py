@@ -1,6 +1,5 @@
-"""Solves one batch of weights. A linear's outputs do not depend on each other, so ranks share them."""
+"""Solves one batch of weights. Ranks share a linear's outputs."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,17 +8,16 @@ from torch import Tensor
 from quantgate.calibrate.statistics import InputStatistics
 from quantgate.checkpoint.numbers import QuantizedWeight, slabs
 from quantgate.checkpoint.scheme import Scheme
-from quantgate.core.distributed import DistContext
+from quantgate.core.distributed import SINGLE_PROCESS, DistContext
 from quantgate.quantize.awq import clip_and_round
-from quantgate.quantize.gptq import solve_gptq, solving_order
+from quantgate.quantize.gptq import GroupRounder, solve_gptq, solving_order
 from quantgate.quantize.grid import round_to_nearest, rounding_error
-from quantgate.quantize.hessian import factorize, products, refit
+from quantgate.quantize.hessian import SHRINKAGE, HessianFactor, factorize, products, refit
 from quantgate.quantize.settings import QuantizeSettings
+from quantgate.quantize.two_sided import OutputHessian, solve_two_sided
 
 # In rounding errors. Unbounded, a quiet module would be rewritten to cancel the errors of loud ones.
 REFIT_BOUND = 3.0
-# Times inputs per token, which is how much of the Hessian is chance.
-SHRINKAGE = 2.5
 
 
 class SolveResult(NamedTuple):
@@ -30,62 +28,70 @@ class SolveResult(NamedTuple):
 
 
 def solve(
-    weight: Tensor, statistics: InputStatistics | None, scheme: Scheme, settings: QuantizeSettings, world: DistContext
+    weight: Tensor,
+    statistics: InputStatistics | None,
+    scheme: Scheme,
+    settings: QuantizeSettings,
+    world: DistContext,
+    output_hessian: OutputHessian | None = None,
 ) -> SolveResult:
     """Round a batch of weights. This overwrites `weight`, and uses up `statistics`."""
-    outputs, damps = weight.shape[2], [settings.damp] * len(weight)
+    outputs, signed = weight.shape[2], bool(settings.signed_scales)
     # With more ranks than outputs to share, each solves them all.
-    share = world.share(outputs) if outputs >= world.size**2 else slice(0, outputs)
-    local = weight[..., share]
-    if statistics and settings.method != "rtn":
-        turns = list(_calibrated(local, share, statistics, scheme, settings, world))
+    sharing = world if outputs >= world.size**2 else SINGLE_PROCESS
+    local, damps = weight[..., (share := sharing.share(outputs))], [settings.damp] * len(weight)
+    if not statistics or settings.method == "rtn":
+        parts = [round_to_nearest(local[..., part], scheme, signed) for part in slabs(local)]
+    elif settings.method == "awq":
+        hessian, factor = _refit_(local, share, statistics, scheme, settings, world)
+        factors, damps = scheme.numbers.scale_factors(settings.effort), factor.damps if factor else damps
+        parts = [clip_and_round(local[..., part], hessian, scheme, signed, factors) for part in slabs(local)]
     else:
-        turns = [(round_to_nearest(local[..., part], scheme, settings.signed_scales), None) for part in slabs(local)]
-    batch, damps = [quantized for quantized, _ in turns], turns[0][1] or damps
-    fields = [local, *(torch.cat(parts, dim=2) for parts in list(zip(*batch, strict=True))[:3])]
-    if outputs >= world.size**2:
-        fields = [world.join_columns(field, outputs) for field in fields]
-    return SolveResult(fields[0], QuantizedWeight(fields[1], fields[2], fields[3], batch[0].groups), damps)
+        factor = _refit_(local, share, statistics, scheme, settings, world)[1]
+        assert factor
+        round_group = GroupRounder(scheme, signed, scheme.numbers.scale_factors(settings.effort), weight.device)
+        if output_hessian:
+            weight = sharing.join_columns(local, outputs)
+            return SolveResult(
+                weight, solve_two_sided(weight, factor, output_hessian, round_group, world), factor.damps
+            )
+        parts, damps = [solve_gptq(local[..., part], factor, round_group) for part in slabs(local)], factor.damps
+    fields = [local, *(torch.cat(field, dim=2) for field in list(zip(*parts, strict=True))[:3])]
+    weight, codes, scales, zeros = (sharing.join_columns(field, outputs) for field in fields)
+    return SolveResult(weight, QuantizedWeight(codes, scales, zeros, parts[0].groups), damps)
 
 
-def _calibrated(
+def _refit_(
     weight: Tensor,
     share: slice,
     statistics: InputStatistics,
     scheme: Scheme,
     settings: QuantizeSettings,
     world: DistContext,
-) -> Iterator[tuple[QuantizedWeight, list[float] | None]]:
-    """Yield each slab's rounded weights, with the dampings if there was a factorization."""
+) -> tuple[Tensor, HessianFactor | None]:
+    """Move a rank's `share` of the outputs toward any target. Return the Hessian, and its factor if one is needed."""
     hessian, cross = statistics.finish(world)
-    signed, by_awq, factors = (
-        settings.signed_scales,
-        settings.method == "awq",
-        scheme.numbers.scale_factors(settings.effort),
+    if cross is None:
+        return hessian, factorize_inputs(hessian, statistics, scheme, settings) if settings.method == "gptq" else None
+    # What the source's outputs have beyond those that the weights already deliver.
+    cross = (
+        products(cross, weight) if statistics.target == "inputs" else cross[..., share].sub_(products(hessian, weight))
     )
-    if by_awq and cross is None:
-        yield from (
-            (clip_and_round(weight[..., part], hessian, scheme, signed, factors), None) for part in slabs(weight)
-        )
-        return
-    if cross is not None and statistics.target == "inputs":
-        cross = products(cross, weight)
-    elif cross is not None:
-        # Less what the weights already deliver.
-        cross = cross[..., share].sub_(products(hessian, weight))
-    members, inputs, _ = weight.shape
-    order = torch.arange(inputs, device=weight.device).expand(members, -1)
-    if settings.desc_act:
-        order = solving_order(hessian.diagonal(dim1=1, dim2=2), scheme)
-    shrinkages = [SHRINKAGE * inputs / tokens for tokens in statistics.tokens]
-    factor = factorize(hessian, settings.damp, order, shrinkages, statistics.modules)
-    if not by_awq:
+    factor = factorize_inputs(hessian, statistics, scheme, settings)
+    if settings.method == "gptq":
         hessian = hessian.new_empty(0)
     for part in slabs(weight):
         slab = weight[..., part]
-        if cross is not None:
-            slab.copy_(refit(slab, factor, cross[..., part], REFIT_BOUND * rounding_error(slab, scheme)))
-        if by_awq:
-            yield clip_and_round(slab, hessian, scheme, signed, factors), factor.damps
-        else:
-            yield solve_gptq(slab, factor, scheme, signed, factors), factor.damps
+        slab.copy_(refit(slab, factor, cross[..., part], REFIT_BOUND * rounding_error(slab, scheme)))
+    return hessian, factor
+
+
+def factorize_inputs(
+    hessian: Tensor, statistics: InputStatistics, scheme: Scheme, settings: QuantizeSettings
+) -> HessianFactor:
+    members, inputs, _ = hessian.shape
+    order = torch.arange(inputs, device=hessian.device).expand(members, -1)
+    if settings.desc_act:
+        order = solving_order(hessian.diagonal(dim1=1, dim2=2), scheme)
+    shrinkages = [SHRINKAGE * inputs / tokens for tokens in statistics.tokens]
+    return factorize(hessian, settings.damp, order, shrinkages, statistics.modules)

@@ -31,6 +31,8 @@ class OpenSublayer:
         self.shapes = {name: shape for name, shape in shapes.items() if shape.path in self.sublayer.units}
         self._run = SublayerRun(self.sublayer, block.module, block.index)
         self._site = block.layout.residual_sites[number].within(block.prefix)
+        # By linear, what smoothing has divided its outputs by.
+        self.output_factors: dict[str, Tensor] = {}
         # The linear that gives the sublayer's whole result, if there is one.
         self.out_proj = next((name for name, shape in shapes.items() if shape.path == self.sublayer.out_proj), None)
 

@@ -16,6 +16,7 @@ from quantgate.model.run import gradients, replay
 from quantgate.model.run.block import _all_reduce
 from quantgate.model.run.gradients import backpropagate
 from quantgate.model.run.quantizers import Quantizer
+from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.families import FAMILIES
 
@@ -55,7 +56,7 @@ def streamed_gradients(folder):
             gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
             found.append((path, part, gradient.T if is_matrix else gradient))
 
-    return backpropagate(model, SEQUENCES, cross_entropy, watch, CPU), found
+    return backpropagate(Runner(model, torch.float32, CPU, editable=True), SEQUENCES, cross_entropy, watch).loss, found
 
 
 def their_gradients(folder):
@@ -113,7 +114,7 @@ def test_memory_follows_one_block_whatever_the_depth(tmp_path):
                 assert sum(weight() is not None for weight in alive) == 1
 
         before = live_bytes()
-        backpropagate(model, SEQUENCES, cross_entropy, watch, CPU)
+        backpropagate(Runner(model, torch.float32, CPU, editable=True), SEQUENCES, cross_entropy, watch)
         return max(held)
 
     # One more block's input would be 3% more.
@@ -145,4 +146,4 @@ def test_a_path_without_gradients_raises(rounded):
 def test_a_model_whose_blocks_fill_a_list_for_each_other_is_refused(trained):
     (model := StoredModel(trained)).spec.fills_containers = True
     with pytest.raises(Unsupported, match="no gradient can follow"):
-        backpropagate(model, SEQUENCES, cross_entropy, nullcontext, CPU)
+        backpropagate(Runner(model, torch.float32, CPU, editable=True), SEQUENCES, cross_entropy, nullcontext)

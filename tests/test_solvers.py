@@ -4,7 +4,7 @@ import torch
 from quantgate.api import BadInput, RunFailed
 from quantgate.calibrate.statistics import InputStatistics
 from quantgate.checkpoint.numbers import SCALE_FACTORS, exact_in_16_bits
-from quantgate.quantize.gptq import solve_gptq, solving_order
+from quantgate.quantize.gptq import GroupRounder, solve_gptq, solving_order
 from quantgate.quantize.grid import round_to_nearest
 from quantgate.quantize.hessian import BATCH_VALUES, REFIT_STEP, factorize, refit
 from quantgate.quantize.settings import QuantizeSettings
@@ -33,7 +33,9 @@ def test_gptq_rounds_as_the_papers_update_does_in_float64(keys, group_size):
     orders = torch.arange(len(weight)).expand(2, -1)
     orders = solving_order(hessians.diagonal(dim1=1, dim2=2), scheme) if settings.desc_act else orders
     factor, order = factorize(hessians, 0.01, orders, [1, 0], "ab"), orders[1]
-    solution = solve_gptq(weights, factor, scheme, settings.signed_scales, SCALE_FACTORS["full"]).members()[1]
+    solution = solve_gptq(
+        weights, factor, GroupRounder(scheme, settings.signed_scales, SCALE_FACTORS, weights.device)
+    ).members()[1]
     assert (solution.scales < 0).any() == settings.signed_scales
     assert torch.equal(solution.groups, solution.groups.sort().values) != scheme.act_order
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(len(weight)))

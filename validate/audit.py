@@ -10,6 +10,7 @@ from quantgate.core.errors import DamagedCheckpoint, UnsupportedModel
 from quantgate.core.progress import Progress
 from quantgate.engines.loader.asking import asker
 from quantgate.engines.rules import Load
+from quantgate.engines.serving import refused_dtypes
 from quantgate.engines.table import engine_table
 from quantgate.model.storage.source import text_model_of
 from quantgate.model.storage.stored import StoredModel
@@ -92,7 +93,7 @@ class Audit:
             yield from changes
             return
         spec = model.spec
-        settings.settle_dtypes(spec.refused_dtypes)
+        settings.settle_dtypes(refused_dtypes(spec, model.schemes.values()))
         require_splittable(spec, max(settings.tp))
         self._describe(model)
         yield from (defects := _abridged(audit_headers(model)))

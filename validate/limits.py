@@ -13,7 +13,7 @@ LEAST_SOURCE_KL, SOURCE_KL_PER_ERROR, MOST_SOURCE_KL = 0.1, 14.0, 4.0
 SOURCE_WINDOW_FACTOR = 3.0
 WARN_SOURCE_KL = 0.2
 # The relative error that rounding leaves in a linear's inputs, or in the KV cache.
-ACTIVATION_ERRORS = {"fp8": 0.027, "int": 0.04, "nvfp4": 0.095, "mxfp4": 0.115, "kv": 0.027}
+ACTIVATION_ERRORS = {"fp8": 0.027, "int": 0.04, "nvfp4": 0.095, "mxfp4": 0.115, "mxfp8": 0.027, "kv": 0.027}
 # The KL from fp32 that this may add, over its square.
 ROUNDING_KL_PER_SQUARED_ERROR = 100.0
 # The KL that clipping and flushing alone may cause, and the share of one token's output that they take unremarked.

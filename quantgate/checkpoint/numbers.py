@@ -16,18 +16,20 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import FP8, INT, MXFP4, NVFP4, PER_TENSOR, Scheme
+from quantgate.checkpoint.scheme import FP8, INT, MXFP4, MXFP8, NVFP4, PER_TENSOR, Scheme
 from quantgate.kernels.minifloats import E2M1, E4M3, power_of_two_below
 
 SMALLEST_FP16 = 2.0**-24
 SMALLEST_NORMAL_FP16 = 2.0**-14
 LEAST_FLOAT_SCALE = 2.0**-60
 # Multiples of the scale that just covers a group. Below 1 they clip its largest weights.
-SCALE_FACTORS = {"full": tuple(0.76 + 0.02 * step for step in range(20)), "fast": (0.84, 0.9, 0.96, 1.02)}
+SCALE_FACTORS, FAST_SCALE_FACTORS = tuple(0.76 + 0.02 * step for step in range(20)), (0.84, 0.9, 0.96, 1.02)
+# By bits, how many times as far the factors reach down from the largest. With fewer bits, more clipping pays.
+FACTOR_SPREADS = {2: 1.8, 3: 1.35, 5: 0.75, 6: 0.6, 7: 0.5}
 # FP4's steps are finer below 4 than up to 6, so a scale half as large again is often better. These meet each of E4M3's.
-FP4_FACTORS = {"full": tuple(0.8 * 2 ** (step / 12) for step in range(14)), "fast": (0.9, 1.0, 1.1, 1.5)}
+FP4_FACTORS, FAST_FP4_FACTORS = tuple(0.8 * 2 ** (step / 12) for step in range(14)), (0.9, 1.0, 1.1, 1.5)
 # FP8 gains nothing by clipping, and only luck by another scale.
-FP8_FACTORS = {"full": (1.0, 1.03, 1.06, 1.1, 1.2, 1.4), "fast": (1.0,)}
+FP8_FACTORS = (1.0, 1.03, 1.06, 1.1, 1.2, 1.4)
 # A solver holds several copies of the weights that it works on.
 SLAB_WEIGHTS = 1 << 27
 # NVFP4's global scale, for a weight that is all zero.
@@ -121,7 +123,9 @@ class NumberFormat(ABC):
 
 class Integers(NumberFormat):
     def scale_factors(self, effort: str) -> tuple[float, ...]:
-        return SCALE_FACTORS[effort]
+        factors, top = FAST_SCALE_FACTORS if effort == "fast" else SCALE_FACTORS, SCALE_FACTORS[-1]
+        spread = FACTOR_SPREADS.get(self.scheme.bits)
+        return tuple(top - spread * (top - factor) for factor in factors) if spread else factors
 
     def fit(self, low: Tensor, high: Tensor, factor: Tensor | float, signed: bool) -> Grid:
         scheme, top_code = self.scheme, self.scheme.top_code
@@ -130,7 +134,7 @@ class Integers(NumberFormat):
             return Grid(scales, ((top_code - (high + low) / scales) / 2).round().clamp(0, top_code))
         scales = exact_in_16_bits(torch.maximum(-low, high) * (2 * factor / top_code))
         # Codes reach one step further below the zero point than above it. A negative scale turns that round.
-        turned = scales.where(-low >= high, -scales) if signed and scheme.is_packed_int else scales
+        turned = scales.where(-low >= high, -scales) if signed and not scheme.activations else scales
         return Grid(turned, torch.full_like(scales, scheme.middle_code))
 
     def round(self, groups: Tensor, grid: Grid) -> Tensor:
@@ -158,7 +162,7 @@ class Floats(NumberFormat):
     slack = 1.0
 
     def scale_factors(self, effort: str) -> tuple[float, ...]:
-        return (1.0,) if self.scheme.block_outputs > 1 else FP8_FACTORS[effort]
+        return (1.0,) if self.scheme.block_outputs > 1 or effort == "fast" else FP8_FACTORS
 
     def fit(self, low: Tensor, high: Tensor, factor: Tensor | float, signed: bool) -> Grid:
         wanted = torch.maximum(-low, high) * (factor / self.floats.largest)
@@ -205,7 +209,7 @@ class Nvfp4(Floats):
     floats = E2M1
 
     def scale_factors(self, effort: str) -> tuple[float, ...]:
-        return FP4_FACTORS[effort]
+        return FAST_FP4_FACTORS if effort == "fast" else FP4_FACTORS
 
     def _storable(self, wanted: Tensor, power_below: Tensor) -> Tensor:
         return E4M3.round((wanted / power_below).clamp(min=1)) * power_below
@@ -223,7 +227,19 @@ class Mxfp4(Floats):
     floats, slack = E2M1, 1.5
 
 
-NUMBER_FORMATS: dict[str, Callable[[Scheme], NumberFormat]] = {INT: Integers, FP8: Floats, NVFP4: Nvfp4, MXFP4: Mxfp4}
+class Mxfp8(Floats):
+    """Describes FP8 whose scales are powers of two. quantgate reads it, and does not write it."""
+
+    slack = 1.5
+
+
+NUMBER_FORMATS: dict[str, Callable[[Scheme], NumberFormat]] = {
+    INT: Integers,
+    FP8: Floats,
+    NVFP4: Nvfp4,
+    MXFP4: Mxfp4,
+    MXFP8: Mxfp8,
+}
 
 
 def extent(groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from quantgate.kernels import layout, ops, reference
-from quantgate.kernels.minifloats import Minifloat
+from quantgate.kernels.layout import field_width
+from quantgate.kernels.minifloats import E4M3, Minifloat
+
+# vLLM's floor for a dynamic FP8 scale.
+LEAST_FP8_SCALE = 1 / (448 * 512)
 
 
 def consecutive_groups(inputs: int, length: int, device: torch.device) -> Tensor:
@@ -28,10 +32,12 @@ class PackedWeight:
     floats: Minifloat | None = None
     # NVFP4's, which divides all scales.
     global_scale: Tensor | None = None  # fp32 [1]
+    # Whether it is served beside FP8 activations, although its codes are integers.
+    products_in_fp8: bool = False
 
     @classmethod
     def from_codes(cls, codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> "PackedWeight":
-        width = min(width for width in ops.FIELD_WIDTHS if width >= bits)
+        width = field_width(bits)
         return cls(ops.pack(codes, width), scales, zeros.to(torch.uint8), groups.to(torch.int32), width)
 
     @classmethod
@@ -69,10 +75,24 @@ class PackedWeight:
     def codes(self) -> Tensor:
         return ops.unpack(self.words, self.bits, len(self.groups))
 
+    def stream(self, bits: int) -> Tensor:
+        """Return the words as files hold them, with codes of `bits` and no room between."""
+        return self.words if bits == self.bits else ops.pack(self.codes(), bits)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.floats:
             return ops.unpack_floats(self.words, self.full_scales(), self.groups, self.floats, dtype)
+        if self.products_in_fp8:
+            return self._in_fp8().to(dtype)
         return reference.dequantize(self.words, self.scales, self.zeros, self.groups, self.bits, dtype)
+
+    def _in_fp8(self) -> Tensor:
+        """vLLM rounds the groups' scales to FP8, under one for each output. Its kernel rounds code × scale too."""
+        scales, reach = self.scales.float(), 1 << (self.bits - 1)
+        by_output = (scales.abs().amax(0) / E4M3.largest).clamp(min=LEAST_FP8_SCALE)
+        narrow = E4M3.round(E4M3.round(scales / by_output) / reach)
+        products = reference.dequantize(self.words, narrow, self.zeros, self.groups, self.bits, torch.float32)
+        return E4M3.round(products).mul_(by_output * reach)
 
     def outputs(self, part: slice | Tensor) -> "PackedWeight":
         return replace(

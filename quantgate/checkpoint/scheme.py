@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 # Those that quantgate writes.
 FORMATS = ("gptq", "awq", "compressed-tensors")
 PER_CHANNEL = PER_TOKEN = PER_TENSOR = -1
-# The numbers that codes stand for. The last two differ in their scales: E4M3 under a global one, or powers of two.
-INT, FP8, NVFP4, MXFP4 = "int", "fp8", "nvfp4", "mxfp4"
+# The numbers that codes stand for. NVFP4's scales are E4M3 under a global one, and MX's are powers of two.
+INT, FP8, NVFP4, MXFP4, MXFP8 = "int", "fp8", "nvfp4", "mxfp4", "mxfp8"
 BLOCK = 128
 # An FP8 KV cache has one scale for keys and one for values, or two for each head.
 KV_PER_TENSOR, KV_PER_HEAD = "tensor", "attn_head"
@@ -20,7 +20,7 @@ KV_PER_TENSOR, KV_PER_HEAD = "tensor", "attn_head"
 def minifloat_of(number: str) -> "Minifloat | None":
     from quantgate.kernels.minifloats import E2M1, E4M3
 
-    return {FP8: E4M3, NVFP4: E2M1, MXFP4: E2M1}.get(number)
+    return {FP8: E4M3, NVFP4: E2M1, MXFP4: E2M1, MXFP8: E4M3}.get(number)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Scheme:
     def name(self) -> str:
         """Return the name that llm-compressor has for the scheme."""
         if self.number == INT:
-            return f"W{self.bits}A{8 if self.activations else 16}"
+            inputs = {INT: "8", FP8: "FP8"}[self.activations.number] if self.activations else "16"
+            return f"W{self.bits}A{inputs}"
         if not self.activations:
             return f"{self.number.upper()}A16"
         if self.number != FP8 or self.activations.static:
@@ -76,8 +77,8 @@ class Scheme:
 
     @property
     def is_packed_int(self) -> bool:
-        """Say whether it is weight-only and integer, with codes in int32 words. The others store them in bytes."""
-        return self.number == INT and not self.activations
+        """Say whether its codes are integers in int32 words. W8A8 and the floats store them in bytes."""
+        return self.number == INT and not (self.activations and self.bits == 8)
 
     @property
     def has_input_scale(self) -> bool:
@@ -114,6 +115,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "NVFP4": _NVFP4 | {"activations": ActivationScheme(NVFP4, 16, static=True)},
     "NVFP4A16": _NVFP4,
     "W8A8": {"bits": 8, "group_size": PER_CHANNEL, "activations": ActivationScheme(INT)},
+    "W4A8": {"bits": 4, "group_size": 128, "activations": ActivationScheme(INT)},
+    "W4AFP8": {"bits": 4, "group_size": 128, "activations": ActivationScheme(FP8)},
 }
 
 

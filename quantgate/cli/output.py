@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from quantgate.commands.results import Night, Plan, Push, Result
+from quantgate.commands.results import Night, Plan, Push, Result, ServedMemory
 from quantgate.commands.run_folder import RunFolder
 from quantgate.compare.result import HEADINGS, Comparison, conclusion, table_rows
 from quantgate.core.cards import ENGINE_TITLES
@@ -19,7 +19,7 @@ from quantgate.core.text import printable, write_out
 from quantgate.core.wording import describe_site, figure, file_size, rough_duration
 from quantgate.nightly.history import columns, report_figures
 from quantgate.nightly.pages import explanation, tally
-from quantgate.report.next_steps import next_steps, quality_line, size_line
+from quantgate.report.next_steps import describe_fit, next_steps, quality_line, size_line
 from quantgate.report.schema import PROVED, Cell, Report
 from quantgate.report.summary import problems, tightest_range
 
@@ -76,6 +76,8 @@ def print_verdict(result: Result) -> None:
         say(f"{proof['status'].capitalize()}:", proof["why"] + (searched or ""), "green" if is_proved else "yellow")
     if size := result.accepted and size_line(report.checkpoint):
         say("Size:", size)
+    if fit := (report.quantization or {}).get("fit"):
+        say("Fit:", describe_fit(fit))
     if quality := quality_line(report.quality, report.quality.get("text", "")):
         say("Quality:", quality)
     for row in report.tasks:
@@ -153,6 +155,19 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     show(table)
 
 
+def _describe_served(served: ServedMemory) -> str:
+    each = f"{served.sequences:,} sequences of " * (served.sequences > 1)
+    cache = f"{file_size(served.cache_bytes)} of cache for {each}{served.context:,} tokens"
+    needs = f"{file_size(served.weight_bytes)} of weights, {cache}"
+    if not served.card:
+        return f"{needs}. With fit.card or device=CARD, this also tells the longest context that fits."
+    where = f"each of {served.cards} x {served.card}" if served.cards > 1 else f"one {served.card}"
+    fits = (
+        f"The longest context that fits is {served.longest_context:,}" if served.longest_context else "It does not fit"
+    )
+    return f"on {where}, {needs}, and {file_size(served.allowance_bytes)} for the engine. {fits}."
+
+
 def print_plan(plan: Plan) -> None:
     say(plan.model, f"on {plan.device}, with the {plan.kernels} kernels")
     if plan.settings:
@@ -165,6 +180,7 @@ def print_plan(plan: Plan) -> None:
         "Memory, estimated:",
         f"{file_size(plan.ram_bytes)} of RAM" + (f", {file_size(plan.gpu_bytes)} on the GPU" * bool(plan.gpu_bytes)),
     )
+    say("Served, estimated:", _describe_served(plan.served))
     transfers = f", {file_size(plan.transfer_bytes)} from and to the GPU" if plan.transfer_bytes else ""
     say("Traffic, estimated:", f"{file_size(plan.disk_traffic_bytes)} from and to the disk{transfers}")
     say("Time, estimated:", f"{rough_duration(plan.seconds)} after any download, from {plan.basis}")

@@ -15,6 +15,8 @@ from quantgate.config.compose import SHIPPED, literal
 from quantgate.config.schema import Recipe, dotted, recorded, typed_value
 from quantgate.core.progress import Progress
 from quantgate.model.structure.spec import ModelSpec
+from quantgate.quantize.settings import GROUPED_SCHEME, ModuleSettings
+from quantgate.report.schema import FitRecord
 
 RECIPE_FILE = "recipe.yaml"
 # By the most parameters. Smaller models lose more to rounding, and their scales cost little in all.
@@ -59,7 +61,7 @@ def choose_settings(recipe: Recipe, spec: ModelSpec, has_chat_template: Callable
 def chosen_keys(recipe: Recipe) -> dict[str, Any]:
     """Return the keys that make this run again, by their dotted names."""
     keys = dotted(recorded(recipe))
-    unused = ("bits", "group_size", "sym") if recipe.scheme else ("scheme",)
+    unused = ("bits", "sym", *["group_size"] * (recipe.scheme != GROUPED_SCHEME)) if recipe.scheme else ("scheme",)
     names = ["model", "output", *SHOWN_KEYS, *recipe.given, *["modules.skip"] * bool(recipe.modules.skip)]
     return {name: keys[name] for name in names if name not in (*unused, *PASSING_KEYS)}
 
@@ -68,7 +70,17 @@ def as_typed(recipe: Recipe) -> list[str]:
     return [f"{key}={typed_value(value)}" for key, value in chosen_keys(recipe).items() if key != "model"]
 
 
-def leave_recipe(recipe: Recipe, folder: Path, progress: Progress) -> None:
+def _fitted_keys(recipe: Recipe, fit: FitRecord) -> dict[str, Any]:
+    """Return the keys that make the same weights with no `fit.*`, from its choice as plain exceptions."""
+    keys = {key: value for key, value in chosen_keys(recipe).items() if not key.startswith("fit.")}
+    keys |= (
+        {"validate.hardware": recipe.validate.hardware, "validate.tp": recipe.validate.tp} if recipe.fit.card else {}
+    )
+    exceptions = recipe.modules.after(ModuleSettings(**fit["exceptions"]))
+    return keys | {f"modules.{key}": entries for key, entries in vars(exceptions).items() if entries}
+
+
+def leave_recipe(recipe: Recipe, fit: FitRecord | None, folder: Path, progress: Progress) -> None:
     def signed(body: str) -> str:
         return f"{HEADING}{hashlib.sha256(body.encode(errors='replace')).hexdigest()[:12]}\n{body}"
 
@@ -76,7 +88,7 @@ def leave_recipe(recipe: Recipe, folder: Path, progress: Progress) -> None:
     if path.exists() and (old := path.read_text("utf-8", "replace")) != signed(old.partition("\n")[2]):
         progress.note(f"{path} has been written or edited by hand, so it stays as it is.")
         return
-    for key, value in chosen_keys(recipe).items():
+    for key, value in (_fitted_keys(recipe, fit) if fit else chosen_keys(recipe)).items():
         OmegaConf.update(nested, key, literal(value) if isinstance(value, str) else value)
     write_atomically(path, signed(OmegaConf.to_yaml(nested)))
     progress.note(f"The settings are in {path}, which you can edit and run as a recipe.")

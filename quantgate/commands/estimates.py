@@ -58,7 +58,7 @@ class Footprint:
     def peaks(self, least: bool = False) -> tuple[int, int]:
         """Return the peaks of RAM, over all processes, and of GPU memory. `least` leaves out what only saves time."""
         cache = 0 if least else cache_room(self.device, self.machine.free_memory(self.device), self.recipe.cache_gib)
-        stages = [self._solving(least), MemoryPeak(0, 6 * self._head)]
+        stages = [self._solving(least), MemoryPeak(self.solver.gradient_peak_bytes), MemoryPeak(0, 6 * self._head)]
         if self.tokens and self.recipe.calibration.data == SELF:
             batch_size = min(self.recipe.calibration.samples, SEQUENCES_AT_ONCE)
             stages.append(
@@ -117,6 +117,11 @@ class Footprint:
         return self.solver.calibration_flops(self._kept_bytes / max(1, self._inner_bytes))
 
     @property
+    def scratch_bytes(self) -> int:
+        """Return the most disk that a run takes beside its weights. One save goes when the next is safe."""
+        return self.solver.hessian_bytes + max(2 * self.stream_bytes, self.solver.spilled_bytes)
+
+    @property
     def moved_bytes(self) -> int:
         """Return the bytes of activations that all blocks together read and write."""
         kinds = self.solver.streams
@@ -132,7 +137,7 @@ class Workload:
     def __init__(self, footprint: Footprint, source_bytes: int, output_bytes: int, hashes_source: bool) -> None:
         self.footprint, self.recipe, self.machine = footprint, footprint.recipe, footprint.machine
         self.source_bytes, self.output_bytes, self._hashes_source = source_bytes, output_bytes, hashes_source
-        block_bytes = source_bytes - (output_bytes - footprint.packed_bytes)
+        block_bytes = source_bytes - 2 * (footprint.model.parameter_count - footprint.model.weight_count)
         self._source, self._checkpoint = (
             RunCost(footprint.model, size, self.machine, self.recipe.cache_gib)
             for size in (block_bytes, footprint.packed_bytes)
@@ -156,8 +161,20 @@ class Workload:
         return {
             "checking the source": {"hashed": hashed, "background host bytes": size, "uploaded": size},
             "sampling text": self._sampling(),
+            "measuring the gradients": self._measuring(),
             "quantizing": total(quantizing, saving),
         }
+
+    def _measuring(self) -> Counts:
+        solver, length = self.footprint.solver, self.recipe.calibration.length
+        if not solver.gradient_tokens:
+            return {}
+        moved = solver.spilled_bytes
+        files = dict.fromkeys(("written", "downloaded"), moved + solver.hessian_bytes)
+        # Each block runs twice, and its gradient costs as much again.
+        passes = self._source.prefill([length], "tf32", 3 * solver.gradient_tokens / length)
+        reading = total(self._source.reading(), times=2)
+        return total(passes, reading, solver.gradient_flops(), files, {"host bytes": moved, "uploaded": moved})
 
     def _sampling(self) -> Counts:
         calibration = self.recipe.calibration
@@ -180,6 +197,7 @@ class Workload:
             "downloaded": moved / 2 + footprint.packed_bytes,
             "written": self.output_bytes,
             "hashed": footprint.packed_bytes,
+            "host bytes": solver.hessian_bytes,
         }
         passes = self._source.traffic(CALIBRATION_PASSES * solver.streams * footprint.tokens)
         return total(counts, passes, self._source.reading(), QUANTIZING_START)

@@ -1,17 +1,16 @@
 """Estimates what a recipe will need from the config alone, for `plan` and before `quantize` starts."""
 
-import math
 import shutil
+from dataclasses import replace
 
 import torch
 
-from quantgate.checkpoint.formats import CODECS
 from quantgate.checkpoint.locate import Location
-from quantgate.checkpoint.tensors import FILE_DTYPES
 from quantgate.commands.choosing import as_typed, choose_settings
 from quantgate.commands.estimates import RUNTIME_BYTES, Footprint, Workload
+from quantgate.commands.fitting import serving_of, with_options
 from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, settle_format, whole_table
-from quantgate.commands.results import Plan
+from quantgate.commands.results import Plan, ServedMemory
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core import cards
@@ -20,12 +19,15 @@ from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.text import user_path
 from quantgate.core.wording import rough_duration
+from quantgate.engines.memory import allowance
 from quantgate.kernels import ops
+from quantgate.kernels.layout import field_width
 from quantgate.model.cost import DISK_COUNTS, Machine, total
 from quantgate.model.storage.adapted import locate_source
 from quantgate.model.storage.source import source_spec
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import ModelSpec
+from quantgate.quantize.sizes import FileSizes
 from quantgate.validate.server.sessions import check_servers
 
 # RAM is an estimate, so a run is refused only if it is short by more than this.
@@ -46,6 +48,7 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
     choose_settings(recipe, source, lambda: has_tokenizer and Tokenizer(location.folder).has_chat_template)
     check_recipe(recipe, source)
     outlook = settle_format(recipe, source, location.folder, progress)
+    outlook = with_options(outlook, recipe, source, location.folder, progress)
     needs = Needs(recipe, location, source, outlook, machine)
     warnings = needs.warnings()
     if gate.enabled and machine.is_here:
@@ -72,9 +75,26 @@ def run_plan(recipe: Recipe, progress: Progress) -> Plan:
         stage_seconds=stages,
         basis=machine.basis,
         padding=outlook.padding,
+        served=_served_memory(
+            recipe, needs.spec, needs.output_bytes, cards.CARDS.get(recipe.fit.card or "", machine.card)
+        ),
         engines=[row.to_json() for row in whole_table(recipe, outlook)],
         shortages=[*filter(None, [outlook.refusal]), *needs.shortages(), *needs.too_slow(sum(stages.values()))],
         warnings=warnings,
+    )
+
+
+def _served_memory(recipe: Recipe, spec: ModelSpec, weight_bytes: int, card: cards.Card | None) -> ServedMemory:
+    serving, context = serving_of(recipe, spec), recipe.fit.context or spec.context
+    return ServedMemory(
+        cards=serving.cards,
+        sequences=serving.sequences,
+        context=context,
+        weight_bytes=weight_bytes // serving.cards,
+        cache_bytes=serving.cache_bytes(context),
+        card=card.title if card else None,
+        allowance_bytes=allowance(card) if card else 0,
+        longest_context=serving.longest_context(card, weight_bytes) if card else None,
     )
 
 
@@ -101,24 +121,18 @@ class Needs:
         self.source_bytes = (4 if source.stored_dtype == "float32" else VALUE_BYTES) * source.parameter_count
         present = sum(path.stat().st_size for path in location.folder.glob("*.safetensors"))
         self.download_bytes = max(0, self.source_bytes - present) if location.commit else 0
-        self.output_bytes = self._output_bytes()
-        outer = VALUE_BYTES * (self.spec.parameter_count - self.spec.weight_count)
-        self.footprint = Footprint(recipe, self.spec, self.output_bytes - outer, machine)
+        sizes, outer = FileSizes(self.spec, outlook.plan), (self.spec.head, self.spec.embedding)
+        self.output_bytes = sizes.total(self.schemes)
+        # In memory, codes take the next width that does not straddle words.
+        loaded = {
+            name: replace(one, bits=field_width(one.bits)) for name, one in self.schemes.items() if name not in outer
+        }
+        packed_bytes = sizes.total(loaded) - VALUE_BYTES * (self.spec.parameter_count - self.spec.weight_count)
+        self.footprint = Footprint(recipe, self.spec, packed_bytes, machine)
         self.workload = Workload(self.footprint, self.source_bytes, self.output_bytes, not location.commit)
-        # The activations of one save go when those of the next are safe, and old weights when a repair is.
+        # The old weights go only when a repair is safe.
         copy = self.output_bytes if recipe.repair.enabled else 0
-        self.run_bytes = self.output_bytes + max(copy, 2 * self.footprint.stream_bytes)
-
-    def _output_bytes(self) -> int:
-        size, stored = VALUE_BYTES * self.spec.parameter_count, set()
-        for name, linear in self.spec.linears():
-            if scheme := self.schemes.get(name):
-                size -= VALUE_BYTES * linear.inputs * linear.outputs
-                stored.add((name.removesuffix(linear.name) + linear.location.module, linear.location.shape, scheme))
-        for _, (outputs, inputs), scheme in stored:
-            specs = CODECS[scheme.format].specs(scheme, inputs, outputs).values()
-            size += sum(math.prod(spec.shape) * FILE_DTYPES[spec.dtypes[0]].itemsize for spec in specs)
-        return size
+        self.run_bytes = self.output_bytes + max(copy, self.footprint.scratch_bytes)
 
     def warnings(self) -> list[str]:
         reason = self.machine.is_here and ops.fallback(self.machine.device)

@@ -13,9 +13,10 @@ from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.engines.loader.asking import Asker, LoaderReply, asker
 from quantgate.engines.rules import Load, Objection
-from quantgate.engines.serving import unsplit_mamba_inputs
+from quantgate.engines.serving import refused_dtypes, unsplit_mamba_inputs
 from quantgate.engines.table import TableRow, engine_rows, engine_table
 from quantgate.engines.vllm_reading import unpackable
+from quantgate.model.run.gradients import require_gradients
 from quantgate.model.storage.planned import planned_model
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.config import stated_dtype, with_text_settings
@@ -23,7 +24,7 @@ from quantgate.model.structure.sharding import require_splittable
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.publish.push_checks import engine_objection
 from quantgate.quantize.plan import SchemePlan, plan_schemes
-from quantgate.quantize.settings import COMPRESSED, GROUP_SIZES
+from quantgate.quantize.settings import COMPRESSED, GROUP_SIZES, GROUPED_SCHEME
 from quantgate.repair.mending import as_written, mend_config, portable
 from quantgate.repair.padding import Sizes, padded_sizes
 from quantgate.report.schema import Finding
@@ -42,9 +43,13 @@ def check_recipe(recipe: Recipe, spec: ModelSpec) -> None:
         )
     if recipe.calibrates and recipe.calibration.data == SELF:
         recipe.calibration.refuse_column("calibration.data is `self`, the model's own text")
+    if recipe.gradient_tokens(spec.hidden_size):
+        require_gradients(spec)
+    if recipe.fit.context and recipe.fit.context > spec.context:
+        raise BadInput(f"fit.context={recipe.fit.context} is more than the model takes. Nearest: {spec.context}.")
     if recipe.kv_cache and not spec.caches_keys_and_values:
         raise BadInput(f"kv_cache=fp8 is not supported in {spec.config.model_type}'s kind of attention.")
-    recipe.validate.settle_dtypes(spec.refused_dtypes)
+    recipe.validate.settle_dtypes(refused_dtypes(spec, plan_schemes(recipe, spec).schemes.values()))
 
 
 def check_gate_inputs(gate: GateSettings, spec: ModelSpec, tokenizer: Tokenizer) -> None:
@@ -107,7 +112,7 @@ def _divides(size: int, spec: ModelSpec) -> bool:
 
 def _group_sizes(recipe: Recipe, spec: ModelSpec) -> list[int]:
     """Return the sizes to try. Groups of 16 have few kernels, and no groups cost quality, so both come last."""
-    if recipe.scheme or "group_size" in recipe.given:
+    if recipe.scheme not in (None, GROUPED_SCHEME) or "group_size" in recipe.given:
         return [recipe.group_size]
     smaller = [size for size in (128, 64, 32) if size <= recipe.group_size and _divides(size, spec)]
     last_resorts = [size for size in (16, PER_CHANNEL) if _divides(size, spec)]
@@ -149,16 +154,16 @@ def _settle_format(recipe: Recipe, source: ModelSpec, folder: Path, progress: Pr
 
 
 def whole_table(recipe: Recipe, outlook: Outlook) -> list[TableRow]:
-    return engine_table(outlook.load, recipe.repair.padded_tps(_validated_tps(recipe)), outlook.reply)
+    return engine_table(outlook.load, recipe.repair.padded_tps(validated_tps(recipe)), outlook.reply)
 
 
-def _validated_tps(recipe: Recipe) -> list[int]:
-    return recipe.validate.tp if recipe.validate.enabled else [1]
+def validated_tps(recipe: Recipe) -> list[int]:
+    return recipe.validate.tp if recipe.validate.enabled else sorted({1, recipe.fit.cards})
 
 
 def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> bool:
     """Leave in 16 bits the few linears that vLLM reads in no format which the recipe may take."""
-    linears, refused, tps = dict(source.linears()), [], recipe.repair.padded_tps(_validated_tps(recipe))
+    linears, refused, tps = dict(source.linears()), [], recipe.repair.padded_tps(validated_tps(recipe))
     for format in recipe.formats:
         recipe.format = format
         schemes = plan_schemes(recipe, source).schemes
@@ -173,12 +178,19 @@ def _skip_unpackable(recipe: Recipe, source: ModelSpec, progress: Progress) -> b
 
 def _outlook(recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker) -> Outlook:
     """Raise if an engine would not load the checkpoint in the recipe's present format."""
-    gate, repair, tps = recipe.validate, recipe.repair, _validated_tps(recipe)
+    gate, repair = recipe.validate, recipe.repair
     served = source.config_naming(gate.dtypes)
     plan, padding = replace(plan_schemes(recipe, source), served_dtype=getattr(torch, str(stated_dtype(served)))), {}
-    schemes = plan.schemes
     if repair.enabled:
-        padding = padded_sizes(source, schemes, gate.engines, repair.padded_tps(gate.tp), always=repair.pad) or {}
+        padding = padded_sizes(source, plan.schemes, gate.engines, repair.padded_tps(gate.tp), always=repair.pad) or {}
+    return outlook_of(plan, padding, recipe, source, folder, vllm)
+
+
+def outlook_of(
+    plan: SchemePlan, padding: Sizes, recipe: Recipe, source: ModelSpec, folder: Path, vllm: Asker
+) -> Outlook:
+    """Raise if an engine would not load the checkpoint of this plan."""
+    gate, repair, tps, schemes = recipe.validate, recipe.repair, validated_tps(recipe), plan.schemes
     config = portable(with_text_settings(mend_config(source).config, padding))
     spec = ModelSpec(config | {"quantization_config": plan.quantization_config(source)})
     _check_shapes(schemes, spec)
@@ -204,13 +216,16 @@ def _refusal(recipe: Recipe, row: TableRow, objection: Objection) -> str:
         f"The checkpoint would not work in {row.message(objection)}"
         + f" This shows first in {objection.module}." * bool(objection.module)
         + f" Either {objection.cure}, or name other validate.engines."
-        + " Only repair.pad_tp asks for that TP." * (row.tp not in (1, *_validated_tps(recipe)))
+        + " Only repair.pad_tp asks for that TP." * (row.tp not in (1, *validated_tps(recipe)))
         + " repair.enabled=true pads the model." * (objection.about_shape and not recipe.repair.enabled)
     )
 
 
 def _check_shapes(schemes: dict[str, Scheme], spec: ModelSpec) -> None:
     linears = spec.distinct_linears
+    for name, location in ((spec.head, spec.outer_linears[spec.head][1]), (spec.embedding, spec.embedding_location)):
+        if name in schemes and location.shape[1] % max(1, size := schemes[name].group_size):
+            raise BadInput(f"group_size={size} does not divide the {location.shape[1]:,} channels of {name}.")
     for linear, scheme in ((linear, schemes[name]) for name, linear in spec.linears() if name in schemes):
         if scheme.group_size > 0 and linear.inputs % scheme.group_size:
             if not scheme.is_packed_int:

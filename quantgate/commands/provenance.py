@@ -15,6 +15,7 @@ from quantgate.commands.migrations import ALWAYS_HASHED, HASHED_FILES
 from quantgate.commands.run_folder import FOLDER_BY_VERDICT, RunFolder
 from quantgate.config.schema import Recipe, recorded
 from quantgate.core.errors import BadInput
+from quantgate.core.wording import file_size
 from quantgate.model.storage.adapted import Adapted
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import describe_counts
@@ -45,6 +46,10 @@ class Provenance:
         if earlier.repair:
             rewrites = earlier.repair["rewrites"] + (report.repair or {}).get("rewrites", [])
             report.repair = earlier.repair | (report.repair or {}) | {"rewrites": rewrites}
+        size, fit = report.checkpoint.get("bytes", 0), earlier.quantization.get("fit")
+        if fit and size > fit["budget_bytes"]:
+            message = f"Repaired, it takes {file_size(size)}, and fit.* allows {file_size(fit['budget_bytes'])}."
+            report.findings.append(Finding(check="fit", severity="warn", message=message, advice="Lower fit.gib."))
         report.findings += _solver_findings(earlier.quantization, self.recipe) + repair_warnings(report.repair)
         return report
 
@@ -94,8 +99,8 @@ def _solver_findings(record: QuantizationRecord, recipe: Recipe) -> list[Finding
     return findings
 
 
-def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> str:
-    """Return a hash of everything that decides the weights."""
+def deciding_inputs(recipe: Recipe, location: Location, source: StoredModel, samples: Samples | None) -> dict[str, Any]:
+    """Return everything that decides the weights."""
     model_files = [location.folder / name for name in (CONFIG, INDEX, *source.tensors.files)]
     present = [path for path in model_files + side_files(location.folder, HASHED_FILES) if path.exists()]
     calibration = recipe.calibration
@@ -109,7 +114,10 @@ def fingerprint_of(recipe: Recipe, location: Location, source: StoredModel, samp
     if isinstance(location, Adapted):
         adapter = side_files(location.folder, (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *HASHED_FILES))
         inputs["adapter"] = hash_files(location.folder, adapter)
-    inputs |= {"revision": SOLVER_REVISION} if SOLVER_REVISION > 1 else {}
+    return inputs | ({"revision": SOLVER_REVISION} if SOLVER_REVISION > 1 else {})
+
+
+def fingerprint_of(inputs: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 

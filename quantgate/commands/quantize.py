@@ -40,8 +40,8 @@ def run_quantize(recipe: Recipe, progress: Progress, world: DistContext, command
         if not recipe.resume:
             maker.run.unfinished.discard()
         weights, report = maker.provide_weights()
-        if recipe.is_chosen:
-            leave_recipe(recipe, maker.run.path, progress)
+        if (fit := (report.quantization or {}).get("fit")) or recipe.is_chosen:
+            leave_recipe(recipe, fit, maker.run.path, progress)
         world.destroy()
         release_memory()
         if recipe.validate.enabled:

@@ -39,6 +39,22 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServedMemory:
+    """Holds what each card needs to serve the checkpoint, in bytes."""
+
+    cards: int
+    sequences: int
+    # `fit.context`, or else the model's own limit.
+    context: int
+    weight_bytes: int
+    cache_bytes: int
+    # With a card: its name, what is left to the engine on it, and the longest context that then fits.
+    card: str | None = None
+    allowance_bytes: int = 0
+    longest_context: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """Holds what a recipe would need. Sizes are in bytes, and memory and time are estimates."""
 
@@ -61,6 +77,7 @@ class Plan:
     # Which rates they rest on.
     basis: str
     padding: dict[str, int]
+    served: ServedMemory
     engines: list[EngineRow]
     # What the machine lacks, and any engine's refusal of the model as such.
     shortages: list[str]

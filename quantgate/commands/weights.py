@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from quantgate.calibrate.data import KeptSamples, Samples, load_samples
 from quantgate.calibrate.self_generated import sample_from_model
@@ -15,9 +15,10 @@ from quantgate.calibrate.settings import SELF
 from quantgate.checkpoint.files import CONFIG, hash_files, json_text, read_json, write_json
 from quantgate.checkpoint.remote_headers import without_weights
 from quantgate.commands.choosing import as_typed, choose_settings
+from quantgate.commands.fitting import KeptPredictions, checked_outlook, fitted_plan, measured_choice, with_options
 from quantgate.commands.plan import Needs, announce
 from quantgate.commands.preflight import Outlook, check_gate_inputs, check_recipe, refuse_inherited, settle_format
-from quantgate.commands.provenance import Provenance, fingerprint_of, reusable_weights
+from quantgate.commands.provenance import Provenance, deciding_inputs, fingerprint_of, reusable_weights
 from quantgate.commands.run_folder import RunFolder
 from quantgate.config.schema import Recipe
 from quantgate.core.device import gpu_peak, release_memory, reset_gpu_peak
@@ -33,16 +34,28 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer, require_known
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.loop import quantize_model, require_finite_weights
+from quantgate.quantize.output_hessians import HessianFiles
 from quantgate.quantize.plan import SchemePlan
+from quantgate.quantize.prediction import Predictor
 from quantgate.quantize.resume import State, left_undone
+from quantgate.quantize.sensitivity import gradient_sequences, measure_sensitivity
 from quantgate.repair.attempt import describe_padding
 from quantgate.repair.mending import mend_config, mend_tokenizer, mend_warning, portable, source_mends, write_side_files
 from quantgate.repair.padding import Sizes, padded_view
 from quantgate.repair.writing import record_factors
 from quantgate.report.html import render_html
-from quantgate.report.schema import DAMAGED_REPORT, QuantizationRecord, Report
+from quantgate.report.next_steps import describe_fit
+from quantgate.report.schema import DAMAGED_REPORT, FitRecord, QuantizationRecord, Report
 from quantgate.validate.server.sessions import check_servers
 from quantgate.validate.static.metadata import audit_processors
+
+
+class Fingerprints(NamedTuple):
+    """Holds those of the finished weights, of the work on them, and of what `fit` measures, which no size changes."""
+
+    weights: str
+    job: str
+    measurement: str
 
 
 class WeightMaker:
@@ -91,7 +104,7 @@ class WeightMaker:
         outlook = settle_format(recipe, spec, self.location.folder, self.progress, earlier)
         if outlook.refusal:
             raise BadInput(outlook.refusal)
-        return outlook
+        return with_options(outlook, recipe, spec, self.location.folder, self.progress)
 
     def _read_samples(self, spec: ModelSpec) -> Samples | None:
         recipe = self.recipe
@@ -103,19 +116,22 @@ class WeightMaker:
             require_known(tokens, spec.vocabulary, "The calibration data")
         return samples
 
-    def _open_source(self) -> tuple[StoredModel, str, str]:
-        """Return the source, the fingerprint of its finished weights, and that of the work on them."""
+    def _open_source(self) -> tuple[StoredModel, Fingerprints]:
         self.location.fetch_weights(self.progress)
         source = open_source(self.location.folder).serving(self.recipe.calibration.length)
-        fingerprint = fingerprint_of(self.recipe, self.location, source, self.samples)
-        return source, fingerprint, f"{fingerprint} {json.dumps(self.padding, sort_keys=True)}"
+        inputs = deciding_inputs(self.recipe, self.location, source, self.samples)
+        any_size = inputs | {"solver": inputs["solver"] | {"fit": None}, "padding": self.padding}
+        weights = fingerprint_of(inputs)
+        return source, Fingerprints(
+            weights, f"{weights} {json.dumps(self.padding, sort_keys=True)}", fingerprint_of(any_size)
+        )
 
     def assist(self) -> None:
-        source, _, job = self._open_source()
+        source, fingerprints = self._open_source()
         if state := self.world.exchange(cast(State | None, None))[0]:
-            if state.job != job:
+            if state.job != fingerprints.job:
                 raise BadInput(f"Rank {self.world.rank} has another source or other settings than rank 0.")
-            self._quantize(source, state)
+            self._quantize(source, state, fingerprints)
             # On a node with a disk of its own, the folder held only this rank's streams.
             with suppress(OSError):
                 self.run.unfinished.folder.rmdir()
@@ -130,7 +146,8 @@ class WeightMaker:
             with without_weights(self.location, self.progress) as stand_in:
                 open_source(stand_in)
         self.reference.fetch_weights(self.progress)
-        source, fingerprint, job = self._open_source()
+        source, fingerprints = self._open_source()
+        fingerprint = fingerprints.weights
         # With overwrite=true too, a run that stopped in the gate goes on with the weights that it made.
         marker = run.cells / f"{fingerprint}.made"
         is_made = marker.exists() and not run.unfinished.weights.exists()
@@ -139,9 +156,9 @@ class WeightMaker:
                 run.unfinished.discard()
             self.world.exchange(None)
             return self._reuse(*reusable)
-        self.world.exchange(state := run.unfinished.open(job, self.plan, recipe.overwrite))
+        self.world.exchange(state := run.unfinished.open(fingerprints.job, self.plan, recipe.overwrite))
         try:
-            padded, record = self._quantize(source, state)
+            padded, record = self._quantize(source, state, fingerprints)
         except QuantgateError:
             # The same job would stop at the same place, so there is nothing to resume.
             run.unfinished.discard()
@@ -177,7 +194,9 @@ class WeightMaker:
         report = self.provenance.unvalidated(report.files | hashes, report)
         return self.run.reopen(weights, report, config, files), report
 
-    def _quantize(self, source: StoredModel, state: State) -> tuple[ModelSpec, QuantizationRecord]:
+    def _quantize(
+        self, source: StoredModel, state: State, fingerprints: Fingerprints
+    ) -> tuple[ModelSpec, QuantizationRecord]:
         recipe, samples, world, progress = self.recipe, self.samples, self.world, self.progress
         started, earlier = time.monotonic(), state.seconds
         reset_gpu_peak(world.device)
@@ -200,14 +219,21 @@ class WeightMaker:
             release_memory()
             progress.note(samples.summary(recipe.calibration.samples))
         sequences = samples.sequences if samples else []
+        work, measured = self.run.unfinished, gradient_sequences(sequences, recipe, spec)
+        hessians = HessianFiles(work.hessians, sum(map(len, measured)), world) if recipe.effort == "max" else None
+        if recipe.fit:
+            state.fit = state.fit or self._fit(source, measured, hessians, KeptPredictions(fingerprints.measurement))
+            self.plan = fitted_plan(recipe, spec, self.plan, state.fit)
+            state.plan = self.plan.to_json()
+            progress.note(f"Fit: {describe_fit(state.fit)}.")
         log = quantize_model(
-            source, sequences, self.plan, recipe, recipe.save_minutes, self.run.unfinished, state, world, progress
+            source, sequences, self.plan, recipe, recipe.save_minutes, work, state, world, progress, hessians
         )
-        return spec, {
+        record: QuantizationRecord = {
             "plan": self.plan.to_json(),
             "calibration": samples.account() if samples else None,
             "widest_input": spec.widest_input,
-            "left_undone": left_undone(spec, recipe),
+            "left_undone": left_undone(spec, recipe, self.plan),
             "raised_damping": log.raised_damping,
             "starved_experts": log.starved_experts,
             "overflow": log.overflow,
@@ -216,6 +242,27 @@ class WeightMaker:
             "seconds": earlier + time.monotonic() - started,
             "peak_gpu_bytes": gpu_peak(world.device),
         }
+        return spec, record | {"fit": state.fit} if state.fit else record
+
+    def _fit(
+        self, source: StoredModel, sequences: list[list[int]], hessians: HessianFiles | None, kept: KeptPredictions
+    ) -> FitRecord:
+        recipe, world, progress, spec = self.recipe, self.world, self.progress, source.spec
+        predictions = world.exchange(kept.load(spec, self.plan) if world.is_main and recipe.resume else None)[0]
+        if predictions is None:
+            predictor = Predictor(spec, self.plan, recipe, sum(map(len, sequences)), world)
+            folder = self.run.unfinished.folder
+            measure_sensitivity(source, sequences, self.plan, hessians, predictor, folder, world, progress)
+            predictions = world.exchange(predictor.finish())[0]
+            if world.is_main:
+                kept.save(predictions)
+        else:
+            progress.note("Reusing an earlier run's measurement of each module's KL.")
+        fit = measured_choice(recipe, source, self.plan, predictions)
+        if world.is_main:
+            plan = fitted_plan(recipe, spec, self.plan, fit)
+            checked_outlook(plan, {}, recipe, spec, self.location.folder, progress)
+        return fit
 
     def _config(self, spec: ModelSpec) -> dict[str, Any]:
         spec = ModelSpec(mend_config(spec).config)

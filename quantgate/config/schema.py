@@ -5,7 +5,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from quantgate.calibrate.settings import CalibrationSettings
-from quantgate.core.cards import AUTO, CARDS, DEVICES
+from quantgate.core.cards import AUTO, CARDS, DEVICES, READS_SIGNED_SCALES
 from quantgate.core.errors import BadInput, choose, require_between
 from quantgate.core.model_names import hub_id_and_revision
 from quantgate.core.secrets import without_keys
@@ -13,7 +13,7 @@ from quantgate.nightly.history import Tolerances
 from quantgate.publish.settings import PushSettings
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.repair.settings import RepairSettings
-from quantgate.validate.settings import GateSettings
+from quantgate.validate.settings import GateSettings, hardware_of
 
 RECIPE_VERSION = 1
 MAX_CACHE_GIB = 1 << 20
@@ -62,7 +62,17 @@ class Recipe(QuantizeSettings):
             raise BadInput("push.repo needs the whole gate, and validate.quick=true accepts nothing.")
         require_between("cache_gib", self.cache_gib or 0, 0, MAX_CACHE_GIB)
         require_between("save_minutes", self.save_minutes, 0, MAX_SAVE_MINUTES)
+        if self.signed_scales is None and not set(self.validate.engines) <= set(READS_SIGNED_SCALES):
+            self.signed_scales = False
         super().__post_init__()
+        if self.fit.card:
+            self._validate_on(self.fit.card, self.fit.cards)
+
+    def _validate_on(self, card: str, count: int) -> None:
+        gate, hardware = self.validate, hardware_of(card)
+        if gate.hardware not in ("any", hardware):
+            raise BadInput(f"fit.card={card} is {hardware}, and validate.hardware is {gate.hardware}. Leave one out.")
+        gate.hardware, gate.tp = hardware, sorted({*gate.tp, count})
 
 
 @dataclass(kw_only=True)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 AUTO, CPU, CUDA = DEVICES = ("auto", "cpu", "cuda")
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers"}
+# Those whose code is known to take a negative scale as it is, in weight-only integers.
+READS_SIGNED_SCALES = ("vllm", "transformers")
 # The values of `validate.loader` that are no path.
 AUTO_LOADER, NO_LOADER = "auto", "none"
 

@@ -3,7 +3,7 @@
 from functools import partial
 from math import gcd
 
-from quantgate.checkpoint.scheme import BLOCK, FP8, INT, MXFP4, NVFP4, PER_CHANNEL
+from quantgate.checkpoint.scheme import BLOCK, FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL, ActivationScheme
 from quantgate.core.cards import CPU
 from quantgate.engines.serving import BLACKWELL, SERVERS, WITHOUT_FP8, RankLinear, Rule
 
@@ -30,7 +30,12 @@ CPU_RULES = (
         about_shape=True,
     ),
     _vllm(lambda s: s.scheme.number == NVFP4, "on a CPU it has no kernel for NVFP4", "use bits=4"),
-    _vllm(lambda s: s.scheme.number == MXFP4, "on a CPU it may have no kernel for MXFP4", "use bits=4", verified=False),
+    _vllm(
+        lambda s: s.scheme.number in (MXFP4, MXFP8),
+        "on a CPU it may have no kernel for {name}",
+        "use bits=4",
+        verified=False,
+    ),
     _vllm(
         lambda s: s.scheme.block_outputs == BLOCK,
         "on a CPU it runs FP8 in blocks only with AMX",
@@ -219,6 +224,65 @@ INTEGER_RULES = (
 )
 
 
+def _takes_fp8(shard: RankLinear) -> bool:
+    return shard.scheme.activations == ActivationScheme(FP8)
+
+
+def _misses_cutlass_tiles(shard: RankLinear) -> bool:
+    return (
+        any(size % 256 for size in shard.hidden_and_inner)
+        if shard.routed
+        else bool((shard.inputs | shard.fused_outputs) % 128)
+    )
+
+
+# For W4A8 and W4AFP8, on top of those for their weights.
+ROUNDED_INPUT_RULES = (
+    Rule(
+        ("sglang",),
+        lambda s: True,
+        "quantgate has no rules for how it loads {name}",
+        "serve it with vLLM, or try it with validate.serve",
+        verified=False,
+    ),
+    Rule(
+        ("vllm",),
+        _takes_fp8,
+        "it runs {name} only on a card of capability 9.0",
+        "use scheme=W4A16",
+        hardware=("sm75", "sm80", "sm86", "sm89", *BLACKWELL, "rocm", CPU),
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: _takes_fp8(s) and not (s.scheme.bits == 4 and s.scheme.sym and s.scheme.group_size == 128),
+        "beside FP8 activations it takes only symmetric 4-bit weights in groups of 128",
+        "use scheme=W4AFP8",
+    ),
+    Rule(
+        ("vllm",),
+        _takes_fp8,
+        "it runs {name} only in bf16",
+        "use validate.dtypes=[bf16]",
+        past_loading=True,
+        dtype="fp16",
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: _takes_fp8(s) and _misses_cutlass_tiles(s),
+        "its kernel for {name} needs multiples of 128 inputs and outputs, or of 256 in experts, and a rank has "
+        "{inputs:,} and {fused_outputs:,}",
+        "choose another validate.tp",
+        about_shape=True,
+    ),
+    Rule(
+        ("vllm",),
+        lambda s: s.routed and not _takes_fp8(s),
+        "it reads experts in {name} only unpacked, for a CPU",
+        "use modules.scheme=[experts:W4A16]",
+    ),
+)
+
+
 def _cuts_blocks(shard: RankLinear) -> bool:
     adjoined = [shard.inputs] * shard.inputs_adjoin + list(shard.parts if shard.outputs_adjoin else shard.parts[:-1])
     return shard.scheme.block_outputs == BLOCK and any(size % BLOCK for size in adjoined)
@@ -336,14 +400,14 @@ FLOAT_RULES = (
     ),
     Rule(
         ("vllm",),
-        lambda s: s.scheme.bits == 4 and _has_ragged_group(s),
+        lambda s: s.scheme.number != FP8 and _has_ragged_group(s),
         "a rank's {inputs:,} inputs are no whole number of groups of {group_size}",
         "choose another validate.tp",
         about_shape=True,
     ),
     Rule(
         ("vllm",),
-        lambda s: s.scheme.bits == 8 and _has_ragged_group(s) and not s.inputs_adjoin,
+        lambda s: s.scheme.number == FP8 and _has_ragged_group(s) and not s.inputs_adjoin,
         "its FP8 kernels may not take {inputs:,} inputs, which are no whole number of blocks",
         "use scheme=FP8_DYNAMIC",
         verified=False,

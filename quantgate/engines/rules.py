@@ -3,12 +3,15 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from math import inf
 from typing import NamedTuple
 
 from quantgate.checkpoint.formats import CODECS, method_of
 from quantgate.checkpoint.scheme import KV_PER_HEAD, Scheme
 from quantgate.engines.exclusions import misreading, unread_config
-from quantgate.engines.kernel_rules import CPU_RULES, FLOAT_RULES, INTEGER_RULES
+from quantgate.engines.kernel_rules import CPU_RULES, FLOAT_RULES, INTEGER_RULES, ROUNDED_INPUT_RULES
 from quantgate.engines.serving import (
     SERVERS,
     WITHOUT_FP8,
@@ -18,7 +21,8 @@ from quantgate.engines.serving import (
     source_refusal,
     unsplit_mamba_inputs,
 )
-from quantgate.engines.vllm_reading import vllm_misreading
+from quantgate.engines.vllm_reading import unpackable, vllm_misreading
+from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.storage.inventory import unserved
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.config import vllm_needs
@@ -133,7 +137,8 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         yield Objection(reason=reason, cure=cure, decisive=False, about_shape=True, is_inherited=True)
         return
     yield from _vllm_objections(load, tp) if engine == "vllm" else ()
-    yield from _shard_objections(load, engine, tp)
+    yield from _shard_objections(load, engine, rank_linears(spec, schemes, engine, tp))
+    yield from _embedding_objections(spec, schemes.get(spec.embedding), engine)
     if engine in SERVERS and (module := _unlike_fused_member(spec, schemes)):
         yield Objection(
             reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
@@ -154,16 +159,28 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         yield Objection(reason=found.reason, cure=found.cure, module=found.module)
 
 
+def _embedding_objections(spec: ModelSpec, scheme: Scheme | None, engine: str) -> Iterator[Objection]:
+    objection = partial(Objection, cure="use modules.skip=[embed_tokens]", module=spec.embedding)
+    if scheme and engine == "transformers":
+        yield objection(reason="it reads the embedding's `weight` while it loads, which a packed one lacks")
+    elif scheme and engine == "sglang":
+        yield objection(reason="it may not read a packed embedding (unverified)", decisive=False)
+    elif scheme and not (scheme.sym and scheme.bits in FIELD_WIDTHS):
+        reason = "it looks an embedding's rows up rightly only in 2, 4 or 8 bits, without zero points"
+        yield objection(reason=reason, past_loading=True)
+
+
 def _rules_for(shards: list[RankLinear]) -> Iterator[tuple[Rule, list[RankLinear]]]:
     yield from ((rule, shards) for rule in (*COMMON_RULES, *CPU_RULES))
     for rules, is_packed_int in ((INTEGER_RULES, True), (FLOAT_RULES, False)):
         yield from (
             (rule, [shard for shard in shards if shard.scheme.is_packed_int == is_packed_int]) for rule in rules
         )
+    rounding = [shard for shard in shards if shard.scheme.is_packed_int and shard.scheme.activations]
+    yield from ((rule, rounding) for rule in ROUNDED_INPUT_RULES)
 
 
-def _shard_objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
-    firsts = rank_linears(load.spec, load.schemes, engine, tp)
+def _shard_objections(load: Load, engine: str, firsts: Mapping[RankLinear, str]) -> Iterator[Objection]:
     for rule, shards in _rules_for(list(firsts)):
         is_in_force = load.hardware in (rule.hardware or [load.hardware]) and rule.dtype in (None, *load.dtypes)
         if is_in_force and engine in rule.engines and (shard := next(filter(rule.applies, shards), None)):
@@ -231,3 +248,22 @@ def objections_by_tp(load: Load, engine: str, tps: Sequence[int]) -> dict[int, l
         for tp in ([1, *tps] if runs_none else tps)
     }
     return {tp: own for tp, own in found.items() if own or tp in tps}
+
+
+def loadable(
+    load: Load, modules: Sequence[str], candidates: Sequence[Scheme], engines: Sequence[str], tps: Sequence[int]
+) -> list[Scheme]:
+    """Return the candidates that all engines load these fused modules in at each TP, with the fewest doubts."""
+    spec, doubts = load.spec, dict.fromkeys(candidates, 0.0)
+    for engine, tp in product(engines, tps):
+        if source_refusal(spec, engine, tp):
+            continue
+        shards = rank_linears(spec, dict.fromkeys(modules, candidates[0]), engine, tp)
+        for scheme in candidates:
+            firsts = {replace(shard, scheme=scheme): module for shard, module in shards.items()}
+            doubts[scheme] += sum(inf if found.decisive else 1 for found in _shard_objections(load, engine, firsts))
+            is_refused = engine == "vllm" and unpackable(spec, {modules[0]: scheme})
+            if is_refused or (spec.embedding in modules and any(_embedding_objections(spec, scheme, engine))):
+                doubts[scheme] = inf
+    fewest = min(doubts.values())
+    return [scheme for scheme in candidates if doubts[scheme] == fewest < inf]

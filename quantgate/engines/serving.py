@@ -1,12 +1,12 @@
 """Describes how an engine serves a model: each rank's share of a linear, and what it quantizes as it runs."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4, PER_CHANNEL, Scheme
+from quantgate.checkpoint.scheme import FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL, Scheme
 from quantgate.core.cards import CPU
 from quantgate.engines.exclusions import method_of_load
 from quantgate.model.run.quantizers import KV_CACHE
@@ -21,7 +21,9 @@ from quantgate.model.structure.vllm_types import Layer
 SERVERS = ("vllm", "sglang")
 WITHOUT_FP8, BLACKWELL = ("sm70", "sm75", "sm80", "sm86"), ("sm100", "sm120")
 # Where servers quantize activations. ROCm emulates FP4, and INT8 has no weight-only kernel to fall back to.
-NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", CPU), NVFP4: (*BLACKWELL, "rocm"), MXFP4: (*BLACKWELL, "rocm")}
+NATIVE_ON = {FP8: ("sm89", "sm90", *BLACKWELL, "rocm", CPU)} | dict.fromkeys(
+    (NVFP4, MXFP4, MXFP8), (*BLACKWELL, "rocm")
+)
 # Keys of config.json that count the heads of recurrent layers, and their groups, of which a single one is copied.
 RECURRENT_HEADS = ("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
 MAMBA_GROUPS = ("mamba_n_groups", "n_groups")
@@ -195,11 +197,25 @@ def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[st
         frozenset(number for number in numbers if _runs_weight_only(number, engine, card))
         for engine, card in product(engines or ["transformers"], cards)
     ]
+    in_words = {
+        scheme.activations.number for scheme in model.schemes.values() if scheme.activations and scheme.is_packed_int
+    }
+    if FP8 in in_words:
+        # W4AFP8 has no weight-only kernel. The cards that would need one refuse it.
+        fallbacks = [left - {FP8} for left in fallbacks]
+    if INT in in_words and "vllm" in engines:
+        # Of vLLM's kernels for W4A8 only Humming rounds the activations, and it is not the first choice.
+        fallbacks += [left | {INT} for left in fallbacks]
     cache = {KV_CACHE} if model.kv_cache else set()
     return [
         Mode((numbers - left) | cache, "+".join(sorted(left)).upper() or None)
         for left in sorted(dict.fromkeys(fallbacks), key=len)
     ]
+
+
+def refused_dtypes(spec: ModelSpec, schemes: Iterable[Scheme]) -> tuple[str, ...]:
+    """Return the dtypes that vLLM serves neither this type of model in, nor any of these schemes."""
+    return (*spec.refused_dtypes, *("fp16" for scheme in set(schemes) if scheme.name == "W4AFP8"))
 
 
 def source_refusal(spec: ModelSpec, engine: str, tp: int) -> str | None:

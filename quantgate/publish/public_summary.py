@@ -15,6 +15,11 @@ SUMMARY_VERSION = 1
 SOLVER_KEYS = ("method", "effort", "bits", "group_size", "sym", "damp", "desc_act", "static_groups", "signed_scales")
 # With a scheme, the other keys of a recipe say nothing of the numbers.
 SCHEME_KEYS = ("method", "effort", "scheme", "damp", "desc_act")
+# Nor do they where `fit.*` has chosen.
+FITTED_KEYS, FIT_KEYS = (
+    ("method", "effort", "damp", "desc_act", "signed_scales"),
+    ("gib", "card", "cards", "context", "sequences"),
+)
 GATE_KEYS = (
     "dtypes", "tp", "engines", "hardware", "lengths", "min_headroom", "max_kl", "max_perplexity", "require_proof",
     "search", "min_recovery",
@@ -36,6 +41,13 @@ def _only(mapping: Mapping[str, Any] | None, keys: Iterable[str]) -> dict[str, A
     return {key: mapping[key] for key in keys if mapping and key in mapping}
 
 
+def _solver(report: Report) -> dict[str, Any]:
+    if "fit" in (report.quantization or {}):
+        sizes = {f"fit.{key}": value for key, value in _only(report.recipe["fit"], FIT_KEYS).items() if value}
+        return _only(report.recipe, FITTED_KEYS) | sizes
+    return _only(report.recipe, SCHEME_KEYS if report.recipe.get("scheme") else SOLVER_KEYS)
+
+
 def public_summary(report: Report) -> dict[str, Any]:
     calibration = (report.quantization or {}).get("calibration")
     is_self = report.recipe.get("calibration", {}).get("data") == "self"
@@ -47,7 +59,7 @@ def public_summary(report: Report) -> dict[str, Any]:
         **_only(vars(report), ("verdict", "created", "versions", "device", "kernels", "files")),
         **_only(report.checkpoint, ("model_type", "schemes", "kv_cache", "bytes", "source_bytes")),
         "source_commit": report.source and report.source["commit"],
-        "solver": _only(report.recipe, SCHEME_KEYS if report.recipe.get("scheme") else SOLVER_KEYS),
+        "solver": _solver(report),
         "calibration": calibration and _only(calibration, ("samples", "tokens")) | {"self": is_self},
         "gate": _only(report.recipe["validate"], GATE_KEYS),
         "cells": [

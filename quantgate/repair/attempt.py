@@ -16,6 +16,7 @@ from quantgate.engines.rules import Load
 from quantgate.engines.table import engine_rows
 from quantgate.evaluate.scoring import FP32
 from quantgate.evaluate.teacher_forcing import TeacherForcedBatch, teacher_force
+from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.spec import DTYPES, ModelSpec
@@ -197,7 +198,8 @@ def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> t
                 raise NoExactRewrite(row.message(objection).removesuffix("."), objection.advice)
     tps = settings.padded_tps(gate.tp)
     sizes = padded_sizes(model.spec, model.schemes, gate.engines, tps, always=settings.pad)
-    if sizes is None:
+    # Padding repeats one word, which it cannot where codes straddle words.
+    if sizes is None or (sizes and any(scheme.bits not in FIELD_WIDTHS for scheme in model.schemes.values())):
         reason = f"no padding lets {' and '.join(gate.engines)} split this model at TP={tps}"
         raise NoExactRewrite(
             reason, "Choose another validate.tp or repair.pad_tp, or quantize again with a smaller group_size."

@@ -21,7 +21,6 @@ from quantgate.core.device import HOST, upload
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.engines.rules import Load, objections
 from quantgate.engines.serving import source_refusal
-from quantgate.kernels.layout import FIELD_WIDTHS
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.config import parse_config, with_text_settings
 from quantgate.model.structure.layout import LinearShape
@@ -54,7 +53,7 @@ def padded_sizes(
     shares_tensors = any(linear.location.module != linear.name for linear in linears) or any(
         experts.saved_stacked for layout in spec.layouts for experts in layout.experts
     )
-    if not spec.family or shares_tensors or any(scheme.bits not in FIELD_WIDTHS for scheme in schemes.values()):
+    if not spec.family or shares_tensors:
         return None
     ranks = lcm(*(tp for _, tp in goals))
     widths = {linear.width_key: spec.size(linear.width_key) for linear in linears if linear.width_key}

@@ -6,15 +6,23 @@ from typing import Any, NamedTuple
 
 from quantgate.core.text import user_path
 from quantgate.core.wording import figure, file_size
-from quantgate.report.schema import CURABLE_CHECKS, Report
+from quantgate.report.schema import CURABLE_CHECKS, FitRecord, Report
 from quantgate.report.summary import narrowed_settings, problems
 
 ENGINE_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-# By engine, its command, and what a revision adds to it.
+# By engine, its command, and what a revision and a longest context add to it.
 COMMANDS = {
-    "vllm": ("vllm serve {model} --dtype {dtype} --tensor-parallel-size {tp}{pin}", " --revision {}"),
-    "sglang": ("python -m sglang.launch_server --model-path {model} --dtype {dtype} --tp {tp}{pin}", " --revision {}"),
-    "transformers": ("transformers serve {model}{pin} --dtype {dtype}", "@{}"),
+    "vllm": (
+        "vllm serve {model} --dtype {dtype} --tensor-parallel-size {tp}{pin}",
+        " --revision {}",
+        " --max-model-len {}",
+    ),
+    "sglang": (
+        "python -m sglang.launch_server --model-path {model} --dtype {dtype} --tp {tp}{pin}",
+        " --revision {}",
+        " --context-length {}",
+    ),
+    "transformers": ("transformers serve {model}{pin} --dtype {dtype}", "@{}", ""),
 }
 MOST_ADVICE = 2
 NOT_QUICK = "validate.quick=false"
@@ -32,6 +40,14 @@ def size_line(checkpoint: Mapping[str, Any]) -> str | None:
     return f"{file_size(size)}, {size / before:.0%} of the source's {file_size(before)}"
 
 
+def describe_fit(fit: FitRecord) -> str:
+    size, weights = sum(one["bytes"] for one in fit["modules"]), sum(one["weights"] for one in fit["modules"])
+    return (
+        f"{file_size(fit['bytes'])} of the {file_size(fit['budget_bytes'])} allowed, "
+        f"at {8 * size / max(1, weights):.2f} bits a weight, with a predicted KL of {fit['predicted_kl']:.2g}"
+    )
+
+
 def quality_line(quality: Mapping[str, Any], text: str) -> str | None:
     """Sum the quality up. `text` names what it was measured on."""
     if quality.get("perplexity") is None and quality.get("kl_source") is None:
@@ -45,15 +61,23 @@ def quality_line(quality: Mapping[str, Any], text: str) -> str | None:
     )
 
 
-def serving_command(model: str, revision: str | None, gate: Mapping[str, Any], engines: Sequence[Any]) -> str | None:
-    """Return the command that serves a checkpoint, for a validated engine and the least TP that works."""
+def serving_command(
+    model: str,
+    revision: str | None,
+    gate: Mapping[str, Any],
+    engines: Sequence[Any],
+    fit: Mapping[str, Any] | None = None,
+) -> str | None:
+    """Return the command that serves a checkpoint, for a validated engine and the least TP that works and fits."""
     dtype = next(name for dtype, name in ENGINE_DTYPES.items() if dtype in gate["dtypes"])
+    cards, context = (fit["cards"], fit["context"]) if fit else (1, None)
     for row in engines:
-        pattern, pin = COMMANDS[row["engine"]]
-        takes_tp = row["tp"] == 1 or "{tp}" in pattern
+        pattern, pin, limit = COMMANDS[row["engine"]]
+        takes_tp = row["tp"] >= cards and (row["tp"] == 1 or "{tp}" in pattern)
         if row["engine"] in gate["engines"] and row["tp"] in gate["tp"] and row["loads"] == "yes" and takes_tp:
             pin = pin.format(shlex.quote(revision)) if revision else ""
-            return pattern.format(model=shlex.quote(model), dtype=dtype, tp=row["tp"], pin=pin)
+            command = pattern.format(model=shlex.quote(model), dtype=dtype, tp=row["tp"], pin=pin)
+            return command + (limit.format(int(context)) if context else "")
     return None
 
 
@@ -105,5 +129,5 @@ def _serving(report: Report) -> list[Step]:
         model, revision = str(user_path(report.recipe["output"]).resolve() / "checkpoint"), None
     else:
         model = checkpoint["name"] if (revision := checkpoint["commit"]) else checkpoint["folder"]
-    command = serving_command(model, revision, report.recipe["validate"], report.engines)
+    command = serving_command(model, revision, report.recipe["validate"], report.engines, report.recipe.get("fit"))
     return [Step("To serve it", command)] if command else []

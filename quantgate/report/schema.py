@@ -80,9 +80,31 @@ class AddedError(TypedDict):
     share: NotRequired[float]
 
 
+class FittedModule(TypedDict):
+    name: str
+    # None for the head and the embedding.
+    block: int | None
+    weights: int
+    bytes: int
+    predicted_kl: float
+
+
+class FitRecord(TypedDict):
+    # The most that the weights' files may take, and at most what they do take.
+    budget_bytes: int
+    bytes: int
+    predicted_kl: float
+    # The bytes and the predicted KL of the best choice at other sizes.
+    curve: list[list[float]]
+    modules: list[FittedModule]
+    # The choice, as entries of `modules.*`.
+    exceptions: dict[str, list[str]]
+
+
 class QuantizationRecord(TypedDict, total=False):
     fingerprint: str
     plan: list[PlanEntry]
+    fit: FitRecord
     mended: list[str]
     calibration: dict[str, Any] | None
     widest_input: int

@@ -9,7 +9,7 @@ import torch
 from quantgate.checkpoint.files import MODELOPT_CONFIG
 from quantgate.checkpoint.formats.codec import FLOATS
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
-from quantgate.checkpoint.scheme import MXFP4, Scheme
+from quantgate.checkpoint.scheme import MXFP4, MXFP8, Scheme
 from quantgate.checkpoint.tensors import module_of
 from quantgate.core.errors import DamagedCheckpoint
 from quantgate.model.storage.inventory import UNUSED
@@ -143,7 +143,7 @@ def audit_zeros(model: StoredModel, tokenizer: Tokenizer, device: torch.device) 
     for norm, offset in norms.items():
         if f"{norm}.weight" in model.tensors and not (model.tensor(f"{norm}.weight").float() + offset).any():
             yield _finding(norm, f"The gains of {norm} are all zero.")
-    for name, scheme in (item for item in model.schemes.items() if item[1].number != MXFP4):
+    for name, scheme in (item for item in model.schemes.items() if item[1].number not in (MXFP4, MXFP8)):
         if not model.tensors.load(f"{model.locations[name].module}.{model.codec.names(scheme).scales}").float().any():
             weight = model.weight(name, device)
             assert isinstance(weight, PackedWeight)

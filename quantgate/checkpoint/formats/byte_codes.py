@@ -24,6 +24,7 @@ from quantgate.checkpoint.scheme import (
     INT,
     KV_PER_TENSOR,
     MXFP4,
+    MXFP8,
     NVFP4,
     PER_TENSOR,
     ActivationScheme,
@@ -32,8 +33,8 @@ from quantgate.checkpoint.scheme import (
 )
 from quantgate.checkpoint.tensors import FILE_DTYPES
 
-CODE_DTYPES = {INT: "I8", FP8: "F8_E4M3", NVFP4: "U8", MXFP4: "U8"}
-SCALE_DTYPES = {INT: FLOATS, FP8: (*FLOATS, "F8_E8M0"), NVFP4: ("F8_E4M3",), MXFP4: ("U8",)}
+CODE_DTYPES = {INT: "I8", FP8: "F8_E4M3", NVFP4: "U8", MXFP4: "U8", MXFP8: "F8_E4M3"}
+SCALE_DTYPES = {INT: FLOATS, FP8: (*FLOATS, "F8_E8M0"), NVFP4: ("F8_E4M3",), MXFP4: ("U8",), MXFP8: ("U8",)}
 SCALAR = TensorSpec((1,), other_shape=(), is_fp32_scale=True)
 E4M3_SPELLING = re.compile(r"(torch\.)?((float|fp|f)8_?)?e4m3(fn)?")
 PRESET_OF_ALGORITHM = {

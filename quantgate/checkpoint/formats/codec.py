@@ -15,6 +15,7 @@ from quantgate.checkpoint.scheme import PER_CHANNEL, Scheme
 from quantgate.checkpoint.tensors import Header
 from quantgate.core.errors import BadInput, DamagedCheckpoint, Unsupported
 from quantgate.kernels import ops
+from quantgate.kernels.layout import FIELD_WIDTHS
 
 FLOATS = ("F16", "BF16", "F32")
 WORDS = ("I32",)
@@ -144,21 +145,11 @@ def any_module_within(part: str) -> str:
     return rf"(.*\.)?{re.escape(part)}(\..*)?$"
 
 
-def unpack_stream(words: Tensor, bits: int, rows: int) -> Tensor:
-    """Unpack codes of any width from words that form one bit stream, in which a code may span two."""
-    if bits in ops.FIELD_WIDTHS:
-        return ops.unpack(words, bits, rows)
-    first_bit = torch.arange(rows, device=words.device) * bits
-    unsigned = torch.nn.functional.pad(words, (0, 0, 0, 1)).long() & 0xFFFFFFFF
-    pairs = unsigned[:-1] | unsigned[1:] << 32
-    return ((pairs[first_bit // 32] >> (first_bit % 32)[:, None]) & ((1 << bits) - 1)).to(torch.uint8)
-
-
 def from_stream(words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, bits: int) -> PackedWeight:
     """Build a weight from words that are packed along K."""
     scales, zeros = scales.contiguous(), zeros.contiguous()
     if ((groups < 0) | (groups >= len(scales))).any():
         raise DamagedCheckpoint(f"its g_idx names groups outside the {len(scales)} that have scales")
-    if bits in ops.FIELD_WIDTHS:
+    if bits in FIELD_WIDTHS:
         return PackedWeight(words.contiguous(), scales, zeros, groups.to(torch.int32), bits)
-    return PackedWeight.from_codes(unpack_stream(words, bits, len(groups)), scales, zeros, groups, bits)
+    return PackedWeight.from_codes(ops.unpack(words, bits, len(groups)), scales, zeros, groups, bits)

@@ -18,7 +18,6 @@ from quantgate.checkpoint.formats.codec import (
     from_stream,
     matches,
     setting,
-    unpack_stream,
     unsupported,
 )
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
@@ -29,6 +28,7 @@ from quantgate.checkpoint.scheme import (
     KV_PER_HEAD,
     KV_PER_TENSOR,
     MXFP4,
+    MXFP8,
     NVFP4,
     PER_CHANNEL,
     PER_TENSOR,
@@ -49,6 +49,7 @@ _WEIGHTS = {
     ("float", 8, "channel"): (FP8, PER_CHANNEL, 1),
     ("float", 8, "tensor"): (FP8, PER_CHANNEL, PER_TENSOR),
     ("float", 8, "block"): (FP8, BLOCK, BLOCK),
+    ("float", 8, "group"): (MXFP8, 32, 1),
     ("float", 4, "tensor_group"): (NVFP4, 16, 1),
     ("float", 4, "group"): (MXFP4, 32, 1),
 }
@@ -67,7 +68,8 @@ _ACTIVATIONS = {
 def layout_of(scheme: Scheme) -> str:
     if scheme.is_packed_int:
         return "pack-quantized"
-    return {INT: "int-quantized", FP8: "float-quantized"}.get(scheme.number, f"{scheme.number}-pack-quantized")
+    in_bytes = {INT: "int-quantized", FP8: "float-quantized", MXFP8: "mxfp8-quantized"}
+    return in_bytes.get(scheme.number, f"{scheme.number}-pack-quantized")
 
 
 def _kind(arguments: Mapping[str, Any]) -> tuple[str, int, str]:
@@ -92,9 +94,15 @@ def _is_plain(arguments: Mapping[str, Any], group_size: int) -> bool:
     return has_size and setting(arguments, "symmetric", bool, True)
 
 
+def _has_mx_scales(arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("scale_dtype") == "torch.uint8"
+
+
 def _activations(inputs: Mapping[str, Any]) -> ActivationScheme | None:
     dynamic = "local" if inputs.get("dynamic") == "local" else setting(inputs, "dynamic", bool, False)
     found = _ACTIVATIONS.get((*_kind(inputs), dynamic))
+    if found == ActivationScheme(FP8, BLOCK) and _has_mx_scales(inputs):
+        found = ActivationScheme(MXFP8, 32)
     return found if found and _is_plain(inputs, found.group_size) else None
 
 
@@ -103,7 +111,9 @@ def read_scheme(group: Mapping[str, Any], top_layout: Any) -> Scheme:
     layout, (number, bits, strategy) = group.get("format") or top_layout, _kind(weights)
     if group.get("output_activations"):
         raise unsupported("In compressed-tensors, quantizing a module's outputs")
-    if number == INT and strategy in ("group", "channel") and not inputs and layout in ("pack-quantized", MIXED):
+    activations = _activations(inputs) if inputs else None
+    suits_words = not inputs or (bits < 8 and activations in (ActivationScheme(INT), ActivationScheme(FP8)))
+    if number == INT and strategy in ("group", "channel") and suits_words and layout in ("pack-quantized", MIXED):
         return checked(
             Scheme(
                 format=FORMAT,
@@ -111,9 +121,11 @@ def read_scheme(group: Mapping[str, Any], top_layout: Any) -> Scheme:
                 group_size=PER_CHANNEL if strategy == "channel" else setting(weights, "group_size", int),
                 sym=setting(weights, "symmetric", bool, True),
                 act_order=weights.get("actorder") in ("group", "dynamic", True),
+                activations=activations,
             )
         )
-    known, activations = _WEIGHTS.get((number, bits, strategy)), _activations(inputs) if inputs else None
+    known = _WEIGHTS.get((number, bits, strategy))
+    known = None if known and known[0] == MXFP8 and not _has_mx_scales(weights) else known
     if known and _is_plain(weights, known[1]) and (not inputs or (activations and activations.number == known[0])):
         scheme = Scheme(
             format=FORMAT,
@@ -164,9 +176,10 @@ def describe_scheme(scheme: Scheme) -> dict[str, Any]:
             "group_size": None if per_channel else scheme.group_size,
             "actorder": "group" if scheme.act_order else None,
         }
-        return {"weights": weights}
-    ours = (scheme.number, scheme.group_size, scheme.block_outputs)
-    group = {"weights": _arguments((*next(key for key in _WEIGHTS if _WEIGHTS[key] == ours), False), ours[1])}
+    else:
+        ours = (scheme.number, scheme.group_size, scheme.block_outputs)
+        weights = _arguments((*next(key for key in _WEIGHTS if _WEIGHTS[key] == ours), False), ours[1])
+    group = {"weights": weights}
     if inputs := scheme.activations:
         kind = next(key for key in _ACTIVATIONS if _ACTIVATIONS[key] == inputs)
         group["input_activations"] = _arguments(kind, inputs.group_size)
@@ -225,11 +238,15 @@ class CompressedTensors(ByteCodec, Writer):
             "quantization_status": "compressed",
             "config_groups": {
                 f"group_{number}": {"targets": names, **describe_scheme(group_scheme)}
-                | ({"format": layout_of(group_scheme)} if is_mixed or not group_scheme.is_packed_int else {})
+                | (
+                    {"format": layout_of(group_scheme)}
+                    if is_mixed or group_scheme.activations or group_scheme.floats
+                    else {}
+                )
                 for number, (group_scheme, names) in enumerate(targets.items())
             },
             "ignore": [
-                *dict.fromkeys(["lm_head", *(module for module, exception in exceptions.items() if not exception)]),
+                *(module for module, exception in ({"lm_head": None} | dict(exceptions)).items() if not exception),
                 *(f"re:{any_module_within(part)}" for part in untouched.values()),
             ],
         }
@@ -269,7 +286,7 @@ class CompressedTensors(ByteCodec, Writer):
         if not scheme.is_packed_int:
             return super().encode(weight, scheme, dtype)
         tensors = {
-            "weight_packed": weight.words.T,
+            "weight_packed": weight.stream(scheme.bits).T,
             "weight_scale": weight.scales.T.to(dtype),
             "weight_shape": torch.tensor(weight.shape[::-1]),
         }
@@ -288,7 +305,7 @@ class CompressedTensors(ByteCodec, Writer):
         if scheme.sym:
             zeros = torch.full_like(scales, scheme.middle_code, dtype=torch.uint8)
         else:
-            zeros = unpack_stream(tensors["weight_zero_point"], scheme.bits, outputs).T
+            zeros = ops.unpack(tensors["weight_zero_point"], scheme.bits, outputs).T
         in_order = consecutive_groups(inputs, scheme.group_length(inputs), scales.device)
         groups = tensors.get("weight_g_idx", in_order)
         return from_stream(tensors["weight_packed"].T, scales, zeros, groups, scheme.bits)

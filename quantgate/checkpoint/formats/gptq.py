@@ -17,12 +17,12 @@ from quantgate.checkpoint.formats.codec import (
     from_stream,
     matches,
     setting,
-    unpack_stream,
 )
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.errors import Unsupported
 from quantgate.kernels import ops
+from quantgate.kernels.layout import FIELD_WIDTHS
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
@@ -95,11 +95,11 @@ class Gptq(Writer):
 
     def decode(self, tensors: Mapping[str, Tensor], scheme: Scheme, inputs: int, outputs: int) -> PackedWeight:
         stored = tensors["qzeros"]
-        if scheme.zero_offset and scheme.bits in ops.FIELD_WIDTHS:
+        if scheme.zero_offset and scheme.bits in FIELD_WIDTHS:
             # gptqmodel takes the ones off the whole word, so a zero point of 0 borrows from its neighbour.
             stored = stored + sum(1 << shift for shift in range(0, 32, scheme.bits))
-        zeros = unpack_stream(stored.T, scheme.bits, outputs).T
-        if scheme.bits not in ops.FIELD_WIDTHS:
+        zeros = ops.unpack(stored.T, scheme.bits, outputs).T
+        if scheme.bits not in FIELD_WIDTHS:
             zeros = (zeros + scheme.zero_offset) & scheme.top_code
         in_order = consecutive_groups(inputs, scheme.group_length(inputs), stored.device)
         groups = tensors.get("g_idx", in_order)

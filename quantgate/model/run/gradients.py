@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from quantgate.model.run.block import Block
 from quantgate.model.run.replay import Chunk, batches_of
 from quantgate.model.run.residency import Spill, Spilled
 from quantgate.model.run.runner import Runner
-from quantgate.model.storage.stored import StoredModel
+from quantgate.model.structure.spec import ModelSpec
 
 # The logits of so many tokens exist at once.
 LOSS_TOKENS = 256
@@ -24,6 +25,14 @@ LOSS_TOKENS = 256
 Loss = Callable[[Tensor, Tensor], Tensor]
 # Is entered before a block is computed again, and left once all tokens' gradients have passed back through it.
 Watch = Callable[[Block], AbstractContextManager[object]]
+
+
+class Backward(NamedTuple):
+    """Holds the loss, and by chunk the first block's input and the gradient there."""
+
+    loss: float
+    embedded: list[Tensor]
+    gradients: list[Tensor]
 
 
 class _Saved(NamedTuple):
@@ -35,21 +44,20 @@ class _Saved(NamedTuple):
 
 
 def backpropagate(
-    model: StoredModel, sequences: list[list[int]], loss: Loss, watch: Watch, device: torch.device
-) -> float:
-    """Pass the gradient of a loss back through all blocks, in fp32, and return the loss.
+    runner: Runner, sequences: list[list[int]], loss: Loss, watch: Watch, folder: Path | None = None
+) -> Backward:
+    """Pass the gradient of a loss back through all blocks of an editable runner.
 
     `watch` sets `requires_grad` on the block's tensors, or hooks its modules, to get the gradients that it wants.
-    The blocks' inputs wait in a temporary file, which takes 4 bytes for each block, token and hidden feature.
+    The blocks' inputs wait in a nameless file in `folder`, with 4 bytes for each block, token and hidden feature.
     """
-    if model.spec.fills_containers:
-        raise UnsupportedModel(model.spec.config.model_type, "no gradient can follow what its blocks hand each other")
-    runner = Runner(model, torch.float32, device, editable=True)
-    with Spill() as spill, torch.no_grad():
+    require_gradients(runner.spec)
+    with Spill(folder) as spill, torch.no_grad():
         chunks = _recorded(runner, sequences)
+        embedded = [chunk.hidden.clone() for chunk in chunks]
         saved = list(runner.stream.forward(partial(_forward, chunks, spill)))
         total = sum(_differentiate_loss(runner, chunk, loss) for chunk in chunks)
-        del runner.head
+        vars(runner).pop("head", None)
 
         def on_block(index: int, block: Block) -> None:
             with watch(block):
@@ -57,7 +65,12 @@ def backpropagate(
                     _backward(chunk, kept, index, block)
 
         deque(runner.stream.backward(on_block), maxlen=0)
-    return total
+    return Backward(total, embedded, [chunk.hidden for chunk in chunks])
+
+
+def require_gradients(spec: ModelSpec) -> None:
+    if spec.fills_containers:
+        raise UnsupportedModel(spec.config.model_type, "no gradient can follow what its blocks hand each other")
 
 
 def _recorded(runner: Runner, sequences: list[list[int]]) -> list[Chunk]:

@@ -17,6 +17,19 @@ from quantgate.kernels.layout import Operand
 FUSED_ROWS = 64
 
 
+class _FrozenProduct(torch.autograd.Function):
+    """Passes a gradient to the rows alone, by the same quick product that the forward pass takes."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, matrix: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        context.matrix, context.matmul = matrix, matmul
+        return matmul(rows, matrix)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.matmul(gradients[0], context.matrix.T), None, None
+
+
 class Linear(nn.Module):
     """Multiplies by `matrix`, which is [inputs, outputs]. With `part`, it reads only those inputs."""
 
@@ -45,7 +58,10 @@ class Linear(nn.Module):
         matrix = self.matrix
         if isinstance(matrix, Operand):
             return ops.dequant_matmul(rows, matrix)
-        return self._matmul(rows, matrix if isinstance(matrix, Tensor) else matrix.dequantize(rows.dtype))
+        matrix = matrix if isinstance(matrix, Tensor) else matrix.dequantize(rows.dtype)
+        if rows.requires_grad and not (matrix.requires_grad or matrix.is_mkldnn):
+            return _FrozenProduct.apply(rows, matrix, self._matmul)
+        return self._matmul(rows, matrix)
 
     @property
     def weight(self) -> Tensor:

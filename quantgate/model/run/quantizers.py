@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from quantgate.checkpoint.numbers import TINY
-from quantgate.checkpoint.scheme import FP8, MXFP4, NVFP4, PER_TOKEN, ActivationScheme, minifloat_of
+from quantgate.checkpoint.packed import LEAST_FP8_SCALE
+from quantgate.checkpoint.scheme import FP8, MXFP4, MXFP8, NVFP4, PER_TOKEN, ActivationScheme, minifloat_of
 from quantgate.core.device import upload
 from quantgate.kernels.minifloats import E4M3, power_of_two_below
 from quantgate.kernels.reference import without_gradient
@@ -18,8 +19,6 @@ from quantgate.model.structure.sharding import Rank, head_ranges
 # Beside the numbers of activations, what a run may quantize.
 KV_CACHE = "kv"
 LARGEST_INT8 = 127
-# vLLM's floor for a dynamic FP8 scale.
-LEAST_FP8_SCALE = 1 / (448 * 512)
 
 
 class Saturated(NamedTuple):
@@ -56,6 +55,9 @@ class Quantizer:
         elif number == MXFP4:
             # compressed-tensors' rule, which goes up an exponent from a mantissa of 1.75 on.
             scales = power_of_two_below(peaks * (8 / 7)) / 4
+        elif number == MXFP8:
+            # vLLM's rule: the least power of two that clips nothing.
+            scales = (peaks / self.largest_code).log2().ceil().exp2()
         else:
             scales = peaks / self.largest_code
         scales = scales.clamp(min=LEAST_FP8_SCALE if number == FP8 else TINY)

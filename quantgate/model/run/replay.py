@@ -336,6 +336,11 @@ class BlockReplay:
         """Return the head's input, for a chunk that has passed all blocks."""
         return self._until_stop(self._blank_inputs(chunk.tokens.shape), lambda index, *_: chunk.result(index))
 
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """Return the head's input, for a result of the last block that came without a chunk's own run."""
+        inputs, own = self._blank_inputs(hidden.shape[:2]), hidden.clone()
+        return self._until_stop(inputs, lambda index, *_: self._stand_in_result(index, own))
+
     def finish_logits(self, raw: Tensor) -> Tensor:
         """Return what the model makes of its head's output, [tokens, vocabulary]."""
         inputs = self._blank_inputs((1, 1))

@@ -5,6 +5,7 @@ import os
 import tempfile
 from contextlib import ExitStack
 from math import prod
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -29,9 +30,9 @@ def cache_bytes(device: torch.device, wanted_gib: float | None, ranks: int = 1) 
 class Spill(ExitStack):
     """Keeps host tensors in a nameless file. They leave nothing behind, and count as memory only while in use."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
         super().__init__()
-        self._file = self.enter_context(tempfile.TemporaryFile(prefix="quantgate-"))  # noqa: SIM115
+        self._file = self.enter_context(tempfile.TemporaryFile(prefix="quantgate-", dir=folder))  # noqa: SIM115
         self._size = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> "Spilled":

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
+from quantgate.checkpoint.scheme import FP8
 from quantgate.core.device import release_memory, upload
 from quantgate.kernels import ops
 from quantgate.model.run.attention import KvCache, Span, intercept_cache
@@ -94,8 +96,11 @@ class Runner:
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         quantizer = input_quantizer(self.model, name) if self._quantizes else None
         quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
+        if isinstance(weight, PackedWeight) and quantizer and quantizer.activations.number == FP8:
+            weight = replace(weight, products_in_fp8=not weight.floats)
         if isinstance(weight, PackedWeight) and not (widen or self._tf32 or self._editable):
-            linear = Linear(weight if weight.floats else ops.tile(weight.operand()), bias, self.dtype)
+            has_no_kernel = weight.floats or weight.products_in_fp8
+            linear = Linear(weight if has_no_kernel else ops.tile(weight.operand()), bias, self.dtype)
         else:
             dtype = torch.float32 if quantizer else self.dtype
             weight = weight.dequantize(dtype) if isinstance(weight, PackedWeight) else weight.to(dtype)

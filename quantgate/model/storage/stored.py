@@ -76,9 +76,7 @@ class StoredModel:
         locations = {name: linear.location.within(name[: -len(linear.name) - 1]) for name, linear in model.linears()}
         locations |= {name: location for name, (_, location) in model.outer_linears.items()}
         if self.is_packed(model.embedding):
-            # Stored as a head is.
-            rows, width = model.outer_tensors[f"{model.embedding}.weight"].shape
-            locations[model.embedding] = WeightLocation.alone(model.embedding, width, rows, has_bias=False)
+            locations[model.embedding] = model.embedding_location
         return locations
 
     @cached_property
@@ -140,7 +138,8 @@ class StoredModel:
     @cached_property
     def locations(self) -> dict[str, WeightLocation]:
         """Return where the files keep each linear."""
-        return self._dense_locations | {name: self._packed_locations[name] for name in self.schemes}
+        packed = self._packed_locations | {self.spec.embedding: self.spec.embedding_location}
+        return self._dense_locations | {name: packed[name] for name in self.schemes}
 
     @cached_property
     def tensor_specs(self) -> dict[str, TensorSpec]:

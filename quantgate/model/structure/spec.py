@@ -166,6 +166,12 @@ class ModelSpec(TracedModel):
             for name, tensor in stored_tensors_of(module).items()
         }
 
+    @property
+    def embedding_location(self) -> WeightLocation:
+        """Return where the files keep the embedding if it is packed, which is as they keep a head."""
+        rows, width = self.outer_tensors[f"{self.embedding}.weight"].shape
+        return WeightLocation.alone(self.embedding, width, rows, has_bias=False)
+
     @cached_property
     def tower_sizes(self) -> dict[str, tuple[int, int]]:
         """Return the inputs and outputs of each linear of the towers."""
