@@ -82,7 +82,7 @@ def cases(name):
         yield Case(f"tile {bits}-bit", triton_tiles.tile_kernel, types, constants, {}, weights)
     types = {"codes": "*u8", "words": "*i32", "rows": "i32", "columns": "i32"}
     tile = {"TILE_WORDS": triton_packing.TILE_WORDS, "TILE_COLUMNS": triton_packing.TILE_COLUMNS}
-    for bits, name in product((4, 8), ("pack", "unpack")):
+    for bits, name in product((3, 4, 8), ("pack", "unpack")):
         kernel, weights = getattr(triton_packing, f"{name}_kernel"), math.prod(tile.values()) * 32 // bits
         yield Case(f"{name} {bits}-bit", kernel, types, tile | {"BITS": bits}, {}, weights)
     for floats, dtype in product((E4M3, E2M1), ("fp16", "bf16", "fp32")):

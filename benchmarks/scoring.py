@@ -85,6 +85,8 @@ class Scorer:
                     module.bias[linear.location.outputs] = bias
                 if (quantize := input_quantizer(stored, name)) and not linear.location.outputs.start:
                     module.register_forward_pre_hook(lambda module, args, quantize=quantize: quantize(args[0]))
+        for name in (name for name in (stored.spec.head, stored.spec.embedding) if name in stored.schemes):
+            (weight := model.get_submodule(stored.spec.path_of(name)).weight).copy_(stored.dense(name, weight.device).T)
         figures = {}
         for kind, text in self.texts.items():
             totals = torch.zeros(3, dtype=torch.float64)

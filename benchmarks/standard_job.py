@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from quantgate.model.storage.stored import StoredModel
+
 from scoring import Scorer, tokenized
 from testing import fake_cuda
 from testing.real_models import MODEL, download
@@ -19,15 +21,20 @@ from testing.real_models import MODEL, download
 ROOT = Path(__file__).parents[1]
 CALIBRATION_WINDOWS = 32
 SCHEMES = ("FP8_DYNAMIC", "NVFP4A16", "NVFP4", "W8A8")
+# For each weight of the blocks, with its share of all else. The standard job's GPTQ file has 4.68.
+FITTED_BITS = (3.5, 4.68, 6)
 OURS = {
     "rtn": ["method=rtn"],
     "full": [],
     "fast": ["effort=fast"],
+    "max": ["effort=max"],
     "self": ["calibration.data=self"],
     "signed": ["signed_scales=true"],
     "awq": ["method=awq", "sym=false"],
     **{scheme: [f"scheme={scheme}"] for scheme in SCHEMES},
-    "W8A8-awq": ["scheme=W8A8", "method=awq"],
+    "W8A8-unsmoothed": ["scheme=W8A8", "smooth=false"],
+    "W4A8": ["scheme=W4A8"],
+    **{f"fit-{bits}": ["effort=max"] for bits in FITTED_BITS},
     "cuda-fp32": [],
     "cuda-tf32": [],
 }
@@ -41,9 +48,15 @@ PEERS = {
     "gptqmodel": "gptqmodel",
     "gptqmodel-mse-gptaq": "gptqmodel",
     "auto-round": "auto-round",
+    "auto-scheme": "auto-round",
     "auto-round-export": "auto-round",
 }
-HEADINGS = ("Job", "KL", "Perplexity", "Top-1", "KL, code", "KL, chat", "CPU s", "Wall s", "Peak GiB")
+HEADINGS = ("Job", "KL", "Perplexity", "Top-1", "KL, code", "KL, chat", "CPU s", "Wall s", "Peak GiB", "MiB")
+
+
+def fitted_gib(source, bits):
+    spec = StoredModel(source).spec
+    return (2 * (spec.parameter_count - spec.weight_count) + bits / 8 * spec.weight_count) / 2**30
 
 
 def command(job, source, calibration, work):
@@ -51,7 +64,9 @@ def command(job, source, calibration, work):
     if job in OURS:
         fixed = [f"model={source}", f"calibration.data={calibration}", "validate.enabled=false", f"output={work}"]
         program = [sys.executable, "-m", "quantgate", "quantize", "smollm2-135m-g32"]
-        return [*program, *fixed, *OURS[job]], work / "unvalidated"
+        sizes = [f"fit.gib={fitted_gib(source, float(job[4:]))}"] if job.startswith("fit-") else []
+        # Without resume, no earlier job's measurement shortens this one.
+        return [*program, *fixed, *OURS[job], *sizes, "resume=false"], work / "unvalidated"
     tokens = tokenized(AutoTokenizer.from_pretrained(source), calibration, CALIBRATION_WINDOWS)
     (work / "tokens.json").write_text(json.dumps(tokens.tolist()))
     program = [ROOT / f".venv-{PEERS[job]}/bin/python", ROOT / "benchmarks/peers/run_peer.py"]
@@ -105,7 +120,8 @@ def main():
             continue
         wiki, code, chat = scorer.score(folder).values()
         quality = [f"{wiki['kl']:.4f}", f"{wiki['perplexity']:.2f}", f"{wiki['top1']:.1%}"]
-        row([job, *quality, f"{code['kl']:.3f}", f"{chat['kl']:.3f}", f"{cpu:.0f}", f"{wall:.0f}", f"{peak:.1f}"])
+        usage = [f"{cpu:.0f}", f"{wall:.0f}", f"{peak:.1f}", f"{StoredModel(folder).tensors.nbytes / 2**20:.2f}"]
+        row([job, *quality, f"{code['kl']:.3f}", f"{chat['kl']:.3f}", *usage])
     return int(failures > 0)
 
 

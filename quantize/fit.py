@@ -1,5 +1,6 @@
 """Chooses each fused module's bits, group size and zero points, for the least predicted KL within a size."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from math import ceil
@@ -38,11 +39,22 @@ class Fitter:
     def _curve(self) -> list[Option]:
         return [Option(size + self._rest, loss) for size, loss in frontier(self._items)]
 
-    def least_bytes(self, most_kl: float = float("inf")) -> int:
-        """Return the least size that can give a working model."""
+    @cached_property
+    def least_bytes(self) -> int:
+        """Return the size below which no model works, whatever the predictions."""
         weights = sum(self._sizes.weights(self._members[name]) for name in self._options)
-        working = next((size for size, loss in self._curve if loss <= most_kl), self._curve[-1].size)
-        return max(working, min(self._curve[-1].size, self._rest + ceil(LEAST_BITS * weights / 8)))
+        return min(max(self._rest + ceil(LEAST_BITS * weights / 8), self._curve[0].size), self._curve[-1].size)
+
+    def bytes_for(self, most_kl: float) -> int:
+        """Return the least size at which the choice has at most this predicted KL, or else the largest."""
+
+        def suffices(size: int) -> bool:
+            return sum(option.loss for option in choose_options(self._items, size - self._rest)) <= most_kl
+
+        enough = next((size for size, loss in self._curve if loss <= most_kl), self._curve[-1].size)
+        too_small = max(size for size in (0, *(point.size for point in self._curve)) if size < enough)
+        sizes = range(max(too_small, self.least_bytes), enough)
+        return sizes.start + bisect_left(sizes, True, key=suffices)
 
     def choose(self, budget: int) -> FitRecord:
         """`budget` must be at least `least_bytes`."""
@@ -71,8 +83,7 @@ class Fitter:
         }
 
     def _thinned_curve(self) -> list[list[float]]:
-        least = self.least_bytes()
-        points = [point for point in self._curve if point.size >= least]
+        points = [point for point in self._curve if point.size >= self.least_bytes]
         kept = {*points[:: ceil(len(points) / CURVE_POINTS)], points[-1]}
         return [[size, loss] for size, loss in sorted(kept)]
 

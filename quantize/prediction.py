@@ -22,14 +22,15 @@ from quantgate.core.distributed import DistContext
 from quantgate.model.run.block import Block
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.grid import in_groups
+from quantgate.quantize.hessian import SHRINKAGE
 from quantgate.quantize.plan import SchemePlan, fused_modules
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.solving import factorize_inputs
-from quantgate.quantize.two_sided import OutputHessian, factorize_outputs
+from quantgate.quantize.two_sided import OutputHessian, remaining_importance
 
 SAMPLED_OUTPUTS = 32
-# The measured KL over the predicted. Following the source makes up for a part of all earlier errors.
-KL_FACTORS = {"fast": 1.0, "full": 1.0, "max": 1.0}
+# The measured KL over the plain sum. GPTQ gains less on new text than on the tokens that its pivots come from.
+KL_FACTOR = 1.25
 # By fused module and scheme.
 Predictions = dict[str, dict[Scheme, float]]
 
@@ -103,10 +104,14 @@ class Predictor:
         total, main = by_output.sum().clamp(min=TINY) * 2 * self.tokens, self.plan.main
         if moments.hessian and self.settings.method == "gptq":
             factor = factorize_inputs(moments.hessian.finish(self.world)[0], moments.hessian, main, self.settings)
-            by_input = (factor.root[0].diagonal().square() * factor.unit[0, 0])[factor.order[0].argsort()]
+            pivots = KL_FACTOR * factor.root[0].diagonal().square() * factor.unit[0, 0]
+            # Shrinkage is to weaken the correlations, and not to add to the errors.
+            by_input = pivots[factor.order[0].argsort()] / (
+                1 + SHRINKAGE * len(pivots) / max(1, moments.hessian.tokens[0])
+            )
         if coupled:
-            by_output = factorize_outputs(coupled, main.group_count(len(by_input))).importance()[: len(by_output)]
-        return by_input * KL_FACTORS[self.settings.effort], by_output / total
+            by_output = remaining_importance(coupled, main.group_count(len(by_input)))
+        return by_input, by_output / total
 
     def finish(self) -> Predictions:
         for name, losses in self._predictions.items():

@@ -93,5 +93,5 @@ def factorize_inputs(
     order = torch.arange(inputs, device=hessian.device).expand(members, -1)
     if settings.desc_act:
         order = solving_order(hessian.diagonal(dim1=1, dim2=2), scheme)
-    shrinkages = [SHRINKAGE * inputs / tokens for tokens in statistics.tokens]
+    shrinkages = [SHRINKAGE * inputs / max(1, tokens) for tokens in statistics.tokens]
     return factorize(hessian, settings.damp, order, shrinkages, statistics.modules)

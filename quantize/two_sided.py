@@ -30,6 +30,10 @@ class OutputHessian(NamedTuple):
     head_size: int | None
     module: str
 
+    @property
+    def shrinkage(self) -> float:
+        return LEAST_SHRINKAGE + SHRINKAGE * len(self.matrix) / self.tokens
+
 
 class OutputFactor(NamedTuple):
     """Holds a factorized `OutputHessian`. Outputs past the last one fill up the last run."""
@@ -42,10 +46,6 @@ class OutputFactor(NamedTuple):
     @property
     def diagonal_blocks(self) -> Tensor:
         return self.root.unflatten(1, (len(self.root), -1)).diagonal(dim1=0, dim2=1).movedim(-1, 0)
-
-    def importance(self) -> Tensor:
-        """Return what each output's error still costs, once later runs have absorbed what they can."""
-        return self.diagonal_blocks.square().sum(2).flatten()[self.order.argsort()] * self.unit
 
 
 def output_order(energy: Tensor, head_size: int | None) -> Tensor:
@@ -63,9 +63,17 @@ def factorize_outputs(hessian: OutputHessian, groups: int) -> OutputFactor:
     spare = -outputs % width
     filling = torch.arange(outputs, outputs + spare, device=matrix.device)
     order = torch.cat([output_order(matrix.diagonal(), hessian.head_size), filling])
-    shrinkage = LEAST_SHRINKAGE + SHRINKAGE * outputs / hessian.tokens
-    factor = factorize(pad(matrix, (0, spare, 0, spare))[None], DAMP, order[None], [shrinkage], [hessian.module])
+    factor = factorize(
+        pad(matrix, (0, spare, 0, spare))[None], DAMP, order[None], [hessian.shrinkage], [hessian.module]
+    )
     return OutputFactor(order, factor.root[0].unflatten(1, (-1, width)).transpose(0, 1), factor.unit[0, 0])
+
+
+def remaining_importance(hessian: OutputHessian, groups: int) -> Tensor:
+    """Return what each output's error still costs, once later runs have absorbed what they can."""
+    factor = factorize_outputs(hessian, groups)
+    in_order = factor.diagonal_blocks.square().sum(2).flatten() * factor.unit / (1 + hessian.shrinkage)
+    return in_order[factor.order.argsort()[: len(hessian.matrix)]]
 
 
 def solve_two_sided(

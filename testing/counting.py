@@ -4,6 +4,7 @@ import json
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from quantgate.config.compose import load_recipe
 from quantgate.core.device import choose_device
 from quantgate.core.distributed import DistContext
 from quantgate.core.progress import Progress
+from quantgate.model.run.residency import Spill
 
 from testing.fake_cuda.card import card, settings
 
@@ -55,5 +57,13 @@ def counted_run(recipe, overrides):
         card.counts[card.stage]["written"] += sum(tensor.nbytes for tensor in content.values())
         save_file(content, path, metadata)
 
-    with patch.object(files, "_sha256", hash_counted), patch.object(tensors, "save_file", save_counted):
+    def spill_counted(spill, shape, dtype, allocate=Spill.allocate):
+        card.counts[card.stage]["written"] += prod(shape) * dtype.itemsize
+        return allocate(spill, shape, dtype)
+
+    with (
+        patch.object(files, "_sha256", hash_counted),
+        patch.object(tensors, "save_file", save_counted),
+        patch.object(Spill, "allocate", spill_counted),
+    ):
         return run_quantize(load_recipe(recipe, overrides), counted, DistContext(choose_device("cuda"))), counted

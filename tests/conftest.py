@@ -43,12 +43,11 @@ def least_context():
 
 @pytest.fixture(autouse=True)
 def kept_answers(monkeypatch, tmp_path_factory):
-    """Gives the folder for the source's answers to tasks, which no other test and no user shares."""
+    """Gives the folder for answers to tasks and for measurements, which no other test and no user shares."""
     folder = tmp_path_factory.getbasetemp() / f"assets-{time.monotonic_ns()}"
     monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
-    monkeypatch.setattr(
-        "quantgate.validate.tasks.kept.cached_assets_path", partial(cached_assets_path, assets_dir=folder)
-    )
+    for module in ("validate.tasks.kept", "commands.fitting"):
+        monkeypatch.setattr(f"quantgate.{module}.cached_assets_path", partial(cached_assets_path, assets_dir=folder))
     return folder
 
 

@@ -130,6 +130,20 @@ def test_a_block_moves_only_its_weights_and_waits_no_more_for_more_work(deep, tm
     assert kl(exact, our_logits(result.weights, tokens)) < kl(exact, our_logits(plain, tokens))
 
 
+def test_max_effort_takes_few_more_launches_and_fit_runs_on_the_card(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "max_position_embeddings": LENGTH}
+    source = save_random_model(tmp_path / "source", **sizes)
+    full, most = (
+        counted_run(*job(source, tmp_path / effort, f"effort={effort}"))[1].block(QUANTIZING, 1)
+        for effort in ("full", "max")
+    )
+    # One run after another would take sixteen times those of the column loop.
+    assert most["launches"] <= 2.5 * full["launches"] and most["syncs"] <= full["syncs"] + 12
+    result, counted = counted_run(*job(source, tmp_path / "fit", "effort=max", "fit.gib=0.004", *GATE))
+    assert result.accepted and counted.block("Measuring the gradients", 1)["syncs"] <= 60
+    assert not card.sites["converted on the host"]
+
+
 def test_sixteen_times_the_experts_take_at_most_four_times_the_launches(tmp_path, monkeypatch):
     monkeypatch.setitem(replay.CHUNK_TOKENS, "cuda", 4096)
     sizes = {"hidden_size": 512, "moe_intermediate_size": 192, "num_experts_per_tok": 2, "num_hidden_layers": 1}

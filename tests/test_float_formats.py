@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.llama import modeling_llama
 
 from quantgate import api
-from quantgate.checkpoint.scheme import FP8, INT, MXFP4, NVFP4, ActivationScheme
+from quantgate.checkpoint.scheme import FP8, INT, MXFP4, MXFP8, NVFP4, ActivationScheme
 from quantgate.model.run.attention import Span
 from quantgate.model.run.quantizers import KV_CACHE, Quantizer
 from quantgate.model.run.runner import Runner
@@ -25,10 +25,22 @@ from testing.library_checkpoints import FP8_CACHE, as_modelopt, compress
 from testing.tiny_types import FAMILY_SIZES, save_random_model
 
 CPU = torch.device("cpu")
-EVERYTHING = frozenset((INT, FP8, NVFP4, MXFP4, KV_CACHE))
-PRESETS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "W8A8")
+EVERYTHING = frozenset((INT, FP8, NVFP4, MXFP4, MXFP8, KV_CACHE))
+PRESETS = (
+    "FP8",
+    "FP8_DYNAMIC",
+    "FP8_BLOCK",
+    "NVFP4",
+    "NVFP4A16",
+    "MXFP4",
+    "MXFP4A16",
+    "W8A8",
+    "W4A8",
+    "MXFP8",
+    "MXFP8A16",
+)
 ATTENTION_ALONE = {"targets": ["LlamaAttention"], "input_activations": FP8_CACHE}
-SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "W8A8")
+SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "W8A8", "W4A8")
 
 
 def integers(bits):

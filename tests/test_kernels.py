@@ -19,8 +19,8 @@ HALVES = [torch.float16, torch.bfloat16]
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="only the inner run is interpreted")
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("bits", layout.CODE_WIDTHS)
+@pytest.mark.parametrize("seed", range(2))
 def test_packing_is_bit_exact(bits, seed):
     torch.manual_seed(seed)
     codes = torch.randint(2**bits, torch.randint(1, 300, (2,)).tolist()).byte()

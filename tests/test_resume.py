@@ -184,11 +184,19 @@ def _free_port():
         return listener.getsockname()[1]
 
 
-@pytest.mark.parametrize(("family", "method"), [("qwen2", "gptq"), ("mixtral", "awq")])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", "method=gptq"),
+        ("mixtral", "method=awq"),
+        ("qwen2", "effort=max fit.gib=0.0004 resume=false"),
+        ("mixtral", "effort=max scheme=W8A8"),
+    ],
+)
 @pytest.mark.slow
-def test_two_ranks_under_torchrun_match_one(tmp_path, family, method):
+def test_two_ranks_under_torchrun_match_one(tmp_path, family, keys):
     source = save_random_model(tmp_path / "source", family, **FAMILY_SIZES[family], max_position_embeddings=64)
-    overrides = [f"method={method}", "calibration.samples=40", "calibration.length=64"]
+    overrides = [*keys.split(), "calibration.samples=40", "calibration.length=64"]
     alone = quantize(source, tmp_path / "alone", *overrides)
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = ["-m", "quantgate", "quantize", "smollm2-135m-g32", f"model={source}", f"output={tmp_path}/run"]

@@ -3,12 +3,15 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 BITS, GROUP_SIZE = 4, 32
 # Its default of 200 steps of 8 samples would take hours on a core.
 AUTO_ROUND_STEPS, AUTO_ROUND_BATCH = 50, 2
+# It counts a zero point for each group, which symmetric weights do not need.
+AUTO_SCHEME_BITS = BITS + (16 + BITS) / GROUP_SIZE
 
 
 def llmcompressor(source, tokens, output, observer=None, scheme=None, solves=True, smooths=False):
@@ -55,7 +58,16 @@ def gptqmodel(source, tokens, output, best=False):
     model.save(output)
 
 
-def auto_round(source, tokens, output, steps=AUTO_ROUND_STEPS, format="auto_gptq", group_size=GROUP_SIZE):
+def auto_round(
+    source,
+    tokens,
+    output,
+    steps=AUTO_ROUND_STEPS,
+    format="auto_gptq",
+    group_size=GROUP_SIZE,
+    scheme="W4A16",
+    dataset=None,
+):
     import torch
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -63,9 +75,9 @@ def auto_round(source, tokens, output, steps=AUTO_ROUND_STEPS, format="auto_gptq
     AutoRound(
         AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
         tokenizer=AutoTokenizer.from_pretrained(source),
-        scheme="W4A16",
+        scheme=scheme,
         group_size=group_size,
-        dataset=[torch.tensor([row]) for row in tokens],
+        dataset=dataset or [torch.tensor([row]) for row in tokens],
         nsamples=len(tokens),
         seqlen=len(tokens[0]),
         iters=steps,
@@ -73,6 +85,23 @@ def auto_round(source, tokens, output, steps=AUTO_ROUND_STEPS, format="auto_gptq
         amp=False,
     ).quantize_and_save(f"{output}-export", format=format)
     next(Path(f"{output}-export").rglob("config.json")).parent.rename(output)
+
+
+def auto_scheme(source, tokens, output):
+    """Its own choice of bits and groups, at the size of the standard job. Fused linears share a scheme, as in ours."""
+    from auto_round import AutoScheme
+    from auto_round.schemes import preset_name_to_scheme
+    from transformers import AutoTokenizer
+
+    options = [
+        replace(preset_name_to_scheme(f"W{bits}A16"), group_size=size) for bits in (3, 4, 5, 6, 8) for size in (32, 64)
+    ]
+    fused = [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]]
+    scheme = AutoScheme(AUTO_SCHEME_BITS, options, fused, nsamples=16, seqlen=256, low_cpu_mem_usage=False)
+    # It takes only a file of texts, and drops one that tokenizes too short. So each window gets a tail, which it cuts.
+    texts = AutoTokenizer.from_pretrained(source).batch_decode([row + row[:16] for row in tokens])
+    (file := Path(f"{output}-texts.json")).write_text(json.dumps(texts))
+    auto_round(source, tokens, output, format="auto_round", group_size=None, scheme=scheme, dataset=str(file))
 
 
 JOBS = {
@@ -89,6 +118,7 @@ JOBS = {
     "gptqmodel": gptqmodel,
     "gptqmodel-mse-gptaq": partial(gptqmodel, best=True),
     "auto-round": auto_round,
+    "auto-scheme": auto_scheme,
     # Its default scheme and files, for the gate to judge.
     "auto-round-export": partial(auto_round, steps=10, format="auto_round", group_size=None),
 }

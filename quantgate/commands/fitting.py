@@ -14,12 +14,12 @@ from quantgate.checkpoint.files import read_json, write_json
 from quantgate.checkpoint.scheme import Scheme
 from quantgate.commands.preflight import Outlook, outlook_of, validated_tps
 from quantgate.config.schema import Recipe
-from quantgate.core.cards import CARDS
+from quantgate.core.cards import CARDS, CPU
 from quantgate.core.errors import BadInput
 from quantgate.core.progress import Progress
 from quantgate.core.stored_files import WRONG_SHAPE
 from quantgate.engines.loader.asking import asker
-from quantgate.engines.memory import Serving
+from quantgate.engines.memory import ServedModel
 from quantgate.engines.rules import Load, loadable
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.spec import ModelSpec
@@ -37,8 +37,8 @@ GROUP_SIZES = (32, 64, 128)
 MEASUREMENT_VERSION = 1
 
 
-def serving_of(recipe: Recipe, spec: ModelSpec) -> Serving:
-    return Serving(spec, bool(recipe.kv_cache), recipe.fit.cards, recipe.fit.sequences)
+def serving_of(recipe: Recipe, spec: ModelSpec) -> ServedModel:
+    return ServedModel(spec, bool(recipe.kv_cache), recipe.fit.cards, recipe.fit.sequences)
 
 
 def budget_bytes(recipe: Recipe, spec: ModelSpec) -> int:
@@ -62,7 +62,7 @@ def with_options(outlook: Outlook, recipe: Recipe, source: ModelSpec, folder: Pa
     plan = replace(outlook.plan, options=options)
     sizes = FileSizes(spec, plan)
     fitter = Fitter(plan, sizes, guessed_predictions(plan, sizes))
-    _require_room(recipe, spec, fitter.least_bytes(), "no model works with so few bits")
+    _require_room(recipe, spec, fitter.least_bytes, "no model works with so few bits")
     guess = fitted_plan(recipe, source, plan, fitter.choose(budget_bytes(recipe, spec)))
     return checked_outlook(replace(guess, options=options), outlook.padding, recipe, source, folder, progress)
 
@@ -78,7 +78,7 @@ def checked_outlook(
 def measured_choice(recipe: Recipe, source: StoredModel, plan: SchemePlan, predictions: Predictions) -> FitRecord:
     fitter = Fitter(plan, FileSizes(source.spec, plan, source), predictions)
     why = f"below that, this model's predicted KL passes {MOST_PREDICTED_KL}, or too few bits are left"
-    _require_room(recipe, source.spec, fitter.least_bytes(MOST_PREDICTED_KL), why)
+    _require_room(recipe, source.spec, fitter.bytes_for(MOST_PREDICTED_KL), why)
     return fitter.choose(budget_bytes(recipe, source.spec))
 
 
@@ -136,9 +136,12 @@ def _candidates(planned: Scheme, inputs: list[int], stated: dict[str, Any]) -> l
 def _outer_options(recipe: Recipe, load: Load, name: str, stated: dict[str, Any], tps: list[int]) -> list[Scheme]:
     spec, engines = load.spec, recipe.validate.engines
     width = spec.embedding_location.shape[1] if name == spec.embedding else spec.outer_linears[name][1].shape[1]
-    # The gradient at the first block's input stands for the embedding's, so the two must be alike.
-    is_measurable = name == spec.head or spec.hidden_shape == (width,)
-    if not is_measurable or ("vllm" in engines and not spec.vllm_layer(name)):
+    if "vllm" in engines and not spec.vllm_layer(name):
+        return []
+    # Only vLLM reads a packed embedding, with a kernel for GPUs. It is measured at the first block's input.
+    if name == spec.embedding and not (
+        {*engines} <= {"vllm"} and load.hardware != CPU and spec.hidden_shape == (width,)
+    ):
         return []
     candidates = _candidates(replace(recipe.main_scheme, act_order=False, **stated), [width], stated)
     candidates = [scheme for scheme in candidates if not outer_refusal(name, scheme, spec)]

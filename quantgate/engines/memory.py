@@ -31,7 +31,7 @@ class BlockCache(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServedModel:
     """Describes how a model is served. With several `cards`, they split it by tensor parallelism."""
 
     spec: ModelSpec

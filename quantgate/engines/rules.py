@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from math import inf
 from typing import NamedTuple
@@ -138,7 +137,6 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
         return
     yield from _vllm_objections(load, tp) if engine == "vllm" else ()
     yield from _shard_objections(load, engine, rank_linears(spec, schemes, engine, tp))
-    yield from _embedding_objections(spec, schemes.get(spec.embedding), engine)
     if engine in SERVERS and (module := _unlike_fused_member(spec, schemes)):
         yield Objection(
             reason="it fuses the linears that share an input, and a block's experts; these are not quantized alike",
@@ -157,17 +155,6 @@ def objections(load: Load, engine: str, tp: int) -> Iterator[Objection]:
             found = misreading(spec, schemes, files.inventory.tower_linears(), engine)
     if found:
         yield Objection(reason=found.reason, cure=found.cure, module=found.module)
-
-
-def _embedding_objections(spec: ModelSpec, scheme: Scheme | None, engine: str) -> Iterator[Objection]:
-    objection = partial(Objection, cure="use modules.skip=[embed_tokens]", module=spec.embedding)
-    if scheme and engine == "transformers":
-        yield objection(reason="it reads the embedding's `weight` while it loads, which a packed one lacks")
-    elif scheme and engine == "sglang":
-        yield objection(reason="it may not read a packed embedding (unverified)", decisive=False)
-    elif scheme and not (scheme.sym and scheme.bits in FIELD_WIDTHS):
-        reason = "it looks an embedding's rows up rightly only in 2, 4 or 8 bits, without zero points"
-        yield objection(reason=reason, past_loading=True)
 
 
 def _rules_for(shards: list[RankLinear]) -> Iterator[tuple[Rule, list[RankLinear]]]:
@@ -215,6 +202,9 @@ def _vllm_objections(load: Load, tp: int) -> Iterator[Objection]:
     if files and has_unlike_heads and load.hardware in WITHOUT_FP8 and files.kv_cache:
         reason = "where blocks differ in the size of their heads, its FP8 KV cache needs a card of capability 8.9"
         yield Objection(reason=reason, cure="leave out kv_cache")
+    if (table := schemes.get(spec.embedding)) and not (table.sym and table.bits in FIELD_WIDTHS):
+        reason = "it looks an embedding's rows up rightly only in 2, 4 or 8 bits, without zero points"
+        yield Objection(reason=reason, cure="leave the embedding unquantized", module=spec.embedding, past_loading=True)
     for module in unsplit_mamba_inputs(spec, schemes, tp)[:1]:
         reason = "it cannot split the packed in_proj of a Mamba layer with one group"
         yield Objection(reason=reason, cure="use modules.skip=[in_proj], or validate.tp=[1]", module=module)
@@ -262,8 +252,6 @@ def loadable(
         for scheme in candidates:
             firsts = {replace(shard, scheme=scheme): module for shard, module in shards.items()}
             doubts[scheme] += sum(inf if found.decisive else 1 for found in _shard_objections(load, engine, firsts))
-            is_refused = engine == "vllm" and unpackable(spec, {modules[0]: scheme})
-            if is_refused or (spec.embedding in modules and any(_embedding_objections(spec, scheme, engine))):
-                doubts[scheme] = inf
+            doubts[scheme] += inf if engine == "vllm" and unpackable(spec, {modules[0]: scheme}) else 0
     fewest = min(doubts.values())
     return [scheme for scheme in candidates if doubts[scheme] == fewest < inf]

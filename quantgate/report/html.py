@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from quantgate.core.wording import describe_site, figure
-from quantgate.report.next_steps import next_steps, quality_line, size_line
-from quantgate.report.schema import WARN_HEADROOM, Cell, ProofRecord, Report
+from quantgate.core.wording import describe_site, figure, file_size
+from quantgate.report.next_steps import describe_fit, next_steps, quality_line, size_line
+from quantgate.report.schema import WARN_HEADROOM, Cell, FitRecord, ProofRecord, Report
 from quantgate.report.summary import problems, tightest_range
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 900, 260, 70, 40, 14
@@ -26,38 +26,52 @@ class Series(NamedTuple):
     # x, y and the text shown on hover.
     points: list[tuple[float, float, str]]
     dashed: bool = False
+    radius: float = 2.8
 
 
-def _plot(series: list[Series], x_label: str, floor: float, marks: dict[str, float]) -> dict[str, Any] | None:
-    """Lay out lines over a logarithmic y axis. `marks` are labelled horizontal lines."""
+def _plot(
+    series: list[Series], x_label: str, floor: float | None, marks: dict[str, float], first: float = 0
+) -> dict[str, Any] | None:
+    """Lay out lines over an x axis from `first` on. `marks` are labelled horizontal lines.
+
+    The y axis is logarithmic from `floor` up, or without one linear.
+    """
     series = [line for line in series if line.points]
     if not series:
         return None
-    values = [max(y, floor) for line in series for _, y, _ in line.points] + list(marks.values())
-    low = math.floor(math.log10(min(values) / 1.2))
-    high = max(low + 1, math.ceil(math.log10(max(values))))
-    last = max(1, *(x for line in series for x, _, _ in line.points))
+    values = [max(y, floor or 0) for line in series for _, y, _ in line.points] + list(marks.values())
+    if floor:
+        low = math.floor(math.log10(min(values) / 1.2))
+        high = max(low + 1, math.ceil(math.log10(max(values))))
+        powers = (power for power in range(low, high + 1, 1 + (high - low) // 9) if 10.0**power >= floor)
+        y_ticks = {10.0**power: _power_of_ten(power) for power in powers}
+    else:
+        low, high = 0, max(1, math.ceil(max(values)))
+        y_ticks = {y: str(y) for y in range(0, high + 1, 1 + high // 10)}
+    last = max(x for line in series for x, _, _ in line.points)
+    last = last if last > first else first + 1
+    # An axis from zero counts things, so its ticks are whole.
+    step = _round_step((last - first) / 10 if first else max(1, last / 10))
 
     def across(x: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * x / last, 1)
+        return round(LEFT + (WIDTH - LEFT - 2 * MARGIN) * (x - first) / (last - first), 1)
 
     def up(y: float) -> float:
-        return round(MARGIN + (HEIGHT - BOTTOM - MARGIN) * (high - math.log10(max(y, floor))) / (high - low), 1)
+        height = math.log10(max(y, floor)) if floor else y
+        return round(MARGIN + (HEIGHT - BOTTOM - MARGIN) * (high - height) / (high - low), 1)
 
+    x_ticks = (step * count for count in range(math.ceil(first / step), int(last / step) + 1))
     return {
         "x_label": x_label,
-        "x_ticks": [(across(x), f"{x:,}") for x in range(0, int(last) + 1, max(1, _round_step(last / 10)))],
-        "y_ticks": [
-            (up(10.0**power), _power_of_ten(power))
-            for power in range(low, high + 1, 1 + (high - low) // 9)
-            if 10.0**power >= floor
-        ],
+        "x_ticks": [(across(x), f"{x:,.10g}") for x in x_ticks],
+        "y_ticks": [(up(y), label) for y, label in y_ticks.items()],
         "marks": [(up(y), label) for label, y in marks.items()],
         "lines": [
             {
                 "label": line.label,
                 "colour": PALETTE[number % len(PALETTE)],
                 "dashed": line.dashed,
+                "radius": line.radius,
                 "points": [(across(x), up(y), hint) for x, y, hint in line.points],
             }
             for number, line in enumerate(series)
@@ -69,8 +83,8 @@ def _power_of_ten(power: int) -> str:
     return f"{10 ** (power - 6):,}M" if 6 <= power < 12 else f"{10.0**power:,g}"
 
 
-def _round_step(step: float) -> int:
-    unit = 10 ** math.floor(math.log10(max(step, 1)))
+def _round_step(step: float) -> float:
+    unit = 10.0 ** math.floor(math.log10(step))
     return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= step)
 
 
@@ -113,6 +127,25 @@ def _drift_plot(cells: list[Cell]) -> dict[str, Any] | None:
     return _plot(series, "position", 1e-7, {})
 
 
+def _bits_plot(fit: FitRecord) -> dict[str, Any] | None:
+    kinds: dict[str, list[tuple[float, float, str]]] = {}
+    for module in fit["modules"]:
+        if (block := module["block"]) is not None:
+            bits = 8 * module["bytes"] / module["weights"]
+            hint = f"{module['name']}: {bits:.2f} bits, predicted KL {module['predicted_kl']:.2g}"
+            kinds.setdefault(module["name"].partition(f".{block}.")[2], []).append((block, bits, hint))
+    return _plot([Series(kind, points) for kind, points in kinds.items()], "block", None, {})
+
+
+def _size_plot(fit: FitRecord) -> dict[str, Any] | None:
+    def point(size: float, kl: float) -> tuple[float, float, str]:
+        return size / 2**30, kl, f"{file_size(int(size))}: KL {kl:.2g}"
+
+    curve, own = [point(*entry) for entry in fit["curve"]], point(fit["bytes"], fit["predicted_kl"])
+    lines = [Series("the best choice at each size", curve, radius=1.5), Series("this checkpoint", [own], radius=6)]
+    return _plot(lines, "GiB", 1e-7, {}, first=min([own, *curve])[0])
+
+
 @cache
 def _template() -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -121,6 +154,7 @@ def _template() -> Template:
 
 
 def render_html(report: Report) -> str:
+    fit = (report.quantization or {}).get("fit")
     return _template().render(
         report=report,
         name=report.checkpoint.get("name") or report.recipe.get("model", ""),
@@ -131,6 +165,7 @@ def render_html(report: Report) -> str:
         quality=quality_line(report.quality, report.quality.get("text", "")),
         tightest=tightest_range(report),
         proof_plot=report.proof and _proof_plot(report.proof),
+        fit=fit and {"record": fit, "line": describe_fit(fit), "bits": _bits_plot(fit), "sizes": _size_plot(fit)},
         headroom=_headroom_plot(report),
         drift={
             kind: _drift_plot([cell for cell in report.cells if cell.prompts == kind]) for kind in ("short", "long")

@@ -203,14 +203,39 @@ def attention(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=False)
         raise RuntimeError(f"Attention has no fused kernel, and would hold all scores or fail, in {site()}")
     if backends.cudnn_sdp_enabled() and not is_wide:
         card.attention_plans.add((q.dtype, q.shape, k.shape, k.stride(), mask is None))
-    count(f"flops attention {'fp32' if is_wide else '16-bit'}", 4 * q.numel() * k.shape[2] // (2 if is_causal else 1))
+    flops = f"flops attention {'fp32' if is_wide else '16-bit'}", 4 * q.numel() * k.shape[2] // (2 if is_causal else 1)
+    count(*flops)
 
-    def attend():
+    def attend(q=q, k=k, v=v):
         options = {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, **options).transpose(1, 2)
 
     # CUDA's fused kernels return [batch, tokens, heads, size], transposed.
-    return computed(attend, given, q.transpose(1, 2).shape, q.dtype).transpose(1, 2)
+    return _Attention.apply(attend, flops, given, q, k, v).transpose(1, 2)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(context, attend, flops, given, q, k, v):
+        context.saved = attend, flops, (q, k, v)
+        return computed(attend, given, q.transpose(1, 2).shape, q.dtype)
+
+    @staticmethod
+    def backward(context, gradient):
+        attend, (kind, flops), parts = context.saved
+        count(kind, 5 * flops // 2)
+
+        @cache
+        @torch.enable_grad()
+        def gradients():
+            own = [part.detach().requires_grad_() for part in parts]
+            return torch.autograd.grad(attend(*own), own, gradient)
+
+        found = (
+            computed(lambda at=at: gradients()[at], [gradient, one], one.shape, one.dtype)
+            for at, one in enumerate(parts)
+        )
+        return None, None, None, *found
 
 
 def wide_product(x, weight, dtype):
@@ -248,10 +273,11 @@ class Front(TorchFunctionMode):
         if set(types) - {Tensor, torch.nn.Parameter}:
             # A subclass's own handler goes first, so that this mode sees what it does.
             return NotImplemented
+        outer, thread.making_on = thread.making_on, None
         try:
             return self.call(func, args, dict(kwargs or {}))
         finally:
-            thread.making_on = None
+            thread.making_on = outer
 
     def call(self, func, args, kwargs):
         first = next(tensors_in((*args, *kwargs.values())), None)
@@ -296,4 +322,8 @@ class Front(TorchFunctionMode):
             with self:
                 return ops._dequant_matmul(*args)
         thread.making_on = gpu
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            # So would the hooks and the functions that a backward pass calls.
+            with self:
+                return torch.overrides.redispatch_function(func, (Tensor,), args, kwargs)
         return func(*args, **kwargs)

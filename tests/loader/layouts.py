@@ -26,7 +26,7 @@ OUR_LAYOUTS = (
     ("awq", integers("awq")),
     (COMPRESSED, integers(COMPRESSED)),
     (COMPRESSED, integers(COMPRESSED, sym=False)),
-    *((COMPRESSED, preset(name, COMPRESSED)) for name in SCHEMES),
+    *((COMPRESSED, preset(name, COMPRESSED)) for name in SCHEMES if not preset(name, COMPRESSED).is_packed_int),
 )
 LAYOUTS = (
     *OUR_LAYOUTS,

@@ -10,7 +10,8 @@ from quantgate.model.storage.stored import StoredModel
 
 from testing.editing import copy_model, edit_json, edit_tensors
 from testing.helpers import audit_report, messages, quantize
-from testing.tiny_types import CURRENT_TYPES, save_current_type, save_random_model
+from testing.library_checkpoints import compress
+from testing.tiny_types import CURRENT_TYPES, FAMILY_SIZES, save_current_type, save_random_model
 
 pytestmark = pytest.mark.loader
 # vLLM has attention kernels only for the true sizes of a latent.
@@ -72,3 +73,45 @@ def test_the_loader_runs_no_code_of_a_checkpoints(loader_on, editable, tmp_path)
     with edit_json(editable) as config:
         config |= {"auto_map": {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}, "architectures": ["Model"]}
     assert not answer(loader_on("sm90"), editable).faults and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "hardware"),
+    [
+        ("fit.gib=0.0012 effort=max", "sm80"),
+        ("fit.gib=0.0009 effort=fast", "sm90"),
+        ("modules.bits=[lm_head:4] method=rtn", "sm90"),
+        ("scheme=W4A8 method=rtn", "sm80"),
+        ("scheme=W4AFP8 method=rtn", "sm90"),
+    ],
+)
+def test_mixed_bits_a_packed_head_and_rounded_activations_load_whole(loader_on, tmp_path, keys, hardware):
+    source = save_random_model(tmp_path / "source", hidden_size=256, intermediate_size=512, num_key_value_heads=4)
+    settings = [f"validate.hardware={hardware}", "validate.loader=none", "validate.enabled=true", "validate.quick=true"]
+    result = quantize(
+        source, tmp_path / "run", *keys.split(), *settings, "validate.tp=[1,2]", "validate.language=false"
+    )
+    assert "fit" not in keys or len({scheme.bits for scheme in StoredModel(result.weights).schemes.values()}) > 2
+    for tp in (1, 2):
+        found = answer(loader_on(hardware), result.weights, tp)
+        assert not found.faults and not found.doubt, found
+
+
+@pytest.mark.parametrize(
+    ("model_type", "preset", "hardware", "loads"),
+    [
+        ("llama", "W4AFP8", "sm80", False),
+        ("mixtral", "W4AFP8", "sm90", True),
+        ("mixtral", "W4A8", "sm90", False),
+        ("llama", "MXFP8", "sm90", True),
+    ],
+)
+def test_the_rules_for_rounded_activations_agree_with_it(loader_on, tmp_path, model_type, preset, hardware, loads):
+    sizes = FAMILY_SIZES[model_type] | {"hidden_size": 256, "intermediate_size": 256}
+    source = save_random_model(tmp_path / "source", model_type, **sizes)
+    if preset == "MXFP8":
+        weights = compress(source, tmp_path / "run", {preset: ["Linear"]})
+    else:
+        weights = quantize(source, tmp_path / "run", f"scheme={preset}", "method=rtn", "validate.engines=[]").weights
+    by_rules = audit_report(weights, f"validate.hardware={hardware}", "validate.loader=none").rejections
+    assert (not answer(loader_on(hardware), weights).faults, not by_rules) == (loads, loads)
