@@ -1,5 +1,6 @@
 """Decides each module's scheme, from the recipe's own and its `modules.*` exceptions."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -15,6 +16,7 @@ from quantgate.core.errors import BadInput, nearest
 from quantgate.core.stored_files import from_json
 from quantgate.engines.exclusions import EXPERT_PROJECTIONS
 from quantgate.kernels.layout import FIELD_WIDTHS
+from quantgate.model.storage.inventory import JOINS_EXPERTS
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import LinearShape
 from quantgate.model.structure.skeleton import leaf_of
@@ -151,11 +153,14 @@ def select(key: str, pattern: str, fused: Mapping[str, list[str]]) -> set[str]:
     return {name for joined in named for name in inner[joined]}
 
 
-def _other_names(spec: ModelSpec, name: str, linear: LinearShape, format: str) -> list[str]:
+def _other_names(spec: ModelSpec, name: str, linear: LinearShape, format: str, is_packed: bool) -> list[str]:
     """Engines look for an exception under the name of the layer that they join a linear into."""
     fused, layer = linear.fused and name.removesuffix(linear.name) + linear.fused, spec.vllm_layer(name)
     if linear.expert is not None and format == "compressed-tensors":
-        return [f"{fused}.0.{projection}" for projection in EXPERT_PROJECTIONS]
+        names = [f"{fused}.0.{projection}" for projection in EXPERT_PROJECTIONS]
+        # Where vLLM joins the experts' tensors, it renames the ends of plain names, and then no longer finds them.
+        is_renamed = is_packed and spec.config.model_type in JOINS_EXPERTS
+        return names + [rf"re:{re.escape(str(fused))}\.0\.\w+$"] * is_renamed
     return [*filter(None, (fused, layer.name if layer else None))]
 
 
@@ -167,7 +172,7 @@ def describe_schemes(main: Scheme, schemes: Mapping[str, Scheme], spec: ModelSpe
     for name, linear in spec.linears():
         if schemes.get(name) != main and (names_all or not linear.stays_dense):
             stored = spec.spellings(spec.stored_module(name))
-            others = _other_names(spec, name, linear, main.format)
+            others = _other_names(spec, name, linear, main.format, name in schemes)
             exceptions |= dict.fromkeys([*stored, *others], schemes.get(name))
     if names_all:
         outer = (name for name in spec.outer_linears if name != HEAD)
@@ -176,4 +181,6 @@ def describe_schemes(main: Scheme, schemes: Mapping[str, Scheme], spec: ModelSpe
     # No engine takes these for linears, so they are named even in the main scheme.
     for name in (name for name in (spec.head, spec.embedding) if name in schemes):
         exceptions |= dict.fromkeys([*spec.spellings(name), *[HEAD] * (name == spec.head)], schemes[name])
+    if spec.embedding in schemes and (layer := spec.vllm_layer(spec.embedding)) and not layer.is_named:
+        exceptions["Embedding"] = schemes[spec.embedding]
     return WRITERS[main.format].describe(main, exceptions, spec.untouched_modules())

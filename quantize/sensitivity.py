@@ -1,6 +1,6 @@
 """Measures, in one backward pass through the source, how much the model's KL depends on each linear's error."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from quantgate.calibrate.data import Samples
 from quantgate.calibrate.statistics import InputStatistics
-from quantgate.checkpoint.scheme import Scheme
 from quantgate.core.device import release_memory, upload
 from quantgate.core.distributed import DistContext
 from quantgate.core.progress import Progress
@@ -48,15 +47,21 @@ class FisherNoise:
 
 
 class _Taps:
-    """Hands on the gradients at the outputs of some modules that share an input, side by side, once all have come."""
+    """Hands on the gradients at the outputs of some modules that share an input, side by side.
 
-    def __init__(self, modules: list[nn.Module], on_gradient: Callable[[Tensor, Tensor], None]) -> None:
-        self._count, self._on_gradient = len(modules), on_gradient
-        self._arrived: dict[int, Tensor] = {}
+    An output that no gradient reaches, such as an indexer's, gets zeros. `widths` has the outputs of each module.
+    """
+
+    def __init__(
+        self, modules: Sequence[nn.Module], widths: Sequence[int], on_gradient: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        self._widths, self._on_gradient = widths, on_gradient
+        self._arrived: dict[int, tuple[Tensor, Tensor]] = {}
         for number, module in enumerate(modules):
             module.register_forward_hook(partial(self._tap, number))
 
     def _tap(self, number: int, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        self.flush()
         if output.requires_grad:
             # A copy, since a hook on a view misses the gradient if the model changes that view in place.
             output = output.clone()
@@ -64,10 +69,54 @@ class _Taps:
         return output
 
     def _arrive(self, number: int, x: Tensor, gradient: Tensor) -> None:
-        self._arrived[number] = gradient.reshape(-1, gradient.shape[-1])
-        if len(self._arrived) == self._count:
-            parts = [self._arrived.pop(number) for number in range(self._count)]
-            self._on_gradient(x.reshape(-1, x.shape[-1]), parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        self._arrived[number] = x.reshape(-1, x.shape[-1]), gradient.reshape(-1, gradient.shape[-1])
+        if len(self._arrived) == len(self._widths):
+            self.flush()
+
+    def flush(self) -> None:
+        if arrived := self._arrived:
+            x, self._arrived = next(iter(arrived.values()))[0], {}
+            parts = [
+                arrived[at][1] if at in arrived else x.new_zeros(len(x), width) for at, width in enumerate(self._widths)
+            ]
+            self._on_gradient(x, parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+
+
+def _add_gradient(statistics: InputStatistics, x: Tensor, gradient: Tensor) -> None:
+    statistics.add(gradient)
+
+
+class _BlockSums:
+    """Sums one block's output Hessians for the modules in `coupled`, and its `Moments` for those in `predicted`."""
+
+    def __init__(self, block: Block, coupled: Container[str], predicted: Container[str], device: torch.device) -> None:
+        self._block, self._taps, layout = block, list[_Taps](), block.layout
+        self._outputs: dict[str, InputStatistics] = {}
+        self.moments: dict[tuple[str, ...], Moments] = {}
+        for key, names in coupled_outputs(layout).items():
+            if any(f"{block.prefix}.{name}" in coupled for name in names):
+                size = output_count(layout, key)
+                self._outputs[key] = InputStatistics([f"the gradient at {block.prefix}.{key}"], size, device)
+                add = partial(_add_gradient, self._outputs[key])
+                self._taps.append(
+                    _Taps([block.experts[key]], [size], add) if key in block.experts else self._tap(names, add)
+                )
+        for names in input_groups(layout):
+            if any(f"{block.prefix}.{name}" in predicted for name in names):
+                first, outputs = layout.linears[names[0]], sum(layout.linears[name].outputs for name in names)
+                module, is_whole = f"{block.prefix}.{first.name}", first.expert is None
+                self.moments[names] = Moments(module, first.inputs, outputs, device, is_whole)
+                self._taps.append(self._tap(names, self.moments[names].add))
+
+    def _tap(self, names: tuple[str, ...], on_gradient: Callable[[Tensor, Tensor], None]) -> _Taps:
+        linears, shapes = self._block.linears, self._block.layout.linears
+        return _Taps([linears[name] for name in names], [shapes[name].outputs for name in names], on_gradient)
+
+    def finish(self, world: DistContext) -> dict[str, Tensor]:
+        """Return the output Hessians, of all ranks."""
+        for taps in self._taps:
+            taps.flush()
+        return {key: statistics.finish(world)[0][0] for key, statistics in self._outputs.items()}
 
 
 def measure_sensitivity(
@@ -86,25 +135,22 @@ def measure_sensitivity(
     folder.mkdir(parents=True, exist_ok=True)
     numbers = torch.arange(tokens).split(list(map(len, sequences)))[world.rank :: world.size]
     noise = FisherNoise(torch.cat([torch.arange(0), *numbers]), spec.skeleton.vocabulary, device)
-    head = (
-        Moments(spec.head, source.locations[spec.head].shape[1], runner.head.dense().shape[1], device, is_whole=True)
-        if predictor and spec.head in plan.options
-        else None
-    )
-    if head:
-        _Taps([runner.head], head.add)
+    head = None
+    if predictor and spec.head in plan.options:
+        inputs, outputs = runner.head.dense().shape
+        head = Moments(spec.head, inputs, outputs, device, is_whole=True)
+        _Taps([runner.head], [outputs], head.add)
 
     @contextmanager
     def watch(block: Block) -> Iterator[None]:
-        outputs = _tap_outputs(block, plan.schemes, device) if hessians else {}
-        moments = _tap_moments(block, plan.options, device) if predictor else {}
+        sums = _BlockSums(block, plan.schemes if hessians else (), plan.options if predictor else (), device)
         yield
-        found = {name: statistics.finish(world)[0][0] for name, statistics in outputs.items()}
+        found = sums.finish(world)
         if hessians:
             hessians.save(block.index, found)
         if predictor:
             coupled = {name: output_hessian(block, name, matrix, tokens) for name, matrix in found.items()}
-            predictor.add_block(block, moments, coupled)
+            predictor.add_block(block, sums.moments, coupled)
         advance(1)
 
     with progress.stage("Measuring the gradients", spec.num_layers) as advance:
@@ -114,29 +160,6 @@ def measure_sensitivity(
         if predictor and spec.embedding in plan.options:
             predictor.add_embedding(backward.embedded, backward.gradients)
     release_memory()
-
-
-def _tap_outputs(block: Block, schemes: Mapping[str, Scheme], device: torch.device) -> dict[str, InputStatistics]:
-    found = {}
-    for key, names in coupled_outputs(block.layout).items():
-        if any(f"{block.prefix}.{name}" in schemes for name in names):
-            size = output_count(block.layout, key)
-            found[key] = statistics = InputStatistics([f"the gradient at {block.prefix}.{key}"], size, device)
-            modules: list[nn.Module] = (
-                [block.experts[key]] if key in block.experts else [block.linears[name] for name in names]
-            )
-            _Taps(modules, partial(lambda sums, x, gradient: sums.add(gradient), statistics))
-    return found
-
-
-def _tap_moments(block: Block, options: Container[str], device: torch.device) -> dict[tuple[str, ...], Moments]:
-    found = {}
-    for names in input_groups(block.layout):
-        if any(f"{block.prefix}.{name}" in options for name in names):
-            first, outputs = block.layout.linears[names[0]], sum(block.layout.linears[name].outputs for name in names)
-            found[names] = Moments(f"{block.prefix}.{first.name}", first.inputs, outputs, device, first.expert is None)
-            _Taps([block.linears[name] for name in names], found[names].add)
-    return found
 
 
 def gradient_sequences(sequences: list[list[int]], settings: QuantizeSettings, spec: ModelSpec) -> list[list[int]]:

@@ -198,3 +198,13 @@ def test_a_latent_is_kept_whole_on_each_card_and_windows_bound_the_longest_conte
     assert gemma.cache_bytes(100_000) == 2 * 2 * (50 * 16 * 256 * (1024 + 8192) + 10 * 4 * 512 * 100_000)
     longest = gemma.longest_context(card, 25 * GIB)
     assert gemma.room_for_weights(card, longest + 1) < 25 * GIB <= gemma.room_for_weights(card, longest)
+
+
+@pytest.mark.slow
+def test_an_indexer_has_no_gradient_and_hides_none_of_the_linears_that_share_its_input(of_type, tmp_path):
+    keys = ["fit.gib=1", "validate.engines=[]", f"calibration.data={__file__}"]
+    result = quantize(of_type("glm_moe_dsa"), tmp_path, *keys, "calibration.length=24")
+    schemes = StoredModel(result.weights).schemes
+    for module in result.report.quantization["fit"]["modules"]:
+        assert (module["predicted_kl"] == 0) == ("indexer" in module["name"])
+    assert {scheme.bits for name, scheme in schemes.items() if "indexer" in name} == {4}

@@ -139,8 +139,8 @@ def test_each_type_is_fitted_at_max_effort(of_type, tmp_path, model_type):
     source, tokens = of_type(model_type), some_tokens(48)
     plain = quantize(source, tmp_path / "plain", "method=rtn", "format=compressed-tensors", "validate.loader=none")
     budget = StoredModel(plain.weights).tensors.nbytes
-    keys = ["effort=max", f"fit.gib={budget / 2**30}", f"calibration.data={__file__}", "calibration.samples=16"]
-    fitted = quantize(source, tmp_path / "run", *keys, "calibration.length=48", "validate.loader=none")
+    keys = ["effort=max", f"fit.gib={budget / 2**30}", f"calibration.data={__file__}", "calibration.samples=48"]
+    fitted = quantize(source, tmp_path / "run", *keys, "calibration.length=24", "validate.loader=none")
     assert StoredModel(fitted.weights).tensors.nbytes <= fitted.report.quantization["fit"]["bytes"] <= budget
     exact = our_logits(source, tokens)
     assert kl(exact, our_logits(fitted.weights, tokens)) < kl(exact, our_logits(plain.weights, tokens))

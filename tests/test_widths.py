@@ -6,6 +6,7 @@ from compressed_tensors.quantization import QuantizationScheme, preset_name_to_s
 
 from quantgate import api
 from quantgate.model.run.attention import Span
+from quantgate.model.run.quantizers import FP8_PRODUCTS
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.quantize import outer
@@ -51,7 +52,10 @@ def test_w4afp8_is_what_the_library_calls_so_and_runs_on_weights_rounded_to_fp8(
     name, cpu = "mlp.down_proj", torch.device("cpu")
     exact = model.dense(f"model.layers.0.{name}", cpu)
     served = (
-        Runner(model, torch.float32, cpu, editable=True, quantizes=frozenset(["fp8"])).block(0).linears[name].dense()
+        Runner(model, torch.float32, cpu, editable=True, quantizes=frozenset(["fp8", FP8_PRODUCTS]))
+        .block(0)
+        .linears[name]
+        .dense()
     )
     levels = served / (model.weight(f"model.layers.0.{name}").scales.float().amax(0) / 56)
     torch.testing.assert_close(levels, levels.to(torch.float8_e4m3fn).float())

@@ -81,6 +81,11 @@ class Scheme:
         return self.number == INT and not (self.activations and self.bits == 8)
 
     @property
+    def has_fp8_products(self) -> bool:
+        """Say whether its integer codes meet FP8 activations, as in W4AFP8."""
+        return self.number == INT and self.activations == ActivationScheme(FP8)
+
+    @property
     def has_input_scale(self) -> bool:
         return bool(self.activations and self.activations.static)
 

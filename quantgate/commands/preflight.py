@@ -100,7 +100,7 @@ def settle_format(
         except BadInput as refusal:
             refusals[size] = refusal
             continue
-        if size != usual and not recipe.is_chosen:
+        if size != usual and not (recipe.is_chosen or recipe.fit):
             progress.note(f"Taking group_size={size}, since {usual} does not suit this model.")
         return outlook
     raise next((refusals[size] for size in refusals if _divides(size, source)), refusals[usual])

@@ -43,7 +43,7 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
             [f"model={name}", "repair.enabled=true", *keys],
         )
         recipe.is_chosen = True
-        label = recipe.scheme or f"W{recipe.bits}A16"
+        label = "fit" if recipe.fit else recipe.scheme or f"W{recipe.bits}A16"
         recipe.output = recipe.output or f"outputs/{short_name(recipe.model)}-{label}"
         return recipe
     path, kinds = find_yaml(name, "recipe", SHIPPED), _keys(Recipe)

@@ -3,7 +3,7 @@
 from functools import partial
 from math import gcd
 
-from quantgate.checkpoint.scheme import BLOCK, FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL, ActivationScheme
+from quantgate.checkpoint.scheme import BLOCK, FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL
 from quantgate.core.cards import CPU
 from quantgate.engines.serving import BLACKWELL, SERVERS, WITHOUT_FP8, RankLinear, Rule
 
@@ -191,6 +191,12 @@ INTEGER_RULES = (
         "it reads this type's experts from auto-round only if a rank's width is a multiple of 64",
         "choose another validate.tp",
     ),
+    Rule(
+        ("vllm",),
+        lambda s: s.stored_as("compressed-tensors") and not s.scheme.sym and s.vocabulary * s.scheme.bits % 32 != 0,
+        "the zero points of a head with {vocabulary:,} outputs do not fill whole 32-bit words",
+        "use modules.sym=[lm_head:true]",
+    ),
     Rule(("sglang",), _straddles, *_STRADDLING, about_shape=True),
     Rule(
         SERVERS,
@@ -225,7 +231,7 @@ INTEGER_RULES = (
 
 
 def _takes_fp8(shard: RankLinear) -> bool:
-    return shard.scheme.activations == ActivationScheme(FP8)
+    return shard.scheme.has_fp8_products
 
 
 def _misses_cutlass_tiles(shard: RankLinear) -> bool:

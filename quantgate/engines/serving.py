@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from quantgate.checkpoint.scheme import FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL, Scheme
+from quantgate.checkpoint.scheme import FP8, INT, MXFP4, MXFP8, NVFP4, PER_CHANNEL, ActivationScheme, Scheme
 from quantgate.core.cards import CPU
 from quantgate.engines.exclusions import method_of_load
-from quantgate.model.run.quantizers import KV_CACHE
+from quantgate.model.run.quantizers import FP8_PRODUCTS, KV_CACHE
 from quantgate.model.storage.inventory import respelled
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.families import BY_KV_HEADS
@@ -56,6 +56,8 @@ class RankLinear:
     is_conv1d: bool = False
     # Whether transformers' code for the model touches the `weight` of a linear in its block while it loads.
     needs_weight: bool = False
+    # If it is the head: all its outputs, as the files have them.
+    vocabulary: int = 0
 
     def stored_as(self, *formats: str) -> bool:
         return self.scheme.format in formats
@@ -174,6 +176,7 @@ def rank_linears(spec: ModelSpec, schemes: Mapping[str, Scheme], engine: str, tp
             inputs=inputs,
             parts=(outputs,),
             fused_outputs=outputs,
+            vocabulary=spec.outer_linears[head][1].shape[0],
         )
         firsts.setdefault(shard, head)
     return firsts
@@ -197,25 +200,22 @@ def serving_modes(model: StoredModel, engines: Sequence[str], cards: Sequence[st
         frozenset(number for number in numbers if _runs_weight_only(number, engine, card))
         for engine, card in product(engines or ["transformers"], cards)
     ]
-    in_words = {
-        scheme.activations.number for scheme in model.schemes.values() if scheme.activations and scheme.is_packed_int
-    }
-    if FP8 in in_words:
+    always, schemes = {KV_CACHE} if model.kv_cache else set(), set(model.schemes.values())
+    if any(scheme.has_fp8_products for scheme in schemes):
         # W4AFP8 has no weight-only kernel. The cards that would need one refuse it.
-        fallbacks = [left - {FP8} for left in fallbacks]
-    if INT in in_words and "vllm" in engines:
+        always, fallbacks = always | {FP8_PRODUCTS}, [left - {FP8} for left in fallbacks]
+    if "vllm" in engines and any(one.is_packed_int and one.activations == ActivationScheme(INT) for one in schemes):
         # Of vLLM's kernels for W4A8 only Humming rounds the activations, and it is not the first choice.
         fallbacks += [left | {INT} for left in fallbacks]
-    cache = {KV_CACHE} if model.kv_cache else set()
     return [
-        Mode((numbers - left) | cache, "+".join(sorted(left)).upper() or None)
+        Mode((numbers - left) | always, "+".join(sorted(left)).upper() or None)
         for left in sorted(dict.fromkeys(fallbacks), key=len)
     ]
 
 
 def refused_dtypes(spec: ModelSpec, schemes: Iterable[Scheme]) -> tuple[str, ...]:
     """Return the dtypes that vLLM serves neither this type of model in, nor any of these schemes."""
-    return (*spec.refused_dtypes, *("fp16" for scheme in set(schemes) if scheme.name == "W4AFP8"))
+    return (*spec.refused_dtypes, *("fp16" for scheme in set(schemes) if scheme.has_fp8_products))
 
 
 def source_refusal(spec: ModelSpec, engine: str, tp: int) -> str | None:

@@ -63,10 +63,10 @@ class VllmLists:
     def _renamed_pattern(self, pattern: str) -> str:
         """Only what a pattern spells out is renamed, so `re:.*\\.visual` stays as it is."""
         for rules in self._renamings:
-            for start, kind in (("", "parts"), (r"^\^?", "starts")):
+            for start, end, kind in (("", "", "parts"), (r"^\^?", "", "starts"), ("", r"(?=(\$|\\Z)?$)", "ends")):
                 for old, new in rules.get(kind, {}).items():
                     spelled = r"\\?\.".join(map(re.escape, old.split("."))) or r"(?=[\w\\])"
-                    pattern = re.sub(start + spelled, re.escape(new).replace("\\", r"\\"), pattern, count=1)
+                    pattern = re.sub(start + spelled + end, re.escape(new).replace("\\", r"\\"), pattern, count=1)
         return pattern
 
     def _all_renamed(self, names: Iterable[Any]) -> set[str]:
@@ -100,6 +100,8 @@ class VllmLists:
         classes = {kind, LINEAR} if kind == EXPERTS else {kind, "Embedding"} if kind == EMBEDDING else {kind}
         classes -= set() if layer.is_linear else {LINEAR}
         by_class = self._targeted(lambda targets: not classes.isdisjoint(targets.names)) or False
+        if not layer.is_named:
+            return by_class
         if kind == EXPERTS:
             names = layer.member_names
             found = _alike(name not in self._ignored and (self._named(name) or by_class) for name in names)

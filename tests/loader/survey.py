@@ -169,7 +169,11 @@ def loader_version():
 
 def trimmed(layer):
     """Leave out the defaults."""
-    return {key: value for key, value in layer.items() if (value is False if key in ("packs", "is_linear") else value)}
+    return {
+        key: value
+        for key, value in layer.items()
+        if (value is False if key in ("packs", "is_linear", "is_named") else value)
+    }
 
 
 def text_of(version, types):

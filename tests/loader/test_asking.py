@@ -27,12 +27,19 @@ def answer(loader, folder, tp=1):
         return asked.answer(tp, ["bf16"])
 
 
+@pytest.mark.parametrize("fitted", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model_type", CURRENT_TYPES)
-def test_the_default_output_of_each_type_loads_whole(loader_on, tmp_path, model_type):
+def test_the_default_output_of_each_type_loads_whole_and_so_does_a_fitted_one(
+    loader_on, tmp_path, monkeypatch, model_type, fitted
+):
+    monkeypatch.setattr("quantgate.commands.fitting.MOST_PREDICTED_KL", 100)
     sizes = TRUE_LATENT if "kv_lora_rank" in CURRENT_TYPES[model_type] else {}
     sizes = sizes | ({"index_head_dim": 128} if "index_head_dim" in CURRENT_TYPES[model_type] else {})
     source = save_current_type(tmp_path / "source", model_type, **sizes)
     weights = quantize(source, tmp_path / "run", "method=rtn", "validate.loader=none").weights
+    if fitted:
+        keys = [f"fit.gib={StoredModel(weights).tensors.nbytes / 2**30}", f"calibration.data={__file__}"]
+        weights = quantize(source, tmp_path / "fit", "method=rtn", "validate.loader=none", *keys).weights
     found = answer(loader_on("sm90"), weights)
     assert not found.faults and not found.doubt, found
 
@@ -81,6 +88,7 @@ def test_the_loader_runs_no_code_of_a_checkpoints(loader_on, editable, tmp_path)
         ("fit.gib=0.0012 effort=max", "sm80"),
         ("fit.gib=0.0009 effort=fast", "sm90"),
         ("modules.bits=[lm_head:4] method=rtn", "sm90"),
+        ("modules.bits=[lm_head:5,embed_tokens:4] sym=false method=rtn", "sm90"),
         ("scheme=W4A8 method=rtn", "sm80"),
         ("scheme=W4AFP8 method=rtn", "sm90"),
     ],
@@ -115,3 +123,10 @@ def test_the_rules_for_rounded_activations_agree_with_it(loader_on, tmp_path, mo
         weights = quantize(source, tmp_path / "run", f"scheme={preset}", "method=rtn", "validate.engines=[]").weights
     by_rules = audit_report(weights, f"validate.hardware={hardware}", "validate.loader=none").rejections
     assert (not answer(loader_on(hardware), weights).faults, not by_rules) == (loads, loads)
+
+
+def test_a_heads_zero_points_must_fill_whole_words(loader_on, tmp_path):
+    keys = ["modules.bits=[lm_head:4]", "sym=false", "method=rtn", "validate.engines=[]"]
+    weights = quantize(save_random_model(tmp_path / "source", vocab_size=1033), tmp_path / "run", *keys).weights
+    assert "weight_zero_point" in answer(loader_on("sm90"), weights).faults[0].reason
+    assert "whole 32-bit words" in messages(audit_report(weights, "validate.loader=none").rejections)

@@ -17,7 +17,7 @@ from quantgate.evaluate.teacher_forcing import Row, teacher_force
 from quantgate.model.run.attention import cache_interceptor, intercept_cache
 from quantgate.model.run.block import Block
 from quantgate.model.run.hooks import IDLE_EXPERT_TOKENS, Hooks, Peaks
-from quantgate.model.run.quantizers import KV_CACHE, CacheQuantizer, Quantizer
+from quantgate.model.run.quantizers import FP8_PRODUCTS, KV_CACHE, CacheQuantizer, Quantizer
 from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
@@ -43,7 +43,9 @@ def activation_error(model: StoredModel, quantizes: frozenset[str]) -> float:
         inputs = model.schemes[name].activations if name in model.schemes else None
         if inputs and inputs.number in quantizes:
             share = linear.inputs * linear.outputs / model.spec.weight_count
-            squares += share * limits.ACTIVATION_ERRORS[inputs.number] ** 2
+            # W4AFP8 also rounds its scales, and then their products with the codes.
+            roundings = 3 if model.schemes[name].has_fp8_products else 1
+            squares += share * roundings * limits.ACTIVATION_ERRORS[inputs.number] ** 2
     return sqrt(squares)
 
 
@@ -85,7 +87,7 @@ def measure_saturation(model: StoredModel, references: References, quantizes: fr
     """Run a pass that clips and flushes, over the same tokens as the references."""
     saturation = Saturation(model, references.forced.rows)
     hooks = _Saturating(saturation.observe, visits_idle_experts=True)
-    runner = Runner(model, torch.float32, references.device, hooks=hooks, quantizes=quantizes)
+    runner = Runner(model, torch.float32, references.device, hooks=hooks, quantizes=quantizes - {FP8_PRODUCTS})
     with references.progress.stage("Clipping and flushing", model.spec.num_layers) as advance:
         run = teacher_force(runner, references.forced, advance, saturation.collect)
     if isinstance(quantizer := runner.head.quantize, Quantizer):

@@ -120,6 +120,7 @@ class LayerWatch:
             if (split := _split(module)) == "experts":
                 members = (module.ckpt_gate_proj_name, module.ckpt_up_proj_name, module.ckpt_down_proj_name)
             layer = {"name": name, "split": split, "packs": module in self._asked, "members": [*filter(None, members)]}
+            layer["is_named"] = self._asked.get(module) != ""
             layer["is_linear"] = "Linear" in type(module).__name__ or not isinstance(module, LinearBase)
             sources = (source for own in module.parameters(recurse=False) for source in traffic_of(own).sources)
             tensors = dict.fromkeys(sources, layer) | tensors

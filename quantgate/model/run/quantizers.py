@@ -16,8 +16,8 @@ from quantgate.kernels.reference import without_gradient
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.sharding import Rank, head_ranges
 
-# Beside the numbers of activations, what a run may quantize.
-KV_CACHE = "kv"
+# Beside the numbers of activations, what a run may quantize. The second is what vLLM does to W4AFP8's weights.
+KV_CACHE, FP8_PRODUCTS = "kv", "fp8 products"
 LARGEST_INT8 = 127
 
 

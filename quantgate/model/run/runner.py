@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.checkpoint.scheme import FP8
 from quantgate.core.device import release_memory, upload
 from quantgate.kernels import ops
 from quantgate.model.run.attention import KvCache, Span, intercept_cache
 from quantgate.model.run.block import Block, fuse_linears, load_block
 from quantgate.model.run.hooks import Hooks
 from quantgate.model.run.linear import Linear
-from quantgate.model.run.quantizers import KV_CACHE, cache_quantizer, input_quantizer
+from quantgate.model.run.quantizers import FP8_PRODUCTS, KV_CACHE, cache_quantizer, input_quantizer
 from quantgate.model.run.replay import BlockReplay, Chunk
 from quantgate.model.run.residency import Spill, WeightBudget
 from quantgate.model.run.stream import BlockStream
@@ -46,7 +45,7 @@ class Runner:
     Blocks are read from disk when their turn comes and dropped afterwards. With `keep_bytes`, as
     many as fit stay loaded. Only if `editable` are the linears' weights plain tensors. With `tf32`, the blocks'
     linears run on a GPU's tensor cores. `quantizes` has the numbers of the activations to quantize as the checkpoint
-    says, and `KV_CACHE` for that.
+    says, and `KV_CACHE` and `FP8_PRODUCTS` for those.
     """
 
     def __init__(
@@ -96,8 +95,8 @@ class Runner:
         bias = None if bias is None else upload(bias, self.device).to(self.dtype)
         quantizer = input_quantizer(self.model, name) if self._quantizes else None
         quantizer = quantizer if quantizer and quantizer.activations.number in self._quantizes else None
-        if isinstance(weight, PackedWeight) and quantizer and quantizer.activations.number == FP8:
-            weight = replace(weight, products_in_fp8=not weight.floats)
+        if isinstance(weight, PackedWeight) and FP8_PRODUCTS in self._quantizes:
+            weight = replace(weight, products_in_fp8=self.model.schemes[name].has_fp8_products)
         if isinstance(weight, PackedWeight) and not (widen or self._tf32 or self._editable):
             has_no_kernel = weight.floats or weight.products_in_fp8
             linear = Linear(weight if has_no_kernel else ops.tile(weight.operand()), bias, self.dtype)

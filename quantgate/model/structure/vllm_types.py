@@ -27,6 +27,8 @@ class Layer:
     not_in: tuple[str, ...] = ()
     # Whether a config's target `Linear` takes it, which goes by the name of its class.
     is_linear: bool = True
+    # Whether a target can name it. Some models build their embedding without telling it its name.
+    is_named: bool = True
     # If it joins several linears: its names for them, and for this one. Experts' are those of the first.
     members: tuple[str, ...] = ()
     member: str = ""
