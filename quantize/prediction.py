@@ -96,7 +96,9 @@ class Predictor:
             self.world.join_columns(pad(part, (0, most - len(rows))), most * self.world.size)
             for part in (rows.T, by_token)
         )
-        self._predict({self.spec.embedding: Influence(weight, by_input, by_token)})
+        # In an order that does not follow the ranks, so that the same tokens are drawn.
+        order = by_token.argsort()
+        self._predict({self.spec.embedding: Influence(weight[:, order], by_input, by_token[order])})
 
     def _factors(self, moments: Moments, coupled: OutputHessian | None) -> tuple[Tensor, Tensor]:
         """Return an `Influence`'s factors. Those of the solver's own Hessians leave out what it will absorb."""

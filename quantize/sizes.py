@@ -14,7 +14,7 @@ from quantgate.model.structure.layout import WeightLocation
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize.plan import SchemePlan
 
-# What a header says of one tensor besides its name, and what each file has besides its tensors.
+# At most what a header says of one tensor besides its name, and what each file has besides its tensors.
 ENTRY_BYTES, FILE_BYTES = 104, 56
 
 
@@ -56,7 +56,7 @@ class FileSizes:
         for stored, name in {self._locations[name].module: name for name in modules}.items():
             location, floats = self._locations[name], self._itemsize(self._dense[name].weight)
             for suffix, tensor in CODECS[scheme.format].specs(scheme, *location.shape[::-1]).items():
-                itemsize = floats if tensor.dtypes[:3] == FLOATS else FILE_DTYPES[tensor.dtypes[-1]].itemsize
+                itemsize = floats if tensor.dtypes[:3] == FLOATS else FILE_DTYPES[tensor.dtypes[0]].itemsize
                 size += _stored(f"{stored}.{suffix}", prod(tensor.shape), itemsize)
             # A stack's biases are taken apart with it.
             size += _stored(location.bias, 0, 0) if location.bias and location.bias != self._dense[name].bias else 0

@@ -2,7 +2,7 @@
 
 import random
 import re
-from itertools import islice, product
+from itertools import product
 
 import pytest
 import torch
@@ -16,12 +16,10 @@ from quantgate.config.compose import load_recipe
 from quantgate.core.cards import CARDS
 from quantgate.engines.memory import ServedModel
 from quantgate.model.storage.stored import StoredModel
-from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.quantize import sensitivity
 from quantgate.quantize.blocks import BlockSolver
 from quantgate.quantize.knapsack import Option, choose_options, frontier
-from quantgate.validate.probe_text import log_days
 
 from testing.editing import edit_tensors
 from testing.helpers import kl, our_logits, quantize, some_tokens, spy
@@ -69,18 +67,12 @@ def test_a_choice_fits_is_reused_and_is_left_as_a_recipe(qwen, tmp_path, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("effort", ["fast", "max"])
-def test_the_prediction_is_near_the_measured_kl(trained, tmp_path, effort):
-    uniform = quantize(trained, tmp_path / "uniform", "format=compressed-tensors", "method=rtn").weights
-    size, text = StoredModel(uniform).tensors.nbytes, tmp_path / "text.txt"
-    text.write_text("".join(islice(log_days(), 400)))
-    result = fit(
-        trained, tmp_path / "run", size, f"effort={effort}", f"calibration.data={text}", "calibration.samples=64"
-    )
-    tokens = Tokenizer(trained).encode("".join(islice(log_days(), 500, 540)))
-    windows = [tokens[start : start + 64] for start in range(0, 1024, 64)]
-    measured = sum(kl(our_logits(trained, one), our_logits(result.weights, one)) for one in windows) / len(windows)
-    assert 0.5 < result.report.quantization["fit"]["predicted_kl"] / measured < 2
+@pytest.mark.parametrize("keys", ["method=rtn", "effort=fast", "effort=max"])
+def test_the_prediction_is_near_the_measured_kl(qwen, tmp_path, keys):
+    result = fit(qwen, tmp_path, 400_000, keys, "calibration.samples=64")
+    windows = [some_tokens(64, seed) for seed in range(8)]
+    measured = sum(kl(our_logits(qwen, one), our_logits(result.weights, one)) for one in windows) / len(windows)
+    assert result.report.quantization["fit"]["predicted_kl"] == pytest.approx(measured, rel=0.3)
 
 
 @pytest.mark.slow

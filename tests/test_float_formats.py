@@ -237,8 +237,8 @@ def test_auto_rounds_exceptions_are_read_by_name_ending_and_pattern(qwen, tmp_pa
         ({"quant_method": "auto-round", "bits": 4, "data_type": "nv_fp"}, "nv_fp"),
         ({"quant_method": "auto-round", "bits": 8, "packing_format": "auto_round:fp8"}, "auto_round:fp8"),
         ({"quant_method": "compressed-tensors", "config_groups": {"0": ATTENTION_ALONE}}, "LlamaAttention"),
-        ("MXFP8", "8-bit float by group of 32"),
-        ("W4A8", "activations in 8-bit int by token"),
+        ("MXFP6A16", "6-bit float by group of 32"),
+        ("W4A4", "activations in 4-bit int by"),
     ],
     ids=str,
 )

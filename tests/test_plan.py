@@ -21,8 +21,10 @@ from testing.tiny_types import save_random_model
 def test_the_sizes_are_those_of_the_files(qwen, tmp_path, overrides):
     plan = api.plan("smollm2-135m-g32", [f"model={qwen}", "method=rtn", *overrides])
     weights = quantize(qwen, tmp_path, "method=rtn", *overrides).weights
-    sizes = [sum(tensor.nbytes for tensor in load_tensors(folder).values()) for folder in (qwen, weights)]
-    assert [plan.source_bytes, plan.output_bytes] == pytest.approx(sizes, rel=1e-3) and not plan.shortages
+    assert plan.source_bytes == sum(tensor.nbytes for tensor in load_tensors(qwen).values()) and not plan.shortages
+    # The headers are counted generously.
+    spare = plan.output_bytes - sum(path.stat().st_size for path in weights.glob("*.safetensors"))
+    assert 0 <= spare < 60 * len(load_tensors(weights))
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def _agreement(one, other, part="layers.0.self_attn"):
     """The share of equal words in the first solves. Later ones magnify any difference in the order of a sum."""
     one, other = load_tensors(one), load_tensors(other)
     assert one.keys() == other.keys()
-    names = [name for name in one if part in name and name.endswith("qweight")]
+    names = [name for name in one if part in name and name.endswith(("qweight", "weight_packed"))]
     return float(torch.cat([(one[name] == other[name]).flatten() for name in names]).float().mean())
 
 
@@ -190,7 +190,7 @@ def _free_port():
         ("qwen2", "method=gptq"),
         ("mixtral", "method=awq"),
         ("qwen2", "effort=max fit.gib=0.0004 resume=false"),
-        ("mixtral", "effort=max scheme=W8A8"),
+        ("mixtral", "effort=max scheme=W4A8 validate.engines=[]"),
     ],
 )
 @pytest.mark.slow
@@ -209,7 +209,10 @@ def test_two_ranks_under_torchrun_match_one(tmp_path, family, keys):
     )
     assert run.returncode == 0 and run.stdout.count("ACCEPTED") == 1, run.stdout + run.stderr
     shared, weights = api.Report.load(tmp_path / "run/report/report.json"), tmp_path / "run/checkpoint"
-    assert shared.quantization["ranks"] == 2 and listing(tmp_path / "run") == ["checkpoint", "report"]
+    assert shared.quantization["ranks"] == 2 and {*listing(tmp_path / "run")} - {"recipe.yaml"} == {
+        "checkpoint",
+        "report",
+    }
     assert shared.quantization["calibration"] == alone.report.quantization["calibration"]
     assert _agreement(alone.weights, weights) > 0.98
     exact, tokens = our_logits(source, some_tokens(64)), some_tokens(64)
