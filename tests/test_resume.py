@@ -189,7 +189,7 @@ def _free_port():
     [
         ("qwen2", "method=gptq"),
         ("mixtral", "method=awq"),
-        ("qwen2", "effort=max fit.gib=0.0004 resume=false"),
+        ("qwen2", "effort=max fit.gib=0.0004 resume=false validate.tp=[1,2]"),
         ("mixtral", "effort=max scheme=W4A8 validate.engines=[]"),
     ],
 )

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context
+from functools import partial
 from itertools import product
 from math import inf
 from pathlib import Path
@@ -110,7 +111,8 @@ def _options(recipe: Recipe, outlook: Outlook) -> dict[str, tuple[Scheme, ...]]:
     fused, stated, linears = fused_modules(spec), stated_settings(modules, spec), dict(spec.linears())
     patterns = [*modules.skip, *(pattern for pattern, _ in modules.schemes())]
     fixed = {name for pattern in patterns for name in select("modules", pattern, fused)}
-    tps, known = recipe.repair.padded_tps(validated_tps(recipe)), dict[object, list[Scheme]]()
+    # Also with the gate off, so that the same weights can pass it later.
+    tps, known = recipe.repair.padded_tps(recipe.validate.tp), dict[object, list[Scheme]]()
     for name, members in (item for item in fused.items() if item[1][0] not in fixed):
         first, planned = members[0], outlook.plan.modules[members[0]]
         if name in (HEAD, EMBEDDING):
@@ -120,7 +122,8 @@ def _options(recipe: Recipe, outlook: Outlook) -> dict[str, tuple[Scheme, ...]]:
             candidates = _candidates(planned, [linears[member].inputs for member in members], stated.get(first, {}))
             # Blocks of one kind share their linears' shapes, and so the answer.
             if (key := (id(linears[first]), *candidates)) not in known:
-                known[key] = loadable(outlook.load, members, candidates, recipe.validate.engines, tps)
+                ask = partial(loadable, outlook.load, members, candidates, recipe.validate.engines)
+                known[key] = ask(tps) or ask(validated_tps(recipe))
             found = known[key]
         options |= dict.fromkeys(members if found else (), tuple(found))
     return options
