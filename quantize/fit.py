@@ -13,8 +13,8 @@ from quantgate.quantize.settings import EMBEDDING, HEAD
 from quantgate.quantize.sizes import FileSizes
 from quantgate.report.schema import FitRecord
 
-# With fewer bits for each weight, scales included, or with a higher predicted KL, no model that we tried still worked.
-LEAST_BITS, MOST_PREDICTED_KL = 2.75, 0.5
+# For each weight with its scales, and for the whole model. docs/internals/thresholds.md has the measurements.
+LEAST_BITS, MOST_PREDICTED_KL = 2.5, 0.3
 CURVE_POINTS = 40
 
 
@@ -41,7 +41,7 @@ class Fitter:
 
     @cached_property
     def least_bytes(self) -> int:
-        """Return the size below which no model works, whatever the predictions."""
+        """Return the size below which nothing is tried, whatever the predictions."""
         weights = sum(self._sizes.weights(self._members[name]) for name in self._options)
         return min(max(self._rest + ceil(LEAST_BITS * weights / 8), self._curve[0].size), self._curve[-1].size)
 

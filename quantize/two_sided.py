@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quantgate.checkpoint.numbers import Grid, QuantizedWeight
+from quantgate.checkpoint.numbers import TINY, Grid, QuantizedWeight, slabs
 from quantgate.core.distributed import SINGLE_PROCESS, DistContext
 from quantgate.quantize.gptq import GroupRounder, in_stored_order
+from quantgate.quantize.grid import rounding_error
 from quantgate.quantize.hessian import SHRINKAGE, HessianFactor, factorize, rows_of
 
 # The outputs are solved in so many runs. Within one, they do not see each other.
@@ -19,6 +20,8 @@ RUNS = 16
 # Each run adds a step to the wavefront, which costs the most where the groups are few.
 MOST_RUNS_PER_GROUP = 4
 LEAST_SHRINKAGE, DAMP = 0.1, 1e-4
+# In rounding errors. Unbounded, an output that hardly matters would be rewritten to cancel the errors of others.
+SHIFT_BOUND = 8.0
 
 
 class OutputHessian(NamedTuple):
@@ -95,6 +98,9 @@ def solve_two_sided(
     across = torch.linalg.solve_triangular(by_output.diagonal_blocks, by_output.root, upper=True, left=False)
     across = across[..., share].unflatten(1, (runs, width)).flip(0, 1).flatten(1, 2)
     del by_output
+    rounding = torch.cat([rounding_error(weight[..., part], scheme) for part in slabs(weight)], dim=2).square()
+    bounds = SHIFT_BOUND * ((rounding + rounding.mean(2, keepdim=True)) / groups).sqrt()
+    bounds = pad(bounds, (0, order.numel() - outputs))[..., order[:, share]].transpose(1, 2)
     # These are all [members, groups, length or 1, runs, outputs of a run].
     ordered = pad(rows_of(weight, factor.order), (0, order.numel() - outputs))[..., order[:, share]]
     ordered = ordered.unflatten(1, (groups, length))
@@ -109,7 +115,9 @@ def solve_two_sided(
         rows, by_group = slice(now.start * length, now.stop * length), (-1, length)
         feedback = (factor.root[:, : rows.stop, rows] / pivots[:, None, rows]).mT.unflatten(1, by_group)
         local = feedback[..., rows].unflatten(3, by_group).diagonal(dim1=1, dim2=3).movedim(-1, 1).contiguous()
-        moved = _front(ordered, now, busy) + torch.einsum("mrko,row->mrkw", errors[:, now].flatten(3), across[busy])
+        shift = torch.einsum("mrko,row->mrkw", errors[:, now].flatten(3), across[busy])
+        shift *= (bounds[:, busy] / shift.norm(dim=2, keepdim=True).clamp(min=TINY)).clamp(max=1)
+        moved = _front(ordered, now, busy) + shift
         carried = feedback @ own_errors[:, busy, : rows.stop]
         wanted = moved + torch.linalg.solve_triangular(local, carried, upper=False)
         rounded, grid = round_group(wanted.flatten(0, 1), local.flatten(0, 1), pivots[:, rows].square().view(by_group))

@@ -20,11 +20,10 @@ def no_fallback():
 
 
 def words_of(codes, bits):
-    """Through bytes, which a little-endian machine reads as words."""
-    per_byte = 8 // bits
-    padded = torch.nn.functional.pad(codes.T, (0, -len(codes) % (32 // bits))).long().unflatten(1, (-1, per_byte))
-    as_bytes = (padded * (2**bits) ** torch.arange(per_byte)).sum(-1).to(torch.uint8)
-    return as_bytes.contiguous().view(torch.int32).T.contiguous()
+    """Lay the codes out bit by bit, and read each 32 of those as a word."""
+    stream = (codes.long()[:, None] >> torch.arange(bits)[:, None] & 1).flatten(0, 1)
+    stream = torch.nn.functional.pad(stream, (0, 0, 0, -len(stream) % 32))
+    return (stream.unflatten(0, (-1, 32)) << torch.arange(32)[:, None]).sum(1).int()
 
 
 def draw_shape(seed):

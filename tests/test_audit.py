@@ -232,7 +232,7 @@ def test_one_coarse_module_hardly_loosens_the_limit_on_kl(trained, tmp_path):
     write_gptq(coarse := copy_model(trained, tmp_path / "coarse"), bits=3)
     fine, mixed, plain = limit("8", "bits=8"), limit("one", "bits=8", "modules.bits=[layers.0.*.o_proj:4]"), limit("4")
     assert 0.1 < fine < mixed < plain / 3 and 1 < plain < 1.6
-    assert limits.source_kl(audited(coarse, trained)[1].predicted_error) > 1.8 * plain
+    assert plain < limits.source_kl(audited(coarse, trained)[1].predicted_error) == limits.MOST_SOURCE_KL
 
 
 def test_finite_hot_spots_do_not_hide_an_infinite_one(trained):

@@ -112,7 +112,7 @@ def test_the_choice_keeps_to_the_engines_and_the_users_exceptions(qwen, tmp_path
 
 @pytest.mark.slow
 def test_a_size_that_is_too_small_is_refused_with_one_that_works(qwen, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(api.BadInput, match="so few bits") as early:
+    with monkeypatch.context() as patch, pytest.raises(api.BadInput, match="fewer bits do not work") as early:
         spy(patch, Location, "fetch_weights", 0)
         fit(qwen, tmp_path, 100_000)
     monkeypatch.setattr("quantgate.commands.fitting.MOST_PREDICTED_KL", 0.005)

@@ -21,6 +21,7 @@ from quantgate.quantize.plan import plan_schemes
 from quantgate.quantize.sensitivity import measure_sensitivity
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.quantize.two_sided import OutputHessian, factorize_outputs, solve_two_sided
+from quantgate.validate.static.weight_error import module_error
 
 from testing.helpers import audit_report, kl, our_logits, quantize, some_tokens, spy, their_logits
 from testing.tiny_types import ESSAY, TYPES, save_random_model
@@ -69,6 +70,16 @@ def test_the_wavefront_rounds_as_one_run_after_another_does(members, outputs, ch
         return ((hessians @ (weight - values)) * ((weight - values) @ output_hessian.matrix)).sum()
 
     assert loss(found) < 0.9 * loss(values_of(solve_gptq(weight, factor, rounder), scheme))
+
+
+def test_an_output_that_hardly_matters_is_not_rewritten_past_what_the_gate_takes():
+    scheme = Scheme(format="compressed-tensors", bits=4, group_size=32, sym=True)
+    weight, _, factor, _, rounder = problem(1, 160, 512, scheme)
+    gradients = torch.randn(1 << 14, 8) @ torch.randn(8, 512)
+    gradients[:, -1] /= 50
+    hessian = OutputHessian(gradients.T @ gradients, len(gradients), None, "g")
+    found = values_of(solve_two_sided(weight, factor, hessian, rounder, SINGLE_PROCESS), scheme)
+    assert 4 < module_error("x", [(found[0], weight[0])], scheme).worst_channel < 10
 
 
 def test_an_output_hessian_predicts_the_kl_of_a_shift_in_plain_transformers(trained, tmp_path):

@@ -60,7 +60,7 @@ def test_gptq_exceptions_name_the_fused_module_or_vllm_rejects(qwen, tmp_path):
         (["modules.skip=[layers.7]"], "names no linear"),
         (["modules.skip=[mlp,self_attn]"], "nothing to quantize"),
         (["modules.bits=[down_proj]"], "such as down_proj:8"),
-        (["modules.bits=[down_proj:7]"], "Nearest: 8"),
+        (["modules.bits=[down_proj:9]"], "Nearest: 8"),
         (["modules.group_size=[o_proj:256]"], "does not divide"),
         (["modules.bits=[o_proj:8]", "format=awq"], "cannot mix"),
         (

@@ -37,7 +37,7 @@ def test_the_shipped_recipes_say_what_they_promise():
         ("samples=4", "Nearest: calibration.samples"),
         ("validate=false", "is a section"),
         ("method=gtpq", "Nearest: gptq"),
-        ("bits=5", "Nearest: 4"),
+        ("bits=1", "Nearest: 2"),
         ("bits=4.2", "Nearest: 4"),
         ("bits=four", "bits"),
         ("bits=null", "bits"),

@@ -9,7 +9,7 @@ FIRST_TOKEN_KL = 0.5
 ARITHMETIC_KL = 0.05
 ARITHMETIC_WINDOW_KL = 0.5
 # From the source: for unquantized weights, for each unit of their predicted relative error, and at most.
-LEAST_SOURCE_KL, SOURCE_KL_PER_ERROR, MOST_SOURCE_KL = 0.1, 14.0, 4.0
+LEAST_SOURCE_KL, SOURCE_KL_PER_ERROR, MOST_SOURCE_KL = 0.1, 14.0, 1.5
 SOURCE_WINDOW_FACTOR = 3.0
 WARN_SOURCE_KL = 0.2
 # The relative error that rounding leaves in a linear's inputs, or in the KV cache.
@@ -65,7 +65,8 @@ WEIGHT_ERROR = 3.0
 ROUNDING_ERROR = 0.01
 # About fp16's smallest number. Weight decay leaves the weights of unused experts far below it.
 DEAD_WEIGHT = 1e-7
-GAIN_ERROR = 0.15
+# How far a module's size may be from the source's, or so many times its predicted error, since clipping shrinks it.
+GAIN_ERROR, GAIN_PER_ERROR = 0.15, 1.4
 ZERO_POINT_BIAS = 0.6
 
 # Training leaves some rare tokens' rows at zero, but not this share of a vocabulary, nor this many common words.

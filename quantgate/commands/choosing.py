@@ -67,7 +67,9 @@ def chosen_keys(recipe: Recipe) -> dict[str, Any]:
 
 
 def as_typed(recipe: Recipe) -> list[str]:
-    return [f"{key}={typed_value(value)}" for key, value in chosen_keys(recipe).items() if key != "model"]
+    # With `fit.*`, those three are only what its exceptions start from.
+    hidden = ("model", *["bits", "group_size", "sym"] * bool(recipe.fit))
+    return [f"{key}={typed_value(value)}" for key, value in chosen_keys(recipe).items() if key not in hidden]
 
 
 def _fitted_keys(recipe: Recipe, fit: FitRecord) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def with_options(outlook: Outlook, recipe: Recipe, source: ModelSpec, folder: Pa
     plan = replace(outlook.plan, options=options)
     sizes = FileSizes(spec, plan)
     fitter = Fitter(plan, sizes, guessed_predictions(plan, sizes))
-    _require_room(recipe, spec, fitter.least_bytes, "no model works with so few bits")
+    _require_room(recipe, spec, fitter.least_bytes, "fewer bits do not work, or do not load")
     guess = fitted_plan(recipe, source, plan, fitter.choose(budget_bytes(recipe, spec)))
     return checked_outlook(replace(guess, options=options), outlook.padding, recipe, source, folder, progress)
 

@@ -38,7 +38,7 @@ class ModuleError:
     def complaint(self) -> str | None:
         if not self.error <= limits.MODULE_ERROR_RATIO * self.predicted:
             return f"is off by {self.error:.0%}, where rounding explains {self.predicted:.1%}"
-        if not abs(self.gain - 1) <= max(limits.GAIN_ERROR, self.predicted):
+        if not abs(self.gain - 1) <= max(limits.GAIN_ERROR, limits.GAIN_PER_ERROR * self.predicted):
             return f"is {self.gain:.2f} times the size of the source's"
         if not abs(self.offset) <= limits.ZERO_POINT_BIAS:
             return f"is shifted by {self.offset:+.2f} steps, as wrong zero points would shift it"
