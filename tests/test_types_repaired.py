@@ -168,9 +168,10 @@ def test_a_hot_model_is_quantized_rejected_repaired_and_accepted_at_tp_2(of_type
         loading = AutoModelForCausalLM.from_pretrained(result.weights, output_loading_info=True)[1]
         assert loading["missing_keys"], "transformers now reads these experts, so its rule can go"
     else:
-        # transformers expands experts in the dtype of their scales, bf16.
-        tolerance = 0.05 if "num_experts_per_tok" in FAMILY_SIZES[model_type] else 1e-4
-        torch.testing.assert_close(their_logits(result.weights, some_tokens()), ours, atol=tolerance, rtol=0)
+        # transformers expands experts in the dtype of their scales, bf16. That can tip a later router's near tie.
+        tolerance, tipped = (0.05, 1) if "num_experts_per_tok" in FAMILY_SIZES[model_type] else (1e-4, 0)
+        is_close = (their_logits(result.weights, some_tokens()) - ours).abs().amax(-1) <= tolerance
+        assert (~is_close).sum() <= tipped
 
 
 @pytest.mark.mostly_slow
