@@ -24,7 +24,9 @@ def outer_tensors(
 ) -> dict[str, Tensor]:
     """Return them as they are to be stored, or nothing on a rank that only helps."""
     source, spec, tensors = activations.runner.model, activations.runner.spec, dict[str, Tensor]()
-    packed = [module for module in (spec.head, spec.embedding) if module in plan.schemes]
+    # All ranks solve the head, and only the one that writes rounds the embedding.
+    outer = (spec.head, spec.embedding) if activations.world.is_main else (spec.head,)
+    packed = [module for module in outer if module in plan.schemes]
     for module in packed:
         scheme = plan.schemes[module]
         if module == spec.head:
@@ -69,5 +71,4 @@ def _round_embedding(
         slab = table[:, part].float().contiguous()
         grid = search_grid(in_groups(slab, scheme), scheme, torch.clone, bool(settings.signed_scales), factors)
         parts.append(round_to_grid(slab, grid, scheme))
-    codes, scales, zeros = (torch.cat(field, dim=1) for field in list(zip(*parts, strict=True))[:3])
-    return QuantizedWeight(codes, scales, zeros, parts[0].groups)
+    return QuantizedWeight.side_by_side(parts)

@@ -56,9 +56,11 @@ def solve(
                 weight, solve_two_sided(weight, factor, output_hessian, round_group, world), factor.damps
             )
         parts, damps = [solve_gptq(local[..., part], factor, round_group) for part in slabs(local)], factor.damps
-    fields = [local, *(torch.cat(field, dim=2) for field in list(zip(*parts, strict=True))[:3])]
-    weight, codes, scales, zeros = (sharing.join_columns(field, outputs) for field in fields)
-    return SolveResult(weight, QuantizedWeight(codes, scales, zeros, parts[0].groups), damps)
+    own = QuantizedWeight.side_by_side(parts)
+    weight, codes, scales, zeros = (
+        sharing.join_columns(field, outputs) for field in (local, own.codes, own.scales, own.zeros)
+    )
+    return SolveResult(weight, QuantizedWeight(codes, scales, zeros, own.groups), damps)
 
 
 def _refit_(

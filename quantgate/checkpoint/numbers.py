@@ -54,6 +54,13 @@ class QuantizedWeight(NamedTuple):
     # NVFP4's. The scales above are already divided by it.
     global_scale: Tensor | None = None
 
+    @classmethod
+    def side_by_side(cls, parts: list["QuantizedWeight"]) -> "QuantizedWeight":
+        """Join the outputs of weights whose inputs are grouped alike."""
+        fields = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
+        codes, scales, zeros = (torch.cat(field, dim=-1) for field in fields)
+        return parts[0]._replace(codes=codes, scales=scales, zeros=zeros)
+
     def members(self) -> list["QuantizedWeight"]:
         return list(map(QuantizedWeight, self.codes, self.scales, self.zeros, self.groups))
 
