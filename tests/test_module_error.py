@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from quantgate.checkpoint.packed import PackedWeight, consecutive_groups
+from quantgate.checkpoint.scheme import Scheme
 from quantgate.quantize.settings import QuantizeSettings
 from quantgate.validate import limits
 from quantgate.validate.static import weight_error
@@ -49,3 +50,11 @@ def test_a_lost_channel_shows_in_any_slab(lost):
     weight = packed(scales, codes)
     assert module_error("module", paired_slabs(weight, target), SCHEME).worst_empty_channel > limits.LOST_CHANNEL_RATIO
     assert live_outputs(weight).tolist() == [output for output in range(OUTPUTS) if output != lost[1]]
+
+
+def test_a_coarse_4_bit_module_is_still_rejected_a_quarter_too_large():
+    scheme = Scheme(format="compressed-tensors", bits=4, group_size=-1, sym=True)
+    target = torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
+    target[0] = 5.5
+    assert 0.19 < (error := module_error("x", [(1.25 * target, target)], scheme)).predicted < 0.24
+    assert "1.25 times the size" in error.complaint

@@ -65,8 +65,9 @@ WEIGHT_ERROR = 3.0
 ROUNDING_ERROR = 0.01
 # About fp16's smallest number. Weight decay leaves the weights of unused experts far below it.
 DEAD_WEIGHT = 1e-7
-# How far a module's size may be from the source's, or so many times its predicted error, since clipping shrinks it.
-GAIN_ERROR, GAIN_PER_ERROR = 0.15, 1.4
+# How far a module's size may be from the source's, or its predicted error if that is more. Under 4 bits, clipping
+# shrinks a module, so there it is so many times that error.
+GAIN_ERROR, FEW_BITS_GAIN_PER_ERROR = 0.15, 1.4
 ZERO_POINT_BIAS = 0.6
 
 # Training leaves some rare tokens' rows at zero, but not this share of a vocabulary, nor this many common words.

@@ -32,13 +32,14 @@ class ModuleError:
     worst_gain: float
     worst_weight: float  # The largest error of one weight, over the largest weights of its output and of the usual one.
     gain: float
+    gain_limit: float  # How far that may be from 1.
     offset: float  # The mean error, in quantization steps.
 
     @property
     def complaint(self) -> str | None:
         if not self.error <= limits.MODULE_ERROR_RATIO * self.predicted:
             return f"is off by {self.error:.0%}, where rounding explains {self.predicted:.1%}"
-        if not abs(self.gain - 1) <= max(limits.GAIN_ERROR, limits.GAIN_PER_ERROR * self.predicted):
+        if not abs(self.gain - 1) <= self.gain_limit:
             return f"is {self.gain:.2f} times the size of the source's"
         if not abs(self.offset) <= limits.ZERO_POINT_BIAS:
             return f"is shifted by {self.offset:+.2f} steps, as wrong zero points would shift it"
@@ -137,14 +138,17 @@ def module_error(module: str, pairs: Iterable[tuple[Tensor, Tensor]], scheme: Sc
     expected = torch.cat([output_variance, _runs(input_variance)]) + output_variance.mean()
     channels = (torch.cat([output_error, _runs(counted)]) / expected.clamp(min=TINY)).sqrt()
     largest_error, largest = by_output[5:].sqrt()
+    predicted = float((output_variance.mean() / power.clamp(min=TINY)).sqrt())
+    clipping = limits.FEW_BITS_GAIN_PER_ERROR if scheme and scheme.bits < 4 else 1
     return ModuleError(
         module=module,
         error=float((output_error.mean() / power.clamp(min=TINY)).sqrt()),
-        predicted=float((output_variance.mean() / power.clamp(min=TINY)).sqrt()),
+        predicted=predicted,
         worst_channel=float(channels.max()),
         worst_empty_channel=float((channels * torch.cat([by_output[2] == 0, empty_runs])).max()),
         worst_gain=float(torch.cat([_gain_errors(by_output), _gain_errors(by_input) * alive]).max()),
         worst_weight=float((largest_error / (largest + largest.mean()).clamp(min=TINY)).max()),
         gain=float(overlap / power.clamp(min=TINY)),
+        gain_limit=max(limits.GAIN_ERROR, clipping * predicted),
         offset=0.0 if scheme is None else float(shift / steps.clamp(min=TINY)),
     )
