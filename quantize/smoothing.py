@@ -126,9 +126,9 @@ class Smoother:
         factors = self._search(quantized, batches, fold.layout).view(fold.layout)[:, 0]
         by_channel = torch.nn.functional.pad(factors, (fold.skipped, 0), value=1).flatten()
         if smoothed := block.linears.get(fold.smooth_layer):
-            self.opened.output_factors[fold.smooth_layer] = by_channel
-            smoothed.matrix = smoothed.dense() / by_channel
-            smoothed.bias = None if smoothed.bias is None else smoothed.bias / by_channel
+            self.opened.output_factors[fold.smooth_layer] = by_output = by_channel ** (1 / fold.power)
+            smoothed.matrix = smoothed.dense() / by_output
+            smoothed.bias = None if smoothed.bias is None else smoothed.bias / by_output
         else:
             name, offset = f"{fold.smooth_layer}.weight", block.layout.norm_offsets[fold.smooth_layer]
             dtype = self.activations.runner.model.tensors.dtype_of(f"{block.prefix}.{name}")

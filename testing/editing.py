@@ -1,6 +1,7 @@
 """Edits model folders with json, numpy and safetensors alone, so that no quantgate code shapes a fault."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -120,3 +121,32 @@ def write_fp8(folder, strategy, input_peaks=None):
         described |= {"modules_to_not_convert": routers} if routers else {}
         config["quantization_config"] = described | ({"weight_block_size": [128, 128]} if strategy == "block" else {})
     return meant
+
+
+def heat(folder, factor):
+    """Enlarge the residual stream of one of `CURRENT_TYPES`, and all that writes to it."""
+    projectors = r"(merger|merger_list\.\d)\.linear_fc2|mm_input_projection|embedding_projection|projector\.linear_2"
+    with edit_tensors(folder) as tensors, edit_json(folder) as config:
+        model_type, text = config["model_type"], config.get("text_config", config)
+        writers = r"embed(_token|ding)s\.|o_proj|out_proj|down_proj|\.w2\.|per_layer_projection\.|post_per_layer"
+        if model_type in ("gemma3", "qwen3_vl", "qwen3_vl_moe", "minimax_m2"):
+            writers += "|[qk]_proj"
+        writers += {"gemma4": "|[qkv]_proj|post_"}.get(model_type, "")
+        writers += r"|[012]\.self_attn\.[qk]_proj" * ("llama4" in model_type)
+        projectors += r"|projector\.linear_1" * (model_type == "llama4")
+        for name, tensor in tensors.items():
+            if re.search("vis|multi_modal", name):
+                tensor *= factor if re.search(projectors, name) else 1
+            elif model_type == "gemma3" and "post_" in name:
+                tensor.add_(1).mul_(factor)
+            else:
+                tensor *= factor if re.search(writers, name) else 1 / factor if "input_gate" in name else 1
+        if "gemma" in model_type:
+            config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+            tensors["lm_head.weight"] = (
+                next(value for name, value in tensors.items() if "embed_tokens." in name) / factor
+            )
+        # The norms in DeltaNet, in Mamba and in this projector have the same epsilon.
+        if not model_type.startswith(("qwen3_5", "qwen3_next", "nemotron_h", "mistral3")):
+            text["rms_norm_eps"] *= factor**2
+    return folder

@@ -16,6 +16,7 @@ from quantgate.core.progress import Progress
 from quantgate.model.storage.stored import StoredModel
 from quantgate.report.schema import Report
 from quantgate.validate.audit import Audit
+from quantgate.validate.proof.prover import prove
 from quantgate.validate.run.cells import RunContext
 from quantgate.validate.settings import GateSettings
 
@@ -121,3 +122,8 @@ def their_logits(folder, tokens, dtype=torch.float32):
 def kl(reference_logits, logits):
     wanted, got = reference_logits.double().log_softmax(-1), logits.double().log_softmax(-1)
     return float((wanted.exp() * (wanted - got)).sum(-1).mean())
+
+
+def bounds_of(folder, **keys):
+    with torch.no_grad():
+        return prove(StoredModel(folder), GateSettings(**keys), torch.device("cpu"), Progress(visible=False))

@@ -42,6 +42,8 @@ TOWER = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_atte
 QWEN_TOWER = dict(depth=1, hidden_size=64, intermediate_size=64, num_heads=4, patch_size=4, out_hidden_size=128,
                   num_position_embeddings=16)
 MROPE = dict(rope_type="default", rope_theta=10000.0, mrope_interleaved=True)
+LLAMA4 = dict(LOCAL_MOE, num_experts_per_tok=1, num_hidden_layers=4, head_dim=32, intermediate_size_mlp=256,
+              interleave_moe_layer_step=2, attention_chunk_size=16, floor_scale=16)
 QWEN3_5 = dict(DELTA, rope_parameters=dict(MROPE, mrope_section=[2, 1, 1], partial_rotary_factor=0.25))
 
 # A wrapper's image tokens keep their default ids, outside the vocabulary, so that no text contains one.
@@ -63,24 +65,52 @@ CURRENT_TYPES = {
                      tie_word_embeddings=False),
     "qwen3_vl": dict(text_config=dict(head_dim=32, rope_parameters=dict(MROPE, mrope_section=[6, 5, 5])),
                      vision_config=dict(QWEN_TOWER, deepstack_visual_indexes=[0])),
+    "qwen3_vl_moe": dict(
+        text_config=dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=192, head_dim=32,
+                         rope_parameters=dict(MROPE, mrope_section=[6, 5, 5])),
+        vision_config=dict(QWEN_TOWER, deepstack_visual_indexes=[0])),
     "nemotron_h": dict(GROUPED_MOE, num_hidden_layers=4, hybrid_override_pattern="ME*-", head_dim=32, mamba_num_heads=8,
                        mamba_head_dim=32, ssm_state_size=16, n_groups=2, chunk_size=16, moe_latent_size=64,
                        moe_shared_expert_intermediate_size=128),
     "glm_moe_dsa": dict(DEEPSEEK_MOE | MLA, index_topk=32, index_head_dim=32, index_n_heads=32,
                         indexer_types=["full", "shared", "full"]),
     "deepseek_v3": DEEPSEEK_MOE | MLA,
+    "deepseek_v32": dict(DEEPSEEK_MOE | MLA, index_topk=32, index_head_dim=32, index_n_heads=32),
     "glm4_moe": dict(DEEPSEEK_MOE, head_dim=32, use_qk_norm=True, attention_bias=True),
     "qwen3_next": DELTA | QWEN_MOE,
     "minimax_m2": dict(LOCAL_MOE, head_dim=32, rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "gpt_oss": dict(LOCAL_MOE | SLIDING, head_dim=32, rope_parameters=dict(
         rope_type="yarn", rope_theta=150000.0, factor=4.0, original_max_position_embeddings=128, truncate=False,
         beta_fast=32.0, beta_slow=1.0)),
-    "llama4_text": dict(LOCAL_MOE, num_experts_per_tok=1, num_hidden_layers=4, head_dim=32, intermediate_size_mlp=256,
-                        interleave_moe_layer_step=2, attention_chunk_size=16, floor_scale=16),
+    "llama4_text": LLAMA4,
+    "llama4": dict(text_config=LLAMA4, vision_config=dict(
+        TOWER, intermediate_size=256, image_size=16, vision_output_dim=64, projector_input_dim=64,
+        projector_output_dim=64)),
     "granitemoehybrid": dict(HYBRID | MAMBA | LOCAL_MOE, shared_intermediate_size=128, embedding_multiplier=1.5,
                              residual_multiplier=0.7, attention_multiplier=0.125, logits_scaling=1.25),
 }
 # fmt: on
+# For each type: a linear that the gate can split, in a part that sets the type apart.
+PLANTED = {
+    "qwen3_5": "layers.2.linear_attn.out_proj",
+    "qwen3_5_moe": "layers.1.mlp.shared_expert.down_proj",
+    "gemma4": "layers.3.self_attn.o_proj",
+    "gemma3": "layers.1.mlp.down_proj",
+    "mistral3": "layers.1.self_attn.o_proj",
+    "qwen3_vl": "layers.0.mlp.down_proj",
+    "nemotron_h": "layers.0.mixer.out_proj",
+    "glm_moe_dsa": "layers.1.self_attn.o_proj",
+    "deepseek_v3": "layers.2.mlp.shared_experts.down_proj",
+    "glm4_moe": "layers.1.mlp.experts.3.down_proj",
+    "qwen3_next": "layers.0.linear_attn.out_proj",
+    "minimax_m2": "layers.1.block_sparse_moe.experts.1.w2",
+    "gpt_oss": "layers.0.mlp.experts.2.down_proj",
+    "llama4_text": "layers.1.feed_forward.experts.2.down_proj",
+    "deepseek_v32": "layers.0.self_attn.o_proj",
+    "qwen3_vl_moe": "layers.1.self_attn.o_proj",
+    "llama4": "layers.1.feed_forward.shared_expert.down_proj",
+    "granitemoehybrid": "layers.2.mamba.out_proj",
+}
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -151,6 +181,7 @@ def randomize(model):
 def _set_logit_spread(model):
     # The final norm sets the logits' spread. Its random signs keep a tied head from repeating the input token.
     decoder = model.model if model.get_decoder() is model else model.get_decoder()
+    decoder = getattr(decoder, "model", decoder)
     norm = next(child for child in decoder.children() if "Norm" in type(child).__name__)
     head = model.get_output_embeddings().weight
     centred_on_zero = float(norm.weight.mean() < 0.5)

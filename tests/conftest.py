@@ -14,6 +14,7 @@ import pytest
 from huggingface_hub import cached_assets_path
 
 from quantgate.core import hub_requests
+from quantgate.model.structure import traced
 from quantgate.validate import limits
 
 from testing.editing import copy_model
@@ -85,6 +86,13 @@ def editable(rounded, tmp_path):
 def of_type(tmp_path_factory):
     """Gives the folder of a random model of any of `TYPES`."""
     return cache(lambda model_type: save_type(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture
+def no_entries(monkeypatch):
+    """Every type is taken as one that has no entry."""
+    monkeypatch.setattr(traced, "FAMILIES", {})
+    monkeypatch.setattr(traced, "_traced", cache(traced._traced.__wrapped__))
 
 
 @pytest.fixture

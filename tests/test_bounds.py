@@ -1,26 +1,34 @@
 """The proof is sound: gradient ascent on the inputs of plain transformers' blocks never passes a bound."""
 
+import sys
 from collections import defaultdict
 
 import pytest
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask
 
 from quantgate.checkpoint.packed import PackedWeight
-from quantgate.core.progress import Progress
-from quantgate.model.storage.stored import StoredModel
 from quantgate.validate.checks.kernel_overflow import largest_sums, sum_bounds
 from quantgate.validate.proof import inequalities, modules, values
-from quantgate.validate.proof.prover import prove
-from quantgate.validate.settings import GateSettings
+from quantgate.validate.proof.bounds import LATENT_QUERIES
 
 from testing.editing import bit_stream, write_fp8, write_gptq
-from testing.tiny_types import make_model, save_current_type, save_random_model
+from testing.helpers import bounds_of
+from testing.tiny_types import make_model, save_random_model
 
 WIDTH, TOKENS, STEPS, TARGETS_PER_SITE = 32, 3, 40, 4
 SIZES = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
+DELTA = {
+    "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 4,
+    "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "max_position_embeddings": TOKENS,
+}  # fmt: skip
+LATENT = {
+    "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8,
+    "v_head_dim": 8, "first_k_dense_replace": 1,
+}  # fmt: skip
 TYPES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {},
@@ -34,12 +42,29 @@ TYPES = {
         "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 0,
         "routed_scaling_factor": 2.5, "norm_topk_prob": False,
     },
+    "qwen3_5_text": DELTA,
+    "qwen3_next": DELTA | {"mlp_only_layers": [0, 1]},
+    "deepseek_v3": LATENT,
+    "glm_moe_dsa": LATENT | {"index_topk": 2, "index_head_dim": 8, "index_n_heads": 2},
+    "gemma4_text": {
+        "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "global_head_dim": 8,
+        "hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {
+        "num_hidden_layers": 2, "no_rope_layers": [0, 1], "num_local_experts": 4, "intermediate_size_mlp": 64,
+        "floor_scale": 1, "attn_scale": 2.0, "max_position_embeddings": TOKENS,
+    },
+    "ministral3": {"rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 2.0, "original_max_position_embeddings": 600,
+    }},
+    "nemotron_h": {
+        "num_hidden_layers": 3, "hybrid_override_pattern": "M-*", "mamba_num_heads": 4, "mamba_head_dim": 8,
+        "ssm_state_size": 4, "n_groups": 2, "chunk_size": 2,
+    },
 }  # fmt: skip
-
-
-def bounds_of(folder, **keys):
-    with torch.no_grad():
-        return prove(StoredModel(folder), GateSettings(**keys), torch.device("cpu"), Progress(visible=False))
 
 
 def random_weights(name, tensor):
@@ -61,14 +86,24 @@ def aligned(quiet):
     return weights
 
 
+def one_channel(name, tensor):
+    """Each linear writes to its first output alone, so that a norm after it gives its whole length there."""
+    weights = aligned("none")(name, tensor)
+    if "proj" in name:
+        weights[..., 1:, :] = 0
+    return weights
+
+
 WEIGHTS = {"random": random_weights, "outliers": outliers, "mlp": aligned("o_proj"), "attention": aligned("down_proj")}
 
 
 def make(folder, model_type, kind, seed=0, packed=False):
-    model = make_model(model_type, **SIZES, **TYPES[model_type]).requires_grad_(False).eval()
+    model = make_model(model_type, **SIZES | TYPES[model_type]).requires_grad_(False).eval()
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.copy_(WEIGHTS[kind](name, parameter).half())
+        parameter.copy_((WEIGHTS | {"flat": one_channel})[kind](name, parameter).half())
+    for scalar in (buffer for name, buffer in model.named_buffers() if "layer_scalar" in name):
+        scalar.fill_(3)
     model.save_pretrained(folder)
     for module, weight in write_gptq(folder, sym=False).items() if packed else ():
         model.get_submodule(module).weight.copy_(weight.T)
@@ -81,9 +116,11 @@ def sites_of(model, inputs, positions):
 
     def keep(module, args, output):
         name, output = names[module], output[0] if isinstance(output, tuple) else output
-        seen[name, "output"].append(output)
-        if isinstance(module, torch.nn.Linear):
+        # Llama 4 goes on to add to one in place.
+        seen[name, "output"].append(output.clone() if torch.is_tensor(output) else output)
+        if args:
             seen[name, "input"].append(args[0])
+        if isinstance(module, torch.nn.Linear):
             # The worst part of the sum that a rank or a kernel can hold has all the terms of one sign.
             x, weight = args[0].float(), module.weight.float().T
             seen[name, "part"].append((x.abs() @ weight.abs() + (x @ weight).abs()) / 2)
@@ -91,29 +128,38 @@ def sites_of(model, inputs, positions):
     def attend(module, query, key, *rest, **options):
         for place, rotated in (("query", query), ("key", key)):
             seen[names[module], place].append(rotated.transpose(1, 2))
-        return sdpa_attention_forward(module, query, key, *rest, **options)
+        # Only the model's own attention has sinks, and takes the indexer's choice.
+        own = sys.modules[type(module).__module__].eager_attention_forward
+        return (own if options.keys() & {"s_aux", "indices"} else sdpa_attention_forward)(
+            module, query, key, *rest, **options
+        )
 
     AttentionInterface.register("watched", attend)
-    AttentionMaskInterface.register("watched", sdpa_mask)
+    AttentionMaskInterface.register("watched", eager_mask)
     model.config._attn_implementation = "watched"
     hooks = [module.register_forward_hook(keep) for module, name in names.items() if name.count(".") or "head" in name]
     model(inputs_embeds=inputs, position_ids=positions, use_cache=False)
     for hook in hooks:
         hook.remove()
-    return {key: found[0].reshape(*inputs.shape[:2], -1) for key, found in seen.items() if torch.is_tensor(found[0])}
+    return {
+        key: found[0].reshape(*inputs.shape[:2], -1)
+        for key, found in seen.items()
+        if torch.is_tensor(found[0]) and found[0].is_floating_point()
+    }
 
 
 def limits_of(bounds, model):
     """Under the keys of `sites_of`."""
     limits = {}
     for (module, place), channels in bounds.channels.items():
-        module = module.replace("embed_out", "lm_head")
+        module = module.replace("embed_out", "lm_head").replace("backbone.", "model.")
+        module = module.replace("block_sparse_moe", "mlp")
         if place == "residual sum":
             # The last one counts.
-            limits[f"{model.base_model_prefix}.layers.0", "output"] = channels
+            limits[f"{model.base_model_prefix}.layers.{module.split('.')[2]}", "output"] = channels
         elif place == "partial sum":
             limits[module, "part"] = channels
-        elif "embed" not in module:
+        elif "embed" not in module and place != LATENT_QUERIES:
             limits[module, place.split()[0]] = channels
             limits.setdefault((module, "part" if place == "output" else ""), channels)
     return limits
@@ -123,14 +169,20 @@ def nearest_approach(folder, model):
     """By site, the highest share of its bound that the ascent reaches, in fp32 or in fp16."""
     bounds = bounds_of(folder)
     assert not bounds.obstacle
-    box = next(iter(bounds.channels.values())).min(model.get_input_embeddings().weight.abs().amax(0))
+    box = model.get_input_embeddings()(torch.arange(SIZES["vocab_size"])).abs().amax(0)
     limits, probe = limits_of(bounds, model), sites_of(model, torch.ones(1, TOKENS, WIDTH), torch.arange(TOKENS)[None])
-    keys = [key for key in limits if key in probe]
-    assert len(keys) >= 18
+    # Llama 4's router gives scores where the others give logits.
+    keys = [
+        key
+        for key in limits
+        if key in probe and probe[key].shape[2] == len(limits[key]) and "forward.router" not in key[0]
+    ]
+    assert len(keys) >= 14
     offsets = torch.tensor([0, *(len(limits[key]) for key in keys)]).cumsum(0)
     targets = torch.cat([torch.randint(*offsets[at : at + 2], (TARGETS_PER_SITE,)) for at in range(len(keys))])
     free = torch.randn(len(targets), TOKENS, WIDTH, requires_grad=True)
-    positions, ascent = torch.randint(2304, (len(targets), TOKENS)).sort().values, torch.optim.Adam([free], lr=0.2)
+    positions = torch.randint(model.config.max_position_embeddings, (len(targets), TOKENS)).sort().values
+    ascent = torch.optim.Adam([free], lr=0.2)
 
     def shares(dtype):
         found = sites_of(model.to(dtype), (free.tanh() * box).to(dtype), positions)
@@ -156,6 +208,8 @@ def nearest_approach(folder, model):
         *((model_type, "outliers", False) for model_type in TYPES if model_type != "llama"),
         ("qwen2_moe", "mlp", False),
         ("glm4_moe", "mlp", False),
+        *((model_type, "mlp", False) for model_type in ("gpt_oss", "llama4_text", "nemotron_h")),
+        *((model_type, "attention", False) for model_type in ("qwen3_5_text", "deepseek_v3", "gpt_oss")),
     ],
 )
 def test_no_input_passes_a_bound(tmp_path, model_type, kind, packed):
@@ -187,8 +241,8 @@ def test_no_rounding_of_activations_passes_a_bound(tmp_path, kind, monkeypatch):
     ("owner", "name", "kind", "place"),
     [
         (values, "products", "mlp", ("mlp.down_proj", "input")),
-        (inequalities, "spectral_norm", "mlp", ("mlp.down_proj", "output")),
-        (modules, "weighted_products", "mlp", ("mlp.down_proj", "output")),
+        (inequalities, "squared_norm", "mlp", ("mlp.down_proj", "output")),
+        (inequalities.GatedSum, "bound", "mlp", ("mlp.down_proj", "output")),
         (modules, "summed_heads", "attention", ("self_attn.o_proj", "output")),
         (modules, "rounded", "random", ("self_attn.q_proj", "output")),
     ],
@@ -201,14 +255,6 @@ def test_a_bound_that_is_a_tenth_too_small_is_passed(tmp_path, monkeypatch, owne
     assert shares[f"model.layers.0.{place[0]}", place[1]] > 1
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_spectral_norm_is_never_too_low_and_hardly_too_high(seed):
-    torch.manual_seed(seed)
-    matrix = torch.randn(40 + 30 * seed, 100) * torch.randn(100).mul(seed / 2).exp() * 10.0 ** (4 * seed - 12)
-    matrix = torch.eye(100) if seed == 0 else matrix
-    assert 1 - 1e-6 <= inequalities.spectral_norm(matrix) / torch.linalg.matrix_norm(matrix.double(), 2) < 1.08
-
-
 def test_no_signs_take_a_kernels_sum_past_its_bound():
     torch.manual_seed(0)
     codes, sizes = torch.randint(0, 16, (16, 1), dtype=torch.uint8), torch.rand(16) * 100
@@ -218,17 +264,33 @@ def test_no_signs_take_a_kernels_sum_past_its_bound():
     torch.testing.assert_close(largest_sums(signs * sizes, weight).max().expand(16), sum_bounds(sizes, weight))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "why"),
-    [("qwen3_5", "it uses conv1d"), ("gpt_oss", "routing weights"), ("llama4_text", "length of the prompt")],
-)
-def test_a_block_of_another_form_gets_no_bound(tmp_path, model_type, why):
-    bounds = bounds_of(save_current_type(tmp_path, model_type, max_position_embeddings=24))
-    assert not bounds.proved and why in bounds.obstacle[1]
-
-
 def test_only_kernels_that_can_be_reached_are_bounded(tmp_path):
     write_gptq(folder := save_random_model(tmp_path, num_hidden_layers=1), group_size=-1)
     assert {kernel.name for kernel, _ in bounds_of(folder).kernel_sums} == {"Marlin"}
     assert not bounds_of(folder, hardware="h100").kernel_sums
     assert not bounds_of(folder, engines=["transformers"]).kernel_sums
+
+
+@pytest.mark.mostly_slow
+@pytest.mark.parametrize(
+    ("model_type", "kind", "place"),
+    [
+        ("llama4_text", "attention", ("0.self_attn", "query")),
+        ("llama4_text", "mlp", ("0.feed_forward", "output")),
+        ("ministral3", "attention", ("0.self_attn", "query")),
+        ("deepseek_v3", "attention", ("0.self_attn", "key")),
+        ("glm_moe_dsa", "attention", ("0.self_attn.o_proj", "output")),
+        ("gpt_oss", "mlp", ("0.mlp.experts", "output")),
+        ("gpt_oss", "attention", ("0.self_attn.o_proj", "output")),
+        ("gemma4_text", "flat", ("0", "output")),
+        ("gemma4_text", "flat", ("1.self_attn.o_proj", "input")),
+        ("gemma4_text", "mlp", ("0.experts", "output")),
+        ("nemotron_h", "mlp", ("1.mixer.down_proj", "output")),
+    ],
+    ids=str,
+)
+def test_the_rules_for_other_types_are_reached_to_a_tenth(tmp_path, model_type, kind, place):
+    shares = nearest_approach(tmp_path, make(tmp_path, model_type, kind))
+    # RoPE's two terms cannot both be at their largest.
+    reachable = 0.5**0.5 if model_type == "ministral3" else 1
+    assert 0.9 * reachable < shares[f"model.layers.{place[0]}", place[1]] <= 1

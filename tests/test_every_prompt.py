@@ -18,12 +18,24 @@ from quantgate.model.structure.layout import ROTATED_KEYS, Site
 from quantgate.repair import attempt, planning
 from quantgate.validate import gate
 from quantgate.validate.proof import search
-from quantgate.validate.proof.prover import Bounds, prove
+from quantgate.validate.proof.bounds import Bounds
+from quantgate.validate.proof.prover import prove
 from quantgate.validate.settings import GateSettings
 
 from testing.editing import copy_model, edit_tensors, scale_residual, write_gptq
 from testing.faults import overflow_on
-from testing.helpers import QUICK_GATE, kl, messages, our_logits, quantize, some_tokens, spy, their_logits, validate
+from testing.helpers import (
+    QUICK_GATE,
+    audited,
+    kl,
+    messages,
+    our_logits,
+    quantize,
+    some_tokens,
+    spy,
+    their_logits,
+    validate,
+)
 from testing.planting import EMBEDDING, Bench, Healthy
 from testing.tiny_types import make_model, make_tokenizer
 
@@ -283,3 +295,57 @@ def test_an_fp8_cache_doubles_the_bound_of_keys(trained, tmp_path):
         ]
 
     assert bound("cached", "kv_cache=fp8") == pytest.approx(2 * bound("plain"), rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def needs_subnormals(tmp_path_factory):
+    """A channel that no token fills raises the bound, so that the proof takes o's and down's weights below 2⁻¹⁴."""
+    model = with_a_quiet_channel("llama")
+    for block in model.model.layers:
+        block.mlp.gate_proj.weight[:64, CHANNEL] = block.mlp.up_proj.weight[:64, CHANNEL] = 200
+    return saved(model.half(), tmp_path_factory.mktemp("subnormal"))
+
+
+@pytest.mark.slow
+def test_a_proof_says_that_it_relies_on_subnormals_and_does_not_for_hardware_that_flushes_them(
+    needs_subnormals, tmp_path
+):
+    keys = ("validate.language=false", "repair.prove=true")
+    result = repair(needs_subnormals, tmp_path / "any", *keys)
+    record, tokens = result.report.repair, some_tokens(64)
+    assert result.accepted and "rely on subnormal" in result.report.proof["why"] and record["flushed_kl"] > 1e-4
+    assert "MI200" in messages(result.report.warnings)
+    wanted = their_logits(needs_subnormals, tokens)
+    for side, folder in (("old", needs_subnormals), ("new", result.weights)):
+        assert 0.3 < record["served_kl"]["fp16"][side] / kl(wanted, their_logits(folder, tokens, torch.float16)) < 3
+    on_amd = repair(needs_subnormals, tmp_path / "amd", *keys, "validate.hardware=mi250").report
+    assert on_amd.verdict == "accepted" and on_amd.repair is None and on_amd.proof["status"] == "unproved"
+
+
+def test_a_small_factor_needs_no_subnormals(warm, tmp_path):
+    report = repair(warm, tmp_path, "repair.prove=true", "validate.hardware=rocm").report
+    assert report.proof["status"] == "proved" and "subnormal" not in report.proof["why"] + messages(report.warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hardware", "why"), [("any", "adds in fp16"), ("rocm", "taken as zero")])
+def test_a_copy_whose_activations_underflow_in_fp16_is_dropped(tmp_path, monkeypatch, hardware, why):
+    drops = spy(monkeypatch, attempt.Repairer, "_drop_copy")
+    model = with_a_quiet_channel("llama")
+    for mlp in (block.mlp for block in model.model.layers):
+        # The weights stay far from subnormals, and SiLU·up, which shrinks to fit its bound, does not.
+        mlp.gate_proj.weight[:, CHANNEL] = 4000
+        mlp.up_proj.weight[:, CHANNEL] = 4000 if hardware == "any" else 40
+        mlp.gate_proj.weight[:, CHANNEL + 1 :] *= 2**-6
+    folder = saved(model, tmp_path / "model")
+    result = repair(
+        folder, tmp_path / "out", "validate.language=false", "repair.prove=true", f"validate.hardware={hardware}"
+    )
+    assert result.accepted and result.report.repair is None and why in drops[0][1], drops
+
+
+def test_subnormal_scales_warn_only_for_hardware_that_may_flush_them(trained, tmp_path):
+    scale_residual(folder := copy_model(trained, tmp_path / "model"), 2**-8)
+    write_gptq(folder)
+    for hardware in ("rocm", "any"):
+        assert ("MI200" in messages(audited(folder, hardware=hardware)[0].warnings)) == (hardware == "rocm")

@@ -18,6 +18,7 @@ from testing.helpers import SMALL_JOB, kl, messages, our_logits, quantize, some_
 from testing.tiny_types import (
     CURRENT_TYPES,
     FAMILY_SIZES,
+    PLANTED,
     SLIDING,
     TOWER,
     TYPES,
@@ -28,24 +29,6 @@ from testing.tiny_types import (
 
 CPU = torch.device("cpu")
 FP16 = ("validate.language=false", "validate.dtypes=[fp16]")
-# For each type: a linear that the gate can split, in a part that sets the type apart.
-PLANTED = {
-    "qwen3_5": "layers.2.linear_attn.out_proj",
-    "qwen3_5_moe": "layers.1.mlp.shared_expert.down_proj",
-    "gemma4": "layers.3.self_attn.o_proj",
-    "gemma3": "layers.1.mlp.down_proj",
-    "mistral3": "layers.1.self_attn.o_proj",
-    "qwen3_vl": "layers.0.mlp.down_proj",
-    "nemotron_h": "layers.0.mixer.out_proj",
-    "glm_moe_dsa": "layers.1.self_attn.o_proj",
-    "deepseek_v3": "layers.2.mlp.shared_experts.down_proj",
-    "glm4_moe": "layers.1.mlp.experts.3.down_proj",
-    "qwen3_next": "layers.0.linear_attn.out_proj",
-    "minimax_m2": "layers.1.block_sparse_moe.experts.1.w2",
-    "gpt_oss": "layers.0.mlp.experts.2.down_proj",
-    "llama4_text": "layers.1.feed_forward.experts.2.down_proj",
-    "granitemoehybrid": "layers.2.mamba.out_proj",
-}
 
 
 def engine_says(report, engine):
@@ -83,7 +66,7 @@ def test_a_type_is_quantized_accepted_and_rejected_where_an_overflow_is_planted(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["nemotron_h", "gpt2"])
-def test_without_an_entry_the_report_says_what_is_unknown_or_undone(of_type, tmp_path, model_type):
+def test_without_an_entry_the_report_says_what_is_unknown_or_undone(of_type, no_entries, tmp_path, model_type):
     source = (
         of_type(model_type)
         if model_type in CURRENT_TYPES
@@ -101,7 +84,7 @@ def test_without_an_entry_the_report_says_what_is_unknown_or_undone(of_type, tmp
     assert "has no entry that says where factors can move" in messages(report.rejections)
 
 
-def test_without_an_entry_factors_that_may_cancel_warn_and_a_lone_one_rejects(of_type, tmp_path):
+def test_without_an_entry_factors_that_may_cancel_warn_and_a_lone_one_rejects(of_type, no_entries, tmp_path):
     source, block = of_type("minimax_m2"), "model.layers.1"
     overrides = (f"validate.source={source}", *FP16)
     with edit_tensors(folder := copy_model(source, tmp_path / "model")) as tensors:
@@ -118,7 +101,7 @@ def test_without_an_entry_factors_that_may_cancel_warn_and_a_lone_one_rejects(of
 
 
 @pytest.mark.parametrize("victim", ["self_attn.sinks", "mlp.router.bias", "mlp.router.weight"])
-def test_factors_that_may_cancel_hide_no_other_fault_of_their_block(of_type, tmp_path, victim):
+def test_factors_that_may_cancel_hide_no_other_fault_of_their_block(of_type, no_entries, tmp_path, victim):
     source, block = of_type("gpt_oss"), "model.layers.1"
 
     def rejected():
@@ -143,7 +126,7 @@ def test_the_refit_holds_where_linears_read_the_residual_stream_itself(tmp_path)
     assert (our_logits(weights, tokens) - exact).norm() < 0.02 * exact.norm()
 
 
-def test_the_refit_reaches_a_type_without_an_entry(of_type, tmp_path, monkeypatch):
+def test_the_refit_reaches_a_type_without_an_entry(of_type, no_entries, tmp_path, monkeypatch):
     solves = spy(monkeypatch, BlockSolver, "_statistics")
     quantize(of_type("nemotron_h"), tmp_path, *SMALL_JOB)
     aims = {f"{opened.block.index}.{name}": aim for _, opened, names, aim in solves for name in names}
@@ -299,7 +282,8 @@ def test_a_changed_router_setting_rejects(of_type, tmp_path):
 
 ENTRIES = (
     "qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_vl", "gemma3", "gemma4", "mistral3", "glm4_moe", "deepseek_v3",
-    "granitemoehybrid",
+    "granitemoehybrid", "deepseek_v32", "glm_moe_dsa", "gpt_oss", "llama4_text", "minimax_m2", "nemotron_h",
+    "qwen3_vl_moe",
 )  # fmt: skip
 
 
@@ -309,7 +293,11 @@ def test_awq_moves_factors_that_cancel_and_that_the_audit_undoes(of_type, tmp_pa
     source = of_type(model_type)
     weights = quantize(source, tmp_path, "method=awq", "bits=8", "effort=fast", *SMALL_JOB).weights
     before, after = load_tensors(source), load_tensors(weights)
-    assert any(not torch.equal(before[name], after[name]) for name in before if name.endswith("input_layernorm.weight"))
+    assert any(
+        not torch.equal(before[name], after[name])
+        for name in before
+        if re.search(r"\d\.(input_layer)?norm.weight", name)
+    )
     # The median leaves out the few tokens that rounding sends to another expert.
     exact, found = their_logits(source, some_tokens()), our_logits(weights, some_tokens())
     assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.04

@@ -7,20 +7,26 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from quantgate import api
-from quantgate.model.storage.inventory import respelled
+from quantgate.model.storage.inventory import as_served
 from quantgate.model.storage.stored import StoredModel
 
-from testing.editing import copy_model, edit_json, edit_tensors
+from testing.editing import copy_model, edit_json, edit_tensors, heat, load_tensors
 from testing.helpers import SMALL_JOB, kl, our_logits, quantize, some_tokens, their_logits
-from testing.tiny_types import FAMILY_SIZES, auto_class, save_current_type
+from testing.tiny_types import CURRENT_TYPES, FAMILY_SIZES, auto_class, save_current_type
 
 SHORT = ("validate.language=false", "validate.lengths=[64]")
 FP16_ALONE = ("validate.language=false", "validate.dtypes=[fp16]", "validate.tp=[1]")
-PROJECTORS = r"(merger|merger_list\.\d)\.linear_fc2|mm_input_projection|embedding_projection|projector\.linear_2"
+LLAMA4_READERS = ("router", "gate_up_proj", "gate_proj", "up_proj")
 CPU = torch.device("cpu")
 
 
 def repair(folder, source, output):
+    # vLLM reads Gemma 3's tower and Qwen3-VL's experts only as their publishers store them, and repair renames nothing.
+    spec = StoredModel(folder).spec
+    with edit_tensors(folder) as tensors:
+        served = as_served(spec, tensors)
+        tensors.clear()
+        tensors |= {name: tensor.contiguous() for name, tensor in served.items()}
     result = api.repair(folder, [f"output={output}", f"validate.source={source}", *FP16_ALONE])
     assert result.accepted and result.report.repair["rejected_before"], result.report.rejections
     return result
@@ -35,6 +41,14 @@ def repair(folder, source, output):
         ("deepseek_v3", "norm", {"kv_a_layernorm": 2**15, "kv_b_proj": 2**-15}),
         ("granitemoehybrid", "norm", {"mamba.norm": 2**15, "mamba.out_proj": 2**-15}),
         ("glm4_moe", "scores", {"k_norm": 2**15, "q_norm": 2**-15}),
+        ("glm_moe_dsa", "norm", {"q_a_layernorm": 2**15, "q_b_proj": 2**-15, "wq_b": 2**-15}),
+        ("gpt_oss", "inner", {"v_proj": 2**16, "o_proj.weight": 2**-16}),
+        ("gpt_oss", "norm", {"post_attention_layernorm": 2**15, "router.weight": 2**-15, "gate_up_proj": 2**-15}),
+        ("llama4_text", "norm", {"post_attention_layernorm": 2**15} | dict.fromkeys(LLAMA4_READERS, 2**-15)),
+        ("llama4_text", "scores", {"3.self_attn.k_proj": 2**15, "3.self_attn.q_proj": 2**-15}),
+        ("minimax_m2", "scores", {"k_norm": 2**15, "q_norm": 2**-15}),
+        ("nemotron_h", "inner", {"up_proj": 2**8, "down_proj": 2**-16}),
+        ("qwen3_vl_moe", "inner", {"v_proj": 2**16, "o_proj": 2**-16}),
         ("gemma4", "inner", {"mlp.up_proj": 2**15, "mlp.down_proj": 2**-15}),
     ],
 )
@@ -42,7 +56,7 @@ def repair(folder, source, output):
 def test_hot_channels_are_cured_exactly(of_type, tmp_path, model_type, kind, changes):
     with edit_tensors(hot := copy_model(source := of_type(model_type), tmp_path / "hot")) as tensors:
         for part, factor in changes.items():
-            for name in (name for name in tensors if f".{part}." in name and "vis" not in name):
+            for name in (name for name in tensors if f".{part}." in f"{name}." and "vis" not in name):
                 tensors[name] *= factor
     result = repair(hot, source, tmp_path / "out")
     assert {rewrite["kind"] for rewrite in result.report.repair["rewrites"]} == {kind}
@@ -50,8 +64,9 @@ def test_hot_channels_are_cured_exactly(of_type, tmp_path, model_type, kind, cha
 
 
 @pytest.mark.slow
-def test_a_hot_value_of_latent_attention_is_cured(of_type, tmp_path):
-    with edit_tensors(hot := copy_model(source := of_type("deepseek_v3"), tmp_path / "hot")) as tensors:
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm_moe_dsa"])
+def test_a_hot_value_of_latent_attention_is_cured(of_type, tmp_path, model_type):
+    with edit_tensors(hot := copy_model(source := of_type(model_type), tmp_path / "hot")) as tensors:
         # Each head has 32 outputs for its keys, and then 32 for its values.
         tensors["model.layers.1.self_attn.kv_b_proj.weight"].view(4, 64, -1)[:, 32:] *= 2**16
         tensors["model.layers.1.self_attn.o_proj.weight"] *= 2**-16
@@ -67,6 +82,7 @@ def image_logits(folder):
     patches = torch.randn(16, 48, generator=pixels)
     image = {
         "gemma3": {"pixel_values": patches.view(1, 3, 16, 16)},
+        "llama4": {"pixel_values": patches.view(1, 3, 16, 16)},
         "mistral3": {"pixel_values": patches.view(1, 3, 16, 16), "image_sizes": torch.tensor([[16, 16]])},
         "gemma4": {
             "pixel_values": torch.rand(1, 36, 48, generator=pixels),
@@ -85,42 +101,17 @@ def image_logits(folder):
         )
 
 
-def heat(folder, factor):
-    """Enlarge the residual stream and all that writes to it."""
-    with edit_tensors(folder) as tensors, edit_json(folder) as config:
-        model_type, text = config["model_type"], config.get("text_config", config)
-        writers = r"embed_tokens\.|o_proj|out_proj|down_proj|per_layer_projection\.|post_per_layer"
-        writers += {"gemma3": "|[qk]_proj", "gemma4": "|[qkv]_proj|post_", "qwen3_vl": "|[qk]_proj"}.get(model_type, "")
-        for name, tensor in tensors.items():
-            if re.search("vis|multi_modal", name):
-                tensor *= factor if re.search(PROJECTORS, name) else 1
-            elif model_type == "gemma3" and "post_" in name:
-                tensor.add_(1).mul_(factor)
-            else:
-                tensor *= factor if re.search(writers, name) else 1 / factor if "input_gate" in name else 1
-        if "gemma" in model_type:
-            config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
-            tensors["lm_head.weight"] = (
-                next(value for name, value in tensors.items() if "embed_tokens." in name) / factor
-            )
-        # The norms in DeltaNet and in this projector have the same epsilon.
-        text["rms_norm_eps"] *= 1 if model_type in ("qwen3_5", "mistral3") else factor**2
-    return folder
-
-
 @pytest.mark.mostly_slow("gemma3")
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", [
+    "gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "llama4", "deepseek_v3", "glm_moe_dsa",
+    "gpt_oss", "minimax_m2", "nemotron_h",
+])  # fmt: skip
 def test_a_rescaled_residual_stream_keeps_the_function_for_images_too(of_type, tmp_path, model_type):
     hot = heat(copy_model(of_type(model_type), tmp_path / "hot"), 2**15)
-    # vLLM reads Gemma 3's tower only under its publisher's names, and repair renames nothing.
-    spec = StoredModel(hot).spec
-    with edit_tensors(hot) as tensors:
-        for name in list(tensors):
-            tensors[respelled(spec, name)] = tensors.pop(name)
     result = repair(hot, hot, tmp_path / "out")
     assert result.report.repair["rewrites"][0]["kind"] == "residual"
     assert kl(their_logits(hot, some_tokens()), their_logits(result.weights, some_tokens())) < 1e-4
-    if model_type != "deepseek_v3":
+    if "vision_config" in CURRENT_TYPES[model_type]:
         before, after = image_logits(hot), image_logits(result.weights)
         assert (before - after).norm() < 1e-2 * before.norm()
 
@@ -209,3 +200,27 @@ def test_experts_are_padded_for_tp(of_type, tmp_path):
     result = quantize(of_type("qwen3_moe"), tmp_path, "group_size=64", "format=compressed-tensors", *gate)
     assert result.accepted, result.report.rejections
     assert result.report.repair["rewrites"][0]["sizes"] == {"moe_intermediate_size": 128}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_stream_that_experts_write_to_through_a_latent_space_is_rescaled_once(tmp_path, has_bias):
+    source = save_current_type(tmp_path / "source", "nemotron_h", mlp_bias=has_bias, max_position_embeddings=24)
+    with edit_tensors(hot := heat(copy_model(source, tmp_path / "hot"), 2**15)) as tensors:
+        # With a bias after them, the experts' own outputs are beyond repair.
+        for name in tensors if has_bias else ():
+            tensors[name] *= 2**15 if "fc2_latent" in name else 2**-15 if re.search(r"\d\.down_proj", name) else 1
+    weights = repair(hot, hot, tmp_path / "out").weights
+    assert kl(their_logits(hot, some_tokens()), their_logits(weights, some_tokens())) < 1e-4
+
+
+@pytest.mark.slow
+def test_experts_that_are_stored_joined_are_repaired_so(of_type, tmp_path):
+    with edit_tensors(hot := copy_model(of_type("gpt_oss"), tmp_path / "hot")) as tensors:
+        tensors["model.layers.1.post_attention_layernorm.weight"] *= 2**15
+        for reader in ("router.weight", "experts.gate_up_proj"):
+            tensors[f"model.layers.1.mlp.{reader}"] *= 2**-15
+    old = quantize(hot, tmp_path / "run", "method=rtn", "format=compressed-tensors").weights
+    new = repair(old, hot, tmp_path / "out").weights
+    assert load_tensors(new).keys() == load_tensors(old).keys() and any("w13" in name for name in load_tensors(new))
+    torch.testing.assert_close(our_logits(new, some_tokens()), our_logits(old, some_tokens()))

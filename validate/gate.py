@@ -30,7 +30,8 @@ from quantgate.validate.first_look import FirstLook
 from quantgate.validate.judge import PROMPT_KINDS, add_cells, judge_cells, judge_ranges
 from quantgate.validate.measure import Subject, measure, reference_answers
 from quantgate.validate.probes import longest
-from quantgate.validate.proof.prover import Bounds, prove
+from quantgate.validate.proof.bounds import Bounds
+from quantgate.validate.proof.prover import prove
 from quantgate.validate.proof.record import proof_findings, proof_record
 from quantgate.validate.proof.search import Search
 from quantgate.validate.run.cells import RunContext, Serving

@@ -1,6 +1,7 @@
 """Defines every threshold of the gate. docs/internals/thresholds.md gives the measurements behind them."""
 
 FP16_MAX = 65_504.0
+FP16_LEAST_NORMAL = 2.0**-14
 
 # Mean KL divergence, in nats, over a cell's tokens and over its worst run of WINDOW tokens.
 WINDOW = 32

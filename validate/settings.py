@@ -129,6 +129,11 @@ class GateSettings:
         return [user_path(name) for name in (self.prompts, self.text, *filter(is_task_file, self.tasks)) if name]
 
     @property
+    def flushes_subnormals(self) -> bool:
+        """Say whether fp16 may be served on matrix units that take its subnormals as zero, as an MI200's do."""
+        return self.hardware == "rocm" and "fp16" in self.dtypes
+
+    @property
     def cards(self) -> tuple[str, ...]:
         return HARDWARE[1:] if self.hardware == "any" else (self.hardware,)
 

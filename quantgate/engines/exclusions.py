@@ -138,7 +138,7 @@ def _as_transformers_reads(
         (stack for layout in set(spec.layouts) for stack in layout.experts),
     )
     is_dense_expert = module.linear and module.linear.expert is not None and not module.is_packed
-    if is_dense_expert and method == "compressed-tensors" and any(stack.form.parts_when_compressed for stack in stacks):
+    if is_dense_expert and method == "compressed-tensors" and any(stack.form.takes_all_tokens for stack in stacks):
         return Misreading(module.name, "it looks for these experts one by one, but they are stacked", "include them")
     if module.linear and (module.linear.expert is not None or module.linear.location.transposed):
         # No `nn.Linear`, so the lists do not reach it.

@@ -146,7 +146,7 @@ def rank_linears(spec: ModelSpec, schemes: Mapping[str, Scheme], engine: str, tp
         for linear in linears:
             name, (inputs, parts) = f"{prefix}.{linear.name}", sizes[linear.name]
             stack, is_compressed = stacks.get(linear.path), schemes[name].format == "compressed-tensors"
-            unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.parts_when_compressed))
+            unstacked = bool(stack and stack.saved_stacked and not (is_compressed and stack.form.takes_all_tokens))
             shard = RankLinear(
                 scheme=schemes[name],
                 method=method,

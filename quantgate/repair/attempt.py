@@ -7,23 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from quantgate.checkpoint.files import FACTORS_FILE, write_json
-from quantgate.checkpoint.tensors import Index, TensorFiles
 from quantgate.core.progress import Progress
 from quantgate.engines.rules import Load
 from quantgate.engines.table import engine_rows
 from quantgate.evaluate.scoring import FP32
-from quantgate.evaluate.teacher_forcing import TeacherForcedBatch, teacher_force
 from quantgate.kernels.layout import FIELD_WIDTHS
-from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
-from quantgate.model.structure.spec import DTYPES, ModelSpec
+from quantgate.model.structure.spec import ModelSpec
+from quantgate.repair.exactness import Comparison, costs
 from quantgate.repair.mending import MendedFiles, mend_config, mend_tokenizer, mend_warning
 from quantgate.repair.padding import Sizes, padded_sizes
-from quantgate.repair.planning import OutOfReach, Planner, ProofTarget
-from quantgate.repair.rewrites import Inexact, Rewrite, all_changes, equalize_global_scales
+from quantgate.repair.planning import OutOfReach, Planner, ProofTarget, beyond_repair
+from quantgate.repair.rewrites import Inexact, Rewrite, equalize_global_scales
 from quantgate.repair.settings import RepairSettings
 from quantgate.repair.writing import write_repaired
 from quantgate.report.schema import (
@@ -99,14 +96,12 @@ class Repairer:
             return None
         target = ProofTarget(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
         try:
-            rewrites = Planner(repair_inputs.profile, self.gate.min_headroom, target).plan(
-                self.settings.wanted_headroom
-            )
+            rewrites = Planner(repair_inputs.profile, self.gate, target).plan(self.settings.wanted_headroom)
         except OutOfReach:
             return None
         if not rewrites:
             return None
-        report = (after := self._attempt(repair_inputs, [*rewrites, *more], sizes, failures)).report
+        report = (after := self._attempt(repair_inputs, [*rewrites, *more], sizes, failures, is_for_proof=True)).report
         if report.verdict == "accepted" and report.proof and report.proof["status"] == PROVED:
             return after
         self._drop_copy(report.rejections[0].message if report.rejections else "It is not proved either.")
@@ -117,7 +112,14 @@ class Repairer:
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 
-    def _attempt(self, before: RepairInputs, rewrites: list[Rewrite], sizes: Sizes, failures: list[str]) -> GateResult:
+    def _attempt(
+        self,
+        before: RepairInputs,
+        rewrites: list[Rewrite],
+        sizes: Sizes,
+        failures: list[str],
+        is_for_proof: bool = False,
+    ) -> GateResult:
         started, model, max_kl = time.monotonic(), before.profile.model, self.settings.max_kl
         mended, tokenizer = mend_config(model.spec), _tokenizer_mends(model)
         config = ModelSpec(mended.config).config_naming(self.gate.dtypes)
@@ -133,14 +135,14 @@ class Repairer:
         listed += [describe_padding(sizes)] if sizes else []
         after.report.repair = {"rewrites": listed, "kl": kl, "seconds": seconds, "rejected_before": failures}
         after.report.repair["mended"] = mended.changes + tokenizer.changes
-        figures = {"the KL from the old weights in fp32": kl}
         if new_profile and kl is not None and kl <= max_kl:
-            added = loaded_kl(before, new_profile.model, rewrites, self.gate.dtypes, self.progress)
-            after.report.repair["loaded_kl"] = added
-            figures = {
-                f"the KL that it adds to the weights as {dtype} holds them": value for dtype, value in added.items()
-            }
-        for what, value in figures.items():
+            comparison = Comparison(before, new_profile.model, rewrites, self.progress)
+            after.report.repair |= comparison.record(self.gate.dtypes, is_for_proof)
+        if not after.report.repair.get("flushed_kl", 0) <= max_kl:
+            after.report.repair["relies_on_subnormals"] = True
+            if after.report.proof and after.report.proof["status"] == PROVED:
+                after.report.proof["why"] += " The rescaled weights rely on subnormal numbers."
+        for what, value in costs(after.report.repair, self.gate):
             if not (value is not None and value <= max_kl):
                 found = "could not be measured" if value is None else f"is {value:.2g}, over repair.max_kl={max_kl:g}"
                 message = f"The rewrite is not exact enough: {what} {found}."
@@ -179,9 +181,9 @@ def _plan(before: GateResult, settings: RepairSettings, gate: GateSettings) -> t
     if settings.headroom is not None or any(finding.check not in ("engine", "fused") for finding in rejections):
         if not model.spec.family:
             raise NoExactRewrite("this model type has no entry that says where factors can move", BF16_ONLY)
-        planner = Planner(profile, gate.min_headroom)
+        planner = Planner(profile, gate)
         rewrites = planner.plan(settings.wanted_headroom)
-        if "fp16" in gate.dtypes and (sites := planner.beyond_repair(rewrites)):
+        if "fp16" in gate.dtypes and (sites := beyond_repair(profile, rewrites)):
             reason = f"{sites[0].describe()} overflows, and no factor can be moved out of it"
             raise NoExactRewrite(reason, BF16_ONLY)
     try:
@@ -244,6 +246,15 @@ def repair_warnings(record: RepairRecord | None) -> list[Finding]:
     )
     warnings = [*map(mend_warning, record.get("mended", ()))]
     warnings += [adapters] * any(rewrite["kind"] != "fused" for rewrite in record["rewrites"])
+    if record.get("relies_on_subnormals"):
+        message = (
+            "In fp16, the rescaled weights rely on subnormal numbers, which the matrix units of AMD's MI200 take as "
+            f"zero. Emulated, that adds a KL of {record['flushed_kl']:.2g}."
+        )
+        advice = "On such a card, serve them in bf16, or start from the old weights with validate.hardware=rocm."
+        warnings.append(
+            Finding(check=REPAIR, severity="warn", message=message, advice=advice, dtype="fp16", emulated=True)
+        )
     return warnings + [
         Finding(
             check=REPAIR,
@@ -253,40 +264,3 @@ def repair_warnings(record: RepairRecord | None) -> list[Finding]:
         for rewrite in record["rewrites"]
         if rewrite.get("settled_for_less")
     ]
-
-
-class _LoadedFiles(TensorFiles):
-    """Gives each tensor in its stored dtype, with the values that loading it in `dtype` leaves."""
-
-    def __init__(self, model: StoredModel, dtype: torch.dtype) -> None:
-        vars(self).update(vars(model.tensors))
-        self._dtype, self._in_fp32 = dtype, {name for name, spec in model.tensor_specs.items() if spec.is_fp32_scale}
-
-    def load(self, name: str, rows: Index = slice(None)) -> Tensor:
-        tensor = super().load(name, rows)
-        if not tensor.is_floating_point() or tensor.itemsize == 1 or name in self._in_fp32:
-            return tensor
-        loaded = tensor.to(self._dtype).to(tensor.dtype)
-        # A value past fp16's range is for the gate to find. Here it would hide the rounding of all others.
-        return loaded.where(loaded.isfinite(), tensor)
-
-
-def loaded_kl(
-    before: RepairInputs, new: StoredModel, rewrites: list[Rewrite], dtypes: list[str], progress: Progress
-) -> dict[str, float]:
-    """Return, by dtype, the KL that a rewrite adds once an engine has loaded the weights in 16 bits."""
-    old, references = before.profile.model, before.references
-    changes = [change for rewrite in rewrites for change in all_changes(old, rewrite)]
-    # bf16 has the range of fp32, so a power of two changes its rounding only where 1 is added to what is stored.
-    affected = [dtype for dtype in dtypes if any(dtype == "fp16" or change.offset for change in changes)]
-    forced = TeacherForcedBatch([probe for probe in references.forced.sequences if not probe.searched], {})
-
-    def divergence(model: StoredModel, dtype: str) -> float:
-        loaded = StoredModel(model.folder, model.spec, _LoadedFiles(model, DTYPES[dtype]))
-        return references.kl_of(teacher_force(Runner(loaded, torch.float32, references.device), forced, advance))
-
-    added = dict.fromkeys(dtypes, 0.0)
-    for dtype in affected:
-        with progress.stage(f"Loading the old and new weights in {dtype}", 2 * old.spec.num_layers) as advance:
-            added[dtype] = max(divergence(new, dtype) - divergence(old, dtype), 0.0)
-    return added

@@ -34,6 +34,7 @@ from quantgate.model.structure.skeleton import is_within, parent_of
 from quantgate.repair.rewrites import Change, Rewrite, Scaling, cache_scale_changes, underflow_error
 from quantgate.validate.checks.ranges import RangeProfile
 from quantgate.validate.limits import FP16_MAX
+from quantgate.validate.settings import GateSettings
 
 # About one rounding of fp16. More than this, and headroom is being paid for with accuracy.
 MAX_UNDERFLOW_ERROR = 1e-3
@@ -44,7 +45,7 @@ PROOF_HEADROOM = 1.02
 
 
 class OutOfReach(Exception):
-    """The factor that the bounds call for would cost the weights too much accuracy."""
+    """No rewrite reaches some bound, or the factor that it calls for would cost the weights too much accuracy."""
 
 
 class ProofTarget(NamedTuple):
@@ -62,13 +63,20 @@ def shrink(peaks: Tensor | float, headroom: float) -> Tensor:
     return (FP16_MAX / headroom / torch.as_tensor(peaks, dtype=torch.float32)).log2().floor().clamp(max=0).exp2()
 
 
+def beyond_repair(profile: RangeProfile, rewrites: list[Rewrite]) -> list[Site]:
+    """Return sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
+    reached = {site for rewrite in rewrites for site in rewrite.sites}
+    return [site for site, peak in profile.peaks.items() if peak > FP16_MAX and site not in reached]
+
+
 class Planner:
     """Plans rewrites for a model whose type has an entry."""
 
-    def __init__(self, profile: RangeProfile, min_headroom: float, proof: ProofTarget | None = None) -> None:
+    def __init__(self, profile: RangeProfile, gate: GateSettings, proof: ProofTarget | None = None) -> None:
         self.profile, self.model, self.spec = profile, profile.model, profile.model.spec
         self.proof, self._profiles = proof, dict[float, RangeProfile]()
-        self.least = LEAST_HEADROOM * max(1.0, min_headroom)
+        self.least = LEAST_HEADROOM * max(1.0, gate.min_headroom)
+        self._flushes = gate.flushes_subnormals
 
     def plan(self, headroom: float) -> list[Rewrite]:
         headroom = max(headroom, self.least)
@@ -78,12 +86,10 @@ class Planner:
         for prefix, layout in self.spec.blocks():
             makers += [partial(self._fold, prefix, layout, fold) for fold in layout.folds]
             makers += [partial(self._scores, prefix, *item) for item in score_traders(self.spec, layout).items()]
-        return [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
-
-    def beyond_repair(self, rewrites: list[Rewrite]) -> list[Site]:
-        """Return sites that overflow and that no rewrite reaches, such as SiLU's input or the logits."""
-        reached = {site for rewrite in rewrites for site in rewrite.sites}
-        return [site for site, peak in self.profile.peaks.items() if peak > FP16_MAX and site not in reached]
+        rewrites = [rewrite for rewrite in (residual, *(self._settle(make, headroom) for make in makers)) if rewrite]
+        if self.proof and beyond_repair(self.proof.bounds, rewrites):
+            raise OutOfReach
+        return rewrites
 
     def _settle(self, make: Maker, wanted: float) -> Rewrite | None:
         """Halve the headroom for as long as it costs accuracy, but keep what is needed to fit at all.
@@ -92,7 +98,7 @@ class Planner:
         """
         headroom, tolerated = wanted, self.proof.underflow_error if self.proof else MAX_UNDERFLOW_ERROR
         while (rewrite := make(self._peaks_for(headroom), headroom)) and (headroom > self.least or self.proof):
-            if underflow_error(self.model, rewrite) <= tolerated:
+            if underflow_error(self.model, rewrite, self._flushes) <= tolerated:
                 break
             if headroom == self.least:
                 raise OutOfReach
@@ -125,7 +131,6 @@ class Planner:
         if factor == 1:
             return None
         modules += [name for name in self.model.inventory.untouched if is_projector(spec, name)]
-        epsilon = {"rms_norm_eps": spec.text_config.rms_norm_eps * float(factor) ** 2}
         return Rewrite(
             kind="residual",
             description=f"the residual stream is scaled by 1/{1 / float(factor):.0f}",
@@ -133,7 +138,7 @@ class Planner:
                 *(Scaling(name, "outputs", factor) for name in modules),
                 *(Scaling(name, "inputs", 1 / factor) for name in readers),
             ],
-            config={} if keeps_epsilon(spec) else epsilon,
+            config={} if keeps_epsilon(spec) else {"rms_norm_eps": spec.text_config.rms_norm_eps * float(factor) ** 2},
             sites=sites,
             quietest=profile.quietest_embedding * float(factor),
         )
@@ -173,12 +178,14 @@ class Planner:
         self, prefix: str, layout: BlockLayout, fold: Fold, profile: RangeProfile, headroom: float
     ) -> Rewrite | None:
         producer, consumers = f"{prefix}.{fold.smooth_layer}", [f"{prefix}.{name}" for name in fold.balance_layers]
-        sites = [Site(producer, OUTPUT), layout.linears[fold.balance_layers[0]].input_site.within(prefix)]
+        sites = [site.within(prefix) for site in layout.sites_of(fold)]
         sums = [profile.kernel_sums[module] for module in consumers if module in profile.kernel_sums]
         produced, read = (profile.channel_peaks[site] for site in sites)
         is_norm, origin = fold.smooth_layer in layout.norm_offsets, fold.origin()
-        peaks = torch.stack([read, produced if is_norm else produced[origin], *sums]).amax(0)
-        return self._move("norm" if is_norm else "inner", producer, consumers, shrink(peaks, headroom), sites, origin)
+        # What the producer's outputs take, of which the consumers get a power.
+        for_readers = (shrink(torch.stack([read, *sums]).amax(0), headroom).log2() / fold.power).floor().exp2()
+        factors = for_readers.minimum(shrink(produced if is_norm else produced[origin], headroom))
+        return self._move("norm" if is_norm else "inner", producer, consumers, factors, sites, origin, fold.power)
 
     def _scores(
         self, prefix: str, attention: str, traders: tuple[str, str], profile: RangeProfile, headroom: float
@@ -220,6 +227,7 @@ class Planner:
         factors: Tensor,
         sites: list[Site],
         origin: Tensor | None = None,
+        power: int = 1,
     ) -> Rewrite | None:
         """Shrink the producer's outputs, and enlarge the consumers' weights. `factors` is by consumers' input."""
         if (factors == 1).all():
@@ -243,7 +251,7 @@ class Planner:
             f"of the {len(produced):,} channels of {producer} to the weights that read them",
             scalings=[
                 Scaling(producer, "outputs", produced),
-                *(Scaling(name, "inputs", 1 / factors) for name in consumers),
+                *(Scaling(name, "inputs", 1 / factors**power) for name in consumers),
             ],
             changes=cache_scale_changes(self.model, parent_of(producer), cached, produced.min()),
             sites=sites,
@@ -261,11 +269,12 @@ class Planner:
 def _stream_sites(layout: BlockLayout, roles: StreamRoles) -> Iterator[Site]:
     """Yield the sites that shrink with the residual stream: its sums, and all outputs that are added to it."""
     post_norms = [name for name in roles.writers if name not in layout.linears]
+    shrunk_inputs = (*post_norms, *roles.readers, *roles.followers, *roles.fed_norms)
     for site in (tap.site for tap in layout.taps):
-        is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders))
+        is_written = any(is_within(name, site.module) for name in (*roles.writers, *roles.feeders, *roles.followers))
         if site.kind == OUTPUT and is_written:
             yield from (site, Site(site.module, PARTIAL_SUM))
-        elif site.kind == RESIDUAL_SUM or (site.kind == INPUT and site.module in (*post_norms, *roles.readers)):
+        elif site.kind == RESIDUAL_SUM or (site.kind == INPUT and site.module in shrunk_inputs):
             yield site
         elif site.kind == INPUT and site.module in layout.norm_offsets and "." not in site.module:
             # A norm of the block itself reads a sum within a sublayer.

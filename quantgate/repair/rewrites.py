@@ -16,6 +16,7 @@ from quantgate.model.run.quantizers import fused_global_scales
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import Site
 from quantgate.model.structure.rescaling import norm_offset
+from quantgate.validate.limits import FP16_LEAST_NORMAL
 
 SAMPLED_VALUES = 1 << 16
 
@@ -149,8 +150,20 @@ def scaled(tensor: Tensor, factors: Tensor) -> Tensor:
     return tensor * narrow if torch.equal(narrow.float(), factors) else (tensor.float() * factors).to(tensor.dtype)
 
 
-def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
-    """Return the largest relative error that fp16's limited range adds to a rescaled tensor or activation."""
+def flushed(tensor: Tensor) -> Tensor:
+    """Return a copy with zeros for what is subnormal in fp16."""
+    return tensor.masked_fill(tensor.abs() < FP16_LEAST_NORMAL, 0)
+
+
+def underflow_error(model: StoredModel, rewrite: Rewrite, flushes: bool) -> float:
+    """Return the largest relative error that fp16's limited range adds to a rescaled tensor or activation.
+
+    With `flushes`, a matrix loses its subnormals altogether.
+    """
+
+    def held(tensor: Tensor, is_matrix: bool) -> Tensor:
+        return (flushed(tensor.half()) if flushes and is_matrix else tensor.half()).float()
+
     # Below 2**-14, fp16 rounds to steps of 2**-24, which leaves an error of a step over √12.
     errors = [2.0**-24 / 12**0.5 / max(rewrite.quietest, 1e-30)]
     for name, factors, part, offset in all_changes(model, rewrite):
@@ -161,9 +174,9 @@ def underflow_error(model: StoredModel, rewrite: Rewrite) -> float:
             step = max(1, shape[0] * shape[-1] // SAMPLED_VALUES) if len(shape) == 2 and factors.ndim == 0 else 1
             tensor = model.tensors.load(name, part or slice(None, None, step))
             before = tensor.float()
-            after = scaled(tensor, factors).half().float() / factors
+            after = held(scaled(tensor, factors), len(shape) > 1) / factors
             # What fp16 already lost of the old values is not this rewrite's doing.
-            lost = (after - before).norm() - (before.half().float() - before).nan_to_num(0, 0, 0).norm()
+            lost = (after - before).norm() - (held(before, len(shape) > 1) - before).nan_to_num(0, 0, 0).norm()
             errors.append(float((lost / before.norm().clamp(min=1e-30)).nan_to_num(torch.inf, torch.inf)))
     return max(errors)
 

@@ -37,17 +37,22 @@ def write_repaired(
     growth = 0
     for file in model.tensors.files:
         names = [name for name, header in model.tensors.headers.items() if header.file == file]
-        if any(name in changes or padding.changes(name) or (needs_head and name == embedding) for name in names):
+        if any(changes[name] or padding.changes(name) or (needs_head and name == embedding) for name in names):
             # These tensors are views of the mapped file, so only the changed ones take memory.
             with safe_open(model.folder / file, "pt") as shard:
-                tensors = {name: shard.get_tensor(keys[name]) for name in names}
+                tensors = {keys[name]: shard.get_tensor(keys[name]) for name in names}
                 growth -= sum(tensor.nbytes for tensor in tensors.values())
-                if needs_head and embedding in tensors:
-                    tensors[head] = tensors[embedding].clone()
-                for name, tensor in tensors.items():
-                    tensors[name] = padding.apply(name, changed(tensor, changes.get(name, [])))
+                if needs_head and embedding in names:
+                    tensors[head] = changed(tensors[keys[embedding]].clone(), changes[head])
+                for name in names:
+                    stored, first_row = tensors[keys[name]], model.tensors.headers[name].every_other_row
+                    if first_row is None:
+                        tensors[keys[name]] = padding.apply(name, changed(stored, changes[name]))
+                    elif changes[name]:
+                        tensors[keys[name]] = joined = stored.clone()
+                        joined[first_row::2] = changed(stored[first_row::2], changes[name])
                 growth += sum(tensor.nbytes for tensor in tensors.values())
-                save_shard({keys.get(name, name): tensor for name, tensor in tensors.items()}, folder / file)
+                save_shard(tensors, folder / file)
         else:
             shutil.copyfile(model.folder / file, folder / file)
         advance(1)

@@ -132,6 +132,10 @@ class RepairRecord(TypedDict, total=False):
     rewrites: list[RewriteRecord]
     kl: float | None
     loaded_kl: dict[str, float]
+    # By dtype, of the "old" and the "new" weights. None if they overflow in it.
+    served_kl: dict[str, dict[str, float | None]]
+    flushed_kl: float
+    relies_on_subnormals: bool
     seconds: float
     rejected_before: list[str]
     mended: list[str]

@@ -116,6 +116,14 @@ class Ranges:
             for name, linear in model.spec.linears()
             if linear.split == "rowwise"
         }
+        spec = model.spec
+        folded = (
+            site.within(prefix)
+            for prefix, layout in spec.blocks()
+            for fold in layout.folds
+            for site in layout.sites_of(fold)
+        )
+        self._folded = {spec.final_site, *folded} if spec.family else set()
         self._writers: dict[str, tuple[Tensor, Tensor | None, Tensor]] = {}
         self._row_peaks = Peaks[tuple[Site, int | None]]()
         self._channel_peaks: dict[Site, Tensor] = {}
@@ -123,7 +131,7 @@ class Ranges:
     def __call__(self, site: Site, values: Tensor, rows: Tensor) -> None:
         sizes = values.abs()
         self.add_rows(site, sizes.amax(-1), rows)
-        if self.model.spec.family:
+        if site in self._folded:
             by_channel = sizes.amax(0)
             self._channel_peaks[site] = by_channel.maximum(self._channel_peaks.get(site, by_channel))
         if site.module == self.model.spec.embedding:

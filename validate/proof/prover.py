@@ -1,8 +1,10 @@
 """Bounds every site of a model for every prompt, by running its own forward on one bounded token."""
 
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -15,63 +17,34 @@ from quantgate.model.run.attention import Span
 from quantgate.model.run.block import Block, load_block
 from quantgate.model.run.hooks import tap_block
 from quantgate.model.run.quantizers import Quantizer, input_quantizer
-from quantgate.model.run.replay import BlockReplay, Chunk
+from quantgate.model.run.replay import CACHE_ARGUMENTS, BlockReplay, Chunk
 from quantgate.model.run.runner import load_tensor
 from quantgate.model.run.stream import BlockStream
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.layout import OUTPUT, PARTIAL_SUM, ROTATED_KEYS, ROTATED_QUERIES, ExpertsShape, Site
 from quantgate.model.structure.sharding import ONLY_RANK
-from quantgate.model.structure.skeleton import leaf_of, parent_of
+from quantgate.model.structure.skeleton import join, leaf_of, parent_of
 from quantgate.validate.checks.kernel_overflow import Kernel, KernelChoice, sum_bounds
-from quantgate.validate.checks.ranges import RangeProfile
-from quantgate.validate.limits import FP16_MAX
+from quantgate.validate.proof.bounds import BEFORE, INDEXED, LATENT_QUERIES, SCORES, STATE, Bounds
+from quantgate.validate.proof.choices import Indexing, Routing, any_scores, bound_experts, bound_one_of_all, within
+from quantgate.validate.proof.factors import Limits, Ranged
+from quantgate.validate.proof.forms import Unbounded, rounded
 from quantgate.validate.proof.modules import (
     QUANTIZED_GROWTH,
     BoundedLinear,
     bound_attention,
-    bound_experts,
+    bound_latent_queries,
     bound_norm,
     bound_scores,
     is_norm_module,
 )
-from quantgate.validate.proof.values import Bounded, Unbounded, rounded
+from quantgate.validate.proof.recurrent import bound_delta_rule, bound_selective_scan
+from quantgate.validate.proof.values import Bounded
 from quantgate.validate.settings import GateSettings
 
 BOUNDING_ATTENTION = "quantgate_bounds"
 ROTARY_ARGUMENT = "position_embeddings"
-SCORES = "product of queries and keys"
-
-
-@dataclass
-class Bounds:
-    # Each channel's, by site in order of execution. A linear's holds for any part of its sum, unless that has a site.
-    channels: dict[Site, Tensor] = field(default_factory=dict)
-    # By kernel and module, for the sums that each input enters.
-    kernel_sums: dict[tuple[Kernel, str], Tensor] = field(default_factory=dict)
-    # Where bounding stopped, and why.
-    obstacle: tuple[str, str] | None = None
-
-    @property
-    def proved(self) -> bool:
-        return not self.obstacle and all(bound <= FP16_MAX for bound in self.peaks.values())
-
-    def profile(self, model: StoredModel) -> RangeProfile:
-        sums: dict[str, Tensor] = {}
-        for (_, module), bounds in self.kernel_sums.items():
-            sums[module] = bounds.maximum(sums.get(module, bounds))
-        return RangeProfile(model, self.peaks, self.channels, sums, torch.inf)
-
-    @cached_property
-    def peaks(self) -> dict[Site, float]:
-        sums = {kernel.site(module): sums for (kernel, module), sums in self.kernel_sums.items()}
-        return {site: float(bounds.max()) for site, bounds in (self.channels | sums).items()}
-
-
-def _attend(
-    rounds_cache: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
-) -> Any:
-    attention.report_rotated(module, query, key * QUANTIZED_GROWTH if rounds_cache else key)
-    return bound_attention(query, key, value, rounds_cache), None
+INDEXER, LATENT_EXPANSION = "indexer", "kv_b_proj"
 
 
 def _replace_forward(module: nn.Module, forward: Any) -> None:
@@ -81,16 +54,41 @@ def _replace_forward(module: nn.Module, forward: Any) -> None:
 
 def _bound_norms(model: nn.Module) -> None:
     for module in filter(is_norm_module, model.modules()):
-        _replace_forward(module, partial(bound_norm, module.forward, getattr(module, "weight", None)))
+        _replace_forward(module, partial(bound_norm, module, module.forward))
 
 
-def _bound_rotation(tables: Any) -> tuple[Tensor, Tensor]:
-    """At position 0, the cosines show the factor that both tables have at every position."""
-    if not (isinstance(tables, tuple) and len(tables) == 2 and not tables[1].any()):
+def _bound_rotation(tables: Any) -> Any:
+    """At position 0, the cosines show the factor that the tables have at every position."""
+    is_complex = isinstance(tables, Tensor) and tables.is_complex()
+    parts = (tables.real, tables.imag) if is_complex else tables
+    if not (isinstance(parts, tuple) and len(parts) == 2 and not parts[1].any()):
         raise Unbounded("its position embeddings are no plain rotation")
-    bound = Bounded.of(rounded(tables[0].abs().max(), 2).expand(tables[0].shape).contiguous())
+    bound = Bounded.of(rounded(parts[0].abs().max(), 2).expand(parts[0].shape))
     bound.unreported = 0
-    return bound, bound
+    return bound if is_complex else (bound, bound)
+
+
+def _any_position(like: Tensor, context: int) -> Tensor:
+    return Ranged.of(torch.zeros_like(like), Limits(0, context - 1))
+
+
+class _AnyPast:
+    """Stands in for attention's cache, for code that asks it for the position. What it holds has the token's bounds."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+
+    def get_seq_length(self, *layer: Any) -> Tensor:
+        return _any_position(torch.tensor(0), self._context)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Unbounded(f"it uses its cache's {name}")
+
+    def hand_to(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, kwargs | {name: self for name in CACHE_ARGUMENTS if name in kwargs}
 
 
 class Prover:
@@ -100,22 +98,41 @@ class Prover:
         self.model, self.settings, self.device, self.advance = model, settings, device, advance
         self.spec, self.bounds = model.spec, Bounds()
         self._module, self._kernels = self.spec.embedding, KernelChoice(model, settings)
+        self._running: Block | None = None
 
     def run(self) -> Bounds:
         try:
-            self._run()
+            with self._replacing_functions():
+                self._run()
         except Unbounded as reason:
             self.bounds.obstacle = self._module, str(reason)
         return self.bounds
 
+    def _replacing_functions(self) -> AbstractContextManager[Any]:
+        """Replace those functions of the model's code whose loops over tokens one token cannot stand for."""
+
+        def on_state(state: Tensor) -> None:
+            self._report(Site(self._module, STATE), state)
+
+        code = vars(sys.modules[type(self.spec.skeleton.blocks[0]).__module__])
+        rules = {
+            "torch_chunk_gated_delta_rule": partial(bound_delta_rule, self.spec.context, on_state),
+            "mamba2_chunk_scan": partial(bound_selective_scan, on_state),
+            # It only moves the keys of padding out of the way.
+            "prepare_indexer_keys": lambda keys, *args, **options: keys,
+        }
+        return patch.dict(code, {name: rule for name, rule in rules.items() if name in code})
+
     def _run(self) -> None:
         spec = self.spec
-        if spec.batching.attention != attention.IMPLEMENTATION:
+        # Sparse attention cannot run through our function, but any choice of keys has the same bound.
+        is_sparse = spec.family and spec.skeleton.has_attention_interface
+        if spec.batching.attention != attention.IMPLEMENTATION and not is_sparse:
             raise Unbounded("it has no attention, or one of its own")
         # One token stands for all only if the code does not look at the length, which packing tests.
         if not (spec.family or spec.batching.packed):
             raise Unbounded("its blocks may depend on the length of the prompt")
-        attention.register(BOUNDING_ATTENTION, partial(_attend, bool(self.model.kv_cache)))
+        attention.register(BOUNDING_ATTENTION, self._attend)
         names = {path: name for name, (path, _) in spec.outer_linears.items()}
         linears = {path: self._linear(name) for path, name in names.items() if name != spec.head}
         batching = spec.batching._replace(attention=BOUNDING_ATTENTION)
@@ -130,6 +147,9 @@ class Prover:
         logits = self._linear(spec.head)(final)
         self._report(Site(spec.head, OUTPUT), logits)
         if spec.finishes_logits:
+            # The model runs once more, on no token.
+            for linear in linears.values():
+                _replace_forward(linear, lambda x, outputs=linear.stored.shape[1]: x.new_zeros(*x.shape[:-1], outputs))
             self._report(Site(spec.head, OUTPUT), replay.finish_logits(logits))
 
     def _linear(self, name: str) -> BoundedLinear:
@@ -161,9 +181,9 @@ class Prover:
     def _report(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
         if not isinstance(values, Bounded):
             raise Unbounded(f"{site.describe()} comes from elsewhere")
-        channels, bounds = self.bounds.channels, values.magnitude.flatten()
+        channels, bounds = self.bounds.channels, values.magnitude.flatten().clone()
         if values.unreported > bounds.max():
-            channels[Site(site.module, f"value before the {site.kind}")] = torch.tensor([values.unreported])
+            channels[Site(site.module, BEFORE + site.kind)] = torch.tensor([values.unreported])
         channels[site] = torch.cat([channels[site], bounds]) if site in channels else bounds
         values.unreported = 0
 
@@ -173,20 +193,32 @@ class Prover:
         arguments = chunk.calls[index].kwargs
         if arguments.get(ROTARY_ARGUMENT) is not None:
             arguments[ROTARY_ARGUMENT] = _bound_rotation(arguments[ROTARY_ARGUMENT])
-        output = chunk.call(index, block.module, chunk.hidden, partial(self._on_rotated, block))
+        if (positions := arguments.get("position_ids")) is not None:
+            arguments["position_ids"] = _any_position(positions, self.spec.context)
+        self._running = block
+        output = chunk.call(index, block.module, chunk.hidden)
+        self._running = None
         self.advance(1)
         return output
 
-    def _on_rotated(self, block: Block, module: nn.Module, queries: Tensor, keys: Tensor) -> None:
-        for kind, values in ((ROTATED_QUERIES, queries), (ROTATED_KEYS, keys)):
-            self._report(Site(block.attention_name(module), kind), values)
+    def _attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any) -> Any:
+        assert self._running
+        block, rounds_cache = self._running, bool(self.model.kv_cache)
+        name = self._name(block, next(path for path, other in block.module.named_modules() if other is module))
+        key = key * QUANTIZED_GROWTH if rounds_cache else key
+        self._report(Site(name, ROTATED_QUERIES), query)
+        self._report(Site(name, ROTATED_KEYS), key)
         if self.spec.skeleton.defaults_to_eager:
-            self.bounds.channels[Site(block.attention_name(module), SCORES)] = bound_scores(queries, keys)
+            self.bounds.channels[Site(name, SCORES)] = bound_scores(query, key, options.get("scaling") or 1)
+        if isinstance(expansion := getattr(module, LATENT_EXPANSION, None), BoundedLinear):
+            self.bounds.channels[Site(name, LATENT_QUERIES)] = bound_latent_queries(query, expansion, value.shape[-1])
+        return bound_attention(query, key, value, rounds_cache), None
+
+    def _name(self, block: Block, path: str) -> str:
+        return self.spec.names.saved_module(join(self.spec.skeleton.block_path(block.index), path))
 
     def _block(self, index: int) -> Block:
         self._module = self.spec.block_name(index)
-        if index in self.spec.dependent_blocks:
-            raise Unbounded("it reads more of earlier blocks than the residual stream")
         block = load_block(self.model, index, ONLY_RANK, self.device, self._make, self._load)
         self._require_shared_rounding(block)
         _bound_norms(block.module)
@@ -201,6 +233,12 @@ class Prover:
         tap_block(block, [tap for tap in block.layout.taps if tap not in scores], self._report)
         for experts in block.layout.experts:
             self._bound_experts(block, experts)
+        for path, module in block.module.named_modules():
+            if leaf_of(path) == INDEXER:
+                indexing = Indexing(partial(self._report, Site(self._name(block, path), INDEXED)))
+                _replace_forward(module, partial(within, indexing, module.forward))
+            elif path in block.layout.attentions and not self.spec.batching.packed:
+                module.register_forward_pre_hook(_AnyPast(self.spec.context).hand_to, with_kwargs=True)
         return block
 
     def _report_parts(self, name: str, linear: Any, *unused: Any) -> None:
@@ -217,25 +255,17 @@ class Prover:
             linear.register_forward_pre_hook(partial(bound_sums, kernel))
 
     def _bound_experts(self, block: Block, shape: ExpertsShape) -> None:
-        """The router runs on zeros, since the bound holds for any choice."""
-        family, scores = self.spec.family, shape.scores
-        if not (family and family.routing_total and scores):
-            raise Unbounded("no entry says what its routing weights add up to")
-        router, experts = block.find(scores.module), block.experts[shape.name]
-        total = family.routing_total(self.spec.text_config)
-        _replace_forward(experts, partial(bound_experts, experts, total))
+        if not shape.scores:
+            raise Unbounded("it has experts, and no router that can be told from the rest")
+        router, experts, call = block.find(shape.scores.module), block.experts[shape.name], block.find(shape.path)
+        report, route = partial(self._report, shape.scores.site.within(block.prefix)), router.forward
         if isinstance(router, BoundedLinear):
-            logits, route = router.forward, lambda x: torch.zeros(*x.shape[:-1], shape.form.count)
+            _replace_forward(router, lambda x: any_scores(report, route(x)))
         else:
-            weight, bias = (f"{scores.site.module}.{part}" for part in ("weight", "bias"))
-            offsets = block.tensor(bias) if bias in block.layout.tensors else None
-            logits, route = BoundedLinear(upload(block.tensor(weight), self.device).T, offsets), router.forward
-
-        def forward(x: Tensor) -> Any:
-            self._report(scores.site.within(block.prefix), logits(x))
-            return route(torch.zeros(x.shape))
-
-        _replace_forward(router, forward)
+            _replace_forward(router, partial(within, Routing(report, self.device), route))
+        _replace_forward(experts, partial(bound_experts, experts))
+        if shape.form.takes_all_tokens:
+            _replace_forward(call, partial(bound_one_of_all, experts))
 
 
 def prove(model: StoredModel, settings: GateSettings, device: torch.device, progress: Progress) -> Bounds:

@@ -8,7 +8,7 @@ from quantgate.model.structure.layout import Site
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import PROOF, PROVED, UNPROVED, Finding, ProofRecord
 from quantgate.validate.limits import FP16_MAX
-from quantgate.validate.proof.prover import SCORES, Bounds
+from quantgate.validate.proof.bounds import SCORES, Bounds
 from quantgate.validate.proof.search import Search
 from quantgate.validate.settings import GateSettings
 
@@ -19,7 +19,7 @@ def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, setting
     if bounds.obstacle:
         # That block's bound covers only a part of it.
         by_block[0].pop(bounds.obstacle[0], None)
-    bound, module, why = _claim(bounds, settings)
+    bound, module, why = _claim(bounds, spec, settings)
     return {
         "status": PROVED if bounds.proved else UNPROVED,
         "bound": bound,
@@ -34,7 +34,7 @@ def proof_record(bounds: Bounds, search: Search | None, spec: ModelSpec, setting
     }
 
 
-def _claim(bounds: Bounds, settings: GateSettings) -> tuple[float | None, str, str]:
+def _claim(bounds: Bounds, spec: ModelSpec, settings: GateSettings) -> tuple[float | None, str, str]:
     """Return the highest bound, its module, and a sentence on what follows from it."""
     if bounds.obstacle:
         module, reason = bounds.obstacle
@@ -42,8 +42,9 @@ def _claim(bounds: Bounds, settings: GateSettings) -> tuple[float | None, str, s
     site, bound = max(bounds.peaks.items(), key=lambda item: item[1])
     if bounds.proved:
         why = (
-            f"No prompt can overflow fp16: no value can pass {bound:,.0f}. This assumes text alone, TP up to "
-            f"{max(settings.tp)}, and fp32 inside norms, attention and the sums of linears."
+            f"No prompt can overflow fp16: no value can pass {bound:,.0f}. This assumes text alone, up to "
+            f"{spec.context:,} tokens, TP up to {max(settings.tp)}, and fp32 inside norms, attention, "
+            "recurrences and the sums of linears."
         )
         why += " The fp16 scores of eager attention are bounded too." * any(
             site.kind == SCORES for site in bounds.peaks

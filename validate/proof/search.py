@@ -32,7 +32,7 @@ from quantgate.validate import limits
 from quantgate.validate.checks.kernel_overflow import KernelOverflow
 from quantgate.validate.checks.ranges import RangeProfile, Ranges, rows_that_may_reach
 from quantgate.validate.probes import USER_TEXT_MARK, Probe
-from quantgate.validate.proof.prover import SCORES, Bounds
+from quantgate.validate.proof.bounds import SCORES, Bounds
 from quantgate.validate.settings import GateSettings
 
 PROBES, ANSWER_TOKENS = 4, 3

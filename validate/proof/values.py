@@ -3,98 +3,42 @@
 An operation that has no rule here raises `Unbounded`, so a model never gets a bound that its code does not bear out.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from math import log
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantgate.validate.proof.factors import Ranged
+from quantgate.validate.proof.forms import (
+    PRODUCT_ROUNDINGS,
+    Activated,
+    Capped,
+    Channels,
+    Form,
+    Normalized,
+    Product,
+    Projected,
+    Sloped,
+    Unbounded,
+    rounded,
+)
 from quantgate.validate.proof.inequalities import products
 
-# Twice what one rounding to fp16 can add: relative to a normal number, and to a subnormal one.
-RELATIVE_SLACK, ABSOLUTE_SLACK = 2.0**-10, 2.0**-24
 QUERIES = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
-SAME_VALUES = {"to", "float", "type", "type_as", "contiguous", "clone"}
+SAME_VALUES = {"to", "float", "type", "type_as"}
 MOVES = {
     "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "expand",
-    "repeat", "repeat_interleave", "__getitem__", "chunk", "split", "unbind", "cat", "stack",
+    "repeat", "repeat_interleave", "__getitem__", "chunk", "split", "tensor_split", "unbind", "cat", "stack",
+    "contiguous", "clone",
 }  # fmt: skip
 # None of these gives more than it gets.
 ACTIVATIONS = {"silu", "gelu", "relu"}
 SQUASHES = {"sigmoid", "tanh"}
-
-
-class Unbounded(Exception):
-    """Says what the model does that there is no rule for."""
-
-
-def rounded(bound: Tensor, times: int = 1) -> Tensor:
-    return (bound + times * ABSOLUTE_SLACK) * (1 + RELATIVE_SLACK) ** times
-
-
-@dataclass(frozen=True, eq=False)
-class Normalized:
-    """The value is `gains * x`, give or take `offset`, for some x of length at most 1."""
-
-    gains: Tensor
-    offset: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Projected:
-    """The value is `x @ matrix`, give or take `offset`, for the x of `source`."""
-
-    source: Normalized
-    # Makes some columns of the matrix anew, since a block's would take too much memory.
-    columns: Callable[[Tensor], Tensor]
-    lengths: Tensor
-    offset: Tensor
-
-
-class Channels(NamedTuple):
-    """Names some outputs of one linear."""
-
-    of: Projected
-    numbers: Tensor
-
-    def matrix(self) -> Tensor:
-        return self.of.columns(self.numbers)
-
-    @property
-    def lengths(self) -> Tensor:
-        return self.of.lengths[self.numbers]
-
-    @property
-    def offset(self) -> Tensor:
-        return self.of.offset[self.numbers]
-
-
-@dataclass(frozen=True, eq=False)
-class Activated:
-    """The value is no larger than `channels`."""
-
-    channels: Channels
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """The value is no larger than `gate` times `up` without their offsets, plus `rest`, before two roundings."""
-
-    gate: Channels
-    up: Channels
-    rest: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Averaged:
-    """The value is attention's result, in which each head has its own x."""
-
-    values: Channels
-    heads: int
-
-
-Form = Normalized | Projected | Activated | Product | Averaged
+# None of the activations gives less than minus this.
+ACTIVATION_DIP = 0.28
 
 
 class Bounded(Tensor):
@@ -110,7 +54,7 @@ class Bounded(Tensor):
 
     @classmethod
     def of(cls, magnitude: Tensor, parents: Iterable[Any] = (), form: Form | None = None) -> "Bounded":
-        magnitude = magnitude.float().nan_to_num(torch.inf, torch.inf)
+        magnitude = magnitude.float().nan_to_num(torch.inf, torch.inf).contiguous()
         owners = torch.full(magnitude.shape, id(form) if form else 0)
         places = torch.arange(magnitude.numel()).view(magnitude.shape)
         unreported = max([float(magnitude.max()), *(parent.unreported for parent in _bounded(parents))])
@@ -153,6 +97,10 @@ class Bounded(Tensor):
             return Bounded.of(args[1].magnitude.amax(0).expand(*args[0].shape, -1))
         elif name == "dropout" and not kwargs.get("training", True):
             return args[0]
+        elif name in ("new_empty", "new_zeros"):
+            return Bounded.of(args[0].magnitude.new_zeros(*args[1:]))
+        elif name in ("copy_", "add_", "mul_") and isinstance(args[0], Bounded) and not kwargs:
+            return _in_place(name, *args)
         elif not kwargs.get("inplace") and (result := _computed(name, args, kwargs)) is not None:
             return result
         raise Unbounded(f"it uses {name.strip('_')}")
@@ -184,56 +132,115 @@ def _moved(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return tuple(Bounded._made(*fields, forms, unreported) for fields in zip(*results, strict=True))  # type: ignore[call-arg]
 
 
-def _magnitude(value: Any) -> Tensor:
-    """A plain tensor with more axes than a weight per channel has one for the tokens, and so may change with them."""
+def _in_place(name: str, target: Bounded, other: Any) -> Bounded:
+    """Other names for the target's memory only ever grow, so a copy that is taken for a view does no harm."""
+    result = other if name == "copy_" else _computed(name.removesuffix("_"), (target, other), {})
+    # The tensor that the target is a view of would not learn of a larger value on the way.
+    if not isinstance(result, Bounded) or (name == "copy_" and result.unreported > result.magnitude.max()):
+        raise Unbounded(f"it uses {name.strip('_')} in place")
+    target.magnitude.copy_(target.magnitude.maximum(result.magnitude))
+    target.owners.zero_()
+    target.unreported = max(target.unreported, result.unreported)
+    return target if name == "copy_" else result
+
+
+def size_of(value: Any) -> Tensor:
+    """Return the most that each element of an operand can be in size."""
     if isinstance(value, Bounded):
         return value.magnitude
-    if isinstance(value, Tensor) and value.ndim > 1:
+    if isinstance(value, Ranged) and value.limits.size < torch.inf:
+        return rounded(torch.full(value.shape, value.limits.size))
+    # A plain tensor with more axes than a weight per channel has one for the tokens, and so may change with them.
+    if isinstance(value, Ranged) or (isinstance(value, Tensor) and value.ndim > 1):
         raise Unbounded("it computes with a tensor that may depend on the prompt")
     return torch.as_tensor(value, dtype=torch.float32).abs()
 
 
 def _computed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Bounded | None:
-    first, form = args[0], None
-    if name in ACTIVATIONS:
+    first = args[0]
+    form: Form | None = None
+    known = first.whole if isinstance(first, Bounded) else None
+    if name in ACTIVATIONS and isinstance(known, Capped):
+        bound = first.magnitude.clamp(max=max(known.ceiling, ACTIVATION_DIP))
+    elif name in ACTIVATIONS:
         bound, form = first.magnitude, first.channels and Activated(first.channels)
     elif name in SQUASHES:
         bound = torch.ones_like(first.magnitude)
+        if name == "sigmoid" and isinstance(known, Sloped) and not known.is_sigmoid:
+            form = replace(known, is_sigmoid=True)
     elif name == "clamp" and len(args) == 1:
         low, high = (abs(limit) if (limit := kwargs.get(key)) is not None else torch.inf for key in ("min", "max"))
         # A limit on the far side of zero can make a value larger.
         floor = max(kwargs.get("min") or 0, -(kwargs.get("max") or 0), 0)
-        bound = first.magnitude.clamp(floor, max(low, high))
+        bound, form = first.magnitude.clamp(floor, max(low, high)), Capped(high)
+    elif name == "conv1d":
+        bound = _convolved(*args, **kwargs)
+    elif name == "sum" and kwargs.keys() == {"dim"}:
+        bound = first.magnitude.sum(**kwargs)
     elif kwargs:
         return None
     elif name == "neg":
         bound = first.magnitude
+    elif name == "softplus" and len(args) == 1:
+        bound = first.magnitude + log(2)
+    elif name == "square" and isinstance(known, Activated):
+        return _gated(first, known.channels, first, known.channels)
     elif name == "square" or (name == "pow" and isinstance(args[1], int | float) and args[1] in (2, 3)):
         bound = first.magnitude ** (2 if name == "square" else args[1])
+    elif name == "view_as_complex":
+        bound = first.magnitude.norm(dim=-1)
+    elif name == "view_as_real":
+        bound = torch.stack([first.magnitude] * 2, dim=-1)
     elif name in ("add", "sub", "__rsub__"):
-        bound = _magnitude(first) + _magnitude(args[1])
+        bound = size_of(first) + size_of(args[1])
     elif name == "mul":
-        return _product(first, args[1]) if _is_gated(first, args[1]) else _product(args[1], first)
-    elif name == "div" and not isinstance(args[1], Bounded):
-        bound = first.magnitude / _magnitude(args[1])
+        return _product(*args)
+    elif name == "div" and not isinstance(args[1], Bounded | Ranged):
+        bound = first.magnitude / size_of(args[1])
     else:
         return None
     return Bounded.of(rounded(bound), args, form)
 
 
-def _is_gated(activated: Any, up: Any) -> bool:
-    if not (isinstance(activated, Bounded) and isinstance(up, Bounded) and activated.shape == up.shape):
-        return False
-    form = activated.whole
-    return bool(isinstance(form, Activated) and up.channels and form.channels.of.source is up.channels.of.source)
+def _convolved(x: Any, weight: Tensor, bias: Tensor | None = None, *options: Any, **named: Any) -> Tensor:
+    """Bound a convolution over tokens, in which every tap may meet a token at its bound."""
+    if not isinstance(x, Bounded) or weight.shape[:2] != (x.shape[1], 1):
+        raise Unbounded("it has a convolution that mixes channels")
+    shape = torch.conv1d(x.magnitude, weight, bias, *options, **named).shape
+    sums = rounded(weight.abs()).sum(-1) * x.magnitude.amax(-1, keepdim=True)
+    return rounded(sums + (0 if bias is None else bias.abs()[:, None]), weight.shape[-1]).expand(shape)
 
 
-def _product(activated: Any, other: Any) -> Bounded:
-    if not _is_gated(activated, other):
-        return Bounded.of(rounded(_magnitude(activated) * _magnitude(other)), (activated, other))
-    up = other.channels
-    gate = Channels(activated.whole.channels.of, activated.whole.channels.numbers[: len(up.numbers)])
-    offset = gate.offset + ABSOLUTE_SLACK
-    rest = offset * (up.lengths + up.offset) + gate.lengths * up.offset
-    bound = rounded(products(gate.matrix(), up.matrix()).cpu() + rest, 2)
-    return Bounded.of(bound.view(other.shape), (activated, other), Product(gate, up, rest))
+def _product(one: Any, other: Any) -> Bounded:
+    for value, factor in ((one, other), (other, one)):
+        if isinstance(value, Bounded) and (product := _product_with_form(value, factor)) is not None:
+            return product
+    return Bounded.of(rounded(size_of(one) * size_of(other)), (one, other))
+
+
+def _product_with_form(value: Bounded, factor: Any) -> Bounded | None:
+    """Return the product, if the forms say more of it than the two sizes do."""
+    form = value.whole
+    if isinstance(factor, Bounded) and factor.shape == value.shape:
+        up, gate = factor.channels, factor.whole
+        if isinstance(form, Activated) and up and form.channels.of.source is up.of.source:
+            return _gated(value, form.channels, factor, up)
+        if isinstance(form, Capped) and isinstance(gate, Sloped) and gate.is_sigmoid and gate.source is form:
+            # This is SiLU(slope × value) / slope.
+            bound = value.magnitude.clamp(max=max(form.ceiling, ACTIVATION_DIP / gate.slope))
+            return Bounded.of(rounded(bound, 2), (value, factor))
+    elif isinstance(form, Capped) and isinstance(factor, int | float) and factor > 0:
+        return Bounded.of(rounded(value.magnitude * factor), [value], Sloped(form, factor))
+    elif isinstance(source := value._form, Normalized) and isinstance(factor, Ranged):
+        scaled, sizes = source.times(size_of(factor).max()), size_of(factor)
+        product = Bounded.of(rounded(value.magnitude * sizes), [value], scaled)
+        product.places.copy_(value.places)
+        return product
+    return None
+
+
+def _gated(activated: Bounded, gate: Channels, other: Bounded, up: Channels) -> Bounded:
+    gate, up = (Channels(part.of, part.numbers[: other.numel()]) for part in (gate, up))
+    rest = gate.offset * (up.lengths + up.offset) + gate.lengths * up.offset
+    bound = rounded(products(gate.matrix(), up.matrix()).cpu() + rest, PRODUCT_ROUNDINGS)
+    return Bounded.of(bound.view(other.shape), (activated, other), Product(gate, up))

@@ -115,7 +115,7 @@ def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> It
 
 def compare_epsilon(model: StoredModel, source: StoredModel, residual_factor: float) -> Iterator[Finding]:
     """A rescaled residual stream needs the norms' epsilon rescaled by the square, if all norms can follow."""
-    if not model.spec.family:
+    if not (model.spec.family and hasattr(model.spec.text_config, "rms_norm_eps")):
         return
     found, wanted = (side.spec.text_config.rms_norm_eps for side in (model, source))
     wanted *= 1 if keeps_epsilon(model.spec) else residual_factor**2

@@ -1,4 +1,4 @@
-"""Checks the scales of FP8, FP4 and W8A8 modules, and those of activations and the KV cache."""
+"""Checks the scales of FP8, FP4 and W8A8 modules, those of activations and the KV cache, and any that are subnormal."""
 
 from collections.abc import Iterator
 
@@ -41,6 +41,8 @@ def audit_scales(model: StoredModel, settings: GateSettings, device: torch.devic
         if scheme.number == NVFP4 and is_served and not is_native:
             yield from _zeroed_by_marlin(module, weight)
     yield from _fused(model, is_served)
+    if settings.flushes_subnormals:
+        yield from _subnormal_scales(model)
 
 
 def _positive(model: StoredModel, name: str) -> Iterator[Finding]:
@@ -105,6 +107,23 @@ def _zeroed_by_marlin(module: str, weight: PackedWeight) -> Iterator[Finding]:
                 module=module,
                 emulated=True,
             )
+
+
+def _subnormal_scales(model: StoredModel) -> Iterator[Finding]:
+    """Warn of weights that were rescaled for other hardware. `rocm` also stands for cards that keep subnormals."""
+    for module, scheme in (item for item in model.schemes.items() if item[1].is_packed_int):
+        scales = model.tensors.load(f"{model.locations[module].module}.{model.codec.names(scheme).scales}").float()
+        if scales[scales.abs() < limits.FP16_LEAST_NORMAL].norm() > limits.ZEROED_SHARE * scales.norm():
+            yield Finding(
+                check=SCALES,
+                severity="warn",
+                message=f"In fp16, {module} relies on subnormal numbers, which the matrix units of AMD's MI200 take "
+                "as zero.",
+                advice="On such a card, serve it in bf16.",
+                module=module,
+                dtype="fp16",
+            )
+            return
 
 
 def _fused(model: StoredModel, is_served: bool) -> Iterator[Finding]:

@@ -190,7 +190,7 @@ class BlockComparison(Comparer):
             factor = torch.cat([fit(*pair, dim=0) for pair in paired_slabs(weight, stored, by_input[:, None])])
             factor.view(-1, fold.head_size)[:, : fold.skipped] = 1
             # A channel that is lost has a factor of zero, which no weight can make up for.
-            self._pass_on(fold, 1 / factor.where(factor.abs() > 1e-9, 1e-9))
+            self._pass_on(fold, 1 / factor.where(factor.abs() > 1e-9, 1e-9) ** fold.power)
         error = error_with(by_input[:, None])
         if error.complaint and smooth_layer and not fold and not error_with(1).complaint:
             is_norm = smooth_layer in self._layout.norm_offsets

@@ -31,8 +31,8 @@ class ExpertsForm:
     # Whether a stack is [experts, inputs, outputs], and whether the gate's and up's outputs alternate in it.
     transposed: bool
     interleaved: bool
-    # Whether transformers takes the stack apart to load compressed-tensors.
-    parts_when_compressed: bool
+    # Whether they are Llama 4's, whose stack transformers also takes apart to load compressed-tensors.
+    takes_all_tokens: bool
 
 
 def _takes_all_tokens(module: nn.Module) -> bool:

@@ -1,11 +1,15 @@
 """Makes a block's layout from its trace, transformers' names for the files, and the family's entry if there is one."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
-from quantgate.model.run.experts import ExpertsForm, Stack, experts_form
+import torch
+from torch import Tensor
+
+from quantgate.model.run.experts import ExpertsForm, Stack, activation_of, experts_form
 from quantgate.model.run.linear import is_conv1d
 from quantgate.model.structure import families
 from quantgate.model.structure.families import Family
@@ -39,6 +43,7 @@ from quantgate.model.structure.vllm_types import fused_leaf
 
 # A linear with fewer inputs or outputs saves nothing by being packed, and fills no kernel's tile.
 SMALLEST_PACKED = 16
+TRIAL_VALUES = 16
 
 
 def _features(value: Value) -> int | None:
@@ -213,7 +218,10 @@ class BlockDescriber:
         # Each rank adds a shared expert's result to the routed ones' before the ranks' sums are added.
         block = parent_of(path)
         has_shared = block and any(is_within(unit, block) and unit != path for unit in self.graph.writers)
-        reduced_at = block if self.family and has_shared else call.path
+        has_exit = (
+            self.family and self.family.experts_exit and join(block, self.family.experts_exit) in self.graph.units
+        )
+        reduced_at = block if self.family and has_shared and not has_exit else call.path
         for number in range(form.count):
             linears = [
                 self._expert_linear(path, form, stack, turn, f"{name}.{number}.{projection}", number, apart[stack])
@@ -298,6 +306,7 @@ class BlockDescriber:
             owner, heads = parent_of(out_proj.path), out_proj.heads
             leaves = (*families.BY_QUERY_HEADS, *families.BY_KV_HEADS) if heads else families.BY_CHANNELS
             feeding = [linear for linear in dense if parent_of(linear.path) == owner and leaf_of(linear.name) in leaves]
+            feeding = [] if heads and self.family and not self.family.splits_heads else feeding
             width_key = self.family.width_keys.get(leaf_of(owner)) if self.family else None
             for linear in feeding:
                 by_kv_heads = leaf_of(linear.name) in families.BY_KV_HEADS
@@ -327,6 +336,12 @@ class BlockDescriber:
             paths = {
                 unit_path(call) for call in self.graph.calls if call.input and call.input.identity == output.identity
             }
+            # Llama 4's experts get what their router reads, times its scores.
+            paths |= {
+                experts.path
+                for experts in self.experts
+                if experts.form.takes_all_tokens and experts.scores and experts.scores.module in paths
+            }
             readers = [
                 linear.name
                 for linear in self.linears.values()
@@ -339,15 +354,32 @@ class BlockDescriber:
     def _inner_folds(self) -> Iterator[Fold]:
         assert self.family
         for linear in (linear for linear in self.linears.values() if linear.expert is None):
-            sibling = self.family.inner_folds.get(leaf_of(linear.name), "")
-            if out_proj := self.linears.get(join(parent_of(linear.name), sibling)):
-                heads = out_proj.heads or Heads(1, 1, 0)
-                size = linear.outputs // heads.kv
-                skipped = size - out_proj.inputs // heads.query
-                yield Fold(linear.name, (out_proj.name,), linear.outputs, out_proj.inputs, size, skipped)
-        for *_, up, down in (names for experts in self.experts for names in experts.linears):
-            size = self.linears[down].inputs
-            yield Fold(up, (down,), size, size, size)
+            owner, leaf = parent_of(linear.name), leaf_of(linear.name)
+            if not (out_proj := self.linears.get(join(owner, self.family.inner_folds.get(leaf, "")))):
+                continue
+            has_no_gate = leaf == "up_proj" and join(owner, "gate_proj") not in self.linears
+            power = _power(self.template.get_submodule(join(parent_of(linear.path), "act_fn"))) if has_no_gate else 1
+            # Sparse attention is the model's own, so the trace has not seen its heads.
+            count = 1 if leaf == "up_proj" else self.skeleton.text_config.num_attention_heads
+            heads = out_proj.heads or Heads(count, count, 0)
+            size = linear.outputs // heads.kv
+            skipped = size - out_proj.inputs // heads.query
+            if power:
+                yield Fold(linear.name, (out_proj.name,), linear.outputs, out_proj.inputs, size, skipped, power)
+        for experts in self.experts:
+            activation = activation_of(self.template.get_submodule(experts.path), experts.form)
+            gate = [torch.ones(TRIAL_VALUES)] * (len(experts.form.up.projections) - 1)
+            if power := _power(partial(activation, *gate)):
+                for *_, up, down in experts.linears:
+                    size = self.linears[down].inputs
+                    yield Fold(up, (down,), size, size, size, power=power)
+
+
+def _power(activation: Callable[[Tensor], Tensor]) -> int | None:
+    """Return the power to which an activation passes on a factor, or None if it does not, as one with a clamp."""
+    sizes = torch.logspace(-2, 5, TRIAL_VALUES) * torch.tensor([1, -1]).repeat(TRIAL_VALUES // 2)
+    found, plain = activation(2 * sizes), activation(sizes)
+    return next((power for power in (1, 2) if torch.allclose(found, 2**power * plain)), None)
 
 
 def _part_sizes(outputs: int, parts: int, heads: Heads | None) -> list[int]:

@@ -1,12 +1,12 @@
 """Lists what tracing cannot tell about a model type. A type with no entry here is still quantized and gated.
 
-An entry also vouches for the form of the blocks: each RMS norm's output is read by linears alone, and the outputs of
-`v_proj` and `up_proj` reach `o_proj` and `down_proj` linearly. Names are the last parts of transformers' module paths.
+An entry also vouches for the form of the blocks: each RMS norm's output is read by linears alone, the outputs of
+`v_proj` reach `o_proj` linearly, and so do those of a dense `up_proj` beside a gate. Earlier tokens reach a later one
+only in ways that the proof has rules for. Names are the last parts of transformers' module paths.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 # Split by their outputs under tensor parallelism: by query heads, by KV heads, or evenly.
@@ -25,6 +25,10 @@ class Family:
     dense: tuple[str, ...] = ()
     # Linears that write to the residual stream, but that engines do not split.
     replicated: tuple[str, ...] = ()
+    # Whether a rank can run some of the heads alone. It cannot where a norm or another tensor spans them all.
+    splits_heads: bool = True
+    # The linear that takes the experts' result from a narrower space to the residual stream, if a block has it.
+    experts_exit: str | None = None
     # Linears that the files hold joined, with the names of their parts.
     parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # A factor can move from the outputs of each of these linears to the inputs of its sibling.
@@ -47,8 +51,6 @@ class Family:
     engines_read_head_dim: bool = False
     # Whether SGLang reads quantized experts one by one, though transformers saves them stacked.
     sglang_finds_unstacked_experts: bool = False
-    # For the proof: from the config, the most that a token's routing weights add up to. The default is a softmax's.
-    routing_total: Callable[[Any], float] | None = lambda config: 1.0
 
 
 _LLAMA = Family(engines_read_head_dim=True)
@@ -57,9 +59,6 @@ _QWEN_MOE = Family(width_keys=_MOE_WIDTHS | {"shared_expert": "shared_expert_int
 _DEEPSEEK = Family(
     in_sglang=False,
     width_keys=_MOE_WIDTHS | {"shared_experts": "moe_intermediate_size"},
-    routing_total=lambda config: (
-        abs(config.routed_scaling_factor) * (1 if config.norm_topk_prob else config.num_experts_per_tok)
-    ),
 )
 _DELTA_NET = replace(
     _QWEN_MOE, in_sglang=False, dense=("in_proj_a", "in_proj_b", "in_proj_ba"), rigid_norms=("norm", "q_norm")
@@ -81,6 +80,7 @@ FAMILIES = {
     "qwen3": _LLAMA,
     "qwen3_moe": replace(_QWEN_MOE, engines_read_head_dim=True),
     "qwen3_vl_text": replace(_LLAMA, in_sglang=False),
+    "qwen3_vl_moe_text": replace(_QWEN_MOE, in_sglang=False),
     "qwen3_next": _DELTA_NET,
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": _DELTA_NET,
@@ -101,7 +101,6 @@ FAMILIES = {
         stream_readers=("per_layer_input_gate",),
         fed_norms={"q_norm": ("q_proj", "k_proj", "v_proj")},
         width_keys=_MOE_WIDTHS,
-        routing_total=None,
     ),
     "phi3": Family(parts={"qkv_proj": QKV, "gate_up_proj": GATE_UP}),
     "granite": Family(),
@@ -115,14 +114,22 @@ FAMILIES = {
     ),
     "glm4_moe": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK,
+    "glm_moe_dsa": _DEEPSEEK,
+    "gpt_oss": Family(in_sglang=False, splits_heads=False),
+    "llama4_text": Family(in_sglang=False, fed_norms={"qk_norm": ("q_proj", "k_proj")}, width_keys={}),
+    "minimax_m2": Family(in_sglang=False, splits_heads=False),
+    "nemotron_h": Family(in_sglang=False, experts_exit="fc2_latent_proj", rigid_norms=("norm",), width_keys={}),
 }
 _QWEN_VISION = r"visual\.(merger|deepstack_merger_list\.\d+)\.linear_fc2\."
 # By the `model_type` of a wrapper, what matches the tensors that write an image or a sound into the residual stream.
 PROJECTORS = {
     "qwen3_vl": _QWEN_VISION,
+    "qwen3_vl_moe": _QWEN_VISION,
     "qwen3_5": _QWEN_VISION,
     "qwen3_5_moe": _QWEN_VISION,
     "gemma3": r"multi_modal_projector\.mm_input_projection_weight",
     "gemma4": r"embed_(vision|audio)\.embedding_projection\.",
+    "llama4": r"multi_modal_projector\.linear_1\.",
     "mistral3": r"multi_modal_projector\.linear_2\.",
 }

@@ -141,6 +141,8 @@ class Fold(NamedTuple):
     # Channels come in heads, several inputs may read one head, and a head's first `skipped` channels go elsewhere.
     head_size: int
     skipped: int = 0
+    # A factor on a channel reaches the balance layers to this power, which is 2 through ReLU².
+    power: int = 1
 
     @property
     def layout(self) -> tuple[int, int, int]:
@@ -178,3 +180,7 @@ class BlockLayout:
     # The site after each sublayer.
     residual_sites: tuple[Site, ...]
     folds: tuple[Fold, ...]
+
+    def sites_of(self, fold: Fold) -> tuple[Site, Site]:
+        """Return the sites that a fold's factors reach: what the smooth layer gives, and what the others read."""
+        return Site(fold.smooth_layer, OUTPUT), self.linears[fold.balance_layers[0]].input_site

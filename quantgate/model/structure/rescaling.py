@@ -17,6 +17,10 @@ class StreamRoles(NamedTuple):
     feeders: list[str]
     # These linears read the stream without a norm, so their weights take the inverse.
     readers: list[str]
+    # These linears get smaller inputs from the writers, and pass the factor on as they are.
+    followers: list[str]
+    # The norms that the feeders feed.
+    fed_norms: list[str]
 
 
 def can_rescale_stream(spec: ModelSpec) -> bool:
@@ -33,15 +37,27 @@ def keeps_epsilon(spec: ModelSpec) -> bool:
 def stream_roles(spec: ModelSpec, layout: BlockLayout) -> StreamRoles:
     family, linears = spec.family, layout.linears
     if not family:
-        return StreamRoles([], [], [])
+        return StreamRoles([], [], [], [], [])
     post_norms = [norm for norm in layout.norm_offsets if norm in family.post_norms]
-    fed = () if keeps_epsilon(spec) else layout.norm_offsets
-    feeders = [join(parent_of(norm), leaf) for norm in fed for leaf in family.fed_norms.get(leaf_of(norm), ())]
+    fed = [] if keeps_epsilon(spec) else [norm for norm in _modules(layout) if leaf_of(norm) in family.fed_norms]
+    feeders = [join(parent_of(norm), leaf) for norm in fed for leaf in family.fed_norms[leaf_of(norm)]]
+    writers = [name for name, linear in linears.items() if linear.writes]
+    exits = [name for name in writers if leaf_of(name) == family.experts_exit]
+    # The factor must reach the experts' result once. Their own outputs shrink too, unless a bias after them forbids it.
+    followers = [name for name in exits if not linears[name].location.bias]
+    unscaled = followers or [name for name in writers if exits and linears[name].expert is not None]
     return StreamRoles(
-        [*(name for name, linear in linears.items() if linear.writes), *post_norms],
+        [*(name for name in writers if name not in unscaled), *post_norms],
         [name for name in feeders if name in linears],
         [name for name in linears if name in family.stream_readers],
+        followers,
+        fed,
     )
+
+
+def _modules(layout: BlockLayout) -> list[str]:
+    """Return the modules that have a site, among which are the norms without a weight."""
+    return list(dict.fromkeys(tap.site.module for tap in layout.taps))
 
 
 def is_projector(spec: ModelSpec, tensor: str) -> bool:
@@ -53,6 +69,9 @@ def score_traders(spec: ModelSpec, layout: BlockLayout) -> dict[str, tuple[str, 
     """Return, by attention, the last modules that scale its queries and its keys."""
     traders: dict[str, tuple[str, str]] = {}
     for attention, _ in layout.attentions.values() if spec.family and spec.family.trades_scores else ():
+        # Llama 4's norm has no weight that could take a factor.
+        if f"{attention}.qk_norm" in _modules(layout):
+            continue
         for queries, keys in (("q_norm", "k_norm"), ("q_proj", "k_proj")):
             pair = f"{attention}.{queries}", f"{attention}.{keys}"
             if all(name in layout.norm_offsets or name in layout.linears for name in pair):
