@@ -62,13 +62,15 @@ def error_at_8_bits(source, work, wanted, method):
     return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).median())
 
 
-def check(model_type, work):
-    source = work / "source"
+def save_tiny(model_type, folder):
+    """None if the type cannot be built."""
     if model_type in CURRENT_TYPES:
-        save_current_type(source, model_type, max_position_embeddings=96)
-    elif model := tiny_model(model_type):
-        save(model, source)
-    else:
+        return save_current_type(folder, model_type, max_position_embeddings=96)
+    return save(model, folder) if (model := tiny_model(model_type)) else None
+
+
+def check(model_type, work):
+    if not (source := save_tiny(model_type, work / "source")):
         return NOT_BUILT, ""
     model, missing = load(source)
     if missing:

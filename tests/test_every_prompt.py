@@ -332,12 +332,14 @@ def test_a_small_factor_needs_no_subnormals(warm, tmp_path):
 def test_a_copy_whose_activations_underflow_in_fp16_is_dropped(tmp_path, monkeypatch, hardware, why):
     drops = spy(monkeypatch, attempt.Repairer, "_drop_copy")
     model = with_a_quiet_channel("llama")
-    for mlp in (block.mlp for block in model.model.layers):
-        # The weights stay far from subnormals, and SiLU·up, which shrinks to fit its bound, does not.
-        mlp.gate_proj.weight[:, CHANNEL] = 4000
-        mlp.up_proj.weight[:, CHANNEL] = 4000 if hardware == "any" else 40
-        mlp.gate_proj.weight[:, CHANNEL + 1 :] *= 2**-6
-    folder = saved(model, tmp_path / "model")
+    for block in model.model.layers:
+        # SiLU·up is small. An idle channel with a high bound makes its whole group shrink, while no weight underflows.
+        gate, up, down = (linear.weight for linear in (block.mlp.gate_proj, block.mlp.up_proj, block.mlp.down_proj))
+        gate *= 2**-13 if hardware == "any" else 2**-8
+        down *= 2**9 if hardware == "any" else 2**6
+        block.self_attn.o_proj.weight *= 2**-4
+        gate[::32, CHANNEL], up[::32, CHANNEL], down[:, ::32] = 320, 320, 0
+    write_gptq(folder := saved(model, tmp_path / "model"))
     result = repair(
         folder, tmp_path / "out", "validate.language=false", "repair.prove=true", f"validate.hardware={hardware}"
     )

@@ -45,6 +45,11 @@ BF16_ONLY = "Serve it in bf16, and validate it with validate.dtypes=[bf16]."
 KL_PER_SQUARED_ERROR = 25
 
 
+def tolerated_error(max_kl: float) -> float:
+    """Return the relative error that a rewrite for the proof may add to a tensor."""
+    return (max_kl / KL_PER_SQUARED_ERROR) ** 0.5
+
+
 class NoExactRewrite(Exception):
     def __init__(self, reason: str, advice: str | None = None) -> None:
         self.finding = Finding(check=REPAIR, message=f"No exact rewrite exists: {reason}.", advice=advice)
@@ -94,7 +99,7 @@ class Repairer:
         # No factor makes these finite.
         if torch.inf in (*bounds.peaks.values(), *repair_inputs.profile.peaks.values()):
             return None
-        target = ProofTarget(bounds.profile(model), (self.settings.max_kl / KL_PER_SQUARED_ERROR) ** 0.5)
+        target = ProofTarget(bounds.profile(model), tolerated_error(self.settings.max_kl))
         try:
             rewrites = Planner(repair_inputs.profile, self.gate, target).plan(self.settings.wanted_headroom)
         except OutOfReach:
