@@ -61,9 +61,7 @@ def main(divisor):
         bound, seconds = added_by_block(model), time.monotonic() - started
         with patch.multiple(forms, RELATIVE_SLACK=0.0, ABSOLUTE_SLACK=0.0, TERM_SLACK=0.0):
             slack = 1 - added_by_block(model) / bound
-        print(
-            f"Width {model.spec.hidden_size:,}: a block adds {bound:,.0f}, of which {slack:.1%} is slack ({seconds:.0f} s)"
-        )
+        print(f"Width {model.spec.hidden_size:,}: a block adds {bound:,.0f}, {slack:.1%} of it slack ({seconds:.0f} s)")
         # Each of a block's two residual sums is rounded.
         total = float(forms.rounded(torch.tensor(BLOCKS * bound), 2 * BLOCKS))
         factor, tolerated = shrink(total, PROOF_HEADROOM), tolerated_error(RepairSettings().max_kl)

@@ -116,7 +116,7 @@ def _limits_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Limits
     if name == "topk":
         return Limits(*own[:3]) if _is_last_axis(value, args, kwargs, 2, -1) else Limits(own.low, own.high)
     if name == "gather":
-        is_subset = _operand(args[-1]).is_distinct and _is_last_axis(value, args, kwargs, 1)
+        is_subset = _operand(kwargs.get("index", args[-1])).is_distinct and _is_last_axis(value, args, kwargs, 1)
         return Limits(own.low, own.high, own.total if is_subset else inf)
     if name == "sum" and own.low >= 0 and kwargs.get("keepdim") and _is_last_axis(value, args, kwargs, 1):
         return Limits(0, own.total, sum_of=own)

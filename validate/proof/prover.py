@@ -1,10 +1,8 @@
 """Bounds every site of a model for every prompt, by running its own forward on one bounded token."""
 
 import sys
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +15,7 @@ from quantgate.model.run.attention import Span
 from quantgate.model.run.block import Block, load_block
 from quantgate.model.run.hooks import tap_block
 from quantgate.model.run.quantizers import Quantizer, input_quantizer
-from quantgate.model.run.replay import CACHE_ARGUMENTS, BlockReplay, Chunk
+from quantgate.model.run.replay import BlockReplay, Chunk
 from quantgate.model.run.runner import load_tensor
 from quantgate.model.run.stream import BlockStream
 from quantgate.model.storage.stored import StoredModel
@@ -27,7 +25,6 @@ from quantgate.model.structure.skeleton import join, leaf_of, parent_of
 from quantgate.validate.checks.kernel_overflow import Kernel, KernelChoice, sum_bounds
 from quantgate.validate.proof.bounds import BEFORE, INDEXED, LATENT_QUERIES, SCORES, STATE, Bounds
 from quantgate.validate.proof.choices import Indexing, Routing, any_scores, bound_experts, bound_one_of_all, within
-from quantgate.validate.proof.factors import Limits, Ranged
 from quantgate.validate.proof.forms import Unbounded, rounded
 from quantgate.validate.proof.modules import (
     QUANTIZED_GROWTH,
@@ -38,7 +35,8 @@ from quantgate.validate.proof.modules import (
     bound_scores,
     is_norm_module,
 )
-from quantgate.validate.proof.recurrent import bound_delta_rule, bound_selective_scan
+from quantgate.validate.proof.positions import AnyPast, any_position, bound_rotation
+from quantgate.validate.proof.recurrent import replacing_loops
 from quantgate.validate.proof.values import Bounded
 from quantgate.validate.settings import GateSettings
 
@@ -57,40 +55,6 @@ def _bound_norms(model: nn.Module) -> None:
         _replace_forward(module, partial(bound_norm, module, module.forward))
 
 
-def _bound_rotation(tables: Any) -> Any:
-    """At position 0, the cosines show the factor that the tables have at every position."""
-    is_complex = isinstance(tables, Tensor) and tables.is_complex()
-    parts = (tables.real, tables.imag) if is_complex else tables
-    if not (isinstance(parts, tuple) and len(parts) == 2 and not parts[1].any()):
-        raise Unbounded("its position embeddings are no plain rotation")
-    bound = Bounded.of(rounded(parts[0].abs().max(), 2).expand(parts[0].shape))
-    bound.unreported = 0
-    return bound if is_complex else (bound, bound)
-
-
-def _any_position(like: Tensor, context: int) -> Tensor:
-    return Ranged.of(torch.zeros_like(like), Limits(0, context - 1))
-
-
-class _AnyPast:
-    """Stands in for attention's cache, for code that asks it for the position. What it holds has the token's bounds."""
-
-    def __init__(self, context: int) -> None:
-        self._context = context
-
-    def get_seq_length(self, *layer: Any) -> Tensor:
-        return _any_position(torch.tensor(0), self._context)
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise Unbounded(f"it uses its cache's {name}")
-
-    def hand_to(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return args, kwargs | {name: self for name in CACHE_ARGUMENTS if name in kwargs}
-
-
 class Prover:
     """Bounds each site of a model. The bounds are on the host, and the weights on `device`."""
 
@@ -101,27 +65,16 @@ class Prover:
         self._running: Block | None = None
 
     def run(self) -> Bounds:
+        def on_state(state: Tensor) -> None:
+            self._report(Site(self._module, STATE), state)
+
+        code = sys.modules[type(self.spec.skeleton.blocks[0]).__module__]
         try:
-            with self._replacing_functions():
+            with replacing_loops(code, self.spec.context, on_state):
                 self._run()
         except Unbounded as reason:
             self.bounds.obstacle = self._module, str(reason)
         return self.bounds
-
-    def _replacing_functions(self) -> AbstractContextManager[Any]:
-        """Replace those functions of the model's code whose loops over tokens one token cannot stand for."""
-
-        def on_state(state: Tensor) -> None:
-            self._report(Site(self._module, STATE), state)
-
-        code = vars(sys.modules[type(self.spec.skeleton.blocks[0]).__module__])
-        rules = {
-            "torch_chunk_gated_delta_rule": partial(bound_delta_rule, self.spec.context, on_state),
-            "mamba2_chunk_scan": partial(bound_selective_scan, on_state),
-            # It only moves the keys of padding out of the way.
-            "prepare_indexer_keys": lambda keys, *args, **options: keys,
-        }
-        return patch.dict(code, {name: rule for name, rule in rules.items() if name in code})
 
     def _run(self) -> None:
         spec = self.spec
@@ -192,9 +145,9 @@ class Prover:
             self._report(Site(self.spec.embedding, OUTPUT), chunk.hidden)
         arguments = chunk.calls[index].kwargs
         if arguments.get(ROTARY_ARGUMENT) is not None:
-            arguments[ROTARY_ARGUMENT] = _bound_rotation(arguments[ROTARY_ARGUMENT])
+            arguments[ROTARY_ARGUMENT] = bound_rotation(arguments[ROTARY_ARGUMENT])
         if (positions := arguments.get("position_ids")) is not None:
-            arguments["position_ids"] = _any_position(positions, self.spec.context)
+            arguments["position_ids"] = any_position(positions, self.spec.context)
         self._running = block
         output = chunk.call(index, block.module, chunk.hidden)
         self._running = None
@@ -238,7 +191,7 @@ class Prover:
                 indexing = Indexing(partial(self._report, Site(self._name(block, path), INDEXED)))
                 _replace_forward(module, partial(within, indexing, module.forward))
             elif path in block.layout.attentions and not self.spec.batching.packed:
-                module.register_forward_pre_hook(_AnyPast(self.spec.context).hand_to, with_kwargs=True)
+                module.register_forward_pre_hook(AnyPast(self.spec.context).hand_to, with_kwargs=True)
         return block
 
     def _report_parts(self, name: str, linear: Any, *unused: Any) -> None:

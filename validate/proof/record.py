@@ -44,7 +44,7 @@ def _claim(bounds: Bounds, spec: ModelSpec, settings: GateSettings) -> tuple[flo
         why = (
             f"No prompt can overflow fp16: no value can pass {bound:,.0f}. This assumes text alone, up to "
             f"{spec.context:,} tokens, TP up to {max(settings.tp)}, and fp32 inside norms, attention, "
-            "recurrences and the sums of linears."
+            "recurrences, routers and the sums of linears."
         )
         why += " The fp16 scores of eager attention are bounded too." * any(
             site.kind == SCORES for site in bounds.peaks

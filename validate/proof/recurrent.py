@@ -1,6 +1,9 @@
 """Bounds the recurrences of DeltaNet and Mamba-2, in the place of the functions with which transformers runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -53,3 +56,24 @@ def bound_selective_scan(
     state = reach * written.amax(-1, keepdim=True) * size_of(x)
     on_state(Bounded.of(state.maximum(reach * overlap), (x, dt, B, C)))
     return Bounded.of(rounded((reach * overlap + options["D"].abs()[:, None]) * size_of(x), 2))
+
+
+@contextmanager
+def replacing_loops(code: ModuleType, context: int, on_state: OnState) -> Iterator[None]:
+    """Replace, for bounded inputs, those functions of a model's code that work on all tokens at once."""
+
+    def call(rule: Callable[..., Any], original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return (rule if isinstance(args[0], Bounded) else original)(*args, **options)
+
+    rules: dict[str, Callable[..., Any]] = {
+        "torch_chunk_gated_delta_rule": partial(bound_delta_rule, context, on_state),
+        "mamba2_chunk_scan": partial(bound_selective_scan, on_state),
+        # Sparse attention's. It only moves the keys of padding out of the way.
+        "prepare_indexer_keys": lambda keys, *args, **options: keys,
+    }
+    originals = {name: vars(code)[name] for name in rules if name in vars(code)}
+    vars(code).update({name: partial(call, rules[name], original) for name, original in originals.items()})
+    try:
+        yield
+    finally:
+        vars(code).update(originals)
