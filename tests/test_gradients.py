@@ -45,16 +45,18 @@ def streamed_gradients(folder):
             wanted += [(f"{path}.{held.path}", ..., block.tensor(name), False)] * held.is_float
         for name, shape in block.layout.linears.items():
             location, linear = shape.stacked or shape.location, block.linears[name]
-            leaf = "weight" if shape.expert is None else "down_proj" if shape.writes else "gate_up_proj"
-            wanted.append((f"{path}.{shape.path}.{leaf}", location.bias_part, linear.dense(), True))
+            form = next((experts.form for experts in block.layout.experts if experts.path == shape.path), None)
+            leaf = (form.down if shape.writes else form.up).name if form else "weight"
+            wanted.append((f"{path}.{shape.path}.{leaf}", location.part, linear.dense(), not location.transposed))
             if linear.bias is not None:
-                wanted.append((f"{path}.{shape.path}.bias", location.bias_part, linear.bias, False))
+                bias = f"{leaf}_bias" if form else "bias"
+                wanted.append((f"{path}.{shape.path}.{bias}", location.bias_part, linear.bias, False))
         for _, _, tensor, _ in wanted:
             tensor.requires_grad_()
         yield
-        for path, part, tensor, is_matrix in wanted:
+        for path, part, tensor, is_turned in wanted:
             gradient = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-            found.append((path, part, gradient.T if is_matrix else gradient))
+            found.append((path, part, gradient.T if is_turned else gradient))
 
     return backpropagate(Runner(model, torch.float32, CPU, editable=True), SEQUENCES, cross_entropy, watch).loss, found
 

@@ -65,3 +65,12 @@ def test_a_router_that_is_past_the_limit_by_its_bias_alone_is_unproved(of_type, 
     assert [site.module for site, peak in bounds_of(folder).peaks.items() if peak > 65_504] == [
         "model.layers.1.mlp.router"
     ]
+
+
+@pytest.mark.slow
+def test_no_copy_is_written_where_the_epsilon_that_must_stay_would_swamp_the_stream(of_type, tmp_path, monkeypatch):
+    copies = spy(monkeypatch, attempt, "write_repaired")
+    with edit_tensors(warm := heat(copy_model(of_type("qwen3_5"), tmp_path / "warm"), 2**10)) as tensors:
+        tensors["model.language_model.embed_tokens.weight"] *= 2**-16
+    report = api.repair(warm, [f"output={tmp_path}/out", "validate.tp=[1]", *FP16, "repair.prove=true"]).report
+    assert report.verdict == "accepted" and report.proof["status"] == "unproved" and not copies

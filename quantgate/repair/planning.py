@@ -25,6 +25,7 @@ from quantgate.model.structure.layout import (
 from quantgate.model.structure.rescaling import (
     StreamRoles,
     can_rescale_stream,
+    epsilon_of,
     is_projector,
     keeps_epsilon,
     score_traders,
@@ -130,6 +131,11 @@ class Planner:
         factor = shrink(max(profile.peak_of(sites), self._embedding_peak), headroom)
         if factor == 1:
             return None
+        (key, epsilon), power = epsilon_of(spec), profile.quietest_embedding**2
+        # An epsilon that stays weighs more against a smaller stream, so the first norm gives so much less.
+        loss = 1 - ((power + epsilon) / (power + epsilon / float(factor) ** 2)) ** 0.5
+        if self.proof and keeps_epsilon(spec) and loss > self.proof.underflow_error:
+            raise OutOfReach
         modules += [name for name in self.model.inventory.untouched if is_projector(spec, name)]
         return Rewrite(
             kind="residual",
@@ -138,7 +144,7 @@ class Planner:
                 *(Scaling(name, "outputs", factor) for name in modules),
                 *(Scaling(name, "inputs", 1 / factor) for name in readers),
             ],
-            config={} if keeps_epsilon(spec) else {"rms_norm_eps": spec.text_config.rms_norm_eps * float(factor) ** 2},
+            config={} if keeps_epsilon(spec) else {key: epsilon * float(factor) ** 2},
             sites=sites,
             quietest=profile.quietest_embedding * float(factor),
         )

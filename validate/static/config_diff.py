@@ -8,7 +8,7 @@ from typing import Any
 from quantgate.checkpoint.files import without_private_keys
 from quantgate.model.storage.stored import StoredModel
 from quantgate.model.structure.config import TEXT_CONFIG, vllm_needs
-from quantgate.model.structure.rescaling import keeps_epsilon
+from quantgate.model.structure.rescaling import epsilon_of, keeps_epsilon
 from quantgate.model.structure.spec import ModelSpec
 from quantgate.report.schema import Finding
 
@@ -115,10 +115,10 @@ def compare_config(config: Any, source_config: Any, may_be_repaired: bool) -> It
 
 def compare_epsilon(model: StoredModel, source: StoredModel, residual_factor: float) -> Iterator[Finding]:
     """A rescaled residual stream needs the norms' epsilon rescaled by the square, if all norms can follow."""
-    if not (model.spec.family and hasattr(model.spec.text_config, "rms_norm_eps")):
+    if not model.spec.family:
         return
-    found, wanted = (side.spec.text_config.rms_norm_eps for side in (model, source))
+    (key, found), (_, wanted) = (epsilon_of(side.spec) for side in (model, source))
     wanted *= 1 if keeps_epsilon(model.spec) else residual_factor**2
     if not math.isclose(found, wanted, rel_tol=0.05):
-        message = f"config.json: rms_norm_eps is {found:g}, where the source model implies {wanted:.3g}."
-        yield Finding(check=CHANGED, message=message, advice="Restore rms_norm_eps.")
+        message = f"config.json: {key} is {found:g}, where the source model implies {wanted:.3g}."
+        yield Finding(check=CHANGED, message=message, advice=f"Restore {key}.")

@@ -40,6 +40,7 @@ class Family:
     # To rescale the residual stream: the norms that write to it, and the linears that read it without a norm.
     post_norms: tuple[str, ...] = ()
     stream_readers: tuple[str, ...] = ()
+    epsilon_key: str = "rms_norm_eps"
     # Norms that share its epsilon, with the linears that feed them; and those whose input cannot be rescaled.
     fed_norms: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"q_norm": ("q_proj", "k_proj")})
     rigid_norms: tuple[str, ...] = ()
@@ -119,7 +120,13 @@ FAMILIES = {
     "gpt_oss": Family(in_sglang=False, splits_heads=False),
     "llama4_text": Family(in_sglang=False, fed_norms={"qk_norm": ("q_proj", "k_proj")}, width_keys={}),
     "minimax_m2": Family(in_sglang=False, splits_heads=False),
-    "nemotron_h": Family(in_sglang=False, experts_exit="fc2_latent_proj", rigid_norms=("norm",), width_keys={}),
+    "nemotron_h": Family(
+        in_sglang=False,
+        experts_exit="fc2_latent_proj",
+        epsilon_key="layer_norm_epsilon",
+        rigid_norms=("norm",),
+        width_keys={},
+    ),
 }
 _QWEN_VISION = r"visual\.(merger|deepstack_merger_list\.\d+)\.linear_fc2\."
 # By the `model_type` of a wrapper, what matches the tensors that write an image or a sound into the residual stream.

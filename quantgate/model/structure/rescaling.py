@@ -28,6 +28,12 @@ def can_rescale_stream(spec: ModelSpec) -> bool:
     return bool(spec.family and (spec.projectors or not spec.skeleton.towers))
 
 
+def epsilon_of(spec: ModelSpec) -> tuple[str, float]:
+    """Return the config's key for the epsilon of the stream's norms, and its value."""
+    assert spec.family
+    return spec.family.epsilon_key, getattr(spec.text_config, spec.family.epsilon_key)
+
+
 def keeps_epsilon(spec: ModelSpec) -> bool:
     """Say whether some norm shares the stream's epsilon, and has an input that no factor reaches."""
     rigid = spec.family.rigid_norms if spec.family else ()
