@@ -61,7 +61,7 @@ NEEDS_gpu := $(OWN_PYTHON)
 NEEDS_servers := $(OWN_ENGINE)
 NEEDS_standard_job := $(patsubst benchmarks/peers/%.txt,.venv-%/.installed,$(wildcard benchmarks/peers/*.txt))
 TEST_oldest = PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --disable-plugin-autoload -p xdist -m "" \
-	$(addprefix tests/test_,forward.py gradients.py types.py types_repaired.py towers.py) benchmarks/test_kernel_report.py
+	$(addprefix tests/test_,forward.py gradients.py types.py types_proved.py types_repaired.py towers.py) benchmarks/test_kernel_report.py
 TEST_loader = LOADER_PYTHON=$(abspath $(LOADER))/bin/python $(PYTEST) -m loader tests/loader
 TEST_interop = INTEROP_PYTHON=$(abspath $(INTEROP))/bin/python $(VENV)/bin/pytest -m interop -rP tests/interop
 TEST_engine = VLLM="$(VLLM)" $(VENV)/bin/pytest -m engine -rs tests/engine

@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
 
 from quantgate.validate.proof import inequalities, modules
 from quantgate.validate.proof.choices import Routing, within
@@ -93,7 +94,7 @@ def test_the_scan_of_mamba(decay):
     assert_sound_and_tight(scan, boxes, bound.magnitude)
 
 
-@pytest.mark.parametrize("make", [partial(qwen.Qwen3_5RMSNormGated, 4), partial(nemotron.NemotronHRMSNormGated, 8, 4)])
+@pytest.mark.parametrize("make", [partial(qwen.Qwen3_5RMSNormGated, 4), partial(Zamba2RMSNormGated, 8, 4)])
 def test_a_gated_norm_and_the_linear_after_it(make):
     norm, weight = make().requires_grad_(False), torch.randn(8, 1)
     norm.weight.normal_(1, 0.3)

@@ -77,15 +77,17 @@ class Prover:
         return self.bounds
 
     def _run(self) -> None:
+        from transformers.masking_utils import eager_mask
+
         spec = self.spec
+        is_own = spec.batching.attention != attention.IMPLEMENTATION
         # Sparse attention cannot run through our function, but any choice of keys has the same bound.
-        is_sparse = spec.family and spec.skeleton.has_attention_interface
-        if spec.batching.attention != attention.IMPLEMENTATION and not is_sparse:
+        if is_own and not (spec.family and spec.skeleton.has_attention_interface):
             raise Unbounded("it has no attention, or one of its own")
         # One token stands for all only if the code does not look at the length, which packing tests.
         if not (spec.family or spec.batching.packed):
             raise Unbounded("its blocks may depend on the length of the prompt")
-        attention.register(BOUNDING_ATTENTION, self._attend)
+        attention.register(BOUNDING_ATTENTION, self._attend, eager_mask if is_own else attention.Mask)
         names = {path: name for name, (path, _) in spec.outer_linears.items()}
         linears = {path: self._linear(name) for path, name in names.items() if name != spec.head}
         batching = spec.batching._replace(attention=BOUNDING_ATTENTION)

@@ -97,6 +97,10 @@ class Bounded(Tensor):
             return Bounded.of(args[1].magnitude.amax(0).expand(*args[0].shape, -1))
         elif name == "dropout" and not kwargs.get("training", True):
             return args[0]
+        elif name == "where" and len(args) == 3:
+            # A wrapper puts padding in the place of images, for a value that text never needs.
+            shape = torch.broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Tensor)))
+            return Bounded.of(torch.full(shape, torch.inf))
         elif name in ("new_empty", "new_zeros"):
             return Bounded.of(args[0].magnitude.new_zeros(*args[1:]))
         elif name in ("copy_", "add_", "mul_") and isinstance(args[0], Bounded) and not kwargs:

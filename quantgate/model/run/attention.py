@@ -169,12 +169,12 @@ class Mask:
         return (allowed & (key >= span.padding)) | (key == query[:, None])
 
 
-def register(name: str, function: Callable[..., Any]) -> None:
+def register(name: str, function: Callable[..., Any], make_mask: Callable[..., Any] = Mask) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(name, function)
     # Without this, transformers would make no mask, and say nothing.
-    AttentionMaskInterface.register(name, Mask)
+    AttentionMaskInterface.register(name, make_mask)
 
 
 def report_rotated(module: nn.Module, query: Tensor, key: Tensor) -> None:
