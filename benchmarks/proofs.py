@@ -20,12 +20,14 @@ from zoo import settings_and_names
 # The probes leave this model 1.08× headroom, so only the search finds that it overflows.
 HOT, HOT_FACTOR = "hot", 2.25
 SMALL = "smollm2-135m-g32"
+ONE_SHORT_RUN = ("validate.dtypes=[fp16]", "validate.tp=[1]", "validate.lengths=[512]", "validate.answer_tokens=32")
 RECIPES = {
     "gptq": (SMALL, SHORT_CALIBRATION),
     "awq": (SMALL, [*SHORT_CALIBRATION, "sym=false", "format=awq"]),
     "compressed-tensors": (SMALL, [*SHORT_CALIBRATION, "format=compressed-tensors"]),
     "granite": (SMALL, ["model=ibm-granite/granite-4.0-350m"]),
     "granite-moe": ("granite-1b-moe", []),
+    "1.7b": (SMALL, ["model=HuggingFaceTB/SmolLM2-1.7B-Instruct", "method=rtn", *ONE_SHORT_RUN]),
 }
 
 
@@ -62,6 +64,7 @@ def main(arguments):
         print(f"{name}: {report.verdict}, {report.proof['status']}\n  {report.proof['why']}")
         if report.repair:
             print(f"  {len(report.repair['rewrites'])} rewrites, KL {report.repair['kl']:.1e} from the old weights")
+            print(f"  as served: {report.repair.get('served_kl')}; flushed: {report.repair.get('flushed_kl')}")
         sys.stdout.flush()
     return int(rejected > 0)
 
