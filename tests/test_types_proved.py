@@ -37,6 +37,7 @@ def test_a_type_is_rescaled_to_a_proof_and_loses_it_to_an_overflow(of_type, tmp_
     assert (report.verdict, report.proof["status"]) == ("rejected", "unproved") and report.proof["bound"]
 
 
+@pytest.mark.slow
 def test_a_delta_rules_state_is_bounded_for_the_models_context(tmp_path):
     def state(context):
         peaks = bounds_of(save_current_type(tmp_path / str(context), "qwen3_5", max_position_embeddings=context)).peaks

@@ -45,7 +45,7 @@ def stream_roles(spec: ModelSpec, layout: BlockLayout) -> StreamRoles:
     if not family:
         return StreamRoles([], [], [], [], [])
     post_norms = [norm for norm in layout.norm_offsets if norm in family.post_norms]
-    fed = [] if keeps_epsilon(spec) else [norm for norm in _modules(layout) if leaf_of(norm) in family.fed_norms]
+    fed = [] if keeps_epsilon(spec) else [norm for norm in _possible_norms(layout) if leaf_of(norm) in family.fed_norms]
     feeders = [join(parent_of(norm), leaf) for norm in fed for leaf in family.fed_norms[leaf_of(norm)]]
     writers = [name for name, linear in linears.items() if linear.writes]
     exits = [name for name in writers if leaf_of(name) == family.experts_exit]
@@ -61,9 +61,9 @@ def stream_roles(spec: ModelSpec, layout: BlockLayout) -> StreamRoles:
     )
 
 
-def _modules(layout: BlockLayout) -> list[str]:
-    """Return the modules that have a site, among which are the norms without a weight."""
-    return list(dict.fromkeys(tap.site.module for tap in layout.taps))
+def _possible_norms(layout: BlockLayout) -> list[str]:
+    """Return the norms with a weight, and the modules with a site, among which are the norms without one."""
+    return list(dict.fromkeys([*layout.norm_offsets, *(tap.site.module for tap in layout.taps)]))
 
 
 def is_projector(spec: ModelSpec, tensor: str) -> bool:
@@ -76,7 +76,7 @@ def score_traders(spec: ModelSpec, layout: BlockLayout) -> dict[str, tuple[str, 
     traders: dict[str, tuple[str, str]] = {}
     for attention, _ in layout.attentions.values() if spec.family and spec.family.trades_scores else ():
         # Llama 4's norm has no weight that could take a factor.
-        if f"{attention}.qk_norm" in _modules(layout):
+        if f"{attention}.qk_norm" in _possible_norms(layout):
             continue
         for queries, keys in (("q_norm", "k_norm"), ("q_proj", "k_proj")):
             pair = f"{attention}.{queries}", f"{attention}.{keys}"
