@@ -27,6 +27,10 @@ class Bounds:
     # Where bounding stopped, and why.
     obstacle: tuple[str, str] | None = None
 
+    def add(self, site: Site, bounds: Tensor) -> None:
+        """Keep a copy. A module that is called twice has the channels of both calls."""
+        self.channels[site] = torch.cat([self.channels.get(site, torch.empty(0)), bounds])
+
     @property
     def proved(self) -> bool:
         return not self.obstacle and all(bound <= FP16_MAX for bound in self.peaks.values())

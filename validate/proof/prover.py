@@ -74,6 +74,9 @@ class Prover:
                 self._run()
         except Unbounded as reason:
             self.bounds.obstacle = self._module, str(reason)
+        finally:
+            # transformers' registry would keep this prover alive, and a block with it.
+            attention.register(BOUNDING_ATTENTION, attention.attend)
         return self.bounds
 
     def _run(self) -> None:
@@ -136,10 +139,9 @@ class Prover:
     def _report(self, site: Site, values: Tensor, is_linear: bool = False) -> None:
         if not isinstance(values, Bounded):
             raise Unbounded(f"{site.describe()} comes from elsewhere")
-        channels, bounds = self.bounds.channels, values.magnitude.flatten().clone()
-        if values.unreported > bounds.max():
-            channels[Site(site.module, BEFORE + site.kind)] = torch.tensor([values.unreported])
-        channels[site] = torch.cat([channels[site], bounds]) if site in channels else bounds
+        if values.unreported > values.magnitude.max():
+            self.bounds.add(Site(site.module, BEFORE + site.kind), torch.tensor([values.unreported]))
+        self.bounds.add(site, values.magnitude.flatten())
         values.unreported = 0
 
     def _pass_block(self, chunk: Chunk, index: int, block: Block) -> Tensor:
@@ -164,9 +166,9 @@ class Prover:
         self._report(Site(name, ROTATED_QUERIES), query)
         self._report(Site(name, ROTATED_KEYS), key)
         if self.spec.skeleton.defaults_to_eager:
-            self.bounds.channels[Site(name, SCORES)] = bound_scores(query, key, options.get("scaling") or 1)
+            self.bounds.add(Site(name, SCORES), bound_scores(query, key, options.get("scaling") or 1))
         if isinstance(expansion := getattr(module, LATENT_EXPANSION, None), BoundedLinear):
-            self.bounds.channels[Site(name, LATENT_QUERIES)] = bound_latent_queries(query, expansion, value.shape[-1])
+            self.bounds.add(Site(name, LATENT_QUERIES), bound_latent_queries(query, expansion, value.shape[-1]))
         return bound_attention(query, key, value, rounds_cache), None
 
     def _name(self, block: Block, path: str) -> str:
@@ -198,7 +200,7 @@ class Prover:
 
     def _report_parts(self, name: str, linear: Any, *unused: Any) -> None:
         if linear.any_part is not None:
-            self.bounds.channels[Site(name, PARTIAL_SUM)] = linear.any_part
+            self.bounds.add(Site(name, PARTIAL_SUM), linear.any_part)
 
     def _watch_kernels(self, name: str, linear: Any) -> None:
         def bound_sums(kernel: Kernel, module: nn.Module, args: tuple[Any, ...]) -> None:
