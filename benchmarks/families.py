@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections import defaultdict
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -105,7 +106,7 @@ def check(model_type, work):
 
 
 @torch.no_grad()
-def outcome(model_type):
+def outcome(check, model_type):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
@@ -117,13 +118,19 @@ def outcome(model_type):
         return model_type, FAILED, traceback.format_exc(limit=-4)
 
 
-def main(types):
+def sweep(check, types):
+    """The types by the status that `check` gives them. No types means all."""
     types, by_status = types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *CURRENT_TYPES}), defaultdict(list)
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=8) as pool:
-        for model_type, status, detail in pool.imap_unordered(outcome, types):
+        for model_type, status, detail in pool.imap_unordered(partial(outcome, check), types):
             print(f"{model_type}: {status}" + (f". {detail}" if detail else ""), flush=True)
             by_status[status].append(model_type)
     print(f"\ntransformers {transformers.__version__}")
+    return by_status
+
+
+def main(types):
+    by_status = sweep(check, types)
     for status in (REFUSED, NOT_BUILT, NOT_CAUSAL, FAILED):
         print(f"{status} ({len(by_status[status])}): {', '.join(sorted(by_status[status]))}")
     built = sum(len(by_status[status]) for status in (WORKS, REFUSED, FAILED))

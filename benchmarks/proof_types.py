@@ -1,18 +1,12 @@
 """Bounds a tiny model of each of transformers' causal types, and lists those without a bound by their reason.
 
-Arguments name types; none means all. It exits with 1 if a random prompt passes a bound.
+Arguments name types; none means all. It exits with 1 if a random prompt passes a bound, or a type fails.
 """
 
-import multiprocessing
 import sys
-import tempfile
-from collections import defaultdict
-from pathlib import Path
 
 import torch
-import transformers
-from families import TOKENS, save_tiny
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from families import FAILED, TOKENS, save_tiny, sweep
 
 from quantgate import api
 from quantgate.model.run.attention import Span
@@ -21,7 +15,6 @@ from quantgate.model.run.runner import Runner
 from quantgate.model.storage.stored import StoredModel
 
 from testing.helpers import bounds_of
-from testing.tiny_types import CURRENT_TYPES
 
 BOUNDED, SKIPPED, PASSED = "bounded", "not built, or refused", "PASSED"
 
@@ -45,25 +38,11 @@ def check(model_type, folder):
     return (PASSED, passed[0]) if passed else (BOUNDED, f"{max(bounds.peaks.values()):,.0f}")
 
 
-@torch.no_grad()
-def outcome(model_type):
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as work:
-        return model_type, *check(model_type, Path(work) / "source")
-
-
 def main(types):
-    types, by_status = types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *CURRENT_TYPES}), defaultdict(list)
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=8) as pool:
-        for model_type, status, detail in pool.imap_unordered(outcome, types):
-            print(f"{model_type}: {status}" + (f". {detail}" if detail else ""), flush=True)
-            by_status[status].append(model_type)
-    print(f"\ntransformers {transformers.__version__}")
+    by_status = sweep(check, types)
     for status, names in sorted(by_status.items(), key=lambda item: -len(item[1])):
         print(f"{status} ({len(names)}): {', '.join(sorted(names))}")
-    return int(PASSED in by_status)
+    return int(PASSED in by_status or FAILED in by_status)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from quantgate.checkpoint.packed import PackedWeight
 from quantgate.core.device import download, upload
 from quantgate.model.run.linear import Linear
+from quantgate.model.structure.selfcheck import is_close
 from quantgate.validate.proof.forms import (
     ABSOLUTE_SLACK,
     PRODUCT_ROUNDINGS,
@@ -27,7 +28,6 @@ from quantgate.validate.proof.values import Bounded, size_of
 
 # Of the inputs that a norm is tried on. They are far above any epsilon, and their squares fit fp32.
 TRIAL_SIZES = (2.0**10, 2.0**20)
-NORM_TOLERANCE = 1e-4
 # SiLU gives this number back as it is.
 OPEN_GATE = 32.0
 # Zero is on every grid, so rounding to the nearest multiplies a value by at least 0 and at most this.
@@ -37,10 +37,6 @@ UNKNOWN_NORM = "it has a norm of an unknown form"
 
 def _trial(shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).pow(3) + 1
-
-
-def _agree(found: Tensor, wanted: Tensor) -> bool:
-    return bool((found - wanted).norm() <= NORM_TOLERANCE * wanted.norm())
 
 
 def bound_norm(norm: nn.Module, forward: Callable[..., Tensor], x: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -64,7 +60,7 @@ def _normalized(forward: Callable[[Tensor], Tensor], weight: Tensor | None, x: T
 
     def explains(centred: Tensor) -> bool:
         wanted = gains * centred / centred.square().mean(-1, keepdim=True).sqrt() + shift
-        return all(_agree(forward(trial * scale), wanted) for scale in TRIAL_SIZES)
+        return all(is_close(forward(trial * scale), wanted) for scale in TRIAL_SIZES)
 
     if not (explains(trial) or explains(trial - trial.mean(-1, keepdim=True))):
         raise Unbounded(UNKNOWN_NORM)
@@ -87,10 +83,10 @@ def _normalized_with_gate(
 
     trial, gates = _trial(x.shape, 0) * TRIAL_SIZES[0], _trial(x.shape, 1)
     found, factors, rows = forward(trial, gates), nn.functional.silu(gates), x.reshape(-1, group)
-    if _agree(found, opened(trial * factors)):
+    if is_close(found, opened(trial * factors)):
         plain = _normalized(opened, weight, rows)
         return Bounded.of(plain.magnitude.view(x.shape), (plain, gate), plain.whole)
-    if not _agree(found, opened(trial) / OPEN_GATE * factors):
+    if not is_close(found, opened(trial) / OPEN_GATE * factors):
         raise Unbounded(UNKNOWN_NORM)
     plain = _normalized(lambda rows: opened(rows) / OPEN_GATE, weight, rows)
     assert isinstance(plain.whole, Normalized)
@@ -125,11 +121,8 @@ class BoundedLinear(Linear):
         matrix, form, inputs = self.dense(), x.whole, x.shape[-1]
         on_device = partial(upload, device=matrix.device)
         bias = torch.zeros(()) if self.bias is None else rounded(self.bias.float().abs())
-        error, is_normalized = (
-            sum_error(inputs, self.ranks),
-            isinstance(form, Normalized) and form.gains.numel() == inputs,
-        )
-        if isinstance(form, Normalized) and is_normalized and form.gains.shape[-1] == inputs and self.ranks == 1:
+        error = sum_error(inputs, self.ranks)
+        if isinstance(form, Normalized) and form.gains.numel() == form.gains.shape[-1] == inputs and self.ranks == 1:
             gains = on_device(form.gains.flatten())
             offset = on_device(form.offset.flatten()) @ matrix.abs_()
             lengths, offset = download([matrix.mul_(gains[:, None]).norm(dim=0), offset])
@@ -139,7 +132,7 @@ class BoundedLinear(Linear):
             return Bounded.of(rounded(lengths + offset, 2).view(*x.shape[:-1], -1), [x], projected)
         # `terms` bounds the sum of the terms' sizes, and `total` the sum itself.
         total = terms = on_device(x.magnitude.flatten()) @ matrix.abs()
-        if isinstance(form, Normalized) and is_normalized:
+        if isinstance(form, Normalized) and form.gains.numel() == inputs:
             by_row = (matrix * on_device(form.gains.reshape(-1, 1))).unflatten(0, (-1, form.gains.shape[-1]))
             total = terms = by_row.norm(dim=1).sum(0) + on_device(form.offset.flatten()) @ matrix.abs()
         elif isinstance(form, Product) and len(form.up.numbers) == inputs:

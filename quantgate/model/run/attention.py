@@ -177,11 +177,6 @@ def register(name: str, function: Callable[..., Any], make_mask: Callable[..., A
     AttentionMaskInterface.register(name, make_mask)
 
 
-def report_rotated(module: nn.Module, query: Tensor, key: Tensor) -> None:
-    if on_rotated := _RUNNING.get().on_rotated:
-        on_rotated(module, query, key)
-
-
 def attend(
     module: nn.Module,
     query: Tensor,
@@ -199,7 +194,8 @@ def attend(
             raise NotImplementedError(f"attention takes {name}")
     run = _RUNNING.get()
     run.calls += 1
-    report_rotated(module, query, key)
+    if run.on_rotated:
+        run.on_rotated(module, query, key)
     dtype, value_size = query.dtype, value.shape[3]
     scaling = query.shape[3] ** -0.5 if scaling is None else scaling
     if query.is_cpu:

@@ -43,6 +43,7 @@ from quantgate.model.structure.vllm_types import fused_leaf
 
 # A linear with fewer inputs or outputs saves nothing by being packed, and fills no kernel's tile.
 SMALLEST_PACKED = 16
+# An activation is tried on so many values, to see whether a factor passes through it.
 TRIAL_VALUES = 16
 
 
