@@ -16,6 +16,7 @@ from quantgate.model.storage.stored import StoredModel
 from quantgate.model.storage.tokenizer import Tokenizer
 from quantgate.model.structure.layout import ROTATED_KEYS, Site
 from quantgate.repair import attempt, planning
+from quantgate.repair.exactness import costs
 from quantgate.validate import gate
 from quantgate.validate.proof import search
 from quantgate.validate.proof.bounds import Bounds
@@ -351,3 +352,9 @@ def test_subnormal_scales_warn_only_for_hardware_that_may_flush_them(trained, tm
     write_gptq(folder)
     for hardware in ("rocm", "any"):
         assert ("MI200" in messages(audited(folder, hardware=hardware)[0].warnings)) == (hardware == "rocm")
+
+
+@pytest.mark.parametrize("old", [None, 1e-5])
+def test_a_copy_that_is_not_finite_as_served_has_no_cost_that_could_pass(old):
+    record = {"kl": 0.0, "served_kl": {"fp16": {"old": old, "new": None}}}
+    assert dict(costs(record, GateSettings()))["the KL that it adds in fp16"] is None

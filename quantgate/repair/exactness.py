@@ -106,9 +106,11 @@ def costs(record: RepairRecord, settings: GateSettings) -> Iterator[tuple[str, f
     for dtype, added in record.get("loaded_kl", {}).items():
         yield f"the KL that it adds to the weights as {dtype} holds them", added
     for dtype, served in record.get("served_kl", {}).items():
+        what, old, new = f"the KL that it adds in {dtype}", served["old"], served["new"]
+        if new is None:
+            yield what, None
         # Old weights that overflow in it give nothing to compare with.
-        if (old := served["old"]) is not None:
-            new = served["new"]
-            yield f"the KL that it adds in {dtype}", None if new is None else new - (1 + SERVED_NOISE) * old
+        elif old is not None:
+            yield what, new - (1 + SERVED_NOISE) * old
     if settings.flushes_subnormals and "flushed_kl" in record:
         yield "the KL that it adds where subnormals are taken as zero, as on an MI200,", record["flushed_kl"]
